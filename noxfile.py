@@ -1,0 +1,130 @@
+"""Sessions. Arguments after `--` reach the command."""
+
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+# One environment serves every session, so that a second card or command installs nothing.
+ENVIRONMENT = ROOT / ".nox" / "benchlock"
+PYTHON = str(ENVIRONMENT / "bin" / "python")
+CARDS = tomllib.loads((ROOT / "images/hardware.toml").read_text(encoding="utf-8"))["cards"]
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+
+def install(lock: str) -> None:
+    requirements = ROOT / "requirements" / f"{lock}.txt"
+    stamp, wanted = ENVIRONMENT / f"{lock}.installed", bytes(ROOT) + requirements.read_bytes()
+    if Path(PYTHON).exists() and stamp.exists() and stamp.read_bytes() == wanted:
+        return
+    print(f"Installing requirements/{lock}.txt, once.", file=sys.stderr)
+    if not Path(PYTHON).exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=True, clear=True)
+    for arguments in (
+        ["--require-hashes", "--requirement", str(requirements)],
+        ["--no-deps", "--no-build-isolation", "--editable", str(ROOT)],
+    ):
+        if subprocess.call(
+            [PYTHON, "-m", "pip", "install", "--quiet", *arguments], stdout=sys.stderr
+        ):
+            sys.exit(3)
+    stamp.write_bytes(wanted)
+
+
+def tool(session: nox.Session, name: str, *arguments: str) -> None:
+    install("dev")
+    path = f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    session.run(str(ENVIRONMENT / "bin" / name), *arguments, env={"PATH": path})
+
+
+def command(name: str, about: str, *arguments: str, manifest: str = "", lock: str = "run") -> None:
+    """A session that is one call of benchlock, in the caller's folder and with its exit code."""
+
+    def call(session: nox.Session) -> None:
+        install(lock)
+        default = {"BENCHLOCK_MANIFEST": manifest} if manifest else {}
+        words = [PYTHON, "-P", "-m", "benchlock", *arguments, *session.posargs]
+        with subprocess.Popen(words, cwd=session.invoked_from, env=os.environ | default) as child:
+            # Ctrl-C reaches benchlock too, which needs a moment to remove its container.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if child.returncode:
+            sys.exit(child.returncode)
+
+    call.__doc__ = about
+    nox.session(name=name)(call)
+
+
+CPU = ("run", "--hardware", "cpu", "--runtime")
+command(
+    "bench-quick", "A first figure on the CPU; needs no Docker.", *CPU, "native", manifest="quick"
+)
+command(
+    "bench-cpu", "llama.cpp and Ollama on the CPU, in Docker.", *CPU, "docker", manifest="small"
+)
+command(
+    "bench", "Benchmark the card that is present.", "run", "--hardware", "gpu", manifest="standard"
+)
+for card, entry in CARDS.items():
+    on_card = ("run", "--hardware", card, "--runtime", "docker")
+    command(
+        f"bench-{card}", f"Benchmark a {entry['title']}, in Docker.", *on_card, manifest="standard"
+    )
+command("build", "Build an image: -- IMAGE", "build")
+command("doctor", "List the GPUs and check the machine.", "doctor")
+command("benchlock", "Any benchlock command: -- show RUN")
+command("pins", "Check the pins; refresh the locks and Dockerfiles.", "pins", lock="dev")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, the layers, and hadolint."""
+    tool(session, "ruff", "check")
+    tool(session, "ruff", "format", "--check")
+    tool(session, "lint-imports")
+    tool(session, "hadolint", *sorted(map(str, Path("images").glob("*/Dockerfile"))))
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy --strict."""
+    tool(session, "mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests that build no image and need no GPU."""
+    tool(session, "pytest", *session.posargs)
+
+
+@nox.session(name="image-tests")
+def image_tests(session: nox.Session) -> None:
+    """Build images/cpu and benchmark a real model in it."""
+    tool(session, "pytest", "-m", "image", *session.posargs)
+
+
+@nox.session(name="gpu-image-tests")
+def gpu_image_tests(session: nox.Session) -> None:
+    """Compile the GPU images and check all that can be checked without a card."""
+    tool(session, "pytest", "-m", "gpu_image", *session.posargs)
+
+
+@nox.session(name="gpu-check")
+def gpu_check(session: nox.Session) -> None:
+    """Run the GPU tests natively on the card that is present, and print what they proved."""
+    tool(session, "pytest", "-m", "gpu", "tests/test_on_gpu.py", *session.posargs)
+
+
+@nox.session
+def schemas(session: nox.Session) -> None:
+    """Write schemas/ from the models."""
+    tool(session, "python", "-m", "benchlock.spec.schemas")
