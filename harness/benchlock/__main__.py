@@ -1,0 +1,3 @@
+from benchlock.cli.main import main
+
+main()

@@ -1,0 +1,97 @@
+"""Power over the measured windows of a launch."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Literal
+
+from benchlock.analysis.case import UnknownError
+from benchlock.spec.samples import Reading, Sample, Trace
+from benchlock.spec.units import MILLISECOND, SECOND
+
+# NVIDIA's counter moves about every 100 ms, which is 2% of this.
+MIN_MEASURED_S = 5
+# From Ampere on, a power reading is the mean of the last second.
+MIN_STRETCH_NS = SECOND
+# Repeats this close run back to back, as far as a sensor that is read every 100 ms can tell.
+MAX_GAP_NS = 25 * MILLISECOND
+
+Method = Literal["counter", "integrated"]
+
+
+def measured_seconds(samples: Sequence[Sample]) -> float:
+    return sum(sample.end_ns - sample.start_ns for sample in samples) / SECOND
+
+
+def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted((sample.start_ns, sample.end_ns) for sample in samples):
+        if joined and start - joined[-1][1] <= MAX_GAP_NS:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def inside(trace: Trace, samples: Sequence[Sample]) -> list[list[Reading]]:
+    """The readings in each stretch. One just outside may hold loading or a depth fill."""
+    return [
+        [reading for reading in trace.readings if start <= reading.at_ns <= end]
+        for start, end in stretches(samples)
+    ]
+
+
+def method_of(traces: Sequence[Trace]) -> Method:
+    counted = all(reading.energy_j is not None for trace in traces for reading in trace.readings)
+    return "counter" if counted else "integrated"
+
+
+def mean_power(runs: Sequence[Sequence[Reading]], method: Method) -> float:
+    joules = seconds = 0.0
+    for readings in runs:
+        for before, after in itertools.pairwise(readings):
+            step = (after.at_ns - before.at_ns) / SECOND
+            if method == "counter" and before.energy_j is not None and after.energy_j is not None:
+                joules += after.energy_j - before.energy_j
+            elif method == "integrated" and before.power_w and after.power_w:
+                joules += (before.power_w + after.power_w) / 2 * step
+            else:
+                continue
+            seconds += step
+    if joules <= 0:
+        raise UnknownError("the sensor reported no power")
+    return joules / seconds
+
+
+def window_power(traces: Sequence[Trace], samples: Sequence[Sample], method: Method) -> float:
+    """The devices' summed mean power while `samples` were measured."""
+    if not traces:
+        raise UnknownError("no sensor")
+    for trace in traces:
+        if trace.absent or trace.lost:
+            raise UnknownError(trace.absent or trace.lost)
+    seconds = measured_seconds(samples)
+    if seconds < MIN_MEASURED_S:
+        raise UnknownError(
+            f"a launch measured for {seconds:.1f} s, and energy needs {MIN_MEASURED_S} s; "
+            f"raise repeats or set min_measured_s = {MIN_MEASURED_S}"
+        )
+    if statistics.fmean(end - start for start, end in stretches(samples)) < MIN_STRETCH_NS:
+        raise UnknownError("the repeats are too short for the sensor, with other work between them")
+    return sum(mean_power(inside(trace, samples), method) for trace in traces)
+
+
+def idle_power(trace: Trace) -> float | None:
+    try:
+        return mean_power([trace.readings], method_of([trace]))
+    except UnknownError:
+        return None
+
+
+def memory_growth_mib(trace: Trace) -> float | None:
+    used = [
+        reading.memory_mib + (reading.gtt_mib or 0)
+        for reading in trace.readings
+        if reading.memory_mib is not None
+    ]
+    return max(used) - min(used) if len(used) > 1 else None

@@ -1,0 +1,103 @@
+"""The small commands. Each imports its job when it is called, so that --help stays quick."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from benchlock.cli import options
+from benchlock.spec.errors import NOT_GOOD, LackingError
+
+log = logging.getLogger(__name__)
+
+
+def build(
+    image: Annotated[str, Argument(metavar="IMAGE", help="One of images/, or a card.")],
+    *,
+    engine: Annotated[
+        list[str] | None, Option(metavar="KIND", help="Only this engine. Default: all.")
+    ] = None,
+    base: options.Base = None,
+    build_args: options.BuildArgs = None,
+    ca_bundle: options.CaBundle = None,
+    build_network: options.BuildNetwork = None,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Build an image and print its tag."""
+    from benchlock.jobs import build as job
+
+    print(
+        job.build(
+            image, engine or (), options.build_options(base, build_args, ca_bundle, build_network)
+        )
+    )
+
+
+def lock(
+    manifest: Annotated[str, Argument(metavar="MANIFEST")],
+    models_dir: options.ModelsDir = None,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Write each model's revision and SHA-256 beside the manifest."""
+    from benchlock.jobs.lock import write_lock
+
+    path, written = write_lock(manifest, models_dir)
+    sys.stdout.write(written.text())
+    log.info("Wrote %s", path)
+
+
+def validate(
+    file: Annotated[str, Argument(metavar="FILE")], _verbose: options.Verbose = False
+) -> None:
+    """Check a manifest, a lock or a result."""
+    from benchlock.jobs import validate as job
+
+    print(job.validate(file))
+
+
+def show(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    format_: Annotated[Literal["table", "md", "csv", "json"], Option("--format")] = "table",
+    _verbose: options.Verbose = False,
+) -> None:
+    """Print a run's result."""
+    from benchlock.jobs.results import load
+    from benchlock.report.formats import FORMATS
+
+    sys.stdout.write(FORMATS[format_](load(run)))
+
+
+def doctor(as_json: options.Json = False, _verbose: options.Verbose = False) -> None:
+    """List the GPUs, check the machine, and give the fix for each failure."""
+    from benchlock.jobs.doctor import diagnose
+    from benchlock.report import formats
+
+    found = diagnose()
+    if as_json:
+        print(found.model_dump_json(indent=1))
+    else:
+        gpus = [
+            f"GPU {g.index}: {g.facts.name}, --hardware {g.hardware}, image {g.image}"
+            for g in found.gpus
+        ]
+        sys.stdout.write(formats.findings(gpus or ["No GPU was found."], found.checks))
+    if any(check.outcome == "fail" for check in found.checks):
+        raise Exit(LackingError.exit_code)
+
+
+def pins(
+    upgrade: Annotated[
+        bool, Option("--upgrade", help="Take the newest packages that fit.")
+    ] = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Check every pin against its upstream, and refresh the locks and Dockerfiles."""
+    from benchlock.jobs.pins import refresh
+    from benchlock.report import formats
+
+    checks = refresh(upgrade)
+    sys.stdout.write(formats.findings([], checks))
+    outcomes = {check.outcome for check in checks}
+    raise Exit(NOT_GOOD if "fail" in outcomes else LackingError.exit_code * ("warn" in outcomes))

@@ -1,0 +1,81 @@
+"""The `benchlock` program: its commands, and the one place where an error becomes an exit code."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from benchlock import __version__
+from benchlock.cli import commands, run
+from benchlock.spec import errors
+
+log = logging.getLogger("benchlock")
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    run.run,
+    commands.build,
+    commands.lock,
+    commands.validate,
+    commands.show,
+    commands.doctor,
+):
+    app.command()(command)
+app.command(hidden=True)(commands.pins)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True)
+    ] = False,
+    _verbose: Annotated[bool, typer.Option("--verbose", hidden=True)] = False,
+) -> None:
+    """Reproducible benchmarks for LLM engines. Start with: benchlock run quick"""
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Messages quote engines and manifests, which must not steer the terminal.
+        text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", super().format(record))
+        return f"{record.levelname.lower()}: {text}" if record.levelno >= logging.WARNING else text
+
+
+def main() -> None:
+    verbose = "--verbose" in sys.argv
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Plain())
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="benchlock")
+    except KeyboardInterrupt:
+        sys.exit(errors.INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (errors.BenchlockError, OSError) as error:
+        known = errors.explain(error) if isinstance(error, OSError) else error
+        log.error("%s", known, exc_info=verbose)
+        sys.exit(known.exit_code)
+    except Exception as error:
+        log.error(
+            "%r. This is a bug in benchlock; please report it with the output of --verbose.",
+            error,
+            exc_info=verbose,
+        )
+        sys.exit(errors.BUG)

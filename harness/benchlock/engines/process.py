@@ -1,0 +1,117 @@
+"""An engine's process: started so that it cannot outlive the harness, and read with time stamps."""
+
+import ctypes
+import os
+import re
+import selectors
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from benchlock.engines.adapter import Task, environment
+from benchlock.spec.errors import LaunchError
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_S = 3
+_prctl = ctypes.CDLL(None).prctl
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfDeviceMemory|failed to allocate|unable to allocate|bad_alloc"
+    r"|requires more system memory",
+    re.IGNORECASE,
+)
+_COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
+OUT_OF_MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Line:
+    at_ns: int
+    text: str
+    stdout: bool
+
+
+@contextmanager
+def started(
+    command: Sequence[str], home: Path, env: dict[str, str], output: IO[Any] | int
+) -> Iterator[subprocess.Popen[bytes]]:
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=home,
+            env=environment(home, env),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # SIGTERM, since Ollama must stop its own children.
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
+        )
+    except OSError as error:
+        raise LaunchError(f"{command[0]} cannot be started: {error.strerror}") from error
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_S)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(task: Task, command: Sequence[str]) -> list[Line]:
+    """Run a program to its end. The harness sleeps, but for stamping what the program prints."""
+    name, limit = Path(command[0]).name, task.params.timeout_s
+    chunks: list[tuple[int, bool, bytes]] = []
+    with (
+        started(command, task.scratch, task.env, subprocess.PIPE) as process,
+        selectors.DefaultSelector() as selector,
+    ):
+        for pipe in filter(None, (process.stdout, process.stderr)):
+            selector.register(pipe, selectors.EVENT_READ, pipe is process.stdout)
+        while selector.get_map() and (ready := selector.select(limit)):
+            now = task.clock()
+            for key, _ in ready:
+                if data := os.read(key.fd, 1 << 16):
+                    chunks.append((now, key.data, data))
+                else:
+                    selector.unregister(key.fileobj)
+        code = None
+        with suppress(subprocess.TimeoutExpired):
+            code = process.wait(0 if selector.get_map() else limit)
+    lines = list(_lines(chunks))
+    task.log += [line.text for line in lines]
+    if code is None:
+        raise LaunchError(f"{name} printed nothing for {limit:g} s; raise timeout_s if it is slow")
+    if code:
+        raise failure(f"{name} {ending(code)}", [line.text for line in lines if not line.stdout])
+    return lines
+
+
+def _lines(chunks: list[tuple[int, bool, bytes]]) -> Iterator[Line]:
+    rest = {True: b"", False: b""}
+    at_ns = 0
+    for at_ns, stdout, data in chunks:
+        *whole, rest[stdout] = (rest[stdout] + data).split(b"\n")
+        yield from (Line(at_ns, line.decode(errors="replace"), stdout) for line in whole)
+    yield from (Line(at_ns, cut.decode(errors="replace"), out) for out, cut in rest.items() if cut)
+
+
+def ending(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of system memory"
+    return f"ended with {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
+
+
+def failure(what: str, log: Sequence[str]) -> LaunchError:
+    """An error that quotes the log's most telling line."""
+    if full := next(filter(_OUT_OF_MEMORY.search, (what, *log)), None):
+        return LaunchError(
+            f"{OUT_OF_MEMORY}: {full.strip()[:200]}; lower the context, batch size or gpu_layers"
+        )
+    telling = next(filter(_COMPLAINT.search, log[-20:]), "")
+    return LaunchError(f"{what}: {telling.strip()[:200]}" if telling else what)

@@ -1,0 +1,77 @@
+"""The cache folder, which runs share. Nothing in it counts until it is whole."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from benchlock.spec.errors import LackingError
+from benchlock.spec.files import write_whole
+from benchlock.spec.units import MIB, size_text
+
+log = logging.getLogger(__name__)
+# Left free for the run's own files.
+SPARE_BYTES = 64 * MIB
+
+
+def root() -> Path:
+    given = os.environ.get("BENCHLOCK_CACHE")
+    return (
+        Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("benchlock")
+    )
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Only one process at a time makes `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.info("Waiting for another benchlock that is making %s", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_made(folder: Path) -> bool:
+    return (folder / ".complete").exists()
+
+
+def made(folder: Path, make: Callable[[Path], None]) -> Path:
+    """`folder`, filled once by `make`. It is filled in place, since conda prefixes cannot move."""
+    if not is_made(folder):
+        with exclusive(folder):
+            if not is_made(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                (folder / ".complete").touch()
+    return folder
+
+
+def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
+    path = root() / "notes" / kind / key
+    if not path.exists():
+        write_whole(path, compute())
+    return path.read_text(encoding="utf-8")
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    if size and (free := free_bytes(folder)) < size + SPARE_BYTES:
+        raise LackingError(
+            f"{folder}: {purpose} needs {size_text(size)} and {size_text(free)} is free. "
+            "Free some space, or name another disk with --models-dir or $BENCHLOCK_CACHE."
+        )

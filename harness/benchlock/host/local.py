@@ -1,0 +1,26 @@
+"""Models at a path on this machine."""
+
+from pathlib import Path
+
+from benchlock.host.origin import Origin, Piece, parts_of, safetensors_among
+from benchlock.spec.errors import BadInputError, nearest
+
+
+def locate(path: Path) -> Origin:
+    if path.suffix == ".safetensors" and path.is_file():
+        path = path.parent
+    if path.is_dir():
+        names = safetensors_among([each.name for each in path.iterdir() if each.is_file()])
+        if not names:
+            raise BadInputError(
+                f"{path} has no config.json with model*.safetensors. "
+                "Name a folder that has them, or one GGUF file."
+            )
+        return Origin([Piece.local(name, path / name) for name in names])
+    parts = [path.with_name(name) for name in parts_of(path.name)]
+    for part in parts:
+        if not part.is_file():
+            others = [each.name for each in path.parent.glob("*.gguf") if each not in parts]
+            advice = nearest(part.name, others) if others else "Check the path."
+            raise BadInputError(f"{part} does not exist. {advice}")
+    return Origin([Piece.local(part.name, part) for part in parts])

@@ -1,0 +1,148 @@
+"""One model of a manifest: found first, without a download, and fetched only if a cell needs it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from benchlock.host import cache, convert, hub, local, ollama_tags, steps
+from benchlock.host.origin import Origin, Piece
+from benchlock.host.shape import shape_of
+from benchlock.spec.document import Document
+from benchlock.spec.errors import BadInputError, BenchlockError
+from benchlock.spec.lock import Locked, key_of
+from benchlock.spec.manifest import ModelSource
+from benchlock.spec.units import size_text
+from benchlock.spec.weights import Conversion, File, Weights, joint_sha256
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _about(where: str) -> Iterator[None]:
+    try:
+        yield
+    except BenchlockError as error:
+        raise type(error)(f"{where}: {error}") from error
+
+
+def _sha256(files: dict[File, Path]) -> str:
+    return joint_sha256([file.sha256 for file in files])
+
+
+@dataclass(frozen=True)
+class Model:
+    where: str
+    source: ModelSource
+    origin: Origin
+    locked: Locked | None
+    folder: Path
+
+    @classmethod
+    def locate(
+        cls, document: Document, name: str, source: ModelSource, locked: Locked | None, folder: Path
+    ) -> Self:
+        where = f"{document.path}, models.{name}"
+        with _about(where):
+            if source.hub:
+                revision = (locked and locked.revision) or source.revision or "main"
+                origin = hub.locate(source, source.hub, revision, folder)
+            elif source.path:
+                path = document.resolve(source.path)
+                elsewhere = folder / source.path
+                origin = local.locate(
+                    elsewhere if elsewhere.exists() and not path.exists() else path
+                )
+            else:
+                origin = ollama_tags.locate(str(source.ollama), folder)
+            if origin.is_safetensors:
+                convert.checked_quant(source.quant)
+        return cls(where, source, origin, locked, folder)
+
+    @property
+    def is_ready_made(self) -> bool:
+        """Whether the files that were found are surely the ones that will run."""
+        quant, name = self.source.quant, self.origin.pieces[0].name
+        named = not quant or re.search(rf"(?i)(?<![a-z0-9]){quant}[.-]", name)
+        return not self.origin.is_safetensors and bool(named)
+
+    def downloads(self) -> dict[str, int]:
+        found = {key_of(self.source): self.origin.missing_bytes}
+        if self.origin.is_safetensors:
+            for lock in convert.locks_for(True, convert.checked_quant(self.source.quant)):
+                found[lock] = (
+                    0 if cache.is_made(steps.prefix_of(lock)) else steps.download_bytes(lock)
+                )
+        return {name: size for name, size in found.items() if size}
+
+    def lock_entry(self) -> Locked:
+        """Takes the publisher's word for a ready GGUF; a run checks it against the bytes."""
+        listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
+        if self.is_ready_made and len(listed) == len(self.origin.pieces):
+            with _about(self.where):
+                self._expect(joint_sha256(listed), self.source.sha256, "the manifest")
+            return Locked(revision=self.origin.revision, sha256=joint_sha256(listed))
+        return lock_entry(self.fetch()[0])
+
+    def fetch(self) -> tuple[Weights, dict[str, Path]]:
+        """The weights, and where each of their files lies, by hash."""
+        with _about(self.where):
+            if size := self.origin.missing_bytes:
+                cache.require_space(self.folder, size, "the download")
+                log.info(
+                    "Downloading %s (%s)", self.source.hub or self.source.ollama, size_text(size)
+                )
+            files, conversion = self._converted({p.fetch(): p.path for p in self.origin.pieces})
+            self._expect(_sha256(files), self.source.sha256, "the manifest")
+            self._expect(_sha256(files), self.locked.sha256 if self.locked else None, "the lock")
+            companions = {piece.fetch(): piece.path for piece in self.origin.companions}
+            weights = Weights(
+                source=key_of(self.source),
+                revision=self.origin.revision,
+                family=self.source.family,
+                sha256=_sha256(files),
+                files=list(files),
+                companions=list(companions),
+                conversion=conversion,
+                shape=shape_of(list(files.values()), _sha256(files)),
+            )
+        return weights, {file.sha256: path.resolve() for file, path in (files | companions).items()}
+
+    def _converted(self, files: dict[File, Path]) -> tuple[dict[File, Path], Conversion | None]:
+        safetensors = self.origin.is_safetensors
+        if self.is_ready_made:
+            return files, None
+        if not safetensors:
+            found = shape_of(list(files.values()), _sha256(files)).quant
+            if found == str(self.source.quant).upper():
+                return files, None
+            if found not in convert.UNQUANTIZED:
+                raise BadInputError(
+                    f"the weights are {found}, not {self.source.quant}, and quantizing twice would "
+                    'spoil them. Remove "quant" or name unquantized weights.'
+                )
+        self._expect(_sha256(files), self.locked.source_sha256 if self.locked else None, "the lock")
+        quant = convert.checked_quant(self.source.quant)
+        product = convert.converted(files, safetensors, quant, self.folder)
+        conversion = Conversion(
+            source_files=list(files),
+            source_sha256=_sha256(files),
+            tools=convert.tools(safetensors, quant),
+        )
+        return {Piece.local(product.name, product).fetch(): product}, conversion
+
+    def _expect(self, found: str, wanted: str | None, by: str) -> None:
+        if wanted and found != wanted:
+            mend = "run `benchlock lock` again" if by == "the lock" else 'change "sha256"'
+            raise BadInputError(
+                f"the SHA-256 is {found}, but {by} asks for {wanted}. "
+                f"Get the right weights, or {mend} if these are meant."
+            )
+
+
+def lock_entry(weights: Weights) -> Locked:
+    source = weights.conversion.source_sha256 if weights.conversion else None
+    return Locked(revision=weights.revision, sha256=weights.sha256, source_sha256=source)

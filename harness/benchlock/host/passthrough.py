@@ -1,0 +1,60 @@
+"""How a container is given its GPUs."""
+
+import shutil
+from typing import Any
+
+from docker.types import DeviceRequest
+
+from benchlock.host.docker_engine import DockerEngine
+from benchlock.host.target import Target
+from benchlock.telemetry.sensor import system_path, text_of
+
+WRITE_SPEC = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+# What Docker's own messages mean, and what to do about them.
+START_FAILURES = {
+    "unresolvable CDI devices": f"Write the CDI spec: {WRITE_SPEC}",
+    "failed to stat CDI host device": f"The CDI spec is stale. Write it again: {WRITE_SPEC}",
+    "could not select device driver": "Install the NVIDIA Container Toolkit and restart Docker",
+}
+
+
+def nvidia_route(engine: DockerEngine, uuids: list[str]) -> str | None:
+    """The toolkit's hook if it is installed, or else CDI if a spec names the cards."""
+    if "nvidia" in (engine.info.get("Runtimes") or {}) or shutil.which(
+        "nvidia-container-runtime-hook"
+    ):
+        return "nvidia"
+    folders = engine.info.get("CDISpecDirs") or []
+    specs = "".join(
+        text_of(path) or "" for folder in folders for path in system_path(folder).glob("*")
+    )
+    return "cdi" if "nvidia.com/gpu" in specs and all(uuid in specs for uuid in uuids) else None
+
+
+def device_nodes(target: Target) -> list[str]:
+    if target.device == "cpu" or target.backend == "cuda":
+        return []
+    names = [gpu.render_node for gpu in target.gpus if gpu.render_node]
+    if not target.gpus:
+        names = sorted(path.name for path in system_path("/dev/dri").glob("renderD*"))
+    return ["/dev/kfd"] * (target.backend == "hip") + [f"/dev/dri/{name}" for name in names]
+
+
+def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
+    """Arguments for `containers.create`."""
+    if target.device == "gpu" and target.backend == "cuda":
+        uuids = list(target.addresses.values())
+        if system_path("/dev/dxg").exists():
+            # WSL passes all cards or none. CUDA_VISIBLE_DEVICES then picks among them.
+            request = DeviceRequest(driver="nvidia", count=-1, capabilities=[["gpu"]])
+        elif nvidia_route(engine, uuids) == "cdi":
+            request = DeviceRequest(
+                driver="cdi", device_ids=[f"nvidia.com/gpu={each}" for each in uuids]
+            )
+        else:
+            request = DeviceRequest(driver="nvidia", device_ids=uuids, capabilities=[["gpu"]])
+        return {"device_requests": [request]}
+    nodes = device_nodes(target)
+    # By number: the image has no `render` group, and its id differs between hosts.
+    groups = sorted({str(system_path(node).stat().st_gid) for node in nodes})
+    return {"devices": [f"{node}:{node}:rw" for node in nodes], "group_add": groups}

@@ -1,0 +1,57 @@
+"""A runtime only carries a plan to a harness."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from benchlock.host.work import Work
+from benchlock.spec.errors import BadInputError, BenchlockError, LackingError
+from benchlock.spec.plan import Event, Order
+from benchlock.spec.stack import Runtime, Stack
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    runtime: Runtime
+    stack: Stack
+    recipe: dict[str, str]
+    """The text of each of the stack's files."""
+    programs: dict[str, Path]
+    """Each engine kind's folder of programs, as the harness sees it."""
+
+
+class Carrier(Protocol):
+    def pending(self, engines: set[str]) -> list[Work]: ...
+
+    def prepare(self, engines: set[str]) -> Prepared: ...
+
+    def execute(self, order: Order) -> None: ...
+
+
+def follow(lines: Iterable[bytes], order: Order) -> None:
+    """Show the harness's progress, and raise what it reports."""
+    stray = ""
+    for line in lines:
+        try:
+            event = Event.model_validate_json(line)
+        except ValidationError:
+            stray = line.decode(errors="replace").strip() or stray
+            log.debug("%s", stray)
+            continue
+        if event.exit_code is None:
+            log.info("[%d/%d] %s", event.done, event.total, event.text)
+        elif event.exit_code == 0:
+            return
+        else:
+            kinds = {kind.exit_code: kind for kind in (BadInputError, BenchlockError)}
+            raise kinds.get(event.exit_code, LackingError)(event.text)
+    raise LackingError(
+        f"The harness ended without a result{f' ({stray})' if stray else ''}. "
+        f"Its finished launches are in {order.folder}; repeat the command with --resume."
+    )

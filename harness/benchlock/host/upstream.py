@@ -1,0 +1,115 @@
+"""The outside images that a build starts from: found here, pulled, or bootstrapped."""
+
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import requests
+from docker.errors import DockerException
+
+from benchlock.host import steps
+from benchlock.host.docker_engine import DockerEngine
+from benchlock.spec.catalog import pins
+from benchlock.spec.errors import LackingError
+from benchlock.spec.files import sha256_of_file
+from benchlock.spec.stack import BOOTSTRAPPED
+from benchlock.spec.units import size_text
+
+log = logging.getLogger(__name__)
+IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE")
+REPORT_EVERY_BYTES = 1 << 30
+
+
+def _suite(reference: str) -> str | None:
+    return next((pin.suite for pin in pins().images.values() if pin.reference == reference), None)
+
+
+def at_hand(engine: DockerEngine, reference: str) -> str | None:
+    """The name to build on, if that takes no download. A pulled tag gets its digest."""
+    if image := engine.image(reference):
+        repository = reference.rpartition(":")[0] or reference
+        digests = [
+            name
+            for name in image.attrs.get("RepoDigests") or []
+            if name.startswith(f"{repository}@")
+        ]
+        return (
+            reference
+            if "@" in reference or not digests
+            else f"{reference}@{digests[0].partition('@')[2]}"
+        )
+    if suite := _suite(reference):
+        made = engine.client.api.images(BOOTSTRAPPED.partition(":")[0])
+        tags = [tag for each in made for tag in each["RepoTags"] or []]
+        return next((tag for tag in tags if tag.startswith(f"{BOOTSTRAPPED}-{suite}-")), None)
+    return None
+
+
+def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
+    if not (name := at_hand(engine, reference)):
+        problem = _pull(engine, reference)
+        suite = _suite(reference)
+        if problem and suite and shutil.which("debootstrap") and os.geteuid() == 0:
+            log.warning(
+                "The pull failed. Bootstrapping Debian %s in its place (about a minute).", suite
+            )
+            _bootstrap(engine, suite)
+        elif problem:
+            others = f", name another with --build-arg {argument}=IMAGE" if argument else ""
+            others += ", or install debootstrap and run as root" if suite else ""
+            raise LackingError(
+                f"{reference} cannot be pulled: {problem}. Check the network{others}."
+            )
+        name = at_hand(engine, reference) or reference
+    if name.startswith(BOOTSTRAPPED):
+        log.warning("The base is %s, not the pinned image. The result records that.", name)
+    return name
+
+
+def _pull(engine: DockerEngine, reference: str) -> str | None:
+    """What went wrong, if anything. The SDK does not raise the errors inside the stream."""
+    log.info("Pulling %s", reference.partition("@")[0])
+    layers: dict[str, tuple[int, int]] = {}
+    reported = -1
+    try:
+        for event in engine.client.api.pull(reference, stream=True, decode=True):
+            if "error" in event:
+                return str(event["error"])
+            if event.get("status") == "Downloading" and "total" in (
+                detail := event["progressDetail"]
+            ):
+                layers[event["id"]] = detail.get("current", 0), detail["total"]
+                done, total = map(sum, zip(*layers.values(), strict=True))
+                if done // REPORT_EVERY_BYTES > reported:
+                    reported = done // REPORT_EVERY_BYTES
+                    log.info("  %s of at least %s", size_text(done), size_text(total))
+    except (DockerException, requests.RequestException) as error:
+        return str(getattr(error, "explanation", None) or error)
+    return None
+
+
+def _bootstrap(engine: DockerEngine, suite: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
+        root, archive = Path(scratch, "root"), Path(scratch, "root.tar")
+        mirror = filter(None, [os.environ.get("BENCHLOCK_DEBIAN_MIRROR")])
+        steps.run(
+            ["debootstrap", "--variant=minbase", suite, root, *mirror],
+            "debootstrap",
+            "Check the network; $BENCHLOCK_DEBIAN_MIRROR names a mirror.",
+        )
+        of_this_machine = (
+            "./etc/hostname",
+            "./etc/resolv.conf",
+            "./var/cache/apt/*",
+            "./var/lib/apt/lists/*",
+        )
+        excluded = [f"--exclude={name}" for name in of_this_machine]
+        subprocess.run(["tar", "-cf", archive, "-C", root, *excluded, "."], check=True)
+        repository, _, tag = BOOTSTRAPPED.partition(":")
+        packages = sha256_of_file(root / "var/lib/dpkg/status")[:12]
+        engine.client.api.import_image_from_file(
+            str(archive), repository, f"{tag}-{suite}-{packages}"
+        )

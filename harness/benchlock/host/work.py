@@ -1,0 +1,40 @@
+"""Downloads and compiles that are still to be done, so that a user hears of them first."""
+
+import math
+import os
+from typing import Literal
+
+from benchlock.spec.models import Record
+from benchlock.spec.units import size_text
+
+# Minutes on one core of an AMD EPYC (Zen 3), rounded.
+CORE_MINUTES = {"cpu": 35, "cuda": 50, "hip": 50, "vulkan": 20}
+# The source package; a fetch from the repository is smaller.
+LLAMA_CPP_SOURCE_BYTES = 80_000_000
+
+
+class Work(Record):
+    kind: Literal["download", "pull", "compile"]
+    what: str
+    bytes: int | None = None
+    minutes: int | None = None
+
+    def __str__(self) -> str:
+        if self.kind == "compile":
+            return f"compile {self.what}: about {self.minutes} min on this machine's cores, once"
+        if self.bytes is None:
+            large = "a few GiB" if self.what.startswith(("ollama/", "rocm/")) else "size unknown"
+            return f"{self.kind} {self.what}: {large}"
+        return f"{self.kind} {self.what}: {size_text(self.bytes)}"
+
+
+def compiling(backend: str) -> Work:
+    minutes = math.ceil(CORE_MINUTES[backend] / len(os.sched_getaffinity(0)))
+    return Work(kind="compile", what=f"llama.cpp for {backend}", minutes=minutes)
+
+
+def downloading(what: str, size: int) -> Work:
+    return Work(kind="download", what=what, bytes=size)
+
+
+SOURCE = downloading("llama.cpp's source", LLAMA_CPP_SOURCE_BYTES)

@@ -1,0 +1,27 @@
+"""`benchlock build`."""
+
+import logging
+from collections.abc import Sequence
+
+from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.host.image import BuildOptions, ImageBuild
+from benchlock.spec.catalog import catalog
+from benchlock.spec.errors import BadInputError, nearest
+from benchlock.spec.recipe import ENGINE_STAGES
+
+log = logging.getLogger(__name__)
+
+
+def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
+    """`name` is an image or a card. Returns the built image's tag."""
+    cards, images = catalog().cards, catalog().images
+    image = cards[name].image if name in cards else name
+    if image not in images:
+        raise BadInputError(f'unknown image "{name}". {nearest(name, [*images, *cards])}')
+    for engine in set(engines) - ENGINE_STAGES.keys():
+        raise BadInputError(f"--engine {engine}: unknown engine. {nearest(engine, ENGINE_STAGES)}")
+    image_build = ImageBuild(DockerEngine.connect(), image, engines or list(ENGINE_STAGES), options)
+    with docker_errors("list its images"):
+        for each in image_build.pending():
+            log.info("To do: %s", each)
+    return image_build.build()

@@ -1,0 +1,110 @@
+"""The run folder: choosing it, claiming it, and checking that a resumed run is the same run."""
+
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from benchlock.host.model import lock_entry
+from benchlock.spec.errors import BadInputError
+from benchlock.spec.files import write_whole
+from benchlock.spec.folder import RunFolder
+from benchlock.spec.lock import Lock
+from benchlock.spec.plan import Plan
+
+RUNS = Path("results/runs")
+_STAMP = "%Y%m%d-%H%M%S"
+
+
+def choose(out: Path | None, name: str, hardware: str, resume: bool) -> RunFolder:
+    stem = re.sub(r"[^\w.-]+", "-", f"{name[:80]}-{hardware}").strip("-.")
+    if not resume:
+        folder = RunFolder(
+            (out or RUNS / f"{stem}-{datetime.now(UTC):{_STAMP}}").expanduser().absolute()
+        )
+        refuse_used(folder)
+        return folder
+    latest = max((plan.parent for plan in RUNS.glob(f"{stem}-[0-9]*/plan.json")), default=RUNS)
+    folder = RunFolder((out or latest).expanduser().absolute())
+    if not folder.plan_file.is_file():
+        raise BadInputError(
+            f"--resume: {folder.path} holds no run of {name}. Name it with --out, or drop --resume."
+        )
+    return folder
+
+
+def refuse_used(folder: RunFolder) -> None:
+    path = folder.path
+    if path.exists() and (
+        not path.is_dir() or any(not p.name.endswith(".partial") for p in path.iterdir())
+    ):
+        raise BadInputError(
+            f"{path} already exists. Name a new folder with --out, or finish its run with --resume."
+        )
+
+
+@contextmanager
+def claimed(folder: RunFolder) -> Iterator[None]:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder.path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        os.close(descriptor)
+        raise BadInputError(
+            f"{folder.path}: another benchlock is running there. Let it end."
+        ) from error
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def fill(folder: RunFolder, plan: Plan, recipe: Mapping[str, str]) -> None:
+    """The plan comes first: with it, the folder can be resumed."""
+    write_whole(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
+    lock = Lock(
+        schema=1, models={weights.source: lock_entry(weights) for weights in plan.models.values()}
+    )
+    write_whole(folder.lock_file, lock.text())
+    write_whole(folder.path / "manifest.toml", tomli_w.dumps(plan.manifest))
+    for name, text in recipe.items():
+        if not Path(name).is_absolute() and ".." not in Path(name).parts:
+            write_whole(folder.path / "recipe" / name, text)
+
+
+def _identity(plan: Plan) -> dict[str, Any]:
+    environment = plan.environment
+    return {
+        "manifest": plan.manifest,
+        "choice of cells": plan.cells,
+        "weights": {name: weights.sha256 for name, weights in plan.models.items()},
+        "runtime": environment.runtime.name,
+        "stack": (environment.stack, environment.engines),
+        "machine": (
+            environment.host.cpu,
+            environment.host.kernel,
+            [(gpu.id, gpu.driver, gpu.power_limit_w) for gpu in environment.hardware.gpus],
+        ),
+    }
+
+
+def refuse_changed(folder: RunFolder, what: str, before: object, now: object) -> None:
+    if before != now:
+        raise BadInputError(
+            f"--resume: the {what} changed since {folder.path} began, so its samples would not "
+            "belong together. Undo the change, or start a new run."
+        )
+
+
+def refuse_other_run(folder: RunFolder, stored: Plan, fresh: Plan) -> None:
+    before, now = _identity(stored), _identity(fresh)
+    for what in before:
+        refuse_changed(folder, what, before[what], now[what])

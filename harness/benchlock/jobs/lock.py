@@ -1,0 +1,31 @@
+"""`benchlock lock`."""
+
+from pathlib import Path
+
+from benchlock.host.model import Model
+from benchlock.jobs.draft import models_folder
+from benchlock.spec.document import open_manifest
+from benchlock.spec.files import write_whole
+from benchlock.spec.lock import Lock, key_of
+
+
+def write_lock(manifest: str, models_dir: Path | None) -> tuple[Path, Lock]:
+    """Pins every model as it is today, those of the hardware overrides too."""
+    document = open_manifest(manifest)
+    variants = [
+        document.manifest,
+        *(document.variant([name]) for name in document.manifest.hardware),
+    ]
+    sources = {
+        key_of(source): (name, source)
+        for variant in variants
+        for name, source in variant.models.items()
+        if not source.served_as and source.format == "gguf"
+    }
+    entries = {
+        key: Model.locate(document, name, source, None, models_folder(models_dir)).lock_entry()
+        for key, (name, source) in sources.items()
+    }
+    lock = Lock(schema=1, models=entries)
+    write_whole(document.lock_path, lock.text())
+    return document.lock_path, lock

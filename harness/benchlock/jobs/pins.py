@@ -1,0 +1,124 @@
+"""`./nox -s pins`: checks every pin against its upstream, and refreshes what is made from them."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from benchlock.host import dockerfiles, solvers
+from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.host.doctor import Finding
+from benchlock.host.native import fetch_command
+from benchlock.spec import shipped
+from benchlock.spec.catalog import ImagePin, pins
+from benchlock.spec.errors import LackingError
+from benchlock.spec.files import read_toml, write_whole
+
+Check = Callable[[], str | None]
+"""Returns what is wrong, and raises LackingError where the upstream does not answer."""
+
+
+def refresh(upgrade: bool) -> list[Finding]:
+    if not (shipped.ROOT / "pyproject.toml").exists():
+        raise LackingError("Pins are refreshed in a checkout. Run ./nox -s pins there.")
+    findings = []
+    for name, check in _checks(upgrade):
+        try:
+            wrong = check()
+            findings.append(
+                Finding(
+                    name=name,
+                    outcome="fail" if wrong else "pass",
+                    detail=wrong or "as its upstream has it",
+                )
+            )
+        except LackingError as error:
+            findings.append(
+                Finding(name=name, outcome="warn", detail=f"not checked: {str(error)[:160]}")
+            )
+    pins.cache_clear()
+    for path, text in dockerfiles.rendered(pins()).items():
+        write_whole(path, text)
+    return findings
+
+
+def python_locks() -> dict[Path, list[str]]:
+    """The requirements of each lock of Python packages."""
+    project = read_toml(shipped.ROOT / "pyproject.toml")
+    groups, needed = project["dependency-groups"], project["project"]["dependencies"]
+    building = project["build-system"]["requires"]
+    return {
+        shipped.LOCKS / "installer.txt": groups["installer"],
+        shipped.LOCKS / "harness.txt": groups["harness"],
+        shipped.ROOT / "requirements/nox.txt": groups["nox"],
+        shipped.ROOT / "requirements/run.txt": [*needed, *building, "editables"],
+        shipped.ROOT / "requirements/dev.txt": [*needed, *building, "editables", *groups["dev"]],
+    }
+
+
+def _checks(upgrade: bool) -> Iterator[tuple[str, Check]]:
+    for name, pin in pins().images.items():
+        yield pin.tag, partial(check_image, name, pin, shipped.IMAGES / "pins.toml")
+    for reference in pins().published.values():
+        yield reference, partial(_check_published, reference)
+    for via in ("repository", "source package"):
+        yield f"llama.cpp's {via}", partial(_check_source, via)
+    locks = {
+        shipped.LOCKS / f"{name}.json": partial(solvers.conda, specs)
+        for name, specs in pins().conda.items()
+    }
+    locks |= {path: partial(solvers.python, wanted) for path, wanted in python_locks().items()}
+    base = pins().images["debian_mesa"].reference
+    locks |= {
+        shipped.LOCKS / f"{n}.txt": partial(solvers.debian, each, base=base)
+        for n, each in pins().debian.items()
+    }
+    for path, solve in locks.items():
+        yield str(path.relative_to(shipped.ROOT)), partial(_check_lock, path, solve, upgrade)
+
+
+def _digest(reference: str) -> str:
+    with docker_errors("ask the registry"):
+        return str(DockerEngine.connect().client.images.get_registry_data(reference).id)
+
+
+def check_image(name: str, pin: ImagePin, file: Path) -> str | None:
+    digest = _digest(pin.tag)
+    if pin.digest not in (None, digest):
+        return f"the registry has {digest} for this tag; put that in pins.toml if it is meant"
+    entry = rf'(\[images\.{name}]\ntag = ".*"\n)(?:digest = ".*"\n)?checked = \w+'
+    text = re.sub(
+        entry, rf'\1digest = "{digest}"\nchecked = true', file.read_text(encoding="utf-8")
+    )
+    write_whole(file, text)
+    return None
+
+
+def _check_published(reference: str) -> str | None:
+    return (
+        None if reference.endswith(f"@{_digest(reference)}") else "the registry has another digest"
+    )
+
+
+def _check_source(via: str) -> str | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        # An empty folder in the repository's place sends the script to the source package.
+        command = fetch_command(Path(scratch, "out"), None if via == "repository" else scratch)
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if "DO NOT MATCH" in done.stderr or (via == "repository" and "not our ref" in done.stderr):
+        return "it does not hold the pinned commit"
+    if done.returncode or (via == "repository" and "out of reach" in done.stdout):
+        raise LackingError(done.stderr.strip().splitlines()[0 if via == "repository" else -1])
+    return None
+
+
+def _check_lock(
+    path: Path, solve: Callable[[str, bool], solvers.Solved], upgrade: bool
+) -> str | None:
+    solved = solve(path.read_text(encoding="utf-8") if path.exists() else "", upgrade)
+    if solved.wrong and not upgrade:
+        return f"gone, or with another hash: {', '.join(solved.wrong)}; --upgrade replaces them"
+    write_whole(path, solved.text)
+    return None

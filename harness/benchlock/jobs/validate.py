@@ -1,0 +1,27 @@
+"""`benchlock validate`."""
+
+from pathlib import Path
+
+from benchlock.jobs.results import load
+from benchlock.spec import matrix
+from benchlock.spec.document import open_manifest
+from benchlock.spec.lock import Lock
+
+
+def validate(file: str) -> str:
+    """Says what the file is, or raises."""
+    path = Path(file).expanduser()
+    if path.suffix.lower() == ".json" or path.is_dir():
+        result = load(path)
+        state = (
+            "a valid result"
+            if path.is_file() or (path / "result.json").is_file()
+            else "an unfinished run"
+        )
+        return f"{file}: {state}; cells: {len(result.cells)}"
+    if path.suffix == ".lock" and path.is_file():
+        return f"{file}: a valid lock; models: {len(Lock.read(path).models)}"
+    document = open_manifest(file)
+    Lock.read(document.lock_path)
+    cells = matrix.expand(document.manifest, matrix.MachineDefaults(device="gpu"))
+    return f"{file}: a valid manifest; cells: {len(cells)}"

@@ -1,0 +1,35 @@
+"""The text of a result in each format, of a dry run, and of the doctor's findings."""
+
+from collections.abc import Callable, Sequence
+
+from benchlock.host.doctor import Finding
+from benchlock.host.work import Work
+from benchlock.report import markdown, spreadsheet, terminal
+from benchlock.report.sheet import Sheet, Table, labels, numbered_notes, sheet_of
+from benchlock.spec.plan import PlannedCell
+from benchlock.spec.result import Result
+
+FORMATS: dict[str, Callable[[Result], str]] = {
+    "table": lambda result: terminal.render(sheet_of(result)),
+    "md": lambda result: markdown.render(sheet_of(result)),
+    "csv": spreadsheet.render,
+    "json": lambda result: result.model_dump_json(indent=1) + "\n",
+}
+
+
+def dry_run(heading: str, cells: Sequence[PlannedCell], todo: Sequence[Work]) -> str:
+    names = labels([cell.params for cell in cells])
+    rows = [
+        [str(number), *label, "skipped" if cell.skipped else str(cell.params.launches)]
+        for number, (cell, label) in enumerate(zip(cells, names.rows, strict=True), 1)
+    ]
+    skips = numbered_notes([[f"skipped: {cell.skipped}"] if cell.skipped else [] for cell in cells])
+    work = [f"To do: {each}" for each in todo] or ["Nothing to download or build."]
+    table = Table(["#", *names.head, "launches"], rows, frozenset({"#", "launches"}))
+    return terminal.render(Sheet([heading], [table], [*skips, *work]))
+
+
+def findings(heading: list[str], checks: Sequence[Finding]) -> str:
+    rows = [[each.name, each.outcome, each.detail] for each in checks]
+    fixes = [f"{each.name}: {each.fix}" for each in checks if each.fix]
+    return terminal.render(Sheet(heading, [Table(["check", "outcome", "detail"], rows)], fixes))

@@ -1,0 +1,1 @@
+"""The data that benchlock reads and writes, and its errors."""

@@ -1,0 +1,80 @@
+"""images/hardware.toml and images/pins.toml."""
+
+from functools import cache
+from typing import Literal
+
+from pydantic import Field
+
+from benchlock.spec import shipped
+from benchlock.spec.files import read_toml
+from benchlock.spec.models import Typed
+from benchlock.spec.validation import parse
+
+Backend = Literal["cpu", "cuda", "hip", "vulkan"]
+
+
+class Image(Typed):
+    backend: Backend
+    architecture: str | None = None
+    also_runs_on: list[str] = Field(default_factory=list)
+    builds_for: list[str] = Field(default_factory=list)
+    base: str
+    ollama: str | None = None
+
+    @property
+    def libraries(self) -> str:
+        """The lock of what llama.cpp needs at run time."""
+        return "libraries-cuda" if self.backend == "cuda" else "libraries-cpu"
+
+
+class Card(Typed):
+    title: str
+    pci_id: str
+    simd_count: int | None = None
+    image: str
+    bandwidth_gb_s: float
+    peak_tflops: float
+
+
+class Catalog(Typed):
+    images: dict[str, Image]
+    cards: dict[str, Card]
+
+
+class ImagePin(Typed):
+    tag: str
+    digest: str | None = None
+    checked: bool
+    suite: str | None = None
+    """The Debian release that debootstrap can put in this image's place."""
+
+    @property
+    def reference(self) -> str:
+        return f"{self.tag}@{self.digest}" if self.digest else self.tag
+
+
+class SourcePin(Typed):
+    repository: str
+    commit: str
+    fallback: str
+    fallback_sha256: str
+
+
+class Pins(Typed):
+    images: dict[str, ImagePin]
+    llama_cpp: SourcePin
+    conda: dict[str, list[str]]
+    debian: dict[str, list[str]]
+    published: dict[str, str]
+
+
+@cache
+def catalog() -> Catalog:
+    path = shipped.IMAGES / "hardware.toml"
+    return parse(Catalog, read_toml(path), path)
+
+
+@cache
+def pins() -> Pins:
+    path = shipped.IMAGES / "pins.toml"
+    return parse(Pins, read_toml(path), path)

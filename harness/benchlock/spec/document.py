@@ -1,0 +1,78 @@
+"""A manifest file: finding it, reading it, and applying the changes that a run asks for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchlock.spec import overrides, shipped
+from benchlock.spec.catalog import catalog
+from benchlock.spec.errors import BadInputError, LackingError, nearest
+from benchlock.spec.files import read_toml
+from benchlock.spec.manifest import SCHEMA, Manifest
+from benchlock.spec.validation import parse
+
+UNLISTED_CARD = re.compile(r"sm\d+|gfx[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def lock_path(self) -> Path:
+        return self.path.with_suffix(".lock")
+
+    def resolve(self, text: str) -> Path:
+        """A path that is written in the manifest."""
+        return (self.path.parent / Path(text).expanduser()).absolute()
+
+    def variant(
+        self, hardware: Sequence[str], settings: Sequence[str] = (), model: str | None = None
+    ) -> Manifest:
+        """The manifest as it runs. Later changes win: hardware, `--model`, then `--set`."""
+        data = self.manifest.as_written()
+        tables = data.pop("hardware", {})
+        steps = [
+            (f"{self.path}, [hardware.{name}]", list(overrides.flatten(tables[name])))
+            for name in dict.fromkeys(hardware)
+            if name in tables
+        ]
+        for source, changes in steps:
+            data = parse(Manifest, overrides.changed(data, changes, source), source).as_written()
+        if model:
+            data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
+        changes = [_from_here(*overrides.parse_setting(setting)) for setting in settings]
+        return parse(Manifest, overrides.changed(data, changes, "--set"), f"{self.path} with --set")
+
+
+def _from_here(path: tuple[str, ...], value: object) -> overrides.Change:
+    """A path on the command line starts from the current folder, not from the manifest's."""
+    if len(path) == 3 and path[2] == "path" and isinstance(value, str) and value:
+        return path, str(Path(value).expanduser().absolute())
+    return path, value
+
+
+def open_manifest(name: str) -> Document:
+    """`name` is a file, or the name of a ready manifest."""
+    ready = {path.stem: path for path in shipped.MANIFESTS.glob("*.toml")}
+    path = Path(name).expanduser()
+    if not path.is_file() and not path.suffix and "/" not in name:
+        if name not in ready:
+            raise BadInputError(
+                f'no file or ready manifest is named "{name}". {nearest(name, ready)}'
+            )
+        path = ready[name]
+    data = read_toml(path)
+    if isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
+        raise LackingError(f"{path}: schema {data['schema']} needs a later benchlock. Upgrade it.")
+    document = Document(path, parse(Manifest, data, path))
+    known = [*catalog().cards, *catalog().images]
+    for hardware in document.manifest.hardware:
+        if hardware not in known and not UNLISTED_CARD.fullmatch(hardware):
+            raise BadInputError(
+                f'{path}, hardware: unknown card or image "{hardware}". {nearest(hardware, known)}'
+            )
+        document.variant([hardware])
+    return document

@@ -1,0 +1,48 @@
+"""One error for each exit code. A message says what happened, where, and what to do."""
+
+import errno
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+NOT_GOOD = 1
+BUG = 70
+INTERRUPTED = 130
+
+
+class BenchlockError(Exception):
+    exit_code = BUG
+
+
+class BadInputError(BenchlockError):
+    """The user can mend this by changing an argument or a file."""
+
+    exit_code = 2
+
+
+class LackingError(BenchlockError):
+    """The machine or this release lacks something."""
+
+    exit_code = 3
+
+
+class LaunchError(Exception):
+    """An engine failed. It costs one launch and is recorded with it."""
+
+
+def explain(error: OSError) -> BenchlockError:
+    """The error to show for a file that could not be read or written."""
+    where = f"{error.filename}: " if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return LackingError(
+            f"{where}the disk is full. Free some space and repeat the command; "
+            "add --resume if the run had begun."
+        )
+    return LackingError(f"{where}{error.strerror or error}.")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that points from an unknown word to the known ones."""
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f'Did you mean "{choices[close[0]]}"?'
+    return f"Known: {', '.join(choices.values())}." if choices else "None is defined."

@@ -1,0 +1,26 @@
+"""The two kinds of pydantic model."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Record(BaseModel):
+    """Written by benchlock. Unknown fields are ignored, so that later releases can add some."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class Typed(Record):
+    """Typed by a person. An unknown key or a value of the wrong type is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False)

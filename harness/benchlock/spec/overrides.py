@@ -1,0 +1,117 @@
+"""Changes to a manifest before it is validated: `[hardware.NAME]`, `--set` and `--model`."""
+
+import copy
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchlock.spec.errors import BadInputError, nearest
+from benchlock.spec.manifest import SOURCES, Benchmark, Manifest, as_list
+from benchlock.spec.params import Params, applies
+
+Change = tuple[tuple[str, ...], Any]
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, or else the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def parse_setting(setting: str) -> Change:
+    key, equals, value = setting.partition("=")
+    try:
+        [(path, _)] = flatten(tomllib.loads(re.sub(r"\[(\d+)]", r".\1", key) + " = 0"))
+    except ValueError:
+        equals = ""
+    if not equals:
+        raise BadInputError(f"--set {setting}: expected KEY=VALUE, such as --set repeats=10.")
+    return path, parse_value(value)
+
+
+def flatten(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Change]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from flatten(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def changed(data: dict[str, Any], changes: Iterable[Change], source: str) -> dict[str, Any]:
+    data = copy.deepcopy(data)
+    # A new source clears the old one's keys, so it goes before the keys that belong to it.
+    for path, value in sorted(changes, key=lambda change: change[0][-1] not in SOURCES):
+        try:
+            _set(data, path, value)
+        except ValueError as error:
+            raise BadInputError(f"{source} {'.'.join(path)}: {error}") from error
+    return data
+
+
+def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+    *parents, key = path
+    if parents == ["benchmarks"] or (not parents and key not in Manifest.model_fields):
+        _set_in_benchmarks(data["benchmarks"], key, value)
+        return
+    node: Any = data
+    for part in parents:
+        node = node[_index(node, part)] if isinstance(node, list) else node.setdefault(part, {})
+        if not isinstance(node, dict | list):
+            raise ValueError(f'"{part}" is not a table. Set it as a whole.')
+    if len(parents) == 2 and parents[0] == "models":
+        if key in SOURCES:
+            _clear_source(node, key, str(value))
+        if key in (*SOURCES, "revision") and not isinstance(value, list | dict):
+            value = str(value)
+    node[_index(node, key) if isinstance(node, list) else key] = value
+
+
+def _index(items: list[Any], part: str) -> int:
+    if not part.isdecimal() or int(part) >= len(items):
+        raise ValueError(f'there is no entry "{part}". Use a number from 0 to {len(items) - 1}.')
+    return int(part)
+
+
+def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -> None:
+    if key not in Benchmark.model_fields:
+        raise ValueError(f'unknown key "{key}". {nearest(key, Benchmark.model_fields)}')
+    affected = [
+        benchmark
+        for benchmark in benchmarks
+        if key not in Params.model_fields
+        or any(applies(key, str(each)) for each in as_list(benchmark["workload"]))
+    ]
+    if not affected:
+        raise ValueError(f'"{key}" has no effect on any workload of this manifest. Remove it.')
+    for benchmark in affected:
+        benchmark[key] = value
+
+
+def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
+    for stale in (*SOURCES, "file", "revision", "sha256"):
+        model.pop(stale, None)
+    if key in ("ollama", "served_as") or value.lower().endswith(".gguf"):
+        model.pop("quant", None)
+
+
+def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
+    """The manifest with one model in place of all its own."""
+    path = Path(model).expanduser()
+    if model.startswith("hf:"):
+        hub, _, choice = model.removeprefix("hf:").partition(":")
+        key = "file" if choice.lower().endswith(".gguf") else "quant"
+        name, source = hub.rpartition("/")[2], {"hub": hub} | ({key: choice} if choice else {})
+    elif path.exists() or model.startswith(("/", ".", "~")) or path.suffix.lower() == ".gguf":
+        name, source = path.name.removesuffix(".gguf"), {"path": str(path.absolute())}
+    else:
+        name, source = model, {"ollama": model}
+    data = copy.deepcopy(data) | {"models": {name: source}}
+    for benchmark in data["benchmarks"]:
+        benchmark["model"] = name
+        if "exclude" in benchmark:
+            benchmark["exclude"] = [rule for rule in benchmark["exclude"] if "model" not in rule]
+    return data

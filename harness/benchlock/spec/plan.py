@@ -1,0 +1,80 @@
+"""What the host hands to the harness."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, Field
+
+from benchlock.spec.machine import Hardware, Host
+from benchlock.spec.manifest import EngineKind
+from benchlock.spec.models import Record
+from benchlock.spec.params import Params
+from benchlock.spec.redaction import Redactor
+from benchlock.spec.stack import EngineBuild, Runtime, Stack
+from benchlock.spec.weights import Weights
+
+
+class Environment(Record):
+    hardware: Hardware
+    host: Host
+    runtime: Runtime
+    stack: Stack
+    engines: dict[str, EngineBuild]
+    """By the manifest's names."""
+
+
+class PlannedCell(Record):
+    id: str = Field(pattern=r"^[a-z0-9-]+$")
+    params: Params
+    skipped: str | None = None
+    """Why the cell cannot run."""
+
+
+class Step(Record):
+    cell: str
+    launch: int
+
+
+class Plan(Record):
+    """Self-contained, and free of the machine's paths."""
+
+    schema_: Literal[1] = Field(alias="schema")
+    run_id: str
+    created_at: AwareDatetime
+    salt: str
+    """Makes this run's prompts differ from every other's."""
+    manifest: dict[str, Any]
+    environment: Environment
+    models: dict[str, Weights]
+    cells: list[PlannedCell]
+    schedule: list[Step]
+
+
+class EngineSite(Record):
+    kind: EngineKind
+    programs: Path
+    env: dict[str, str] = Field(default_factory=dict)
+
+
+class Order(Record):
+    """A plan, with where its parts lie. It goes to the harness's stdin and is never stored."""
+
+    plan: Plan
+    folder: Path
+    files: dict[str, Path]
+    """By SHA-256."""
+    engines: dict[str, EngineSite]
+    gpu_addresses: dict[str, str]
+    """By a GPU's id: NVIDIA's UUID, or AMD's PCI address."""
+    gpu_env: dict[str, str]
+    """Makes engines see just those GPUs."""
+    redactor: Redactor
+
+
+class Event(Record):
+    """One line of the harness's stdout. The last one has an `exit_code`."""
+
+    text: str
+    done: int = 0
+    total: int = 0
+    exit_code: int | None = None

@@ -1,0 +1,73 @@
+"""Takes secrets, home paths and the names of host and user out of what a run stores."""
+
+import getpass
+import os
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from benchlock.spec.models import Record
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
+# Shorter values are switches and numbers, which also stand in harmless places.
+_SHORTEST_SECRET = 8
+_ALWAYS = {
+    r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "GPU-<uuid>",
+    r"\bhf_[A-Za-z0-9]{30,}": "<secret>",
+    r"(?<=://)[^/@\s]+@": "<secret>@",
+}
+
+
+class Redactor(Record):
+    secrets: list[str]
+    home: str
+    user: str
+    host: str
+
+    @classmethod
+    def for_this_machine(cls, *environments: Mapping[str, str]) -> Self:
+        secrets = {
+            value
+            for environment in (os.environ, *environments)
+            for name, value in environment.items()
+            if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET
+        }
+        user = ""
+        with suppress(KeyError, OSError):
+            user = getpass.getuser()
+        return cls(
+            secrets=sorted(secrets, key=len, reverse=True),
+            home=str(Path.home()).rstrip("/"),
+            user=user,
+            host=socket.gethostname(),
+        )
+
+    def data(self, value: Any) -> Any:
+        """A JSON value. Bare names stay, since a host may be called "llama" or "cpu"."""
+        if isinstance(value, dict):
+            return {key: self.data(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.data(each) for each in value]
+        return self._string(value) if isinstance(value, str) else value
+
+    def prose(self, text: str) -> str:
+        """An engine's log or complaint."""
+        text = self._string(text)
+        for name, mark in ((self.host, "<host>"), (self.user, "<user>")):
+            if name:
+                text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", mark, text)
+        return text
+
+    def _string(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "<secret>")
+        if "/" in text and self.home:
+            text = re.sub(rf"(?<![\w.-]){re.escape(self.home)}(?![\w.-])", "~", text)
+        if "/" in text and self.user:
+            text = re.sub(rf"(/[^/\s]+/){re.escape(self.user)}(?=/)", r"\1<user>", text)
+        for pattern, mark in _ALWAYS.items():
+            text = re.sub(pattern, mark, text)
+        return text

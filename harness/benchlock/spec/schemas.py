@@ -1,0 +1,42 @@
+"""The JSON schemas: writing them from the models, and holding a result to the shipped one."""
+
+import json
+from typing import Any
+
+from benchlock.spec import shipped
+from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.files import read_json
+from benchlock.spec.manifest import Manifest
+from benchlock.spec.result import SCHEMA, Result
+from benchlock.spec.validation import parse, place
+
+
+def generated() -> dict[str, str]:
+    """The text of each schema, by file name."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {
+        f"{name}.schema.json": json.dumps(dialect | model.model_json_schema(), indent=2) + "\n"
+        for name, model in (("manifest", Manifest), ("result", Result))
+    }
+
+
+def validate_result(data: Any, source: object) -> Result:
+    import jsonschema  # slow to import, and not needed before a run's end
+
+    if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
+        raise LackingError(
+            f"{source}: schema {data['schema']} needs a later benchlock. Upgrade it."
+        )
+    validator = jsonschema.Draft202012Validator(read_json(shipped.SCHEMAS / "result.schema.json"))
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(data)):
+        where = place(tuple(error.absolute_path)) or "top level"
+        raise BadInputError(
+            f"{source}, {where}: {error.message[:200]}. "
+            "It is not a valid result; get the file again from the run that wrote it."
+        )
+    return parse(Result, data, source)
+
+
+if __name__ == "__main__":
+    for name, text in generated().items():
+        (shipped.SCHEMAS / name).write_text(text, encoding="utf-8")

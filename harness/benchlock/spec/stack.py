@@ -1,0 +1,73 @@
+"""A stack is the base and the engines, without the harness."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from benchlock.spec.catalog import Backend
+from benchlock.spec.manifest import EngineKind
+from benchlock.spec.models import Record, Sha256
+
+PREFIX = Path("/opt/benchlock")
+RECORD = PREFIX / "stack.json"
+BOOTSTRAPPED = "benchlock-base:debootstrap"
+_BINARIES = ("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*", "ollama")
+
+
+class EngineBuild(Record):
+    kind: EngineKind
+    version: str | None
+    """The commit or release that the recipe pins. Null for the user's own build."""
+    pinned: bool
+    binaries: dict[str, Sha256]
+
+
+class Base(Record):
+    image: str
+    origin: Literal["digest", "debootstrap", "unpinned"]
+    os: str | None
+    packages_sha256: Sha256 | None
+    """The hash of the base's own list of installed packages."""
+
+
+class Stack(Record):
+    id: Sha256
+    """The hash of `files` and `arguments`."""
+    image: str
+    backend: Backend
+    files: dict[str, Sha256]
+    """The recipe. A copy of each file is in the run folder, under recipe/."""
+    arguments: dict[str, str]
+    base: Base | None = None
+    """Null where the engines ran on the host's own system."""
+    engines: dict[str, EngineBuild]
+    drivers: dict[str, str] = Field(default_factory=dict)
+    """Versions of user-space GPU drivers that are part of the stack."""
+
+
+class ImageRecord(Record):
+    """What an image carries at RECORD."""
+
+    stack: Stack
+    recipe: dict[str, str]
+
+
+class Runtime(Record):
+    name: Literal["docker", "native"]
+    version: str | None = None
+    image_id: str | None = None
+    """Informative only: it differs between Docker's image stores."""
+
+
+def hash_binaries(programs: Path, sha256: Callable[[Path], str]) -> dict[str, str]:
+    """The hashes of an engine's programs and kernel libraries, given its folder of programs."""
+    libraries = programs.parent / "lib"
+    found = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
+    found += libraries.glob("ollama/**/libggml*.so*")
+    return {
+        str(path.relative_to(programs.parent)): sha256(path)
+        for path in sorted(found)
+        if path.is_file() and not (path.is_symlink() and path.resolve().parent == path.parent)
+    }

@@ -1,0 +1,12 @@
+"""Units, and sizes as people read them."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+SECOND = 1_000_000_000
+MILLISECOND = 1_000_000
+
+
+def size_text(size: float) -> str:
+    if size >= GIB:
+        return f"{size / GIB:.1f} GiB"
+    return f"{size / MIB:.0f} MiB" if size >= MIB else f"{size / 1024:.0f} KiB"

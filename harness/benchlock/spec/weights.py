@@ -1,0 +1,57 @@
+"""A model's weights, identified by the hashes of their files."""
+
+from pydantic import Field
+
+from benchlock.spec.files import sha256_of
+from benchlock.spec.models import Record, Sha256
+from benchlock.spec.params import Format
+
+
+class File(Record):
+    name: str
+    size: int
+    sha256: Sha256
+
+
+class Shape(Record):
+    """Read from the weights' own header."""
+
+    architecture: str
+    quant: str | None
+    layers: int
+    parameters: int
+    adds_bos: bool
+    tensor_bytes: int
+    lookup_bytes: int
+    """Embedding tables and other tensors that a forward pass on text does not read whole."""
+    pass_bytes: int
+    """What one forward pass must read. Of a mixture of experts, the active ones only."""
+    pass_parameters: int
+    output_parameters: int
+    """The part of `pass_parameters` that a prompt needs for its last token only."""
+    kv_values: int
+    """The fewest values that one token adds to each of the K and V caches; 0 if unknown."""
+
+
+class Conversion(Record):
+    source_files: list[File]
+    source_sha256: Sha256
+    tools: dict[str, str]
+
+
+class Weights(Record):
+    source: str
+    revision: str | None = None
+    format: Format = "gguf"
+    family: str | None = None
+    sha256: Sha256
+    """The file's hash. For several files, the hash of the JSON list of theirs."""
+    files: list[File]
+    companions: list[File] = Field(default_factory=list)
+    """An Ollama tag's manifest, template and other layers."""
+    conversion: Conversion | None = None
+    shape: Shape
+
+
+def joint_sha256(hashes: list[str]) -> str:
+    return hashes[0] if len(hashes) == 1 else sha256_of(hashes)

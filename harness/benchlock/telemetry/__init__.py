@@ -1,0 +1,1 @@
+"""Sensors and facts of the machine that does the work."""

@@ -1,0 +1,80 @@
+"""Facts of the host. None of them names the machine or its user."""
+
+import os
+import platform
+import re
+from typing import Any
+
+import psutil
+
+from benchlock.spec.machine import Host
+from benchlock.spec.units import MIB
+from benchlock.telemetry.sensor import system_path, text_of
+
+VECTOR_FLAGS = re.compile(r"sse4_2|avx\w*|fma|f16c|amx\w*")
+KERNEL_OPTIONS = re.compile(
+    r"(amd_iommu|intel_iommu|iommu|amdgpu|amdttm|ttm|nvidia|mitigations|amd_pstate|intel_pstate"
+    r"|pcie_aspm|transparent_hugepage|numa_balancing)(\.\w+)?(=[\w,-]+)?"
+)
+IOMMU_MODES = {"identity": "passthrough", "DMA": "translated", "DMA-FQ": "translated"}
+
+
+def _text(path: str) -> str | None:
+    return text_of(system_path(path))
+
+
+def _field(text: str | None, name: str) -> str | None:
+    found = re.search(rf'^{name}\s*[:=]\s*"?([^"\n]*)', text or "", re.MULTILINE)
+    return found[1] if found else None
+
+
+def _distinct(pattern: str) -> list[str]:
+    return sorted(set(filter(None, map(text_of, system_path("/").glob(pattern)))))
+
+
+def os_name() -> str | None:
+    return _field(_text("/etc/os-release"), "PRETTY_NAME")
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use; on a hybrid processor, the fast ones."""
+    usable = os.sched_getaffinity(0)
+    if fast := _text("/sys/devices/cpu_core/cpus"):
+        spans = (part.split("-") for part in fast.split(","))
+        usable = usable & {n for s in spans for n in range(int(s[0]), int(s[-1]) + 1)} or usable
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_text(siblings.format(cpu)) or cpu for cpu in usable})
+
+
+def _iommu() -> str | None:
+    if not system_path("/sys/kernel/iommu_groups").is_dir():
+        return None
+    kinds = _distinct("sys/kernel/iommu_groups/*/type")
+    return ", ".join(sorted({IOMMU_MODES.get(kind, kind) for kind in kinds})) or "off"
+
+
+def host_facts() -> Host:
+    cpuinfo = _text("/proc/cpuinfo")
+    kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
+    governors = _distinct("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
+    facts: dict[str, Any] = {
+        "cpu": _field(cpuinfo, "model name"),
+        "os": os_name(),
+        "bios": _text("/sys/class/dmi/id/bios_version"),
+        "governor": ", ".join(governors) or None,
+        "power_profile": _text("/sys/firmware/acpi/platform_profile"),
+        "iommu": _iommu(),
+        "cores": psutil.cpu_count(logical=False),
+        "threads": psutil.cpu_count(),
+    }
+    return Host(
+        **facts,
+        cpu_flags=sorted(filter(VECTOR_FLAGS.fullmatch, (_field(cpuinfo, "flags") or "").split())),
+        memory_mib=psutil.virtual_memory().total // MIB,
+        kernel=kernel,
+        kernel_options=list(
+            filter(KERNEL_OPTIONS.fullmatch, (_text("/proc/cmdline") or "").split())
+        ),
+        wsl="microsoft" in kernel.lower() or system_path("/dev/dxg").exists(),
+        unknown={key: "the kernel does not show it" for key, value in facts.items() if not value},
+    )

@@ -1,0 +1,60 @@
+"""What every sensor offers, and how the kernel's files are read."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from benchlock.spec.machine import Gpu
+from benchlock.spec.samples import Reading
+
+
+class SensorError(Exception):
+    """A sensor cannot be opened, or its device has stopped answering."""
+
+
+class Sensor(Protocol):
+    def read(self, at_ns: int) -> Reading: ...
+
+    def programs(self) -> list[str]:
+        """What holds the device's memory now."""
+        ...
+
+
+@dataclass(frozen=True)
+class FoundGpu:
+    """A GPU, with the names for it that stay on this machine."""
+
+    facts: Gpu
+    address: str
+    """NVIDIA's UUID, or AMD's PCI address."""
+    render_node: str | None = None
+    runtime_index: int | None = None
+    """Its place among the GPUs that ROCm lists."""
+
+
+Scope = Literal["board", "SoC", "package"]
+
+
+def gpu_id(address: str) -> str:
+    return f"gpu-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
+
+
+def system_path(path: str) -> Path:
+    """$BENCHLOCK_SYSROOT names the host's root where benchlock itself runs in a container."""
+    return Path(os.environ.get("BENCHLOCK_SYSROOT", "/"), path.lstrip("/"))
+
+
+def text_of(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").strip() or None
+    except OSError:
+        return None
+
+
+def number_of(path: Path, unit: float = 1) -> float | None:
+    try:
+        return int(text_of(path) or "") / unit
+    except ValueError:
+        return None
