@@ -1,5 +1,6 @@
 """Ollama."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ from typing import Any
 
 from benchlock.engines import ggml_log, process, stream
 from benchlock.engines.adapter import Adapter, Server, Task
-from benchlock.engines.ollama_server import MODEL, OllamaServer, serving
+from benchlock.engines.ollama_server import MODEL, WEIGHTS, OllamaServer, serving
 from benchlock.spec.errors import LaunchError
 from benchlock.spec.params import Params
 
@@ -133,14 +134,33 @@ def read_log(log: str) -> dict[str, Any]:
 
 
 def _install(task: Task, server: OllamaServer) -> None:
+    """Ollama's `create` sets the times of a blob that it finds, and these may be the user's."""
     weights = task.weights
     server.link(
         {file.sha256: task.files[file.sha256] for file in weights.files + weights.companions}
     )
-    manifest = server.create(MODEL, {"model.gguf": weights.sha256})
-    for file in weights.companions:
-        if file.name == "manifest":
-            shutil.copyfile(task.files[file.sha256], manifest)
+    manifest = server.manifest(MODEL)
+    manifest.parent.mkdir(parents=True)
+    if theirs := next((file for file in weights.companions if file.name == "manifest"), None):
+        shutil.copyfile(task.files[theirs.sha256], manifest)
+        return
+    config = json.dumps(
+        {"model_format": "gguf", "model_family": weights.shape.architecture}
+    ).encode()
+    config_sha256 = hashlib.sha256(config).hexdigest()
+    server.blob(config_sha256).write_bytes(config)
+    content = {
+        "schemaVersion": 2,
+        "config": {"digest": f"sha256:{config_sha256}", "size": len(config)},
+        "layers": [
+            {
+                "mediaType": WEIGHTS,
+                "digest": f"sha256:{weights.sha256}",
+                "size": weights.files[0].size,
+            }
+        ],
+    }
+    manifest.write_text(json.dumps(content), encoding="utf-8")
 
 
 @contextmanager

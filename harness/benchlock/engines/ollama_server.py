@@ -14,6 +14,8 @@ from benchlock.engines import process
 from benchlock.spec.errors import LaunchError
 
 MODEL = "model"
+REGISTRY = "registry.ollama.ai"
+WEIGHTS = "application/vnd.ollama.image.model"
 _POLL_S = 0.02
 
 
@@ -27,6 +29,9 @@ class OllamaServer:
     def blob(self, sha256: str) -> Path:
         return self.home / "models" / "blobs" / f"sha256-{sha256}"
 
+    def manifest(self, name: str) -> Path:
+        return self.home / "models" / "manifests" / REGISTRY / "library" / name / "latest"
+
     def link(self, files: Mapping[str, Path]) -> None:
         for sha256, path in files.items():
             self.blob(sha256).parent.mkdir(parents=True, exist_ok=True)
@@ -36,7 +41,7 @@ class OllamaServer:
         """Make a model of linked files, given by name and hash. Returns Ollama's manifest of it."""
         digests = {file: f"sha256:{sha256}" for file, sha256 in files.items()}
         self.call("/api/create", {"model": name, "files": digests, "stream": False})
-        return next(self.home.glob(f"models/manifests/*/library/{name}/latest"))
+        return self.manifest(name)
 
     def call(self, route: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
         try:

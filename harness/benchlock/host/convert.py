@@ -7,9 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchlock.engines.ollama_server import serving
+from benchlock.engines.ollama_server import WEIGHTS, serving
 from benchlock.host import cache, steps
-from benchlock.host.ollama_tags import WEIGHTS
 from benchlock.spec.errors import BadInputError, LaunchError, nearest
 from benchlock.spec.files import sha256_of
 from benchlock.spec.recipe import locked_version

@@ -70,7 +70,7 @@ class Model:
         return not self.origin.is_safetensors and bool(named)
 
     def downloads(self) -> dict[str, int]:
-        found = {key_of(self.source): self.origin.missing_bytes}
+        found = {str(self.source.hub or self.source.ollama): self.origin.missing_bytes}
         if self.origin.is_safetensors:
             for lock in convert.locks_for(True, convert.checked_quant(self.source.quant)):
                 found[lock] = (

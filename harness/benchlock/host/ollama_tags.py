@@ -8,17 +8,16 @@ from pathlib import Path
 
 import requests
 
+from benchlock.engines.ollama_server import REGISTRY, WEIGHTS
 from benchlock.host.origin import Origin, Piece
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.files import write_whole
 
-REGISTRY = "registry.ollama.ai"
 SYSTEM_STORES = (
     "/usr/share/ollama/.ollama/models",
     "/var/lib/ollama/.ollama/models",
     "/var/lib/ollama/models",
 )
-WEIGHTS = "application/vnd.ollama.image.model"
 _PART = r"\w[\w.-]*"
 _TAG = re.compile(rf"(?:(?:({_PART}(?::\d+)?)/)?({_PART})/)?({_PART})(?::({_PART}))?")
 

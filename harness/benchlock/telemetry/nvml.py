@@ -44,7 +44,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """None where this card or driver lacks the query."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         return None
 
 

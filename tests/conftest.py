@@ -1,0 +1,116 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchlock.host import cache, steps
+from benchlock.host.docker_engine import DockerEngine
+from benchlock.spec.errors import LackingError
+from generated import write_model
+from standins import servers
+from support import lacking
+
+STANDINS = Path(__file__).parent / "standins"
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("BENCHLOCK_CACHE", str(cache.root()))
+    # Hundreds of short processes would each compile the package again.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCHLOCK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "model.gguf")
+
+
+@pytest.fixture(scope="session")
+def real_llama():
+    """A prebuilt llama.cpp, older than the pinned one and with other flags."""
+    return {"kind": "llama.cpp", "path": str(steps.installed("quantizer") / "bin")}
+
+
+@pytest.fixture
+def standin_llama(tmp_path):
+    """Gives the manifest's engine table, with the stand-in's settings as keywords."""
+    program = tmp_path / "build" / "llama-bench"
+    program.parent.mkdir()
+    program.write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" -S "{STANDINS / "llama_bench.py"}" "$@"\n'
+    )
+    program.chmod(0o755)
+
+    def engine(**env):
+        gpu = {name: os.environ[name] for name in ["STANDIN_GPU"] if name in os.environ}
+        settings = gpu | {name: str(value) for name, value in env.items()}
+        return {"kind": "llama.cpp", "path": str(program.parent), "env": settings}
+
+    return engine
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if not shutil.which("gcc"):
+        lacking("the stand-in for NVML needs gcc")
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, STANDINS / "nvml.c"], check=True)
+    return library
+
+
+@pytest.fixture
+def sysroot(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCHLOCK_SYSROOT", str(tmp_path / "root"))
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def nvidia(nvml_library, sysroot, tmp_path, monkeypatch):
+    """Puts cards in the machine, for the processes that the test starts. Returns their UUIDs."""
+    known = {
+        "3090ti": "2203 8 6 24564 1 NVIDIA GeForce RTX 3090 Ti",
+        "1080ti": "1b06 6 1 11264 0 NVIDIA GeForce GTX 1080 Ti",
+        "p40": "1b38 6 1 24576 0 Tesla P40",
+        "2080": "1e87 7 5 8192 1 NVIDIA GeForce RTX 2080",
+    }
+    folder = tmp_path / "gpu"
+    folder.mkdir()
+    monkeypatch.setenv("STANDIN_GPU", str(folder))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent))
+
+    def install(*cards, driver="580.82.07"):
+        uuids = [
+            f"GPU-{index}{index}aabbcc-1111-2222-3333-444455556666" for index in range(len(cards))
+        ]
+        lines = (f"{uuid} {known[card]}\n" for uuid, card in zip(uuids, cards, strict=True))
+        (folder / "cards").write_text("".join(lines))
+        (folder / "driver").write_text(driver)
+        return uuids
+
+    return install
+
+
+@pytest.fixture
+def standin_docker(tmp_path_factory, monkeypatch):
+    with servers.running(servers.Docker(tmp_path_factory.mktemp("d") / "sock")) as server:
+        monkeypatch.setenv("DOCKER_HOST", server.url)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def docker():
+    try:
+        return DockerEngine.connect()
+    except LackingError:
+        return lacking("no Docker engine answers")

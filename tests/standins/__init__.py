@@ -1,0 +1,1 @@
+"""Stand-ins for GPUs, unreachable servers and faults."""

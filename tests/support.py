@@ -1,0 +1,134 @@
+"""Running benchlock as a user does, and building the values that the pure layers take."""
+
+import os
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from benchlock.spec.params import DEFAULTS, Params
+from benchlock.spec.plan import Plan
+from benchlock.spec.samples import Entry, Evidence, Reading, Sample, Trace
+from benchlock.spec.units import SECOND
+
+ROOT = Path(__file__).resolve().parents[1]
+BENCHLOCK = [sys.executable, "-m", "benchlock"]
+NOX = [sys.executable, "-m", "nox", "--noxfile", ROOT / "noxfile.py", "--session"]
+
+
+def run(*words, code=0, program=BENCHLOCK, env=None):
+    command = [str(word) for word in (*program, *words)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=False, env=os.environ | (env or {})
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def start(*words):
+    command = [str(word) for word in (*BENCHLOCK, *words)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("BENCHLOCK_TESTS_REQUIRE_TOOLS") else pytest.skip)(reason)
+
+
+def write_manifest(*benchmarks, model=None, engine=None, name="mine.toml", **more):
+    data = {
+        "schema": 1,
+        "name": "mine",
+        "models": {"m": model or {"path": "model.gguf"}},
+        "engines": {"e": engine or {"kind": "llama.cpp"}},
+        "benchmarks": list(benchmarks) or [{"workload": "decode"}],
+    }
+    Path(name).write_text(tomli_w.dumps(data | more), encoding="utf-8")
+    return name
+
+
+def outcomes(cell):
+    return {check.name: check.outcome for check in cell.checks}
+
+
+# Llama 2 7B at Q4_0, in round numbers.
+SHAPE = {
+    "architecture": "llama",
+    "quant": "Q4_0",
+    "layers": 32,
+    "parameters": 6_740_000_000,
+    "adds_bos": True,
+    "tensor_bytes": 3_820_000_000,
+    "lookup_bytes": 70_000_000,
+    "pass_bytes": 3_750_000_000,
+    "pass_parameters": 6_600_000_000,
+    "output_parameters": 130_000_000,
+    "kv_values": 32 * 4096,
+}
+CARD = {"id": "gpu-0", "vendor": "nvidia", "name": "card", "pci_id": "10de:0", "memory_mib": 8192}
+ON_GPU = {"devices": ["card"], "gpu_weight_bytes": 3_750_000_000, "gpu_layers": 33, "layers": 33}
+STACK = {"id": "0" * 64, "image": "cpu", "backend": "cpu", "files": {}, "arguments": {}}
+
+
+def make_params(workload="decode", **values):
+    names = {"engine": "e", "model": "m", "format": "gguf", "device": "gpu", "launches": 1}
+    return Params(**(DEFAULTS[workload] | names | {"workload": workload} | values))
+
+
+def make_plan(params, *, hardware=None, shape=None, host=None):
+    card = {"name": "card", "title": "Card", "gpus": [CARD], "bandwidth_gb_s": 1000}
+    environment = {
+        "hardware": card | {"peak_tflops": 100} | (hardware or {}),
+        "host": host or {},
+        "runtime": {"name": "native"},
+        "stack": STACK | {"engines": {}},
+        "engines": {},
+    }
+    weights = {"source": "s", "sha256": "1" * 64, "files": [], "shape": SHAPE | (shape or {})}
+    return Plan(
+        schema=1,
+        run_id="run",
+        created_at=datetime.now(UTC),
+        salt="salt",
+        manifest={"name": "mine"},
+        environment=environment,
+        models={params.model: weights},
+        cells=[{"id": "cell", "params": params}],
+        schedule=[],
+    )
+
+
+def decodes(*seconds, launch=0, tokens=128, start=0.0, gap=0.0):
+    """Samples of llama-bench's kind, one after another."""
+    samples = []
+    for repeat, length in enumerate(seconds):
+        times = {"start_ns": round(start * SECOND), "end_ns": round((start + length) * SECOND)}
+        counts = {"output_tokens": tokens, "decode_tokens": tokens}
+        counts["decode_ns"] = round(length * SECOND)
+        samples.append(Sample(launch=launch, repeat=repeat, warmup=False, **times, **counts))
+        start += length + gap
+    return samples
+
+
+def make_trace(seconds, reading, sensor="nvml", **more):
+    """`reading` gives the fields at each tenth of a second."""
+    times = [tenth / 10 + 0.03 for tenth in range(-1, seconds * 10)]
+    readings = [Reading(at_ns=round(at * SECOND), **reading(at)) for at in times]
+    return Trace(sensor=sensor, device="gpu-0", scope="board", readings=readings, **more)
+
+
+def make_entry(samples, *, launch=0, evidence=None, **more):
+    fields = {"cell": "cell", "started_at": datetime.now(UTC), "log": "log", "samples": samples}
+    return Entry(launch=launch, evidence=Evidence(**(ON_GPU | (evidence or {}))), **fields, **more)
