@@ -35,6 +35,12 @@ def start(*words):
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
+def in_image(docker, image, script):
+    """What a shell script prints in an image."""
+    options = {"entrypoint": ["bash", "-c"], "remove": True, "network_mode": "none"}
+    return docker.client.containers.run(image, [script], **options).decode()
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchlock.host import steps, upstream, work
 from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.spec import shipped
 from benchlock.spec.catalog import pins
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.files import read_text, sha256_of, sha256_of_file
@@ -151,7 +152,10 @@ class ImageBuild:
     def _context(self, recipe: Recipe) -> io.BytesIO:
         files = {name: path.read_bytes() for name, path in recipe.copied().items()}
         bundle = self._options.ca_bundle
-        files[f"{CA_FOLDER}/bundle.crt"] = read_text(bundle).encode() if bundle else b""
+        # The folder as a plain `docker build` finds it, so that the two share their layers.
+        files[f"{CA_FOLDER}/README.md"] = (shipped.ROOT / CA_FOLDER / "README.md").read_bytes()
+        if bundle:
+            files[f"{CA_FOLDER}/bundle.crt"] = read_text(bundle).encode()
         files["Dockerfile"] = recipe.dockerfile().encode()
         context = io.BytesIO()
         with tarfile.open(fileobj=context, mode="w") as archive:

@@ -1,0 +1,159 @@
+"""images/cpu, built for real, with a real model in it."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import benchlock
+from benchlock.host.container import LABEL
+from benchlock.spec.catalog import pins
+from benchlock.spec.files import sha256_of_file
+from support import NOX, ROOT, in_image, run, start, wait_until, write_manifest
+
+pytestmark = pytest.mark.image
+IN_DOCKER = ("--runtime", "docker", "--hardware", "cpu", "--out", "out")
+SLOW = {"workload": "decode", "output_tokens": 3000, "threads": 1, "launches": 4, "repeats": 1}
+
+
+@pytest.fixture(scope="module")
+def small(docker, tmp_path_factory):
+    out = tmp_path_factory.mktemp("small") / "a run: é"
+    done = run("bench-cpu", "--", "--out", out, "--set=launches=1", program=NOX)
+    print(done.stderr, done.stdout)
+    return out, benchlock.load(out)
+
+
+@pytest.fixture
+def image(small):
+    return small[1].environment.runtime.image_id
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the project to edit, and the environment that makes benchlock use it."""
+    for name in ("harness", "images", "schemas"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    return {"PYTHONPATH": str(tmp_path / "harness")}
+
+
+def containers(docker):
+    run_id = json.loads(Path("out/plan.json").read_text())["run_id"]
+    return docker.client.api.containers(all=True, filters={"label": f"{LABEL}={run_id}"})
+
+
+def test_both_engines_measure_the_same_weights(small):
+    _, result = small
+    assert [(cell.params.workload, cell.status) for cell in result.cells] == [
+        (workload, "ok") for workload in ("prefill", "decode", "batch", "generate")
+    ]
+    assert len(result.models) == 1
+    assert result.cells[1].unknown["energy_j"] == "RAPL is masked in containers"
+
+
+def test_the_result_says_what_the_image_was_built_from(small):
+    out, result = small
+    stack = result.environment.stack
+    assert {name: sha256_of_file(out / "recipe" / name) for name in stack.files} == stack.files
+    assert stack.base.packages_sha256
+    assert result.environment.engines["llama"].version == pins().llama_cpp.commit
+    assert pins().llama_cpp.commit.startswith(result.cells[0].launches[0].evidence.version)
+    assert result.cells[3].launches[0].evidence.version == stack.engines["ollama"].version
+
+
+def test_the_kernels_are_chosen_for_this_processor(small):
+    _, result = small
+    assert (
+        len([name for name in result.environment.engines["llama"].binaries if "-cpu-" in name]) > 5
+    )
+    if "avx2" in result.environment.host.cpu_flags:
+        kernels = {cell.launches[0].evidence.cpu_kernels for cell in result.cells}
+        assert not kernels & {None, "x64", "sse42", "sandybridge"}
+
+
+def test_no_certificate_or_compiler_is_in_the_image(docker, image):
+    names = "-name bundle.crt -o -name extra.crt -o -name cc1plus -o -name llama-bench"
+    assert in_image(docker, image, f"find / -xdev {names}").split() == [
+        "/opt/benchlock/llama.cpp/bin/llama-bench"
+    ]
+
+
+def test_a_second_call_builds_nothing_and_a_harness_edit_compiles_nothing(
+    docker, small, checkout, tmp_path
+):
+    assert json.loads(run("run", "small", *IN_DOCKER, "--dry-run", "--json").stdout)["work"] == []
+    (tmp_path / "harness/benchlock/edit.py").write_text(f"# {tmp_path}\n")
+    done = run("build", "cpu", "--verbose", env=checkout)
+    docker.client.images.remove(done.stdout.strip())
+    assert "Building cpu: harness" in done.stderr
+    assert "Building CXX" not in done.stderr
+
+
+def test_a_plain_docker_build_makes_the_same_stack(docker, small, checkout, tmp_path):
+    stack = small[1].environment.stack
+    if bundle := os.environ.get("BENCHLOCK_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE"):
+        shutil.copyfile(bundle, tmp_path / "images/ca/bundle.crt")
+    network = os.environ.get("BENCHLOCK_BUILD_NETWORK", "default")
+    options = [f"--network={network}", f"--build-arg=BASE={stack.base.image}", "--quiet"]
+    # The classic builder, whose layers are at hand. BuildKit would compile again.
+    command = ["docker", "build", "-f", "images/cpu/Dockerfile", *options, "."]
+    built = run(program=command, env={"DOCKER_BUILDKIT": "0"}).stdout.strip()
+    brief = ("--set=launches=1", "--only=workload=decode")
+    run("run", "small", *IN_DOCKER, "--image", built, *brief)
+    assert benchlock.load("out").environment.stack == stack
+
+
+def test_an_image_for_ollama_alone_has_no_llama_cpp(docker, small):
+    tag = run("build", "cpu", "--engine", "ollama").stdout.strip()
+    assert "llama.cpp" not in in_image(docker, tag, "ls /opt/benchlock")
+    assert "lacks llama.cpp" in run("run", "small", *IN_DOCKER, "--image", tag, code=3).stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_the_container_is_confined_and_goes_when_the_host_does(docker, image, model, how):
+    words = ("run", write_manifest(SLOW), *IN_DOCKER, "--image", image)
+    with start(*words) as process:
+        wait_until(lambda: list(Path("out").glob("journal/*.json")))
+        found = docker.client.api.inspect_container(containers(docker)[0]["Id"])
+        process.send_signal(how)
+        process.communicate()
+    if how == signal.SIGKILL:
+        wait_until(lambda: not containers(docker))
+    assert not containers(docker)
+    assert not Path("out/result.json").exists()
+
+    host = found["HostConfig"]
+    assert (host["NetworkMode"], host["Privileged"], host["CapDrop"]) == ("none", False, ["ALL"])
+    assert {each["Source"]: each["RW"] for each in found["Mounts"]} == {
+        str(model): False,
+        str(Path("out").absolute()): True,
+    }
+    run(*words, "--resume")
+    assert benchlock.load("out").cells[0].metrics["decode_tok_s"].n == 4
+
+
+def test_the_files_belong_to_a_caller_whom_the_image_does_not_know(image, model):
+    uid = os.getuid() or 12345
+    Path("out").mkdir()
+    os.chown("out", uid, -1)
+    as_caller = f"import os; os.getuid = lambda: {uid}; from benchlock.cli.main import main; main()"
+    name = write_manifest(SLOW | {"output_tokens": 4, "launches": 1})
+    run("run", name, *IN_DOCKER, "--image", image, program=[sys.executable, "-c", as_caller])
+    assert Path("out/result.json").stat().st_uid == uid
+
+
+def test_a_published_stack_is_taken_and_not_built(docker, small, image, checkout, tmp_path):
+    stack = small[1].environment.stack
+    with (tmp_path / "images/pins.toml").open("a") as file:
+        file.write(f'"{stack.id}" = "{image}"\n')
+    options = ("--base", stack.base.image, "--engine", "ollama", "--verbose")
+    done = run("build", "cpu", *options, env=checkout)
+    record = json.loads(in_image(docker, done.stdout.strip(), "cat /opt/benchlock/stack.json"))
+    docker.client.images.remove(done.stdout.strip())
+    assert f"FROM {image} AS stack" in done.stderr
+    assert "compile.sh" not in done.stderr
+    assert record["stack"]["id"] == stack.id

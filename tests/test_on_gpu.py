@@ -1,0 +1,96 @@
+"""`./nox -s gpu-check`: real llama.cpp, sensors and energy on the card that is present.
+
+The model is generated, in Llama 2 7B's shape. $BENCHLOCK_LLAMA_CPP names a folder with a GPU build
+of llama.cpp to use; without it, the pinned one is compiled.
+"""
+
+import os
+
+import pytest
+
+import benchlock
+from benchlock.host.target import Survey
+from benchlock.report.formats import FORMATS
+from generated import LLAMA_2_7B, write_model
+from support import outcomes, run, write_manifest
+
+pytestmark = pytest.mark.gpu
+ON_CARD = ("--hardware", "gpu", "--runtime", "native")
+
+
+@pytest.fixture(scope="module")
+def setting(tmp_path_factory):
+    """The model and engine tables of a manifest."""
+    if not Survey.take().gpus:
+        pytest.exit("No GPU was found, so nothing was proved. See `./nox -s doctor`.", 3)
+    model = write_model(tmp_path_factory.mktemp("model") / "7b.gguf", LLAMA_2_7B, "Q4_0")
+    own = os.environ.get("BENCHLOCK_LLAMA_CPP")
+    return {
+        "model": {"path": str(model)},
+        "engine": {"kind": "llama.cpp"} | ({"path": own} if own else {}),
+    }
+
+
+@pytest.fixture(scope="module")
+def measured(setting, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    benchmark = {"workload": ["prefill", "decode", "batch"], "batch_size": 4, "launches": 2}
+    name = write_manifest(benchmark, name=folder / "check.toml", **setting)
+    run("run", name, *ON_CARD, "--out", folder / "out")
+    return benchlock.load(folder / "out")
+
+
+@pytest.fixture
+def proved(capsys):
+    def say(text):
+        with capsys.disabled():
+            print(f"\nProved: {text}")
+
+    return say
+
+
+def test_the_card_did_the_work(measured, proved):
+    for cell in measured.cells:
+        assert {outcomes(cell)[name] for name in ("device_used", "offload", "gpu_present")} == {
+            "pass"
+        }
+    proved(f"llama.cpp ran three workloads wholly on the card\n{FORMATS['table'](measured)}")
+
+
+def test_the_cards_memory_grew_by_the_weights(measured, proved):
+    grown = measured.cells[1].metrics["peak_memory_mib"].mean
+    assert grown > 0.9 * measured.models["m"].shape.pass_bytes / 2**20
+    proved(f"the sensor saw {grown:.0f} MiB taken")
+
+
+def test_energy_is_above_idle_and_within_the_power_limit(measured, proved):
+    [gpu] = measured.environment.hardware.gpus
+    idle = measured.idle_power_w[gpu.id]
+    for cell in measured.cells[:2]:
+        assert idle < cell.metrics["power_w"].mean < 1.1 * (gpu.power_limit_w or 1000)
+        assert outcomes(cell).get("energy_methods", "pass") == "pass"
+    power = measured.cells[1].metrics["power_w"]
+    proved(f"{power.mean:.0f} W decoding ({power.scope}, {power.method}), {idle:.0f} W idle")
+
+
+def test_decoding_is_within_the_cards_bandwidth(measured, proved):
+    if measured.environment.hardware.bandwidth_gb_s is None:
+        pytest.skip("the card is not in the hardware table")
+    share = measured.cells[1].metrics["mbu"].mean
+    assert 0.1 < share < 1
+    proved(f"decoding used {share:.0%} of the card's bandwidth")
+
+
+def test_a_hidden_card_gives_no_figure(setting, proved):
+    hidden = {
+        "CUDA_VISIBLE_DEVICES": "-1",
+        "HIP_VISIBLE_DEVICES": "-1",
+        "GGML_VK_VISIBLE_DEVICES": "",
+    }
+    benchmark = {"workload": "decode", "output_tokens": 2, "launches": 1, "repeats": 1}
+    name = write_manifest(
+        benchmark, model=setting["model"], engine=setting["engine"] | {"env": hidden}
+    )
+    run("run", name, *ON_CARD, "--out", "out", code=1)
+    assert outcomes(benchlock.load("out").cells[0])["device_used"] == "fail"
+    proved("a fall back to the CPU is invalid")
