@@ -101,6 +101,7 @@ def test_other_lengths_than_were_asked_show(values, check, outcome):
         ({"gpu_weight_bytes": None, "devices": []}, "device_used"),
         ({"gpu_weight_bytes": 0}, "device_used"),
         ({"gpu_layers": 20}, "offload"),
+        ({"report": {"size": 1000, "size_vram": 600}}, "offload"),
         ({"devices": ["llvmpipe (LLVM 19.1.7, 256 bits)"]}, "real_gpu"),
         ({"flash_attention": False}, "flash_attention"),
     ],

@@ -108,7 +108,7 @@ def test_host_facts_hold_the_tuning_and_no_names(sysroot):
 @pytest.mark.parametrize("name", catalog().cards)
 def test_each_listed_card_is_told_by_its_pci_id(name):
     card = catalog().cards[name]
-    assert target.name_of(Gpu(**CARD | {"pci_id": card.pci_id, "simd_count": 80})) == name
+    assert target.name_of(Gpu(**CARD | {"pci_id": card.pci_ids[-1], "simd_count": 80})) == name
 
 
 @pytest.mark.parametrize(

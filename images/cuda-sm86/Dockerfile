@@ -73,14 +73,17 @@ RUN /opt/benchlock/python/bin/python -m pip install --quiet --root-user-action=i
     --require-hashes --only-binary :all: --requirement /harness.txt \
     && /opt/benchlock/python/bin/python -m compileall -q -x site-packages /opt/benchlock/python/lib
 
+FROM scratch AS harness-files
+COPY harness/benchlock /harness/benchlock
+COPY schemas /schemas
+COPY images/hardware.toml images/pins.toml /images/
+COPY images/steps /images/steps
+COPY images/locks /images/locks
+COPY images/cuda-sm86 /images/cuda-sm86
+
 FROM stack AS harness
 COPY --from=python /opt/benchlock/python /opt/benchlock/python
-COPY harness/benchlock /opt/benchlock/harness/benchlock
-COPY schemas /opt/benchlock/schemas
-COPY images/hardware.toml images/pins.toml /opt/benchlock/images/
-COPY images/steps /opt/benchlock/images/steps
-COPY images/locks /opt/benchlock/images/locks
-COPY images/cuda-sm86 /opt/benchlock/images/cuda-sm86
+COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
 ARG OLLAMA_IMAGE

@@ -58,6 +58,10 @@ def offload(case: Case) -> Finding:
         asked = min(limit, layers) if isinstance(limit, int) else layers
         if got < asked:
             return "fail", f"{got} layers on the GPU where {asked} were asked"
+        # Ollama's own list of loaded models.
+        held, whole = (entry.evidence.report.get(key, 0) for key in ("size_vram", "size"))
+        if asked == layers and held < whole:
+            return "fail", f"only {size_text(held)} of {size_text(whole)} is on the GPU"
     return "pass", f"{got} of {layers} layers on the GPU"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from benchlock.host import cache
 from benchlock.spec.catalog import Backend, Card, catalog
 from benchlock.spec.document import UNLISTED_CARD
 from benchlock.spec.errors import BadInputError, LackingError, nearest
@@ -60,6 +61,8 @@ class Target:
         env = {"OLLAMA_VULKAN": str(int(self.backend == "vulkan"))}
         if self.backend == "cuda":
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.addresses.values())
+            # An engine that ships PTX would otherwise compile it again in every launch.
+            env["CUDA_CACHE_PATH"] = "/tmp/cuda" if in_container else str(cache.root() / "cuda")
         elif self.backend == "hip" and not in_container:
             env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.runtime_index) for gpu in self.gpus)
         elif len(self.gpus) == 1 and not in_container:
@@ -74,7 +77,7 @@ def _card(gpu: Gpu) -> tuple[str, Card] | None:
         (
             (n, c)
             for n, c in cards
-            if c.pci_id == gpu.pci_id and c.simd_count in (None, gpu.simd_count)
+            if gpu.pci_id in c.pci_ids and c.simd_count in (None, gpu.simd_count)
         ),
         None,
     )

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from docker.errors import DockerException
+
 from benchlock.host import dockerfiles, solvers
-from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.doctor import Finding
 from benchlock.host.native import fetch_command
 from benchlock.spec import shipped
@@ -80,8 +82,10 @@ def _checks(upgrade: bool) -> Iterator[tuple[str, Check]]:
 
 
 def _digest(reference: str) -> str:
-    with docker_errors("ask the registry"):
+    try:
         return str(DockerEngine.connect().client.images.get_registry_data(reference).id)
+    except DockerException as error:
+        raise LackingError("its registry does not answer for it") from error
 
 
 def check_image(name: str, pin: ImagePin, file: Path) -> str | None:

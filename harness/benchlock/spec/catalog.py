@@ -29,7 +29,7 @@ class Image(Typed):
 
 class Card(Typed):
     title: str
-    pci_id: str
+    pci_ids: list[str]
     simd_count: int | None = None
     image: str
     bandwidth_gb_s: float
