@@ -176,7 +176,7 @@ def test_energy_covers_the_measured_window_alone():
 
 @pytest.mark.parametrize(
     ("samples", "reason"),
-    [(decodes(2, 2.9, start=2), "needs 5 s"), (decodes(*[0.2] * 30, gap=0.1), "too short")],
+    [(decodes(2, 2.9, start=2), "needs 5 s"), (decodes(*[0.2] * 30, gap=0.02), "too short")],
 )
 def test_energy_is_withheld_where_the_sensor_cannot_resolve_it(samples, reason):
     cell = judged(make_entry(samples, traces=[make_trace(10, ramp)]))

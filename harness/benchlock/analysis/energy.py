@@ -13,8 +13,10 @@ from benchlock.spec.units import MILLISECOND, SECOND
 MIN_MEASURED_S = 5
 # From Ampere on, a power reading is the mean of the last second.
 MIN_STRETCH_NS = SECOND
-# Repeats this close run back to back, as far as a sensor that is read every 100 ms can tell.
-MAX_GAP_NS = 25 * MILLISECOND
+# Two repeats run back to back if the gap is within the time stamps' jitter, or too small a share
+# of a repeat for other work in it to matter.
+JITTER_NS = 2 * MILLISECOND
+MAX_GAP_SHARE = 0.02
 
 Method = Literal["counter", "integrated"]
 
@@ -26,7 +28,7 @@ def measured_seconds(samples: Sequence[Sample]) -> float:
 def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
     for start, end in sorted((sample.start_ns, sample.end_ns) for sample in samples):
-        if joined and start - joined[-1][1] <= MAX_GAP_NS:
+        if joined and start - joined[-1][1] <= max(JITTER_NS, MAX_GAP_SHARE * (end - start)):
             joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         else:
             joined.append((start, end))

@@ -1,5 +1,6 @@
 """The `benchlock` program: its commands, and the one place where an error becomes an exit code."""
 
+import io
 import logging
 import os
 import re
@@ -57,6 +58,8 @@ class _Plain(logging.Formatter):
 
 def main() -> None:
     verbose = "--verbose" in sys.argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain())
     log.addHandler(handler)

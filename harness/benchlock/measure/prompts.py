@@ -25,7 +25,7 @@ MARKS = THINGS + PEOPLE + QUALITIES + DEEDS
 PREFIX_WORDS = 7
 # Ollama cannot be told to ignore the end of text, so the prompt ends where a long text begins.
 OPENING = (".", "\n", "Chapter", " One", "\n", "Once", " upon", " a", " time", ",", " in", " a")
-CALIBRATION_ROUNDS = 4
+CALIBRATION_ROUNDS = 5
 CLOSE_ENOUGH = 0.01
 
 
@@ -60,12 +60,15 @@ class Prompts:
 
     def words_for(self, tokens: int, count: Callable[[str], int | None]) -> int:
         """How many words make `tokens` tokens, by the server's own count."""
-        words, tried = tokens, {}
+        # A short probe first: with an unusual tokenizer, a full one might not fit the context.
+        words = min(tokens, max(len(OPENING) + 2 * PREFIX_WORDS, tokens // 8))
+        counts, last = {}, (0, 0)
         for _ in range(CALIBRATION_ROUNDS):
             if not (counted := count(self.fresh(words))):
-                return words
-            tried[words] = abs(counted - tokens)
-            words = max(1, words + round((tokens - counted) * min(1, 1.25 * words / counted)))
-            if min(tried.values()) <= CLOSE_ENOUGH * tokens or words in tried:
+                return tokens
+            counts[words] = counted
+            slope = max(1, (counted - last[1]) / (words - last[0]))
+            last, words = (words, counted), max(1, words + round((tokens - counted) / slope))
+            if abs(counted - tokens) <= CLOSE_ENOUGH * tokens or words in counts:
                 break
-        return min(tried, key=tried.__getitem__)
+        return min(counts, key=lambda tried: abs(counts[tried] - tokens))
