@@ -23,7 +23,7 @@ SLOW = {"workload": "decode", "output_tokens": 3000, "threads": 1, "launches": 4
 @pytest.fixture(scope="module")
 def small(docker, tmp_path_factory):
     out = tmp_path_factory.mktemp("small") / "a run: é"
-    done = run("bench-cpu", "--", "--out", out, "--set=launches=1", program=NOX)
+    done = run("bench-cpu", "--", "--out", out, "--set=launches=1", "--set=threads=1", program=NOX)
     print(done.stderr, done.stdout)
     return out, benchlock.load(out)
 
@@ -102,7 +102,7 @@ def test_a_plain_docker_build_makes_the_same_stack(docker, small, checkout, tmp_
     # The classic builder, whose layers are at hand. BuildKit would compile again.
     command = ["docker", "build", "-f", "images/cpu/Dockerfile", *options, "."]
     built = run(program=command, env={"DOCKER_BUILDKIT": "0"}).stdout.strip()
-    brief = ("--set=launches=1", "--only=workload=decode")
+    brief = ("--set=launches=1", "--set=threads=1", "--only=workload=decode")
     run("run", "small", *IN_DOCKER, "--image", built, *brief)
     assert benchlock.load("out").environment.stack == stack
 

@@ -113,6 +113,7 @@ def test_a_full_disk_is_found_before_the_download(hub, model, monkeypatch):
         ({"hub": "owner/model", "revision": "v9"}, 'no revision "v9"'),
         ({"hub": "owner/model", "file": "a-Q8.gguf"}, 'Did you mean "a-Q8_0.gguf"'),
         ({"hub": "owner/model"}, 'set "file" to one of a-Q4_0.gguf, a-Q8_0.gguf'),
+        ({"hub": "owner/model", "quant": "Q4_0", "sha256": "0" * 64}, "the manifest asks for"),
         ({"path": "modle.gguf"}, 'Did you mean "model.gguf"'),
         ({"path": "mine.toml"}, "not a whole GGUF"),
         ({"path": "model.gguf", "sha256": "0" * 64}, "but the manifest asks for 000"),
@@ -122,6 +123,7 @@ def test_a_wrong_model_is_named(hub, model, source, message):
     hub.commit({"a-Q8_0.gguf": b"a", "a-Q4_0.gguf": b"b"})
     with pytest.raises(BadInputError, match=f"mine.toml, models.m: .*{message}"):
         fetch(**source)
+    assert not hub.downloads
 
 
 def test_a_cut_off_gguf_is_refused(model):

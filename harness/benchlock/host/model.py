@@ -78,26 +78,31 @@ class Model:
                 )
         return {name: size for name, size in found.items() if size}
 
-    def lock_entry(self) -> Locked:
-        """Takes the publisher's word for a ready GGUF; a run checks it against the bytes."""
+    def _check_listed(self) -> str | None:
+        """Holds the publisher's hash of a ready GGUF to what is asked, before any download."""
         listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
-        if self.is_ready_made and len(listed) == len(self.origin.pieces):
-            with _about(self.where):
-                self._expect(joint_sha256(listed), self.source.sha256, "the manifest")
-            return Locked(revision=self.origin.revision, sha256=joint_sha256(listed))
+        if not self.is_ready_made or len(listed) < len(self.origin.pieces):
+            return None
+        self._expect_weights(joint_sha256(listed))
+        return joint_sha256(listed)
+
+    def lock_entry(self) -> Locked:
+        with _about(self.where):
+            if sha256 := self._check_listed():
+                return Locked(revision=self.origin.revision, sha256=sha256)
         return lock_entry(self.fetch()[0])
 
     def fetch(self) -> tuple[Weights, dict[str, Path]]:
         """The weights, and where each of their files lies, by hash."""
         with _about(self.where):
+            self._check_listed()
             if size := self.origin.missing_bytes:
                 cache.require_space(self.folder, size, "the download")
                 log.info(
                     "Downloading %s (%s)", self.source.hub or self.source.ollama, size_text(size)
                 )
             files, conversion = self._converted({p.fetch(): p.path for p in self.origin.pieces})
-            self._expect(_sha256(files), self.source.sha256, "the manifest")
-            self._expect(_sha256(files), self.locked.sha256 if self.locked else None, "the lock")
+            self._expect_weights(_sha256(files))
             companions = {piece.fetch(): piece.path for piece in self.origin.companions}
             weights = Weights(
                 source=key_of(self.source),
@@ -133,6 +138,10 @@ class Model:
             tools=convert.tools(safetensors, quant),
         )
         return {Piece.local(product.name, product).fetch(): product}, conversion
+
+    def _expect_weights(self, found: str) -> None:
+        self._expect(found, self.source.sha256, "the manifest")
+        self._expect(found, self.locked.sha256 if self.locked else None, "the lock")
 
     def _expect(self, found: str, wanted: str | None, by: str) -> None:
         if wanted and found != wanted:

@@ -23,7 +23,11 @@ class Work(Record):
         if self.kind == "compile":
             return f"compile {self.what}: about {self.minutes} min on this machine's cores, once"
         if self.bytes is None:
-            large = "several GiB" if self.what.startswith(("ollama/", "rocm/")) else "its size shows as it comes"
+            large = (
+                "several GiB"
+                if self.what.startswith(("ollama/", "rocm/"))
+                else "its size shows as it comes"
+            )
             return f"{self.kind} {self.what}: {large}"
         return f"{self.kind} {self.what}: {size_text(self.bytes)}"
 

@@ -30,6 +30,11 @@ def choose(out: Path | None, name: str, hardware: str, resume: bool) -> RunFolde
             (out or RUNS / f"{stem}-{datetime.now(UTC):{_STAMP}}").expanduser().absolute()
         )
         refuse_used(folder)
+        parent = next(filter(os.path.exists, (folder.path, *folder.path.parents)))
+        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+            raise BadInputError(
+                f"{parent} is no folder that you may write in. Name one with --out."
+            )
         return folder
     latest = max((plan.parent for plan in RUNS.glob(f"{stem}-[0-9]*/plan.json")), default=RUNS)
     folder = RunFolder((out or latest).expanduser().absolute())

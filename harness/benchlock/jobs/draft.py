@@ -1,5 +1,6 @@
 """From a request to the cells that can run here. Nothing is downloaded or built."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,13 +14,14 @@ from benchlock.host.model import Model
 from benchlock.host.target import Target
 from benchlock.spec import matrix
 from benchlock.spec.document import Document
-from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.errors import BadInputError
 from benchlock.spec.lock import Lock, key_of
 from benchlock.spec.manifest import Manifest
 from benchlock.spec.params import Params
 from benchlock.spec.plan import PlannedCell
 from benchlock.telemetry.facts import default_threads
 
+log = logging.getLogger(__name__)
 PROGRAMS = {"llama.cpp": "llama-bench", "ollama": "ollama"}
 
 
@@ -57,7 +59,7 @@ class Draft:
         manifest = document.variant(
             [chosen.image, chosen.hardware.name], request.settings, request.model
         )
-        _refuse_unbuilt(document, manifest)
+        _name_idle_keys(document, manifest)
         machine = matrix.MachineDefaults(
             chosen.device, default_threads(), MIN_MEASURED_S if chosen.gpus else 0
         )
@@ -124,15 +126,11 @@ class Draft:
         return replace(self.skipping(reason), models=models)
 
 
-def _refuse_unbuilt(document: Document, manifest: Manifest) -> None:
-    """A key that would be ignored must not look as if it had worked."""
-    for index, benchmark in enumerate(manifest.benchmarks):
-        for key in ("baseline", "target_ci_percent"):
-            if getattr(benchmark, key):
-                raise LackingError(
-                    f"{document.path}, benchmarks[{index}]: "
-                    f'this release cannot act on "{key}". Remove it.'
-                )
+def _name_idle_keys(document: Document, manifest: Manifest) -> None:
+    """A key that is not acted on must not look as if it had worked."""
+    for key in ("baseline", "target_ci_percent"):
+        if any(getattr(benchmark, key) for benchmark in manifest.benchmarks):
+            log.warning('%s: this release does not act on "%s".', document.path, key)
 
 
 def _refusal(params: Params, manifest: Manifest, chosen: Target) -> str | None:
