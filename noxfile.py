@@ -109,13 +109,13 @@ def tests(session: nox.Session) -> None:
 @nox.session(name="image-tests")
 def image_tests(session: nox.Session) -> None:
     """Build images/cpu and benchmark a real model in it."""
-    tool(session, "pytest", "-m", "image", *session.posargs)
+    tool(session, "pytest", "-m", "image and not builds", *session.posargs)
 
 
-@nox.session(name="gpu-image-tests")
-def gpu_image_tests(session: nox.Session) -> None:
-    """Compile the GPU images and check all that can be checked without a card."""
-    tool(session, "pytest", "-m", "gpu_image", *session.posargs)
+@nox.session(name="build-tests")
+def build_tests(session: nox.Session) -> None:
+    """The GPU images, checked without a card, and the other ways to build. It takes hours."""
+    tool(session, "pytest", "-m", "builds", *session.posargs)
 
 
 @nox.session(name="gpu-check")

@@ -1,6 +1,7 @@
 """Running benchlock as a user does, and building the values that the pure layers take."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -32,13 +33,23 @@ def run(*words, code=0, program=BENCHLOCK, env=None):
 
 def start(*words):
     command = [str(word) for word in (*BENCHLOCK, *words)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        # A shell starts its background jobs with Ctrl-C ignored, and these tests may be one.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+    )
 
 
 def in_image(docker, image, script):
     """What a shell script prints in an image."""
-    options = {"entrypoint": ["bash", "-c"], "remove": True, "network_mode": "none"}
-    return docker.client.containers.run(image, [script], **options).decode()
+    options = {"entrypoint": ["bash", "-c"], "detach": True, "network_mode": "none"}
+    container = docker.client.containers.run(image, [script], **options)
+    container.wait()
+    printed = container.logs(stderr=False).decode()
+    container.remove()
+    return printed
 
 
 def wait_until(condition, seconds=90):

@@ -71,7 +71,9 @@ def test_the_kernels_are_chosen_for_this_processor(small):
         len([name for name in result.environment.engines["llama"].binaries if "-cpu-" in name]) > 5
     )
     if "avx2" in result.environment.host.cpu_flags:
-        kernels = {cell.launches[0].evidence.cpu_kernels for cell in result.cells}
+        # llama-batched-bench loads its kernels before it starts to log.
+        cells = (cell for cell in result.cells if cell.params.workload != "batch")
+        kernels = {cell.launches[0].evidence.cpu_kernels for cell in cells}
         assert not kernels & {None, "x64", "sse42", "sandybridge"}
 
 
@@ -93,6 +95,7 @@ def test_a_second_call_builds_nothing_and_a_harness_edit_compiles_nothing(
     assert "Building CXX" not in done.stderr
 
 
+@pytest.mark.builds
 def test_a_plain_docker_build_makes_the_same_stack(docker, small, checkout, tmp_path):
     stack = small[1].environment.stack
     if bundle := os.environ.get("BENCHLOCK_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE"):
@@ -107,6 +110,7 @@ def test_a_plain_docker_build_makes_the_same_stack(docker, small, checkout, tmp_
     assert benchlock.load("out").environment.stack == stack
 
 
+@pytest.mark.builds
 def test_an_image_for_ollama_alone_has_no_llama_cpp(docker, small):
     tag = run("build", "cpu", "--engine", "ollama").stdout.strip()
     assert "llama.cpp" not in in_image(docker, tag, "ls /opt/benchlock")
@@ -146,6 +150,7 @@ def test_the_files_belong_to_a_caller_whom_the_image_does_not_know(image, model)
     assert Path("out/result.json").stat().st_uid == uid
 
 
+@pytest.mark.builds
 def test_a_published_stack_is_taken_and_not_built(docker, small, image, checkout, tmp_path):
     stack = small[1].environment.stack
     with (tmp_path / "images/pins.toml").open("a") as file:

@@ -7,8 +7,8 @@ from typing import Literal
 from benchlock.spec.models import Record
 from benchlock.spec.units import size_text
 
-# Minutes on one core of an AMD EPYC (Zen 3), rounded.
-CORE_MINUTES = {"cpu": 35, "cuda": 50, "hip": 50, "vulkan": 20}
+# Rough minutes on one core of a server of 2021. Those for hip and vulkan are guesses.
+CORE_MINUTES = {"cpu": 35, "cuda": 45, "hip": 50, "vulkan": 20}
 # The source package; a fetch from the repository is smaller.
 LLAMA_CPP_SOURCE_BYTES = 80_000_000
 

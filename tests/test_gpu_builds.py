@@ -20,7 +20,7 @@ from benchlock.jobs.draft import Request
 from benchlock.spec.machine import Hardware
 from support import in_image, outcomes, run, write_manifest
 
-pytestmark = pytest.mark.gpu_image
+pytestmark = pytest.mark.builds
 BIN = "/opt/benchlock/llama.cpp/bin"
 BRIEF = {"workload": "decode", "output_tokens": 4, "threads": 1, "launches": 1, "repeats": 2}
 HIP_BASE = "benchlock-standin:hip"
