@@ -38,7 +38,7 @@ class BuildOutput:
             log.debug("%s", line)
             if "is out of reach" in line or line.startswith(("cuobjdump lists", "code objects")):
                 log.info("  %s", line)
-            if step := re.match(r"\[(\d+)/(\d+)] ", line):
+            if step := re.match(r"\[(\d+)/(\d\d+)] ", line):
                 tenth = 10 * int(step[1]) // int(step[2])
                 if tenth > self._tenth:
                     log.info("  compiled %s of %s", step[1], step[2])

@@ -105,31 +105,31 @@ class AmdgpuSensor:
         if (device := _devices().get(address)) is None:
             raise SensorError("amdgpu: the card is not in /sys/class/drm")
         self._device = device
-        self._hwmon = _hwmon(device)
+        hwmon = _hwmon(device)
+        powers = (hwmon / "power1_average", hwmon / "power1_input")
+        self._files = {
+            "power_w": (next(filter(number_of, powers), powers[0]), 1e6),
+            "clock_mhz": (hwmon / "freq1_input", 1e6),
+            "temperature_c": (hwmon / "temp1_input", 1000),
+            "memory_mib": (device / "mem_info_vram_used", MIB),
+            "gtt_mib": (device / "mem_info_gtt_used", MIB),
+            "busy_percent": (device / "gpu_busy_percent", 1),
+        }
+        self._table = device / "gpu_metrics"
         self._residency: tuple[int, ...] | None = None
 
     def read(self, at_ns: int) -> Reading:
-        device, hwmon = self._device, self._hwmon
-        memory = number_of(device / "mem_info_vram_used", MIB)
-        if memory is None:
+        values = {field: number_of(path, unit) for field, (path, unit) in self._files.items()}
+        if values["memory_mib"] is None:
             raise SensorError("amdgpu: the card's files cannot be read")
         socket_power, throttle = self._metrics()
-        powers = (number_of(hwmon / name, 1e6) for name in ("power1_average", "power1_input"))
-        return Reading(
-            at_ns=at_ns,
-            power_w=next(filter(None, powers), socket_power),
-            clock_mhz=number_of(hwmon / "freq1_input", 1e6),
-            temperature_c=number_of(hwmon / "temp1_input", 1000),
-            throttle=throttle,
-            memory_mib=memory,
-            gtt_mib=number_of(device / "mem_info_gtt_used", MIB),
-            busy_percent=number_of(device / "gpu_busy_percent"),
-        )
+        values["power_w"] = values["power_w"] or socket_power
+        return Reading(at_ns=at_ns, throttle=throttle, **values)
 
     def _metrics(self) -> tuple[float | None, list[str] | None]:
         """Socket power, and the throttles whose counters grew since the last reading."""
         try:
-            with (self._device / "gpu_metrics").open("rb", buffering=0) as file:
+            with self._table.open("rb", buffering=0) as file:
                 table = file.read(4096)
             [milliwatts] = struct.unpack_from("<I", table, SOCKET_POWER)
             now = struct.unpack_from("<7I", table, RESIDENCY)

@@ -1,6 +1,7 @@
 """What every sensor offers, and how the kernel's files are read."""
 
 import hashlib
+import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,9 @@ def text_of(path: Path) -> str | None:
 
 
 def number_of(path: Path, unit: float = 1) -> float | None:
+    """Without Python's buffers and codecs, which would cost more than the kernel's answer."""
     try:
-        return int(text_of(path) or "") / unit
-    except ValueError:
+        with io.FileIO(path) as file:
+            return int(file.read(64)) / unit
+    except (OSError, ValueError):
         return None
