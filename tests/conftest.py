@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,7 @@ from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec.errors import LackingError
 from generated import write_model
 from standins import servers
-from support import lacking
-
-STANDINS = Path(__file__).parent / "standins"
+from support import STANDINS, lacking
 
 
 @pytest.fixture(autouse=True)

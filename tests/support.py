@@ -5,18 +5,22 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import tomli_w
 
+import benchlock
+from benchlock.analysis.judge import judge
 from benchlock.spec.params import DEFAULTS, Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.samples import Entry, Evidence, Reading, Sample, Trace
 from benchlock.spec.units import SECOND
 
 ROOT = Path(__file__).resolve().parents[1]
+STANDINS = ROOT / "tests/standins"
 BENCHLOCK = [sys.executable, "-m", "benchlock"]
 NOX = [sys.executable, "-m", "nox", "--noxfile", ROOT / "noxfile.py", "--session"]
 
@@ -101,10 +105,11 @@ STACK = {"id": "0" * 64, "image": "cpu", "backend": "cpu", "files": {}, "argumen
 
 def make_params(workload="decode", **values):
     names = {"engine": "e", "model": "m", "format": "gguf", "device": "gpu", "launches": 1}
+    names |= {"slots": 1} if workload in ("generate", "serve") else {}
     return Params(**(DEFAULTS[workload] | names | {"workload": workload} | values))
 
 
-def make_plan(params, *, hardware=None, shape=None, host=None):
+def make_plan(params, *, hardware=None, shape=None, host=None, size=0):
     card = {"name": "card", "title": "Card", "gpus": [CARD], "bandwidth_gb_s": 1000}
     environment = {
         "hardware": card | {"peak_tflops": 100} | (hardware or {}),
@@ -113,7 +118,8 @@ def make_plan(params, *, hardware=None, shape=None, host=None):
         "stack": STACK | {"engines": {}},
         "engines": {},
     }
-    weights = {"source": "s", "sha256": "1" * 64, "files": [], "shape": SHAPE | (shape or {})}
+    files = [{"name": "m.gguf", "size": size, "sha256": "1" * 64}]
+    weights = {"source": "s", "sha256": "1" * 64, "files": files, "shape": SHAPE | (shape or {})}
     return Plan(
         schema=1,
         run_id="run",
@@ -125,6 +131,10 @@ def make_plan(params, *, hardware=None, shape=None, host=None):
         cells=[{"id": "cell", "params": params}],
         schedule=[],
     )
+
+
+def judged(*entries, params=None, **plan):
+    return judge(make_plan(params or make_params(), **plan), entries).cells[0]
 
 
 def decodes(*seconds, launch=0, tokens=128, start=0.0, gap=0.0):
@@ -149,3 +159,28 @@ def make_trace(seconds, reading, sensor="nvml", **more):
 def make_entry(samples, *, launch=0, evidence=None, **more):
     fields = {"cell": "cell", "started_at": datetime.now(UTC), "log": "log", "samples": samples}
     return Entry(launch=launch, evidence=Evidence(**(ON_GPU | (evidence or {}))), **fields, **more)
+
+
+@contextmanager
+def inference_server(**env):
+    """The URL of a stand-in server."""
+    command = [sys.executable, "-S", STANDINS / "inference.py", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | env) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
+
+
+def run_in(folder, *benchmarks, code, models, engines, words=(), env=None, **more):
+    """A whole run in a folder of its own: its result, and what it printed."""
+    name = write_manifest(
+        *benchmarks, name=folder / "mine.toml", models=models, engines=engines, **more
+    )
+    wide = {"COLUMNS": "200"} | (env or {})
+    done = run("run", name, "--out", folder / "out", *words, code=code, env=wide)
+    return benchlock.load(folder / "out"), done.stdout
+
+
+def details(cell):
+    return {check.name: f"{check.outcome}: {check.detail}" for check in cell.checks}

@@ -1,19 +1,12 @@
 import pytest
 from scipy import stats
 
-from benchlock.analysis.judge import judge
 from benchlock.analysis.statistics import summarize
-from benchlock.spec.samples import Sample
-from benchlock.spec.units import MILLISECOND as MS
-from support import decodes, make_entry, make_params, make_plan, make_trace, outcomes
-
-
-def judged(*entries, params=None, **plan):
-    return judge(make_plan(params or make_params(), **plan), entries).cells[0]
+from support import decodes, judged, make_entry, make_params, make_trace, outcomes
 
 
 def test_the_interval_rests_on_launch_means():
-    metric = summarize("decode_tok_s", "engine", [[10, 12], [20, 22], [33, 35]])
+    metric = summarize("decode_tok_s", "engine", [[[10], [12]], [[20], [22]], [[33], [35]]])
     means = [11, 21, 34]
     assert metric.ci95 == pytest.approx(stats.t.interval(0.95, 2, 22, stats.sem(means)))
     assert metric.stdev == pytest.approx(stats.tstd([10, 12, 20, 22, 33, 35]))
@@ -22,8 +15,8 @@ def test_the_interval_rests_on_launch_means():
 
 
 def test_one_launch_says_that_it_covers_repeats_and_one_value_has_no_spread():
-    assert summarize("ttft_ms", "client", [[1, 2]]).interval_over == "repeats"
-    single = summarize("ttft_ms", "client", [[1]])
+    assert summarize("ttft_ms", "client", [[[1], [2]]]).interval_over == "repeats"
+    single = summarize("ttft_ms", "client", [[[1]]])
     assert (single.ci95, single.stdev, single.cv, single.p90) == (None, None, None, None)
 
 
@@ -39,60 +32,6 @@ def test_a_failed_launch_fails_the_cell_until_it_is_made_up():
     assert (judged(failed).status, judged(failed).reason) == ("failed", "it crashed")
     again = judged(failed, make_entry(decodes(2)))
     assert (again.status, outcomes(again)["relaunched"]) == ("ok", "warn")
-
-
-def request(**values):
-    usual = {
-        "start_ns": 0,
-        "first_token_ns": 100 * MS,
-        "last_token_ns": 1370 * MS,
-        "end_ns": 1371 * MS,
-        "prompt_tokens": 512,
-        "fixed_tokens": 1,
-        "prefill_ns": 100 * MS,
-        "output_tokens": 128,
-        "decode_tokens": 127,
-        "decode_ns": 1270 * MS,
-        "chunks": 128,
-    }
-    sample = Sample(launch=0, repeat=0, warmup=False, **(usual | values))
-    return judged(make_entry([sample]), params=make_params("generate"))
-
-
-def test_a_request_is_rated_by_both_clocks():
-    means = {name: metric.mean for name, metric in request().metrics.items()}
-    assert means["prefill_tok_s"] == 5110
-    assert means["decode_tok_s"] == means["client_decode_tok_s"] == 100
-    assert (means["ttft_ms"], means["itl_ms"], means["e2e_ms"]) == (100, 10, 1370)
-
-
-def test_cached_tokens_are_not_counted_as_computed():
-    assert request(cached_tokens=500).metrics["prefill_tok_s"].mean == 120
-
-
-@pytest.mark.parametrize(
-    ("values", "absent"),
-    [({"prompt_tokens": None}, "prefill_tok_s"), ({"chunks": 32}, "itl_ms")],
-)
-def test_what_cannot_be_known_is_absent_with_a_reason(values, absent):
-    cell = request(**values)
-    assert absent not in cell.metrics
-    assert cell.unknown[absent]
-
-
-@pytest.mark.parametrize(
-    ("values", "check", "outcome"),
-    [
-        ({"prompt_tokens": 258}, "prompt_length", "fail"),
-        ({"prompt_tokens": 540}, "prompt_length", "warn"),
-        ({"output_tokens": 1, "decode_tokens": 0}, "output_length", "fail"),
-        ({"output_tokens": 40}, "output_length", "warn"),
-    ],
-)
-def test_other_lengths_than_were_asked_show(values, check, outcome):
-    cell = request(**values)
-    assert outcomes(cell)[check] == outcome
-    assert cell.status == ("invalid" if outcome == "fail" else "ok")
 
 
 @pytest.mark.parametrize(

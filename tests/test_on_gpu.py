@@ -15,7 +15,8 @@ from generated import LLAMA_2_7B, write_model
 from support import outcomes, run, write_manifest
 
 pytestmark = pytest.mark.gpu
-ON_CARD = ("--hardware", "gpu", "--runtime", "native")
+# The model's weights are random, so it has no text to be held to.
+ON_CARD = ("--hardware", "gpu", "--runtime", "native", "--set=probe=false")
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from benchlock.analysis.judge import judge
 from benchlock.report.formats import FORMATS
-from benchlock.report.sheet import labels
+from benchlock.report.labels import labels
 from support import decodes, make_entry, make_params, make_plan
 
 HOSTILE = "=1+1|<b>[red]x\x1b[2J\n"

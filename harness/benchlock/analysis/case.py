@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import Params
 from benchlock.spec.plan import Environment
 from benchlock.spec.result import Metric, Outcome
 from benchlock.spec.samples import Entry, Sample, Trace
-from benchlock.spec.weights import Shape
+from benchlock.spec.stack import EngineBuild
+from benchlock.spec.weights import Shape, Weights
 
 PRIMARY = {
     "prefill": "prefill_tok_s",
@@ -17,6 +19,12 @@ PRIMARY = {
     "serve": "output_tok_s",
     "train": "train_tok_s",
 }
+# Models below these sizes are made for tests, and few of them can write.
+TOY_PARAMETERS = 50_000_000
+TOY_BYTES = 30_000_000
+
+Series = list[list[list[float]]]
+"""A metric's values, by launch and repeat."""
 
 
 class UnknownError(Exception):
@@ -26,21 +34,64 @@ class UnknownError(Exception):
 @dataclass(frozen=True)
 class Case:
     params: Params
-    shape: Shape
+    weights: Weights | None
+    """Null where the engine had the model already."""
     environment: Environment
     entries: list[Entry]
     """The launches that count: finished, and no pilots."""
     attempts: list[Entry]
     """Every launch."""
+    source: ModelSource | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
+    series: dict[str, Series] = field(default_factory=dict)
 
     @property
     def on_gpu(self) -> bool:
         return self.params.device == "gpu"
 
     @property
+    def build(self) -> EngineBuild | None:
+        return self.environment.engines.get(self.params.engine)
+
+    @property
+    def is_command(self) -> bool:
+        return bool(self.build and self.build.kind == "command")
+
+    @property
+    def is_outside(self) -> bool:
+        return bool(self.build and self.build.outside)
+
+    @property
+    def sends_requests(self) -> bool:
+        """Whether a sample is one request to a server."""
+        return self.params.slots is not None and not self.is_command
+
+    @property
+    def shape(self) -> Shape:
+        if not self.weights or not self.weights.shape:
+            raise UnknownError("the model's shape is known only from a GGUF file")
+        return self.weights.shape
+
+    @property
+    def parameters(self) -> int | None:
+        if self.weights and self.weights.shape:
+            return self.weights.shape.parameters
+        return self.entries[0].evidence.parameters
+
+    @property
+    def weights_sha256(self) -> str | None:
+        return self.weights.sha256 if self.weights else self.entries[0].evidence.weights_sha256
+
+    @property
+    def is_toy(self) -> bool:
+        if self.parameters:
+            return self.parameters < TOY_PARAMETERS
+        return bool(self.weights and self.weights.size < TOY_BYTES)
+
+    @property
     def samples(self) -> list[Sample]:
-        return [sample for entry in self.entries for sample in entry.measured]
+        """Those that were measured and did not fail."""
+        return [s for entry in self.entries for s in entry.measured if not s.error]
 
     def traces(self, entry: Entry) -> list[Trace]:
         """The sensors of the device that was asked to do the work."""

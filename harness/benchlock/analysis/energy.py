@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from benchlock.analysis.case import UnknownError
-from benchlock.spec.samples import Reading, Sample, Trace
+from benchlock.spec.samples import Reading, Sample, Trace, by_repeat
 from benchlock.spec.units import MILLISECOND, SECOND
 
 # NVIDIA's counter moves about every 100 ms, which is 2% of this.
@@ -21,13 +21,22 @@ MAX_GAP_SHARE = 0.02
 Method = Literal["counter", "integrated"]
 
 
+def _windows(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    """Each repeat's, without the loading of a cold start."""
+    windows = []
+    for repeat in by_repeat(samples):
+        start = min(s.start_ns for s in repeat) + max(s.load_ns or 0 for s in repeat)
+        windows.append((start, max(start, *(sample.end_ns for sample in repeat))))
+    return windows
+
+
 def measured_seconds(samples: Sequence[Sample]) -> float:
-    return sum(sample.end_ns - sample.start_ns for sample in samples) / SECOND
+    return sum(end - start for start, end in _windows(samples)) / SECOND
 
 
 def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
-    for start, end in sorted((sample.start_ns, sample.end_ns) for sample in samples):
+    for start, end in sorted(_windows(samples)):
         if joined and start - joined[-1][1] <= max(JITTER_NS, MAX_GAP_SHARE * (end - start)):
             joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         else:

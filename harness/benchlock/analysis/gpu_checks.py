@@ -1,10 +1,12 @@
 """Checks on the device that did the work."""
 
 import re
+import statistics
 
 from benchlock.analysis import energy
 from benchlock.analysis.case import Case, CheckFunction, Finding, UnknownError
-from benchlock.analysis.metrics import passes_a_second
+from benchlock.analysis.efficiency import most_passes_a_second
+from benchlock.spec.samples import Entry
 from benchlock.spec.units import MIB, size_text
 
 SOFTWARE_DEVICE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
@@ -18,26 +20,72 @@ CACHE_SIZED_BYTES = 4 * CACHE_BYTES
 THROTTLES = {"hardware slowdown", "software thermal", "hardware thermal", "power brake", "thermal"}
 MAX_ENERGY_GAP = 0.10
 NEARLY_FULL = 0.95
+# A desktop keeps a card less busy than this, and decoding keeps it far busier.
+WORKING_PERCENT = 20
+
+
+def _claimed_bytes(entry: Entry) -> int | None:
+    """What the engine says it has on a GPU. An outside Ollama says so in its list of models."""
+    evidence = entry.evidence
+    if evidence.gpu_weight_bytes is not None:
+        return evidence.gpu_weight_bytes if evidence.devices else 0
+    if evidence.gpu_layers == 0 or evidence.report.get("compute_mode") == "cpu":
+        return 0
+    return _listed(entry, "size_vram")
+
+
+def _listed(entry: Entry, key: str) -> int | None:
+    value = entry.evidence.report.get(key)
+    return value if isinstance(value, int) else None
+
+
+def _grown_bytes(case: Case, entry: Entry, sensors: tuple[str, ...]) -> float | None:
+    growths = [energy.memory_growth_mib(t) for t in case.traces(entry) if t.sensor in sensors]
+    return sum(filter(None, growths)) * MIB if growths and None not in growths else None
 
 
 def device_used(case: Case) -> Finding:
     """The backend's name proves nothing: engines fall back to the CPU and keep printing it."""
-    on_gpu = [entry.evidence.gpu_weight_bytes or 0 for entry in case.entries]
+    claims = [_claimed_bytes(entry) for entry in case.entries]
+    if case.params.device == "server":
+        return ("warn", "the server ran the model on its CPU") if 0 in claims else None
     if not case.on_gpu:
-        return ("fail", "the engine used a GPU in a CPU cell") if any(on_gpu) else None
-    for entry, claimed in zip(case.entries, on_gpu, strict=True):
-        if not claimed or not entry.evidence.devices:
-            return "fail", "the engine put no weights on a GPU, so this is a CPU figure"
+        used = any(claims) or any(entry.evidence.gpu_weight_bytes for entry in case.entries)
+        return ("fail", "the engine used a GPU in a CPU cell") if used else None
+    if 0 in claims:
+        return "fail", "the engine put no weights on a GPU, so this is a CPU figure"
+    if None in claims:
+        return _seen_working(case)
+    for entry, claimed in zip(case.entries, filter(None, claims), strict=True):
         # amdgpu's counters have been seen to stay flat under load, so only NVML can refute.
-        growths = [energy.memory_growth_mib(t) for t in case.traces(entry) if t.sensor == "nvml"]
-        grown = sum(filter(None, growths)) * MIB
-        if growths and None not in growths and grown < claimed / 2:
+        grown = _grown_bytes(case, entry, ("nvml",))
+        if grown is not None and grown < claimed / 2:
             return "fail", (
                 f"the engine reports {size_text(claimed)} of weights on the GPU, "
                 f"but the card's memory grew by {size_text(grown)}"
             )
-    devices = ", ".join(case.entries[0].evidence.devices)
-    return "pass", f"{size_text(min(on_gpu))} of weights on {devices}"
+    devices = ", ".join(case.entries[0].evidence.devices) or "the server's GPU"
+    return "pass", f"{size_text(min(filter(None, claims)))} of weights on {devices}"
+
+
+def _seen_working(case: Case) -> Finding:
+    """For an engine that does not say where it computes, the card's sensors must."""
+    for entry in case.entries:
+        grown = _grown_bytes(case, entry, ("nvml", "amdgpu"))
+        if case.weights and grown and grown >= case.weights.size / 2:
+            continue
+        loads = [
+            [
+                reading.busy_percent or 0
+                for each in energy.inside(t, entry.measured)
+                for reading in each
+            ]
+            for t in case.traces(entry)
+        ]
+        if not any(each and statistics.fmean(each) >= WORKING_PERCENT for each in loads):
+            advice = '; if the server is elsewhere, set device = "server"' * case.is_outside
+            return "fail", f"neither the engine nor a sensor shows that the GPU worked{advice}"
+    return "pass", "the card held the weights, or was busy while the engine was measured"
 
 
 def real_gpu(case: Case) -> Finding:
@@ -48,21 +96,24 @@ def real_gpu(case: Case) -> Finding:
 
 
 def offload(case: Case) -> Finding:
-    if not case.on_gpu:
+    if case.params.device == "cpu":
         return None
+    limit, detail = case.params.gpu_layers, None
     for entry in case.entries:
         got, layers = entry.evidence.gpu_layers, entry.evidence.layers
-        if got is None or layers is None:
-            raise UnknownError("the engine did not say how many layers it offloaded")
-        limit = case.params.gpu_layers
-        asked = min(limit, layers) if isinstance(limit, int) else layers
-        if got < asked:
-            return "fail", f"{got} layers on the GPU where {asked} were asked"
-        # Ollama's own list of loaded models.
-        held, whole = (entry.evidence.report.get(key, 0) for key in ("size_vram", "size"))
-        if asked == layers and held < whole:
-            return "fail", f"only {size_text(held)} of {size_text(whole)} is on the GPU"
-    return "pass", f"{got} of {layers} layers on the GPU"
+        held, whole = _listed(entry, "size_vram"), _listed(entry, "size")
+        if held and whole:
+            detail = f"{size_text(held)} of {size_text(whole)} is on the GPU"
+            if held < whole and (not isinstance(limit, int) or limit >= (layers or limit + 1)):
+                return "fail", f"only {detail}"
+        if got is not None and layers is not None:
+            asked = min(limit, layers) if isinstance(limit, int) else layers
+            if got < asked:
+                return "fail", f"{got} layers on the GPU where {asked} were asked"
+            detail = f"{got} of {layers} layers on the GPU"
+    if not detail and case.on_gpu:
+        raise UnknownError("the engine did not say how many layers it offloaded")
+    return ("pass", detail) if detail else None
 
 
 def gpu_present(case: Case) -> Finding:
@@ -82,13 +133,16 @@ def physics(case: Case) -> Finding:
     bandwidth, shape = case.environment.hardware.bandwidth_gb_s, case.shape
     if bandwidth is None:
         raise UnknownError("the card is not in the hardware table")
-    if any(SPECULATION.search(word) for word in case.params.args if word.startswith("-")):
+    words = (*case.params.args, *case.entries[0].evidence.command)
+    if any(SPECULATION.search(word) for word in words if word.startswith("-")):
         raise UnknownError("with speculation, one pass makes several tokens")
-    on_gpu = min(entry.evidence.gpu_weight_bytes or 0 for entry in case.entries)
+    # An engine that does not say is taken at the cell's word.
+    asked = shape.tensor_bytes if case.params.gpu_layers == "all" else 0
+    on_gpu = min(entry.evidence.gpu_weight_bytes or asked for entry in case.entries)
     fewest = shape.pass_bytes - max(0, shape.tensor_bytes - shape.lookup_bytes - on_gpu)
     if fewest < CACHE_SIZED_BYTES:
         raise UnknownError("the weights on the GPU are so few that its cache may serve them")
-    passes = max(passes_a_second(case, sample) for sample in case.samples)
+    passes = most_passes_a_second(case)
     implied = passes * (fewest - CACHE_BYTES) / 1e9
     detail = f"{passes:.1f} passes a second need {implied:.0f} GB/s of the card's {bandwidth:.0f}"
     return "fail" if implied > BANDWIDTH_MARGIN * bandwidth else "pass", detail
@@ -116,7 +170,8 @@ def throttling(case: Case) -> Finding:
 def other_programs(case: Case) -> Finding:
     names = [name for trace in case.all_traces() for name in trace.other_programs]
     names = case.environment.hardware.other_programs or names
-    if case.on_gpu and names:
+    # An outside server holds the card by right.
+    if case.on_gpu and names and not case.is_outside:
         return "warn", f"the card was also used by {', '.join(dict.fromkeys(names))}"
     return None
 

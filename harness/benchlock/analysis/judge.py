@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from benchlock import __version__
-from benchlock.analysis import checks, energy, gpu_checks, metrics
+from benchlock.analysis import baseline, checks, energy, metrics, stream_checks
 from benchlock.analysis.case import Case, UnknownError
+from benchlock.spec.manifest import ModelSource
 from benchlock.spec.plan import Plan, PlannedCell
-from benchlock.spec.result import Cell, Check, Metric, Result, Status
+from benchlock.spec.result import Cell, Check, Result, Status
 from benchlock.spec.samples import Entry, Launch
 
 METHOD = 1
@@ -19,6 +19,9 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
     for entry in journal:
         by_cell[entry.cell].append(entry)
     idle = {trace.device: energy.idle_power(trace) for entry in journal for trace in entry.idle}
+    judged = [_judge_cell(plan, cell, by_cell[cell.id]) for cell in plan.cells]
+    sound = {cell.id: case for cell, case in judged if case and cell.status == "ok"}
+    ratios = baseline.against(plan.cells, sound)
     return Result(
         schema=1,
         method=METHOD,
@@ -32,7 +35,7 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
         environment=plan.environment,
         idle_power_w={device: watts for device, watts in idle.items() if watts is not None},
         models=plan.models,
-        cells=[_judge_cell(plan, cell, by_cell[cell.id]) for cell in plan.cells],
+        cells=[cell.model_copy(update={"baseline": ratios.get(cell.id)}) for cell, _ in judged],
     )
 
 
@@ -40,18 +43,24 @@ def counts(entry: Entry) -> bool:
     return entry.error is None and not entry.pilot
 
 
-def _judge_cell(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> Cell:
-    entries = list(filter(counts, attempts))
+def _case(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> Case | None:
+    if not (entries := list(filter(counts, attempts))):
+        return None
+    name = cell.params.model
+    weights = plan.models.get(name) if cell.given_weights else None
+    written = plan.manifest.get("models", {}).get(name)
+    source = ModelSource.model_construct(**written) if written else None
+    return Case(cell.params, weights, plan.environment, entries, attempts, source)
+
+
+def _judge_cell(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> tuple[Cell, Case | None]:
     found: list[Check] = []
-    figures: dict[str, Metric] = {}
     unknown: dict[str, str] = {}
-    if entries:
-        shape = plan.models[cell.params.model].shape
-        case = Case(cell.params, shape, plan.environment, entries, attempts)
-        figures, unknown = metrics.compute(case)
-        found = list(_check(replace(case, metrics=figures)))
+    if case := _case(plan, cell, attempts):
+        case, unknown = metrics.computed(case)
+        found = list(_check(case))
     status, reason = _status(cell, attempts, found)
-    return Cell(
+    judged = Cell(
         id=cell.id,
         params=cell.params,
         status=status,
@@ -62,16 +71,19 @@ def _judge_cell(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> Cell:
             for entry in attempts
             for sample in entry.samples
         ],
-        metrics=figures,
+        metrics=case.metrics if case else {},
         unknown=unknown,
+        bounds=metrics.bounds(case) if case else {},
+        requests=stream_checks.tally(attempts) if attempts and cell.params.slots else None,
         launches=[
             Launch(**{key: getattr(e, key) for key in Launch.model_fields}) for e in attempts
         ],
     )
+    return judged, case
 
 
 def _check(case: Case) -> Iterator[Check]:
-    for check in (*gpu_checks.CHECKS, *checks.CHECKS):
+    for check in checks.CHECKS:
         try:
             finding = check(case)
         except UnknownError as reason:

@@ -1,111 +1,154 @@
 """The metrics of one cell."""
 
+import statistics
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from benchlock.analysis import energy, speed
+from benchlock.analysis import efficiency, energy, speed, throughput
 from benchlock.analysis.case import Case, UnknownError
 from benchlock.analysis.statistics import summarize
-from benchlock.spec.result import Clock, Metric
+from benchlock.analysis.throughput import Repeat
+from benchlock.spec.params import LIMITS, is_streamed_batch
+from benchlock.spec.result import Clock
 from benchlock.spec.samples import Entry, Sample
 from benchlock.spec.units import MILLISECOND
 
-PerLaunch = Callable[[Entry], list[float]]
+PerLaunch = Callable[[Entry], list[list[float]]]
+Formulas = Iterator[tuple[str, Clock, PerLaunch]]
+# Of the time that a probe's further tokens took, the least that its stream must spread over.
+LIVE_SHARE = 0.25
+SHORTEST_TELLING_NS = 50 * MILLISECOND
 
 
-def compute(case: Case) -> tuple[dict[str, Metric], dict[str, str]]:
-    """The metrics, and the reason for each that is absent. No launch or sample is left out."""
-    metrics, unknown = {}, {}
-    for name, clock, values in _formulas(case):
-        try:
-            metrics[name] = summarize(name, clock, [values(entry) for entry in case.entries])
-        except UnknownError as reason:
-            unknown[name] = str(reason)
+def computed(case: Case) -> tuple[Case, dict[str, str]]:
+    """The case with its metrics, and the reason for each that is absent."""
+    unknown: dict[str, str] = {}
+    case = _with(case, _speeds(case), unknown)
+    if case.sends_requests and "itl_ms" in unknown:
+        case = _with(case, _live(case, "chunk_gap_ms", _each(speed.chunk_gap_ms)), {})
+    case = _with(case, efficiency.formulas(case), unknown)
     if traces := list(case.all_traces()):
         label = {"method": energy.method_of(traces), "scope": traces[0].scope}
-        for name in metrics.keys() & {"power_w", "energy_j", "mj_per_token"}:
-            metrics[name] = metrics[name].model_copy(update=label)
-    return metrics, unknown
+        for name in case.metrics.keys() & {"power_w", "energy_j", "mj_per_token"}:
+            case.metrics[name] = case.metrics[name].model_copy(update=label)
+    return case, unknown
 
 
-def _formulas(case: Case) -> Iterator[tuple[str, Clock, PerLaunch]]:
-    for formula, clock in speed.BY_WORKLOAD[case.params.workload].items():
-        yield formula.__name__, clock, _each_sample(formula)
-    if case.params.workload == "generate":
-        yield "load_ms", "engine", _load_ms
-    yield "power_w", "sensor", partial(_power_w, case)
-    yield "energy_j", "sensor", partial(_energy_j, case)
-    yield "mj_per_token", "sensor", partial(_mj_per_token, case)
-    if case.on_gpu:
-        yield "peak_memory_mib", "sensor", partial(_peak_memory_mib, case)
-        yield "mfu", "engine", _each_sample(partial(_mfu, case))
-        if case.params.workload != "prefill":
-            yield "mbu", "engine", _each_sample(partial(_mbu, case))
+def _with(case: Case, formulas: Formulas, unknown: dict[str, str]) -> Case:
+    """No launch or sample is left out: if one has no value, the metric has none."""
+    metrics, series = dict(case.metrics), dict(case.series)
+    for name, clock, values in formulas:
+        try:
+            series[name] = [values(entry) for entry in case.entries]
+            metrics[name] = summarize(name, clock, series[name])
+        except UnknownError as reason:
+            unknown[name] = str(reason)
+    return replace(case, metrics=metrics, series=series)
 
 
-def _each_sample(formula: Callable[[Sample], float]) -> PerLaunch:
-    return lambda entry: [formula(sample) for sample in entry.measured]
+def bounds(case: Case) -> dict[str, tuple[float, float]]:
+    if "chunk_gap_ms" not in case.metrics:
+        return {}
+    with suppress(UnknownError):
+        pairs = [speed.itl_bounds_ms(s, case.params.output_tokens or 0) for s in case.samples]
+        low, high = map(statistics.fmean, zip(*pairs, strict=True))
+        return {"itl_ms": (low, high), "client_decode_tok_s": (1000 / high, 1000 / low)}
+    return {}
 
 
-def _load_ms(entry: Entry) -> list[float]:
-    loads = [sample.load_ns / MILLISECOND for sample in entry.samples if sample.load_ns]
+def replays(case: Case) -> bool:
+    """Whether the server makes its whole answer first, and only then sends it as a stream."""
+
+    def held_back(entry: Entry) -> bool:
+        probe = entry.evidence.probe
+        if not probe or None in (probe.one_token_ns, probe.first_token_ns):
+            return False
+        last = probe.last_token_ns or 0
+        further = last - (probe.one_token_ns or 0)
+        spread = last - (probe.first_token_ns or 0)
+        return further > SHORTEST_TELLING_NS and spread < LIVE_SHARE * further
+
+    return case.sends_requests and all(map(held_back, case.entries))
+
+
+def _each(formula: Callable[[Sample], float]) -> PerLaunch:
+    return lambda entry: [
+        [formula(sample) for sample in repeat if not sample.error] for repeat in _repeats(entry)
+    ]
+
+
+def _whole(formula: Callable[[Repeat], float]) -> PerLaunch:
+    return lambda entry: [[formula(repeat)] for repeat in _repeats(entry)]
+
+
+def _repeats(entry: Entry) -> list[list[Sample]]:
+    return [repeat for repeat in entry.repeats if not all(sample.error for sample in repeat)]
+
+
+def _absent(reason: str) -> PerLaunch:
+    def values(_: Entry) -> list[list[float]]:
+        raise UnknownError(reason)
+
+    return values
+
+
+def _live(case: Case, name: str, values: PerLaunch) -> Formulas:
+    """A figure that rests on tokens being sent as they are made."""
+    held = _absent("the server sends its stream only once the whole answer is made")
+    yield name, "client", held if replays(case) else values
+
+
+def _speeds(case: Case) -> Formulas:
+    params = case.params
+    streamed = case.sends_requests or any(sample.chunks for sample in case.samples)
+    if is_streamed_batch(params):
+        yield from _live(case, "decode_tok_s", _whole(throughput.joint_decode_tok_s))
+    else:
+        yield from _phases(case, streamed)
+    if streamed:
+        yield from _live(case, "client_decode_tok_s", _each(speed.client_decode_tok_s))
+        yield from _live(case, "itl_ms", _each(speed.itl_ms))
+    # A command loads its model in every run, so its latencies are those of a cold start.
+    if case.sends_requests or params.start == "cold":
+        yield from _live(case, "ttft_ms", _each(speed.ttft_ms))
+        yield "e2e_ms", "client", _each(speed.e2e_ms)
+        yield "output_tok_s", "client", _whole(throughput.output_tok_s)
+    if params.workload == "serve":
+        yield "requests_s", "client", _whole(throughput.requests_s)
+        yield "in_flight", "client", _whole(throughput.in_flight)
+        yield "dispatch_ms", "client", _each(speed.dispatch_ms)
+    if any(getattr(params, limit) for limit in LIMITS):
+        goodput = _whole(partial(throughput.goodput_s, params))
+        if params.max_ttft_ms or params.max_itl_ms:
+            yield from _live(case, "goodput_s", goodput)
+        else:
+            yield "goodput_s", "client", goodput
+    if params.slots:
+        yield "load_ms", case.entries[0].evidence.load_clock, _load_ms
+
+
+def _phases(case: Case, streamed: bool) -> Formulas:
+    """By the engine's clock where it has one."""
+    workload = case.params.workload
+
+    def timed(phase: str) -> bool:
+        return any(speed.has_engine_clock(sample, phase) for sample in case.samples)
+
+    if workload == "generate" and case.sends_requests and not timed("prefill"):
+        yield from _live(case, "prefill_tok_s", _each(speed.client_prefill_tok_s))
+    elif workload != "decode":
+        yield "prefill_tok_s", "engine", _each(speed.prefill_tok_s)
+    if workload != "prefill" and streamed and not timed("decode"):
+        yield from _live(case, "decode_tok_s", _each(speed.client_decode_tok_s))
+    elif workload != "prefill":
+        yield "decode_tok_s", "engine", _each(speed.decode_tok_s)
+
+
+def _load_ms(entry: Entry) -> list[list[float]]:
+    each = (max(sample.load_ns or 0 for sample in repeat) for repeat in entry.repeats)
+    loads = list(filter(None, each)) or list(filter(None, [entry.evidence.load_ns]))
     if not loads:
         raise UnknownError("the engine gave no load time")
-    return loads
-
-
-def _power_w(case: Case, entry: Entry) -> list[float]:
-    method = energy.method_of(case.traces(entry))
-    return [energy.window_power(case.traces(entry), entry.measured, method)]
-
-
-def _joules(case: Case, entry: Entry) -> float:
-    return _power_w(case, entry)[0] * energy.measured_seconds(entry.measured)
-
-
-def _energy_j(case: Case, entry: Entry) -> list[float]:
-    return [_joules(case, entry) / len(entry.measured)]
-
-
-def _mj_per_token(case: Case, entry: Entry) -> list[float]:
-    prefill = case.params.workload == "prefill"
-    tokens = sum((s.prompt_tokens if prefill else s.output_tokens) or 0 for s in entry.measured)
-    if not tokens:
-        raise UnknownError("the engine counted no token")
-    return [1000 * _joules(case, entry) / tokens]
-
-
-def _peak_memory_mib(case: Case, entry: Entry) -> list[float]:
-    growths = [energy.memory_growth_mib(trace) for trace in case.traces(entry)]
-    if not growths or None in growths:
-        raise UnknownError("no sensor for the GPU's memory")
-    return [sum(filter(None, growths))]
-
-
-def _limit(case: Case, value: float | None) -> float:
-    if value is None:
-        raise UnknownError("the card is not in the hardware table")
-    if any(entry.evidence.gpu_layers != entry.evidence.layers for entry in case.entries):
-        raise UnknownError("only a part of the model is on the GPU")
-    return value
-
-
-def passes_a_second(case: Case, sample: Sample) -> float:
-    """The fewest forward passes that explain the sample. One pass serves a batch or a prompt."""
-    if case.params.workload == "prefill":
-        return speed.prefill_tok_s(sample) / (sample.prompt_tokens or 1)
-    return speed.decode_tok_s(sample) / (case.params.batch_size or 1)
-
-
-def _mbu(case: Case, sample: Sample) -> float:
-    bandwidth = _limit(case, case.environment.hardware.bandwidth_gb_s) * 1e9
-    return passes_a_second(case, sample) * case.shape.pass_bytes / bandwidth
-
-
-def _mfu(case: Case, sample: Sample) -> float:
-    peak = _limit(case, case.environment.hardware.peak_tflops) * 1e12
-    shape = case.shape
-    if case.params.workload == "prefill":
-        weights = shape.pass_parameters - shape.output_parameters
-        return speed.prefill_tok_s(sample) * 2 * weights / peak
-    return speed.decode_tok_s(sample) * 2 * shape.pass_parameters / peak
+    return [[load / MILLISECOND] for load in loads]

@@ -17,7 +17,7 @@ def build(
     image: Annotated[str, Argument(metavar="IMAGE", help="One of images/, or a card.")],
     *,
     engine: Annotated[
-        list[str] | None, Option(metavar="KIND", help="Only this engine. Default: all.")
+        list[str] | None, Option(metavar="KIND", help="Default: llama.cpp and ollama.")
     ] = None,
     base: options.Base = None,
     build_args: options.BuildArgs = None,

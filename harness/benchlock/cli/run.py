@@ -23,7 +23,7 @@ def run(
         Argument(
             metavar="MANIFEST",
             envvar="BENCHLOCK_MANIFEST",
-            help="A file, or a ready one: quick, small, standard.",
+            help="A file, or a ready one such as quick or standard.",
         ),
     ],
     *,

@@ -1,13 +1,17 @@
 """What an engine's module is given, and what it gives back."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from benchlock.spec.params import Params
+from benchlock.spec import placeholders
+from benchlock.spec.engine import Engine
+from benchlock.spec.manifest import ModelSource
+from benchlock.spec.params import SETTINGS, Params
+from benchlock.spec.plan import EngineSite
 from benchlock.spec.samples import Evidence, Sample
 from benchlock.spec.weights import Weights
 
@@ -32,51 +36,134 @@ def environment(home: Path, settings: dict[str, str]) -> dict[str, str]:
 
 @dataclass
 class Task:
-    """One launch. The adapter fills in `log` and `evidence` as it goes, so a failure keeps them."""
+    """One launch. It is filled in as the work goes, so that a failure keeps what was done."""
 
     params: Params
     launch: int
     repeats: int
-    weights: Weights
+    site: EngineSite
+    source: ModelSource
+    weights: Weights | None
+    """Null where the engine has the model already."""
     files: dict[str, Path]
     """By SHA-256."""
-    programs: Path
     env: dict[str, str]
     scratch: Path
+    artifacts: Path
     clock: Callable[[], int]
     """Nanoseconds since the launch began."""
     avoid_mmap: bool = False
     log: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
+    samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def engine(self) -> Engine:
+        return self.site.engine
 
     def note(self, **facts: Any) -> None:
         self.evidence = self.evidence.model_copy(update=facts)
 
-    def sample(self, index: int, **values: Any) -> Sample:
-        """`index` counts the warm-ups too."""
+    def note_command(self, words: Sequence[str]) -> None:
+        plain = (word.replace(f"{self.scratch}/", "") for word in words[1:])
+        self.note(command=[Path(words[0]).name, *plain])
+
+    def note_unset(self, *given: str) -> None:
+        """The engine gets no setting but the given ones."""
+        wanted = (key for key in SETTINGS if getattr(self.params, key) is not None)
+        self.note(unset=[key for key in wanted if key not in given])
+
+    def add(self, index: int, **values: Any) -> None:
+        """A sample of one repeat. `index` counts the warm-ups too."""
         warmup = index < self.params.warmup
         repeat = index if warmup else index - self.params.warmup
-        return Sample(launch=self.launch, repeat=repeat, warmup=warmup, **values)
+        self.samples.append(Sample(launch=self.launch, repeat=repeat, warmup=warmup, **values))
+
+    def program(self, name: str) -> Path:
+        return (self.site.programs or Path()) / name
+
+    def model(self) -> str:
+        """The weights under a plain name, or the engine's own name for them."""
+        if not self.weights:
+            return self.source.names[0]
+        files, folder = self.weights.files, self.scratch / "model"
+        # Engines tell formats by the ending, and llama-bench reads a comma in a path as a list.
+        names = [f"model-{n + 1:05}-of-{len(files):05}.gguf" for n in range(len(files))]
+        if self.weights.format == "safetensors":
+            names = [file.name for file in files]
+        elif len(files) == 1:
+            names = [f"model.{self.weights.format}"]
+        if not folder.exists():
+            folder.mkdir()
+            for name, file in zip(names, files, strict=True):
+                (folder / name).symlink_to(self.files[file.sha256])
+        return str(folder if self.weights.format == "safetensors" else folder / names[0])
+
+    def filled(self, words: Sequence[str], **own: str) -> list[str]:
+        values = placeholders.of_params(self.params) | {"artifacts": str(self.artifacts)} | own
+        if "model" in placeholders.used(words):
+            values["model"] = self.model()
+        return [placeholders.filled(word, values) for word in words]
 
 
-class Server(Protocol):
-    load_ns: int | None
+@dataclass(frozen=True)
+class Pace:
+    """When requests go out: down so many streams, or each at its offset from the start."""
 
-    def generate(self, prompt: str, output_tokens: int) -> dict[str, Any]:
-        """One request, as the fields of a sample."""
-        ...
+    streams: int = 1
+    offsets_ns: Sequence[int] | None = None
 
-    def unload(self) -> None: ...
+
+@dataclass
+class Reply:
+    fields: dict[str, Any]
+    """Those of a sample."""
+    text: str = ""
+    first_text: str = ""
+    chunk_times: Sequence[int] = ()
+    fatal: bool = False
+    """After such a failure, further requests would only take as long to fail alike."""
+
+    @property
+    def error(self) -> str | None:
+        return self.fields.get("error")
+
+
+class Generator:
+    """An engine that takes prompts. Each method but `send` has a default for those that cannot."""
+
+    chats = caches = takes_prompts = True
+
+    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+        raise NotImplementedError
+
+    def count(self, text: str) -> int | None:
+        """The tokens of a text, by the engine's tokenizer."""
+        return None
+
+    def template_head(self) -> str | None:
+        """What the chat template puts before the user's text."""
+        return None
+
+    def unload(self) -> None:
+        """The next request will have to load the model."""
+
+    def after(self, prompt: str) -> None:
+        """Takes the evidence that is to be had only once the measuring is over."""
+
+
+Refusal = Callable[[Params, Engine, ModelSource], str | None]
 
 
 @dataclass(frozen=True)
 class Adapter:
-    refusal: Callable[[Params, int], str | None]
-    """Why the engine cannot run a cell whose model has so many files."""
-    benches: dict[str, Callable[[Task], list[Sample]]] = field(default_factory=dict)
-    """The workloads that the engine times by itself."""
-    server: Callable[[Task], AbstractContextManager[Server]] | None = None
-
-    @property
-    def workloads(self) -> list[str]:
-        return [*self.benches, *(["generate"] if self.server else [])]
+    refusal: Refusal
+    """Why the engine cannot run a cell."""
+    generator: Callable[[Task], AbstractContextManager[Generator]]
+    workloads: tuple[str, ...] = ("generate", "serve", "batch")
+    benches: dict[str, Callable[[Task], None]] = field(default_factory=dict)
+    """The workloads that the engine runs and times by itself, when benchlock starts it."""
+    formats: tuple[str, ...] = ("gguf",)
+    programs: tuple[str, ...] = ()
+    """A folder with a build of it holds one of these."""
+    reads_split_files: bool = True

@@ -5,6 +5,8 @@ from typing import Any
 
 from benchlock.spec.units import MIB
 
+UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
 
 def last(pattern: str, log: str) -> re.Match[str] | None:
     return next(reversed(list(re.finditer(pattern, log))), None)
@@ -26,4 +28,25 @@ def read(log: str) -> dict[str, Any]:
         facts["flash_attention"] = attention[1] == "en"
     if kernels := last(r"loaded CPU backend from .*libggml-cpu-(\w+)\.so", log):
         facts["cpu_kernels"] = kernels[1]
+    if system := last(r"system_info: .* CPU : (.*)", log):
+        facts["cpu_features"] = re.findall(r"(\w+) = 1", system[1])
+    if signs := re.findall(r"warning: (asserts enabled|debug build|sanitizer enabled)", log):
+        facts["instrumented"] = list(dict.fromkeys(signs))
     return facts
+
+
+def read_ollama(log: str) -> dict[str, Any]:
+    """Ollama's own runner does not print llama.cpp's lines about devices and buffers."""
+    facts: dict[str, Any] = {}
+    found = re.findall(r'"inference compute" .*library=(\w+) .*description=("[^"]*"|\S+)', log)
+    facts["devices"] = [name.strip('"') for library, name in found if library != "cpu"]
+    weights = re.findall(r'"model weights" device=(\S+) size="([\d.]+) (\w+)"', log)
+    if sizes := {device: float(size) * UNITS.get(unit, 0) for device, size, unit in weights}:
+        facts["gpu_weight_bytes"] = int(sum(size for on, size in sizes.items() if on != "CPU"))
+    if asked := last(r"FlashAttention:(Enabled|Disabled)", log):
+        facts["flash_attention"] = asked[1] == "Enabled"
+    if slots := last(r"Parallel:(\d+)", log):
+        facts["slots"] = int(slots[1])
+    if features := re.findall(r" CPU\.\d\.(\w+)=1", log):
+        facts["cpu_features"] = list(dict.fromkeys(features))
+    return facts | read(log)

@@ -1,29 +1,29 @@
-"""Ollama."""
+"""Ollama: a private one, or one at a URL."""
 
-import hashlib
-import json
 import re
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from benchlock.engines import ggml_log, process, stream
-from benchlock.engines.adapter import Adapter, Server, Task
-from benchlock.engines.ollama_server import MODEL, WEIGHTS, OllamaServer, serving
-from benchlock.spec.errors import LaunchError
-from benchlock.spec.params import Params
+from benchlock.engines import ggml_log, ollama_store
+from benchlock.engines.adapter import Adapter, Generator, Pace, Reply, Task
+from benchlock.engines.endpoint import Endpoint
+from benchlock.engines.events import Transcript, natural
+from benchlock.engines.ollama_server import serving
+from benchlock.engines.server import Server
+from benchlock.spec.engine import Engine
+from benchlock.spec.errors import LaunchError, nearest
+from benchlock.spec.manifest import ModelSource
+from benchlock.spec.params import Params, layer_count
 
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
-ALL_LAYERS = 999
-UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+# Longer than any pause within a launch. If benchlock is killed, the model still goes in the end.
+KEEP_ALIVE = "30m"
+_MARK = "@prompt@"
 
 
-def refusal(params: Params, files: int) -> str | None:
-    if files > 1:
-        return "Ollama cannot load a split GGUF; merge it with llama-gguf-split"
+def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
     if params.args:
         return "Ollama takes no args; set its variables in the engine's env"
     if params.cache_type_k != params.cache_type_v or params.cache_type_k not in CACHE_TYPES:
@@ -33,153 +33,152 @@ def refusal(params: Params, files: int) -> str | None:
     return None
 
 
-@dataclass
-class _Ollama:
-    task: Task
-    server: OllamaServer
-    load_ns: int | None = None
+def _full(tag: object) -> str:
+    return str(tag).lower() if ":" in str(tag) else f"{tag}:latest".lower()
 
-    def _body(self, **more: Any) -> dict[str, Any]:
+
+class Ollama(Server):
+    def __init__(self, task: Task, endpoint: Endpoint, tag: str) -> None:
+        super().__init__(task, endpoint)
+        self._tag, self._loaded = tag, False
+        task.note(load_clock="engine")
+        if version := endpoint.ask("/api/version").get("version"):
+            task.note(version=str(version))
+
+    def route(self, chat: bool) -> str:
+        return "/api/chat" if chat else "/api/generate"
+
+    def body(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]:
         params = self.task.params
         options: dict[str, Any] = {
+            "num_predict": tokens,
             "num_ctx": params.context,
             "num_batch": params.ubatch,
             "num_thread": params.threads,
-            # Left to itself, Ollama spills layers to the CPU and says nothing.
-            "num_gpu": ALL_LAYERS if params.gpu_layers == "all" else params.gpu_layers,
+            "num_gpu": layer_count(params),
             "temperature": 0,
             "repeat_penalty": 1,
+            "presence_penalty": 0,
             "stop": [],
         }
+        # Elsewhere it is told, since Ollama would spill layers to the CPU and say nothing.
+        if (params.device, params.gpu_layers) == ("server", "all"):
+            options["num_gpu"] = None
+        message = {"messages": [{"role": "user", "content": prompt}]}
         return {
-            "model": MODEL,
-            "keep_alive": -1,
-            **more,
-            "options": options | more.get("options", {}),
+            "model": self._tag,
+            **(message if chat else {"prompt": prompt, "raw": True}),
+            **dict.fromkeys(("think", "truncate", "shift"), False),
+            "stream": True,
+            "keep_alive": KEEP_ALIVE,
+            "options": {name: value for name, value in options.items() if value is not None},
         }
 
-    def generate(self, prompt: str, output_tokens: int) -> dict[str, Any]:
-        body = self._body(
-            prompt=prompt,
-            raw=True,
-            think=False,
-            truncate=False,
-            shift=False,
-            options={"num_predict": output_tokens},
-        )
-        task = self.task
-        sent, lines = stream.post(
-            self.server.url + "/api/generate", body, task.params.timeout_s, task.clock
-        )
-        sample, load_ns = read_stream(lines)
-        if self.load_ns is not None:
-            sample["fixed_tokens"] = int(task.weights.shape.adds_bos)
-        else:
-            self.load_ns = load_ns
-            task.note(report=next(iter(self.server.call("/api/ps").get("models") or []), {}))
-        return {"start_ns": sent, **sample}
+    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
+        said = event.get("message") or event
+        parts = (said.get(key) or "" for key in ("thinking", "response", "content"))
+        transcript.add(at_ns, "".join(parts))
+        if event.get("done"):
+            made, transcript.ended = natural(event.get("eval_count")), True
+            transcript.set(
+                prompt_tokens=natural(event.get("prompt_eval_count")),
+                cached_tokens=natural(event.get("prompt_eval_cached_count")),
+                prefill_ns=natural(event.get("prompt_eval_duration")),
+                output_tokens=made,
+                # eval_duration starts once the first token is made.
+                decode_tokens=made - 1 if made else None,
+                decode_ns=natural(event.get("eval_duration")),
+                finish_reason=event.get("done_reason") and str(event["done_reason"]),
+                **{"queue_ns" if self._loaded else "load_ns": natural(event.get("load_duration"))},
+            )
+
+    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+        replies = super().send(prompts, tokens, chat, pace)
+        if not self._loaded and not replies[0].error:
+            self._loaded = True
+            for later in replies[pace.streams :]:
+                later.fields["queue_ns"] = later.fields.pop("load_ns", None)
+            if self.task.evidence.load_ns is None:
+                request = self.body("", tokens, chat)
+                self.task.note(load_ns=replies[0].fields.get("load_ns"), request=request)
+        return replies
+
+    def template_head(self) -> str | None:
+        body = self.body(_MARK, 1, chat=True) | {"_debug_render_only": True, "stream": False}
+        rendered = self.endpoint.ask("/api/chat", body).get("_debug_info", {})
+        head, found, tail = str(rendered.get("rendered_template")).partition(_MARK)
+        if found and not (head + tail).strip():
+            raise LaunchError("Ollama knows no chat template for this model; chat with a tag")
+        return head if found else None
+
+    def _resident(self) -> dict[str, dict[str, Any]]:
+        models = self.endpoint.ask("/api/ps").get("models") or []
+        return {_full(each.get("name") or each.get("model")): each for each in models}
+
+    def after(self, prompt: str) -> None:
+        resident = self._resident()
+        report = resident.pop(_full(self._tag), {})
+        context = natural(report.get("context_length"))
+        self.task.note(report=report, context=context, other_models=list(resident))
 
     def unload(self) -> None:
-        self.server.call("/api/generate", {"model": MODEL, "keep_alive": 0})
+        """Ours alone: an outside server may hold others' models."""
+        self.endpoint.ask("/api/generate", {"model": self._tag, "keep_alive": 0, "stream": False})
         deadline = time.monotonic() + self.task.params.timeout_s
-        while self.server.call("/api/ps").get("models"):
+        while _full(self._tag) in self._resident():
             if time.monotonic() > deadline:
-                raise LaunchError("Ollama did not unload the model")
+                raise LaunchError("Ollama did not unload the model; is another client using it?")
             time.sleep(0.02)
-        self.load_ns = None
-
-
-def read_stream(lines: list[tuple[int, bytes]]) -> tuple[dict[str, Any], int | None]:
-    """The fields of a sample, and the load time."""
-    texts = []
-    for at_ns, line in lines:
-        try:
-            event = json.loads(line)
-        except ValueError as error:
-            raise LaunchError(f"Ollama sent a line that is not JSON: {line[:100]!r}") from error
-        if "error" in event:
-            raise process.failure(f"Ollama failed: {event['error']}", [])
-        if event.get("response") or event.get("thinking"):
-            texts.append(at_ns)
-        if event.get("done"):
-            made = event.get("eval_count")
-            return {
-                "end_ns": at_ns,
-                "first_token_ns": texts[0] if texts else None,
-                "last_token_ns": texts[-1] if texts else None,
-                "chunks": len(texts),
-                "prompt_tokens": event.get("prompt_eval_count"),
-                "cached_tokens": event.get("prompt_eval_cached_count"),
-                "prefill_ns": event.get("prompt_eval_duration"),
-                "output_tokens": made,
-                # eval_duration starts once the first token is made.
-                "decode_tokens": made - 1 if made else None,
-                "decode_ns": event.get("eval_duration"),
-                "finish_reason": event.get("done_reason"),
-            }, event.get("load_duration")
-    raise LaunchError(f"Ollama's stream was cut after {len(texts)} chunks")
-
-
-def read_log(log: str) -> dict[str, Any]:
-    """Ollama's own runner does not print llama.cpp's lines about devices and buffers."""
-    facts: dict[str, Any] = {}
-    found = re.findall(r'"inference compute" .*library=(\w+) .*description=("[^"]*"|\S+)', log)
-    facts["devices"] = [name.strip('"') for library, name in found if library != "cpu"]
-    weights = re.findall(r'"model weights" device=(\S+) size="([\d.]+) (\w+)"', log)
-    if sizes := {device: float(size) * UNITS.get(unit, 0) for device, size, unit in weights}:
-        facts["gpu_weight_bytes"] = int(sum(size for on, size in sizes.items() if on != "CPU"))
-    if asked := ggml_log.last(r"FlashAttention:(Enabled|Disabled)", log):
-        facts["flash_attention"] = asked[1] == "Enabled"
-    return facts | ggml_log.read(log)
-
-
-def _install(task: Task, server: OllamaServer) -> None:
-    """Ollama's `create` sets the times of a blob that it finds, and these may be the user's."""
-    weights = task.weights
-    server.link(
-        {file.sha256: task.files[file.sha256] for file in weights.files + weights.companions}
-    )
-    manifest = server.manifest(MODEL)
-    manifest.parent.mkdir(parents=True)
-    if theirs := next((file for file in weights.companions if file.name == "manifest"), None):
-        shutil.copyfile(task.files[theirs.sha256], manifest)
-        return
-    config = json.dumps(
-        {"model_format": "gguf", "model_family": weights.shape.architecture}
-    ).encode()
-    config_sha256 = hashlib.sha256(config).hexdigest()
-    server.blob(config_sha256).write_bytes(config)
-    content = {
-        "schemaVersion": 2,
-        "config": {"digest": f"sha256:{config_sha256}", "size": len(config)},
-        "layers": [
-            {
-                "mediaType": WEIGHTS,
-                "digest": f"sha256:{weights.sha256}",
-                "size": weights.files[0].size,
-            }
-        ],
-    }
-    manifest.write_text(json.dumps(content), encoding="utf-8")
+        self._loaded = False
 
 
 @contextmanager
-def server(task: Task) -> Iterator[Server]:
-    params = task.params
-    env = {"OLLAMA_NUM_PARALLEL": "1", "OLLAMA_KV_CACHE_TYPE": str(params.cache_type_k)}
+def _outside(task: Task) -> Iterator[Ollama]:
+    url = re.sub(r"(/v1|/api)?/*$", "", str(task.engine.url), count=1)
+    endpoint = Endpoint(url, task.params.timeout_s, task.site.api_key)
+    endpoint.reach("/api/version")
+    names, listed = task.source.names, endpoint.ask("/api/tags").get("models")
+    tags = [_full(each.get("name")) for each in listed or ()]
+    tag = next((name for name in names if _full(name) in tags or listed is None), None)
+    if not tag:
+        hint = nearest(names[0], tags)
+        raise LaunchError(f'the server has no "{names[0]}"; run `ollama pull` there. {hint}')
+    shown = endpoint.ask("/api/show", {"model": tag})
+    blob = re.search(r"^FROM .*sha256[-:]([0-9a-f]{64})", str(shown.get("modelfile")), re.MULTILINE)
+    size = natural((shown.get("model_info") or {}).get("general.parameter_count"))
+    task.note(model=tag, weights_sha256=blob and blob[1], parameters=size)
+    task.note_unset("context", "threads", "ubatch", "gpu_layers")
+    server = Ollama(task, endpoint, tag)
+    server.unload()
+    try:
+        yield server
+    finally:
+        with suppress(LaunchError):
+            server.unload()
+
+
+@contextmanager
+def _private(task: Task) -> Iterator[Ollama]:
+    params, weights = task.params, task.weights
+    env = {"OLLAMA_NUM_PARALLEL": str(params.slots), "OLLAMA_KV_CACHE_TYPE": params.cache_type_k}
     if isinstance(params.flash_attention, bool):
         env["OLLAMA_FLASH_ATTENTION"] = str(int(params.flash_attention))
-    env = task.env | env
-    task.note(command=["ollama", "serve"], env=env)
+    task.env |= {name: str(value) for name, value in env.items()}
+    task.note(command=["ollama", "serve"], env=task.evidence.env | env)
+    program = task.program("ollama")
     try:
-        with serving(task.programs / "ollama", task.scratch, env, params.timeout_s) as running:
-            task.note(version=running.call("/api/version").get("version"))
-            _install(task, running)
-            yield _Ollama(task, running)
+        with serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running:
+            assert weights
+            ollama_store.install(running, weights, task.files, bool(params.chat))
+            yield Ollama(task, running.endpoint, ollama_store.MODEL)
     finally:
         log = (task.scratch / "log").read_text(encoding="utf-8", errors="replace")
         task.log += log.splitlines()
-        task.note(**read_log(log))
+        task.note(**ggml_log.read_ollama(log))
 
 
-ADAPTER = Adapter(refusal, server=server)
+def generator(task: Task) -> AbstractContextManager[Generator]:
+    return _outside(task) if task.engine.url else _private(task)
+
+
+ADAPTER = Adapter(refusal, generator, programs=("ollama",), reads_split_files=False)

@@ -16,7 +16,8 @@ from benchlock.engines.adapter import Task, environment
 from benchlock.spec.errors import LaunchError
 
 _PR_SET_PDEATHSIG = 1
-_GRACE_S = 3
+# Time to write out a trace.
+_GRACE_S = 10
 _prctl = ctypes.CDLL(None).prctl
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|unable to allocate|bad_alloc"
@@ -34,14 +35,29 @@ class Line:
     stdout: bool
 
 
+@dataclass(frozen=True)
+class Output:
+    lines: list[Line]
+    writes: list[tuple[int, str]]
+    """What came on stdout, in the pieces in which it came."""
+
+    @property
+    def stdout(self) -> str:
+        return "\n".join(line.text for line in self.lines if line.stdout)
+
+
 @contextmanager
 def started(
-    command: Sequence[str], home: Path, env: dict[str, str], output: IO[Any] | int
+    command: Sequence[str],
+    home: Path,
+    env: dict[str, str],
+    output: IO[Any] | int,
+    cwd: Path | None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     try:
         process = subprocess.Popen(
             command,
-            cwd=home,
+            cwd=cwd or home,
             env=environment(home, env),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -50,25 +66,28 @@ def started(
             # SIGTERM, since Ollama must stop its own children.
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
         )
-    except OSError as error:
-        raise LaunchError(f"{command[0]} cannot be started: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise LaunchError(f"{command[0]} cannot be started: {reason}") from error
     with process:
         try:
             yield process
         finally:
-            process.terminate()
+            # The whole group: a server may run under a wrapper that passes no signal on.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_S)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(task: Task, command: Sequence[str]) -> list[Line]:
+def run(task: Task, command: Sequence[str]) -> Output:
     """Run a program to its end. The harness sleeps, but for stamping what the program prints."""
     name, limit = Path(command[0]).name, task.params.timeout_s
     chunks: list[tuple[int, bool, bytes]] = []
     with (
-        started(command, task.scratch, task.env, subprocess.PIPE) as process,
+        started(command, task.scratch, task.env, subprocess.PIPE, task.site.cwd) as process,
         selectors.DefaultSelector() as selector,
     ):
         for pipe in filter(None, (process.stdout, process.stderr)):
@@ -89,7 +108,8 @@ def run(task: Task, command: Sequence[str]) -> list[Line]:
         raise LaunchError(f"{name} printed nothing for {limit:g} s; raise timeout_s if it is slow")
     if code:
         raise failure(f"{name} {ending(code)}", [line.text for line in lines if not line.stdout])
-    return lines
+    writes = [(at_ns, data.decode(errors="replace")) for at_ns, stdout, data in chunks if stdout]
+    return Output(lines, writes)
 
 
 def _lines(chunks: list[tuple[int, bool, bytes]]) -> Iterator[Line]:

@@ -3,6 +3,7 @@
 import io
 import os
 import socket
+import ssl
 import tarfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -13,7 +14,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 from docker.utils.socket import frames_iter
 
-from benchlock.host import cache, passthrough, upstream
+from benchlock.host import cache, passthrough, steps, upstream
 from benchlock.host.docker_engine import DockerEngine, docker_errors
 from benchlock.host.image import BuildOptions, ImageBuild
 from benchlock.host.runtime import Prepared, follow
@@ -26,6 +27,7 @@ from benchlock.spec.stack import PREFIX, RECORD, ImageRecord, Runtime
 
 LABEL = "benchlock.run"
 OUT = Path("/out")
+CERTIFICATES = "/certificates.pem"
 
 
 class DockerCarrier:
@@ -87,30 +89,66 @@ class DockerCarrier:
         finally:
             container.remove(force=True)
 
-    def settings(self, order: Order) -> dict[str, Any]:
-        """Arguments for `containers.create`."""
-        mounts = [
-            Mount(f"/models/{name}", str(path), "bind", read_only=True)
-            for name, path in order.files.items()
-        ]
+    def _confined(self, runtime: Runtime) -> dict[str, Any]:
         return {
-            "image": order.plan.environment.runtime.image_id,
+            "image": runtime.image_id,
             # In rootless Docker, the container's root is the caller.
             "user": "0:0" if self._engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
             "environment": {"HOME": "/tmp", "USER": "benchlock"},
             "hostname": "benchlock",
-            "mounts": [Mount(str(OUT), str(order.folder), "bind"), *mounts],
             "tmpfs": {"/tmp": "mode=1777"},
             "shm_size": "1g",
             "read_only": True,
             "network_mode": "none",
             "cap_drop": ["ALL"],
             "security_opt": ["no-new-privileges"],
+            "use_config_proxy": False,
+        }
+
+    def call(
+        self, prepared: Prepared, program: Path, arguments: list[str], file: Path, folder: Path
+    ) -> None:
+        purpose = f"{program.name} {arguments[0]}"
+        with docker_errors(f"run {purpose}"):
+            container = self._engine.client.containers.create(
+                **self._confined(prepared.runtime),
+                entrypoint=[str(program), *arguments],
+                working_dir=str(OUT),
+                mounts=[
+                    Mount(str(OUT), str(folder), "bind"),
+                    Mount(str(file), str(file), "bind", read_only=True),
+                ],
+                labels={LABEL: "tool"},
+            )
+            try:
+                container.start()
+                if container.wait()["StatusCode"]:
+                    output = steps.BuildOutput()
+                    output.add(container.logs().decode(errors="replace"))
+                    raise LackingError(f"{purpose} failed.{output.tail()}")
+            finally:
+                _remove(container)
+
+    def settings(self, order: Order) -> dict[str, Any]:
+        """Arguments for `containers.create`."""
+        mounts = [
+            Mount(f"/models/{name}", str(path), "bind", read_only=True)
+            for name, path in order.files.items()
+        ]
+        confined = self._confined(order.plan.environment.runtime)
+        if any(site.engine.outside for site in order.engines.values()):
+            # So that a URL, loopback too, means what it does on the host.
+            confined["network_mode"] = "host"
+            if certificates := ssl.get_default_verify_paths().cafile:
+                mounts.append(Mount(CERTIFICATES, certificates, "bind", read_only=True))
+                confined["environment"]["SSL_CERT_FILE"] = CERTIFICATES
+        return {
+            **confined,
+            "mounts": [Mount(str(OUT), str(order.folder), "bind"), *mounts],
             "labels": {LABEL: order.plan.run_id},
             # If benchlock is killed, stdin closes, the harness ends and the container goes.
             "stdin_open": True,
             "auto_remove": True,
-            "use_config_proxy": False,
             **passthrough.settings(self._engine, self._target),
         }
 

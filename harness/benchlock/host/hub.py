@@ -14,6 +14,7 @@ from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.files import read_json, sha256_of, write_whole
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.models import Record
+from benchlock.spec.overrides import FILES
 
 log = logging.getLogger(__name__)
 TIMEOUT_S = 30
@@ -116,17 +117,20 @@ def _hash_in_name(blob: Path) -> str | None:
 
 def _choose(source: ModelSource, names: list[str]) -> list[str]:
     ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    if source.format == "safetensors" and (safetensors := safetensors_among(names, True)):
+        return safetensors
     if source.file:
+        files = [name for name in names if name.lower().endswith(FILES)]
         for part in parts_of(source.file):
-            if part not in ggufs:
-                raise BadInputError(f'{source.hub} has no GGUF "{part}". {nearest(part, ggufs)}')
+            if part not in files:
+                raise BadInputError(f'{source.hub} has no GGUF "{part}". {nearest(part, files)}')
         return parts_of(source.file)
     models = [name for name in ggufs if name == parts_of(name)[0] and "mmproj" not in name.lower()]
     quant = rf"(?<![a-z0-9]){source.quant}(-\d{{5}}-of-\d{{5}})?\.gguf$"
     fitting = [name for name in models if not source.quant or re.search(quant, name, re.IGNORECASE)]
     if len(fitting) == 1:
         return _choose(source.model_copy(update={"file": fitting[0]}), names)
-    if safetensors := safetensors_among(names):
+    if safetensors := safetensors_among(names, False):
         return safetensors
     if models:
         raise BadInputError(f'{source.hub}: set "file" to one of {", ".join(fitting or models)}.')

@@ -46,7 +46,8 @@ class ImageBuild:
             )
         self.recipe = Recipe.read(image, engines, options.arguments).up_to(FINAL)
         self._published = None
-        for candidate in (whole.up_to(FINAL), self.recipe):
+        supersets = [whole.up_to(FINAL)] if set(engines) <= ENGINE_STAGES.keys() else []
+        for candidate in (*supersets, self.recipe):
             if candidate.stack_id() in pins().published:
                 self._published, self.recipe = pins().published[candidate.stack_id()], candidate
 
@@ -103,7 +104,9 @@ class ImageBuild:
         recipe = self._resolved({key: found[key] or wanted[key] for key in wanted})
         for stage in self._missing_stages(recipe):
             backend = stage.removeprefix("compile-")
-            if backend != stage:
+            if backend in pins().crates:
+                todo.append(work.compiling(backend))
+            elif backend != stage:
                 lock = f"toolchain-{backend}"
                 todo += [work.SOURCE] * (backend == "cpu")
                 todo += [

@@ -6,11 +6,13 @@ from benchlock.host.origin import Origin, Piece, parts_of, safetensors_among
 from benchlock.spec.errors import BadInputError, nearest
 
 
-def locate(path: Path) -> Origin:
+def locate(path: Path, as_they_are: bool) -> Origin:
     if path.suffix == ".safetensors" and path.is_file():
         path = path.parent
     if path.is_dir():
-        names = safetensors_among([each.name for each in path.iterdir() if each.is_file()])
+        names = safetensors_among(
+            [each.name for each in path.iterdir() if each.is_file()], as_they_are
+        )
         if not names:
             raise BadInputError(
                 f"{path} has no config.json with model*.safetensors. "

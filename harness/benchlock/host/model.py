@@ -19,6 +19,8 @@ from benchlock.spec.units import size_text
 from benchlock.spec.weights import Conversion, File, Weights, joint_sha256
 
 log = logging.getLogger(__name__)
+Fetched = tuple[Weights, dict[str, Path]]
+"""The weights, and where each of their files lies, by hash."""
 
 
 @contextmanager
@@ -54,10 +56,13 @@ class Model:
                 path = document.resolve(source.path)
                 elsewhere = folder / source.path
                 origin = local.locate(
-                    elsewhere if elsewhere.exists() and not path.exists() else path
+                    elsewhere if elsewhere.exists() and not path.exists() else path,
+                    as_they_are=source.format == "safetensors",
                 )
             else:
-                origin = ollama_tags.locate(str(source.ollama), folder)
+                origin = ollama_tags.locate(source.names, folder)
+            if source.format == "safetensors" and not origin.is_safetensors:
+                raise BadInputError('these are no safetensors. Remove "format".')
             if origin.is_safetensors:
                 convert.checked_quant(source.quant)
         return cls(where, source, origin, locked, folder)
@@ -67,11 +72,15 @@ class Model:
         """Whether the files that were found are surely the ones that will run."""
         quant, name = self.source.quant, self.origin.pieces[0].name
         named = not quant or re.search(rf"(?i)(?<![a-z0-9]){quant}[.-]", name)
-        return not self.origin.is_safetensors and bool(named)
+        return self._is_unconverted or (not self.origin.is_safetensors and bool(named))
+
+    @property
+    def _is_unconverted(self) -> bool:
+        return self.source.is_apr_file or self.source.format == "safetensors"
 
     def downloads(self) -> dict[str, int]:
         found = {str(self.source.hub or self.source.ollama): self.origin.missing_bytes}
-        if self.origin.is_safetensors:
+        if self.origin.is_safetensors and not self._is_unconverted:
             for lock in convert.locks_for(True, convert.checked_quant(self.source.quant)):
                 found[lock] = (
                     0 if cache.is_made(steps.prefix_of(lock)) else steps.download_bytes(lock)
@@ -92,8 +101,8 @@ class Model:
                 return Locked(revision=self.origin.revision, sha256=sha256)
         return lock_entry(self.fetch()[0])
 
-    def fetch(self) -> tuple[Weights, dict[str, Path]]:
-        """The weights, and where each of their files lies, by hash."""
+    def fetch(self) -> Fetched:
+        """What is to become an APR file comes as a GGUF: only apr can convert it."""
         with _about(self.where):
             self._check_listed()
             if size := self.origin.missing_bytes:
@@ -107,12 +116,15 @@ class Model:
             weights = Weights(
                 source=key_of(self.source),
                 revision=self.origin.revision,
+                format=self.source.given_as if self._is_unconverted else "gguf",
                 family=self.source.family,
                 sha256=_sha256(files),
                 files=list(files),
                 companions=list(companions),
                 conversion=conversion,
-                shape=shape_of(list(files.values()), _sha256(files)),
+                shape=None
+                if self._is_unconverted
+                else shape_of(list(files.values()), _sha256(files)),
             )
         return weights, {file.sha256: path.resolve() for file, path in (files | companions).items()}
 
@@ -154,4 +166,6 @@ class Model:
 
 def lock_entry(weights: Weights) -> Locked:
     source = weights.conversion.source_sha256 if weights.conversion else None
+    if source and weights.format == "apr":
+        return Locked(revision=weights.revision, sha256=source)  # apr's output is not pinned
     return Locked(revision=weights.revision, sha256=weights.sha256, source_sha256=source)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from benchlock.host import cache, hashes, steps, work
@@ -14,7 +15,13 @@ from benchlock.spec import shipped
 from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.plan import Order
-from benchlock.spec.recipe import file_hashes, locked_version, stack_id
+from benchlock.spec.recipe import (
+    crate_arguments,
+    crate_features,
+    file_hashes,
+    locked_version,
+    stack_id,
+)
 from benchlock.spec.stack import EngineBuild, Runtime, Stack, hash_binaries
 
 STOP_WITHIN_S = 20
@@ -52,6 +59,24 @@ class NativeCarrier:
     def _llama_cpp_prefix(self) -> Path:
         return cache.root() / "prefixes" / f"llama.cpp-{stack_id(*self._llama_cpp_recipe())[:12]}"
 
+    def _crate_recipe(self, kind: str) -> tuple[dict[str, str], dict[str, str]]:
+        names = ("steps/install_crate.sh", "locks/toolchain-rust.json")
+        words = [*crate_arguments(kind), crate_features(self._target.backend)]
+        return _texts(*names, f"locks/{self._libraries}.json"), {kind.upper(): " ".join(words)}
+
+    def _crate_prefix(self, kind: str) -> Path:
+        return cache.root() / "prefixes" / f"{kind}-{stack_id(*self._crate_recipe(kind))[:12]}"
+
+    def _install_crate(self, kind: str, prefix: Path) -> None:
+        steps.install(self._libraries, prefix)
+        script = shipped.STEPS / "install_crate.sh"
+        places = steps.installed("toolchain-rust"), prefix
+        steps.run(
+            ["bash", script, *crate_arguments(kind), *places, crate_features(self._target.backend)],
+            f"Compiling {kind}",
+            "--verbose shows all of its output.",
+        )
+
     def pending(self, engines: set[str]) -> list[work.Work]:
         locks, todo = ["ollama"] if "ollama" in engines else [], []
         if "llama.cpp" in engines and not cache.is_made(self._llama_cpp_prefix()):
@@ -59,6 +84,10 @@ class NativeCarrier:
             locks += [self._libraries, *(f"toolchain-{each}" for each in missing)]
             todo += [work.SOURCE] * (bool(missing) and not cache.is_made(_source_folder()))
             todo += map(work.compiling, missing)
+        for kind in sorted(engines & pins().crates.keys()):
+            if not cache.is_made(self._crate_prefix(kind)):
+                locks += [self._libraries, "toolchain-rust"]
+                todo.append(work.compiling(kind))
         wanted = (lock for lock in locks if not cache.is_made(steps.prefix_of(lock)))
         return [*(work.downloading(lock, steps.download_bytes(lock)) for lock in wanted), *todo]
 
@@ -71,13 +100,18 @@ class NativeCarrier:
         if "ollama" in engines:
             files |= _texts("locks/ollama.json")
             installed["ollama"] = steps.installed("ollama") / "bin", locked_version("ollama")
+        for kind in sorted(engines & pins().crates.keys()):
+            own_files, own_arguments = self._crate_recipe(kind)
+            files, arguments = files | own_files, arguments | own_arguments
+            prefix = cache.made(self._crate_prefix(kind), partial(self._install_crate, kind))
+            installed[kind] = prefix / "bin", pins().crates[kind].version
         stack = Stack(
             id=stack_id(files, arguments),
             image=self._target.image,
             backend=self._target.backend,
             files=file_hashes(files),
             arguments=arguments,
-            engines={kind: engine_build(kind, *found) for kind, found in installed.items()},
+            engines={kind: _engine_build(kind, *found) for kind, found in installed.items()},
         )
         programs = {kind: folder for kind, (folder, _) in installed.items()}
         return Prepared(Runtime(name="native"), stack, files, programs)
@@ -111,6 +145,11 @@ class NativeCarrier:
 
         return cache.made(self._part(backend), make)
 
+    def call(
+        self, prepared: Prepared, program: Path, arguments: list[str], file: Path, folder: Path
+    ) -> None:
+        steps.run([program, *arguments], f"{program.name} {arguments[0]}", "", folder)
+
     def execute(self, order: Order) -> None:
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "benchlock.measure"],
@@ -132,11 +171,10 @@ class NativeCarrier:
                 harness.kill()
 
 
-def engine_build(kind: str, programs: Path, version: str | None) -> EngineBuild:
-    """Without a version, it is the user's own build."""
+def _engine_build(kind: str, programs: Path, version: str) -> EngineBuild:
     binaries = hash_binaries(programs, hashes.sha256)
     return EngineBuild.model_validate(
-        {"kind": kind, "version": version, "pinned": bool(version), "binaries": binaries}
+        {"kind": kind, "version": version, "pinned": True, "binaries": binaries}
     )
 
 

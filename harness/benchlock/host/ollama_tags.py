@@ -1,5 +1,6 @@
 """Models named by an Ollama tag: in the user's Ollama store, or else from Ollama's registry."""
 
+import itertools
 import json
 import os
 import re
@@ -22,19 +23,23 @@ _PART = r"\w[\w.-]*"
 _TAG = re.compile(rf"(?:(?:({_PART}(?::\d+)?)/)?({_PART})/)?({_PART})(?::({_PART}))?")
 
 
-def locate(tag: str, models: Path) -> Origin:
+def _parts(tag: str) -> tuple[str, str, str, str]:
     if not (named := _TAG.fullmatch(tag)):
         raise BadInputError(f'"{tag}" is not an Ollama tag. Write it as NAME:TAG.')
     host, space, name, version = named.groups()
-    parts = (host or REGISTRY, space or "library", name, version or "latest")
+    return host or REGISTRY, space or "library", name, version or "latest"
+
+
+def locate(tags: list[str], models: Path) -> Origin:
+    """Whichever of the tags the user has, or else the first."""
     theirs = [os.environ.get("OLLAMA_MODELS"), Path.home() / ".ollama/models", *SYSTEM_STORES]
-    for store in map(Path, filter(None, theirs)):
-        if os.access(manifest := store.joinpath("manifests", *parts), os.R_OK):
+    for tag, store in itertools.product(tags, map(Path, filter(None, theirs))):
+        if os.access(manifest := store.joinpath("manifests", *_parts(tag)), os.R_OK):
             return _origin(tag, manifest, store, None)
-    ours = models / "ollama"
+    tag, parts, ours = tags[0], _parts(tags[0]), models / "ollama"
     manifest = ours.joinpath("manifests", *parts)
     scheme = "http" if parts[0].startswith(("127.0.0.1", "localhost")) else "https"
-    repository = f"{scheme}://{parts[0]}/v2/{parts[1]}/{name}"
+    repository = f"{scheme}://{parts[0]}/v2/{parts[1]}/{parts[2]}"
     if not manifest.exists():
         write_whole(manifest, _ask(tag, f"{repository}/manifests/{parts[3]}"))
     return _origin(tag, manifest, ours, repository)

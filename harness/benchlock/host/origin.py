@@ -20,6 +20,8 @@ _CONVERTER_INPUTS = {
     "special_tokens_map.json",
     "added_tokens.json",
 }
+# What else an engine reads that takes the safetensors as they are.
+_SERVER_INPUTS = {"model.safetensors.index.json", "chat_template.jinja", "vocab.json", "merges.txt"}
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,10 @@ def parts_of(name: str) -> list[str]:
     return [name]
 
 
-def safetensors_among(names: list[str]) -> list[str]:
-    """The files that a conversion needs; none unless there are weights and a config."""
+def safetensors_among(names: list[str], as_they_are: bool) -> list[str]:
+    """The files that are needed; none unless there are weights and a config."""
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights or "config.json" not in names:
         return []
-    return sorted([*weights, *_CONVERTER_INPUTS.intersection(names)])
+    wanted = _CONVERTER_INPUTS | _SERVER_INPUTS if as_they_are else _CONVERTER_INPUTS
+    return sorted([*weights, *wanted.intersection(names)])

@@ -33,6 +33,11 @@ class Carrier(Protocol):
 
     def execute(self, order: Order) -> None: ...
 
+    def call(
+        self, prepared: Prepared, program: Path, arguments: list[str], file: Path, folder: Path
+    ) -> None:
+        """Runs one of the stack's programs in a folder, with a file to read."""
+
 
 def follow(lines: Iterable[bytes], order: Order) -> None:
     """Show the harness's progress, and raise what it reports."""

@@ -8,7 +8,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,10 +48,18 @@ class BuildOutput:
         return "".join(f"\n  | {line[:200]}" for line in self._tail)
 
 
-def run(command: Sequence[str | Path], purpose: str, advice: str) -> None:
+def run(
+    command: Sequence[str | Path],
+    purpose: str,
+    advice: str,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
     output = BuildOutput()
     with subprocess.Popen(
         command,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -4,11 +4,12 @@ import math
 import os
 from typing import Literal
 
+from benchlock.spec.catalog import pins
 from benchlock.spec.models import Record
 from benchlock.spec.units import size_text
 
 # Rough minutes on one core of a server of 2021. Those for hip and vulkan are guesses.
-CORE_MINUTES = {"cpu": 35, "cuda": 45, "hip": 50, "vulkan": 20}
+CORE_MINUTES = {"cpu": 35, "cuda": 45, "hip": 50, "vulkan": 20, "apr": 90, "realizar": 20}
 # The source package; a fetch from the repository is smaller.
 LLAMA_CPP_SOURCE_BYTES = 80_000_000
 
@@ -32,9 +33,11 @@ class Work(Record):
         return f"{self.kind} {self.what}: {size_text(self.bytes)}"
 
 
-def compiling(backend: str) -> Work:
-    minutes = math.ceil(CORE_MINUTES[backend] / len(os.sched_getaffinity(0)))
-    return Work(kind="compile", what=f"llama.cpp for {backend}", minutes=minutes)
+def compiling(part: str) -> Work:
+    """`part` is one of llama.cpp's backends, or an engine from a crate."""
+    minutes = math.ceil(CORE_MINUTES[part] / len(os.sched_getaffinity(0)))
+    what = part if part in pins().crates else f"llama.cpp for {part}"
+    return Work(kind="compile", what=what, minutes=minutes)
 
 
 def downloading(what: str, size: int) -> Work:

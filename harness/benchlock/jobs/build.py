@@ -7,7 +7,7 @@ from benchlock.host.docker_engine import DockerEngine, docker_errors
 from benchlock.host.image import BuildOptions, ImageBuild
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, nearest
-from benchlock.spec.recipe import ENGINE_STAGES
+from benchlock.spec.recipe import ENGINE_STAGES, engine_kinds
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
     image = cards[name].image if name in cards else name
     if image not in images:
         raise BadInputError(f'unknown image "{name}". {nearest(name, [*images, *cards])}')
-    for engine in set(engines) - ENGINE_STAGES.keys():
-        raise BadInputError(f"--engine {engine}: unknown engine. {nearest(engine, ENGINE_STAGES)}")
+    for engine in set(engines) - set(engine_kinds()):
+        raise BadInputError(f"--engine {engine}: unknown engine. {nearest(engine, engine_kinds())}")
     image_build = ImageBuild(DockerEngine.connect(), image, engines or list(ENGINE_STAGES), options)
     with docker_errors("list its images"):
         for each in image_build.pending():

@@ -75,9 +75,9 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 def fill(folder: RunFolder, plan: Plan, recipe: Mapping[str, str]) -> None:
     """The plan comes first: with it, the folder can be resumed."""
     write_whole(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
-    lock = Lock(
-        schema=1, models={weights.source: lock_entry(weights) for weights in plan.models.values()}
-    )
+    # An APR file shares its source with its GGUF, whose entry says more.
+    models = sorted(plan.models.values(), key=lambda weights: weights.format != "apr")
+    lock = Lock(schema=1, models={weights.source: lock_entry(weights) for weights in models})
     write_whole(folder.lock_file, lock.text())
     write_whole(folder.path / "manifest.toml", tomli_w.dumps(plan.manifest))
     for name, text in recipe.items():

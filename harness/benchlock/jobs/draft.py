@@ -8,21 +8,22 @@ from typing import Self
 
 from benchlock.analysis.energy import MIN_MEASURED_S
 from benchlock.engines.registry import ADAPTERS
-from benchlock.host import cache, fit, target
+from benchlock.host import cache, fit, own_build, target
 from benchlock.host.image import BuildOptions
 from benchlock.host.model import Model
+from benchlock.host.own_build import OwnBuild
 from benchlock.host.target import Target
+from benchlock.jobs.refusals import is_given_weights, refusal
 from benchlock.spec import matrix
 from benchlock.spec.document import Document
-from benchlock.spec.errors import BadInputError
+from benchlock.spec.engine import Engine
 from benchlock.spec.lock import Lock, key_of
 from benchlock.spec.manifest import Manifest
 from benchlock.spec.params import Params
 from benchlock.spec.plan import PlannedCell
-from benchlock.telemetry.facts import default_threads
+from benchlock.telemetry.facts import default_threads, host_facts
 
 log = logging.getLogger(__name__)
-PROGRAMS = {"llama.cpp": "llama-bench", "ollama": "ollama"}
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,18 @@ class Draft:
             chosen.device, default_threads(), MIN_MEASURED_S if chosen.gpus else 0
         )
         cells = matrix.select(matrix.expand(manifest, machine), request.only)
+        baselines, memory_mib = matrix.baselines(manifest, machine), host_facts().memory_mib or 0
         planned = [
-            PlannedCell(id=n, params=p, skipped=_refusal(p, manifest, chosen))
-            for n, p in cells.items()
+            PlannedCell(
+                id=name,
+                params=params,
+                skipped=refusal(params, manifest, chosen, memory_mib),
+                given_weights=is_given_weights(
+                    manifest.engines[params.engine], manifest.models[params.model]
+                ),
+                baseline=baselines.get(name),
+            )
+            for name, params in cells.items()
         ]
         return cls(document, manifest, chosen, planned)
 
@@ -75,31 +85,47 @@ class Draft:
         return [cell.params for cell in self.cells if not cell.skipped]
 
     @property
-    def pinned_kinds(self) -> set[str]:
-        """The engines that the stack must hold."""
-        engines = (self.manifest.engines[params.engine] for params in self.runnable)
-        return {engine.kind for engine in engines if not engine.path}
+    def engines(self) -> dict[str, Engine]:
+        """Those that have a cell to run."""
+        return {params.engine: self.manifest.engines[params.engine] for params in self.runnable}
 
     @property
-    def own_builds(self) -> dict[str, Path]:
-        """The folder of programs of each engine that the user supplies."""
-        folders = {}
-        for name in {params.engine for params in self.runnable}:
-            engine = self.manifest.engines[name]
-            if engine.path:
-                path, program = self.document.resolve(engine.path), PROGRAMS[engine.kind]
-                found = [at for at in (path, path / "bin", path.parent) if (at / program).is_file()]
-                if not found or not path.exists():
-                    raise BadInputError(
-                        f"{self.document.path}, engines.{name}: {path} holds no {program}. "
-                        "Name the folder that does."
-                    )
-                folders[name] = found[0]
-        return folders
+    def _weighed(self) -> list[str]:
+        """The models whose files some engine is to get."""
+        cells = (cell for cell in self.cells if cell.given_weights and not cell.skipped)
+        return list(dict.fromkeys(cell.params.model for cell in cells))
+
+    @property
+    def made_into_apr(self) -> list[str]:
+        models = self.manifest.models
+        return [n for n in self._weighed if models[n].format == "apr" and not models[n].is_apr_file]
+
+    @property
+    def own_apr(self) -> str | None:
+        """The user's apr, if there are files for it to convert."""
+        own = (n for n, each in self.manifest.engines.items() if each.kind == "apr" and each.path)
+        return next(own, None) if self.made_into_apr else None
+
+    @property
+    def pinned_kinds(self) -> set[str]:
+        """The engines that the stack must hold."""
+        kinds: set[str] = {engine.kind for engine in self.engines.values() if engine.is_pinned}
+        return kinds | ({"apr"} if self.made_into_apr and not self.own_apr else set())
+
+    @property
+    def own_builds(self) -> dict[str, OwnBuild]:
+        names = [n for n, engine in self.engines.items() if engine.path or engine.command]
+        names += filter(None, [self.own_apr])
+        return {n: OwnBuild(self.document, n, self.manifest.engines[n]) for n in names}
+
+    @property
+    def api_keys(self) -> dict[str, str]:
+        keys = {n: own_build.api_key(self.document, n, each) for n, each in self.engines.items()}
+        return {name: key for name, key in keys.items() if key}
 
     @property
     def needed_models(self) -> dict[str, Model]:
-        return {params.model: self.models[params.model] for params in self.runnable}
+        return {name: self.models[name] for name in self._weighed}
 
     def skipping(self, reason_for: Callable[[Params], str | None]) -> Self:
         cells = [
@@ -109,47 +135,27 @@ class Draft:
         return replace(self, cells=cells)
 
     def with_models(self, lock: Lock, folder: Path) -> Self:
-        sources = {params.model: self.manifest.models[params.model] for params in self.runnable}
+        sources = {name: self.manifest.models[name] for name in self._weighed}
         models = {
             name: Model.locate(self.document, name, source, lock.models.get(key_of(source)), folder)
             for name, source in sources.items()
         }
 
         def reason(params: Params) -> str | None:
-            model = models[params.model]
-            files = len(model.origin.pieces) if model.is_ready_made else 1
-            refusal = ADAPTERS[self.manifest.engines[params.engine].kind].refusal(params, files)
-            if not refusal and model.is_ready_made and model.origin.missing_bytes:
+            engine, model = self.manifest.engines[params.engine], models.get(params.model)
+            if not model or engine.outside or not model.is_ready_made:
+                return None
+            whole = ADAPTERS[engine.kind].reads_split_files and params.format != "apr"
+            if len(model.origin.pieces) > 1 and not whole and params.format != "safetensors":
+                return f"{engine.kind} cannot load a split GGUF; merge it with llama-gguf-split"
+            if model.origin.missing_bytes:
                 return fit.too_large(params, self.target.hardware, model.origin.size)
-            return refusal
+            return None
 
         return replace(self.skipping(reason), models=models)
 
 
 def _name_idle_keys(document: Document, manifest: Manifest) -> None:
     """A key that is not acted on must not look as if it had worked."""
-    for key in ("baseline", "target_ci_percent"):
-        if any(getattr(benchmark, key) for benchmark in manifest.benchmarks):
-            log.warning('%s: this release does not act on "%s".', document.path, key)
-
-
-def _refusal(params: Params, manifest: Manifest, chosen: Target) -> str | None:
-    engine, source = manifest.engines[params.engine], manifest.models[params.model]
-    adapter = ADAPTERS.get(engine.kind)
-    reasons = {
-        f"this release has no {engine.kind} engine": not adapter,
-        f"{engine.kind} does not run {params.workload} in this release": (
-            adapter and params.workload not in adapter.workloads
-        ),
-        "this release starts its engines itself, and takes no url or command": engine.url
-        or engine.command,
-        "this release sends neither chat nor your own prompts": params.chat or params.prompt,
-        f"{engine.kind} needs weights, and this model is only served": source.served_as,
-        f"{engine.kind} reads GGUF, not {params.format}": params.format != "gguf",
-        "this run has no GPU": params.device == "gpu" and chosen.device == "cpu",
-        f"prompt and output do not fit a context of {params.context}": (
-            params.context
-            and (params.prompt_tokens or 0) + (params.output_tokens or 0) > params.context
-        ),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    if any(benchmark.target_ci_percent for benchmark in manifest.benchmarks):
+        log.warning('%s: this release does not act on "target_ci_percent".', document.path)

@@ -20,7 +20,7 @@ def write_lock(manifest: str, models_dir: Path | None) -> tuple[Path, Lock]:
         key_of(source): (name, source)
         for variant in variants
         for name, source in variant.models.items()
-        if not source.served_as and source.format == "gguf"
+        if not source.served_as
     }
     entries = {
         key: Model.locate(document, name, source, None, models_folder(models_dir)).lock_entry()

@@ -1,19 +1,17 @@
 """`benchlock run`."""
 
 import logging
-import secrets
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from pathlib import Path
+from functools import partial
 
-from benchlock.host import doctor, fit, native, work
+from benchlock.host import apr_files, doctor, fit, native, work
 from benchlock.host.container import DockerCarrier
 from benchlock.host.docker_engine import DockerEngine
+from benchlock.host.model import Fetched
 from benchlock.host.runtime import Carrier, Prepared
 from benchlock.host.target import Survey, name_of
-from benchlock.jobs import destination
+from benchlock.jobs import destination, planning
 from benchlock.jobs.draft import Draft, Request, models_folder
 from benchlock.jobs.results import load
 from benchlock.spec.catalog import catalog
@@ -22,10 +20,9 @@ from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.folder import RunFolder
 from benchlock.spec.lock import Lock
 from benchlock.spec.params import Params
-from benchlock.spec.plan import EngineSite, Environment, Order, Plan, Step
+from benchlock.spec.plan import Plan
 from benchlock.spec.redaction import Redactor
 from benchlock.spec.result import Result
-from benchlock.spec.weights import Weights
 from benchlock.telemetry.facts import host_facts
 
 log = logging.getLogger(__name__)
@@ -56,9 +53,11 @@ def prepare(request: Request) -> Job:
     folder = destination.choose(
         request.out, draft.manifest.name, target.hardware.name, request.resume
     )
-    redactor = Redactor.for_this_machine(
-        *(engine.env for engine in draft.manifest.engines.values())
-    )
+    keys = {f"{name}_KEY": key for name, key in draft.api_keys.items()}
+    redactor = Redactor.for_this_machine(keys, *(e.env for e in draft.manifest.engines.values()))
+    for each in draft.own_builds.values():
+        if not each.engine.build:
+            each.site()  # a wrong path shows before any download
     lock = Lock.read(draft.document.lock_path)
     if request.resume:
         destination.refuse_changed(
@@ -80,27 +79,36 @@ def prepare(request: Request) -> Job:
 def _docker(request: Request, draft: Draft) -> DockerEngine | None:
     """The Docker engine, if the run is to use it."""
     needs_docker = request.runtime == "docker" or request.image not in (None, *catalog().images)
+    outside = {engine.outside for engine in draft.engines.values()}
     if request.runtime == "native" or draft.own_builds:
         if needs_docker:
             why = (
-                "An engine's own path runs natively"
+                "An engine's own path or command runs natively"
                 if draft.own_builds
                 else "--runtime native takes no Docker image"
             )
             raise BadInputError(f"{why}. Drop --runtime docker and --image.")
         return None
+    if not needs_docker and not draft.pinned_kinds:
+        return None
     try:
-        return DockerEngine.connect()
+        engine = DockerEngine.connect()
     except LackingError:
         if needs_docker:
             raise
-    log.info("No Docker engine answers, so the engines run natively.")
-    return None
+        log.info("No Docker engine answers, so the engines run natively.")
+        return None
+    if engine.is_rootless and "loopback" in outside:
+        raise LackingError(
+            "A rootless Docker's containers cannot reach this machine's loopback. "
+            "Pass --runtime native, or name the server by another address."
+        )
+    return engine
 
 
 def _native_refusal(draft: Draft, params: Params) -> str | None:
     engine = draft.manifest.engines[params.engine]
-    if engine.kind == "ollama" and params.device == "gpu" and not engine.path:
+    if engine.kind == "ollama" and params.device == "gpu" and engine.is_pinned:
         return (
             "the pinned native Ollama has no GPU kernels; "
             "use Docker, your own Ollama's path, or --hardware cpu"
@@ -110,15 +118,23 @@ def _native_refusal(draft: Draft, params: Params) -> str | None:
 
 def run(job: Job) -> Result:
     _announce(job)
+    own = planning.own_engines(job.draft)
     fetched = {name: model.fetch() for name, model in job.draft.needed_models.items()}
-    weights = {name: found for name, (found, _) in fetched.items()}
-    hardware = job.draft.target.hardware
-    draft = job.draft.skipping(
-        lambda params: fit.too_large(params, hardware, weights[params.model].shape)
-    )
+    draft = job.draft.skipping(partial(_too_large, job.draft, fetched))
     carrier = job.carrier if draft.runnable else native.NativeCarrier(draft.target)
     prepared = carrier.prepare(draft.pinned_kinds)
-    plan = _plan(draft, weights, prepared)
+    for name in draft.made_into_apr:
+        fetched[name] = _as_apr(job, fetched[name], prepared, own.get(draft.own_apr or ""))
+    order = planning.order(
+        draft,
+        {name: weights for name, (weights, _) in fetched.items()},
+        {sha256: path for _, paths in fetched.values() for sha256, path in paths.items()},
+        prepared,
+        own,
+        folder=job.folder.path,
+        redactor=job.redactor,
+    )
+    plan = order.plan
     stored = Plan.model_validate(job.redactor.data(plan.model_dump(mode="json")))
     with destination.claimed(job.folder):
         if job.request.resume:
@@ -129,9 +145,24 @@ def run(job: Job) -> Result:
             destination.refuse_used(job.folder)
         destination.fill(job.folder, stored, prepared.recipe)
         log.info("Running %d launches into %s", len(plan.schedule), job.folder.path)
-        files = {sha256: path for _, paths in fetched.values() for sha256, path in paths.items()}
-        carrier.execute(_order(job, draft, plan, prepared, files))
+        carrier.execute(order.model_copy(update={"plan": plan}))
         return load(job.folder.result_file)
+
+
+def _too_large(draft: Draft, fetched: dict[str, Fetched], params: Params) -> str | None:
+    if params.model not in fetched or draft.manifest.engines[params.engine].outside:
+        return None
+    weights = fetched[params.model][0]
+    return fit.too_large(params, draft.target.hardware, weights.shape or weights.size)
+
+
+def _as_apr(job: Job, gguf: Fetched, prepared: Prepared, own: planning.Installed | None) -> Fetched:
+    weights, paths = gguf
+    build = own.build if own else prepared.stack.engines["apr"]
+    programs = (own and own.site.programs) or prepared.programs["apr"]
+    call = partial(job.carrier.call, prepared, programs / "apr")
+    folder = models_folder(job.request.models_dir)
+    return apr_files.converted(weights, paths[weights.sha256], build, call, folder)
 
 
 def _announce(job: Job) -> None:
@@ -152,65 +183,10 @@ def _heed(findings: Iterable[doctor.Finding]) -> None:
             log.warning("%s", text)
 
 
-def _plan(draft: Draft, weights: dict[str, Weights], prepared: Prepared) -> Plan:
-    own = draft.own_builds
-    kinds = {params.engine: draft.manifest.engines[params.engine].kind for params in draft.runnable}
-    engines = {
-        name: native.engine_build(kind, own[name], None)
-        if name in own
-        else prepared.stack.engines[kind]
-        for name, kind in kinds.items()
-    }
-    # Round by round, so that a drift of the machine touches every cell alike.
-    schedule = [
-        Step(cell=cell.id, launch=index)
-        for index in range(max(cell.params.launches for cell in draft.cells))
-        for cell in draft.cells
-        if not cell.skipped and index < cell.params.launches
-    ]
-    return Plan(
-        schema=1,
-        run_id=str(uuid.uuid4()),
-        created_at=datetime.now(UTC),
-        salt=secrets.token_hex(8),
-        manifest=draft.manifest.as_written(),
-        environment=Environment(
-            hardware=draft.target.hardware,
-            host=host_facts(),
-            runtime=prepared.runtime,
-            stack=prepared.stack,
-            engines=engines,
-        ),
-        models=weights,
-        cells=draft.cells,
-        schedule=schedule,
-    )
-
-
-def _order(job: Job, draft: Draft, plan: Plan, prepared: Prepared, files: dict[str, Path]) -> Order:
-    own = draft.own_builds
-    sites = {
-        name: EngineSite(
-            kind=build.kind,
-            programs=own.get(name) or prepared.programs[build.kind],
-            env=draft.manifest.engines[name].env,
-        )
-        for name, build in plan.environment.engines.items()
-    }
-    return Order(
-        plan=plan,
-        folder=job.folder.path,
-        files=files,
-        engines=sites,
-        gpu_addresses=draft.target.addresses,
-        gpu_env=draft.target.gpu_env(in_container=prepared.runtime.name != "native"),
-        redactor=job.redactor,
-    )
-
-
 def gpu_advice(result: Result) -> str | None:
     """What to tell the owner of a GPU who has measured the CPU."""
-    if result.environment.hardware.name != "cpu":
+    builds = result.environment.engines.values()
+    if result.environment.hardware.name != "cpu" or (builds and all(b.outside for b in builds)):
         return None
     survey = Survey.take()
     if not survey.gpus:

@@ -23,5 +23,5 @@ def validate(file: str) -> str:
         return f"{file}: a valid lock; models: {len(Lock.read(path).models)}"
     document = open_manifest(file)
     Lock.read(document.lock_path)
-    cells = matrix.expand(document.manifest, matrix.MachineDefaults(device="gpu"))
+    cells = matrix.expand(document.variant([]), matrix.MachineDefaults(device="gpu"))
     return f"{file}: a valid manifest; cells: {len(cells)}"

@@ -1,18 +1,22 @@
 """One launch: a fresh engine process for one cell, with the sensors running."""
 
 import itertools
+import os
 import tempfile
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from benchlock.engines import llama_flags, llama_server
 from benchlock.engines.adapter import Task, inherited_settings
 from benchlock.engines.registry import ADAPTERS
-from benchlock.measure import generate
-from benchlock.measure.prompts import Prompts
+from benchlock.measure import artifacts, traffic
+from benchlock.measure.setup import Setup
 from benchlock.spec.errors import LaunchError
+from benchlock.spec.params import CONTEXT_STEP, is_streamed_batch
 from benchlock.spec.plan import Order, PlannedCell
-from benchlock.spec.samples import Entry, Sample
+from benchlock.spec.samples import Entry, Evidence, Probe
 from benchlock.telemetry.sampler import Source, sampling
 
 NO_GPU = {
@@ -27,51 +31,99 @@ def launch(
     order: Order, cell: PlannedCell, index: int, repeats: int, number: int, sources: list[Source]
 ) -> tuple[Entry, str]:
     """The launch's entry for the journal, and its log. `number` is its place in the journal."""
-    params, environment = cell.params, order.plan.environment
-    site = order.engines[params.engine]
-    started_at, origin = datetime.now(UTC), time.monotonic_ns()
-    samples, error = [], None
+    name, prose = f"{number:06}-{cell.id}", order.redactor.prose
+    started_at, error = datetime.now(UTC), None
     with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
-        task = Task(
-            params=params,
-            launch=index,
-            repeats=repeats,
-            weights=order.plan.models[params.model],
-            files=order.files,
-            programs=site.programs,
-            env=inherited_settings()
-            | (order.gpu_env if params.device == "gpu" else NO_GPU)
-            | site.env,
-            scratch=Path(scratch),
-            clock=lambda: time.monotonic_ns() - origin,
-            # ROCm crawls when it pins mapped pages, and shared memory would hold them twice.
-            avoid_mmap=params.device == "gpu"
-            and any(g.integrated for g in environment.hardware.gpus),
-        )
-        task.note(env=task.env)
-        with sampling(sources, task.clock) as traces:
+        task = _task(order, cell, index, repeats, Path(scratch))
+        params, adapter = task.params, ADAPTERS[task.engine.kind]
+        bench = None if is_streamed_batch(params) else adapter.benches.get(params.workload)
+        watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
+        before = {folder: artifacts.snapshot(folder, each) for folder, each in watched.items()}
+        # This machine's sensors say nothing of a server that may be elsewhere.
+        elsewhere = params.device == "server" or task.engine.outside == "remote"
+        with sampling([] if elsewhere else sources, task.clock) as traces:
             try:
-                samples = _measure(task, site.kind, f"{order.plan.salt}/{number}")
+                if bench:
+                    bench(task)
+                else:
+                    salt, own_text = f"{order.plan.salt}/{number}", params.prompt
+                    with adapter.generator(task) as generator:
+                        traffic.measure(task, generator, salt, own_text and order.prompts[own_text])
             except LaunchError as failure:
-                error = order.redactor.prose(str(failure))
+                error = prose(str(failure))
+        into = order.folder / "artifacts" / name
+        kept = [
+            str(copy.relative_to(order.folder))
+            for folder, patterns in watched.items()
+            for copy in artifacts.collect(folder, patterns, before[folder], into, order.redactor)
+        ]
+        if bench and params.probe and index == 0 and not error:
+            _probe_bench(task)
+    task.note(setup_errors=list(map(prose, task.evidence.setup_errors)))
     entry = Entry(
         cell=cell.id,
         launch=index,
         started_at=started_at,
         error=error,
         evidence=task.evidence,
-        log=f"logs/{number:06}-{cell.id}.log",
-        samples=samples,
+        log=f"logs/{name}.log",
+        artifacts=kept,
+        samples=[
+            sample.model_copy(update={"error": prose(sample.error)}) if sample.error else sample
+            for sample in task.samples
+        ],
         traces=traces,
     )
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
-    log = "".join(f"{line}\n" for line, _ in itertools.groupby(task.log))
-    return entry, order.redactor.prose(log)
+    return entry, prose("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
 
 
-def _measure(task: Task, kind: str, salt: str) -> list[Sample]:
-    adapter = ADAPTERS[kind]
-    if task.params.workload in adapter.benches or adapter.server is None:
-        return adapter.benches[task.params.workload](task)
-    with adapter.server(task) as server:
-        return generate.measure(task, server, Prompts(salt))
+def _task(order: Order, cell: PlannedCell, index: int, repeats: int, scratch: Path) -> Task:
+    params, origin = cell.params, time.monotonic_ns()
+    site, source = order.engines[params.engine], order.models[params.model]
+    engine, on_gpu = site.engine, params.device == "gpu"
+    settings = inherited_settings() | (order.gpu_env if on_gpu else NO_GPU)
+    task = Task(
+        params=params,
+        launch=index,
+        repeats=repeats,
+        site=site,
+        source=source,
+        weights=order.plan.models[params.model] if cell.given_weights else None,
+        files=order.files,
+        env=settings,
+        scratch=scratch,
+        artifacts=scratch / "artifacts",
+        clock=lambda: time.monotonic_ns() - origin,
+        # ROCm crawls when it pins mapped pages, and shared memory would hold them twice.
+        avoid_mmap=on_gpu and any(gpu.integrated for gpu in order.plan.environment.hardware.gpus),
+    )
+    task.artifacts.mkdir()
+    if not engine.outside:
+        task.note(env=settings | engine.env)
+    # The user's program may keep its downloads and compiled kernels there.
+    if engine.command and "HOME" in os.environ:
+        task.env["HOME"] = os.environ["HOME"]
+    if engine.api_key_env and site.api_key:
+        task.env[engine.api_key_env] = site.api_key
+    task.env |= dict(zip(engine.env, task.filled(list(engine.env.values())), strict=True))
+    return task
+
+
+def _probe_bench(task: Task) -> None:
+    """llama.cpp's benchmarks make no text, so the same build's server does, with their settings."""
+    trial = replace(task, log=[], evidence=Evidence())
+    try:
+        usage = llama_flags.usage(task, llama_server.PROGRAM)
+        ran = task.evidence.flash_attention
+        settings = {
+            "context": CONTEXT_STEP,
+            "args": llama_flags.known_to(usage, task.params.args),
+            "flash_attention": task.params.flash_attention if ran is None else ran,
+        }
+        trial.params = task.params.model_copy(update=settings)
+        with llama_server.generator(trial) as generator:
+            Setup(trial, generator).probe(chat=False)
+    except LaunchError as failure:
+        trial.note(probe=Probe(error=str(failure)))
+    task.note(probe=trial.evidence.probe, cpu_features=trial.evidence.cpu_features)

@@ -1,9 +1,11 @@
-"""Seeded English text of a wanted length, behind a prefix that no other request has."""
+"""Prompts: seeded English of a wanted length or the user's text, behind a prefix of their own."""
 
 import hashlib
 import random
 from collections.abc import Callable, Iterator
 from itertools import islice
+
+from benchlock.analysis.prompt_checks import PREFIX_WORDS
 
 # Common words, which nearly every tokenizer has as one token.
 PEOPLE = (
@@ -21,15 +23,14 @@ DEEDS = (
 PLACES = "near behind beside under beyond inside above across".split()
 LINKS = "and then|but later|because|while|and soon|so that|after|until".split("|")
 MARKS = THINGS + PEOPLE + QUALITIES + DEEDS
-# 66 ** 7 prefixes, so that runs with different salts do not meet on one server.
-PREFIX_WORDS = 7
-# Ollama cannot be told to ignore the end of text, so the prompt ends where a long text begins.
+# Ollama cannot be told to ignore the end of text, so a prompt ends where a long text begins.
 OPENING = (".", "\n", "Chapter", " One", "\n", "Once", " upon", " a", " time", ",", " in", " a")
+REQUEST = (".", "\n", "Write", " a", " very", " long", " story", " about", " a", " sailor", ".")
 CALIBRATION_ROUNDS = 5
 CLOSE_ENOUGH = 0.01
 
 
-def _story(seed: int) -> Iterator[str]:
+def _story(seed: int | str) -> Iterator[str]:
     """One endless sentence, so that it can be cut anywhere."""
     pick = random.Random(seed).choice
     while True:
@@ -40,9 +41,12 @@ def _story(seed: int) -> Iterator[str]:
 class Prompts:
     """The prompts of one launch. The body is the same in every run; the prefix never is."""
 
-    def __init__(self, salt: str) -> None:
-        self._salt = salt
-        self._count = 0
+    def __init__(
+        self, salt: str, own_text: str | None = None, chat: bool = False, shared_words: int = 0
+    ) -> None:
+        self._salt, self._own_text, self._count = salt, own_text, 0
+        self._ending = REQUEST if chat else OPENING
+        self._shared = [*self._prefix(), *islice(_story(seed=1), shared_words)][:shared_words]
 
     def _prefix(self) -> list[str]:
         self._count += 1
@@ -52,23 +56,30 @@ class Prompts:
         return [MARKS[n % len(MARKS)] for n in (first, *digest[: PREFIX_WORDS - 1])]
 
     def fresh(self, words: int) -> str:
-        prefix = self._prefix()[:words]
-        opening = OPENING[len(OPENING) - min(len(OPENING), words - len(prefix)) :]
-        body = islice(_story(seed=0), words - len(prefix) - len(opening))
+        """`words` has no bearing on the user's own text."""
+        start, ending = [*self._shared, *self._prefix()], f"\n\n{self._own_text}"
+        if self._own_text is None:
+            start = start[:words]
+            closing = self._ending[max(0, len(self._ending) + len(start) - words) :]
+            start += islice(_story(seed=0), words - len(start) - len(closing))
+            ending = "".join(closing)
         # With a space in front, the first word is one token like the others.
-        return "".join(f" {word}" for word in [*prefix, *body]) + "".join(opening)
+        return "".join(f" {word}" for word in start) + ending
 
-    def words_for(self, tokens: int, count: Callable[[str], int | None]) -> int:
-        """How many words make `tokens` tokens, by the server's own count."""
-        # A short probe first: with an unusual tokenizer, a full one might not fit the context.
-        words = min(tokens, max(len(OPENING) + 2 * PREFIX_WORDS, tokens // 8))
-        counts, last = {}, (0, 0)
+    def words_for(self, tokens: int, count: Callable[[str], int | None], fixed: int = 0) -> int:
+        """How many words make `tokens` tokens by the server's count, which adds about `fixed`."""
+        fewest = min(tokens, len(self._shared) + PREFIX_WORDS)
+        guess = max(fewest, tokens - fixed)
+        # A short one first: with an unusual tokenizer, a full one might not fit the context.
+        words = min(guess, max(fewest + PREFIX_WORDS + len(self._ending), tokens // 8))
+        counts: dict[int, int] = {}
+        last = 0, fixed
         for _ in range(CALIBRATION_ROUNDS):
             if not (counted := count(self.fresh(words))):
-                return tokens
+                return words if counts else guess
             counts[words] = counted
             slope = max(1, (counted - last[1]) / (words - last[0]))
-            last, words = (words, counted), max(1, words + round((tokens - counted) / slope))
+            last, words = (words, counted), max(fewest, words + round((tokens - counted) / slope))
             if abs(counted - tokens) <= CLOSE_ENOUGH * tokens or words in counts:
                 break
         return min(counts, key=lambda tried: abs(counts[tried] - tokens))

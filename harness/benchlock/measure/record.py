@@ -8,7 +8,7 @@ from pathlib import Path
 from benchlock.spec import shipped
 from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.files import sha256_of_file
-from benchlock.spec.recipe import ENGINE_STAGES, Recipe, file_hashes, locked_version
+from benchlock.spec.recipe import Recipe, engine_kinds, file_hashes, locked_version
 from benchlock.spec.stack import (
     BOOTSTRAPPED,
     PREFIX,
@@ -38,7 +38,8 @@ def _base(image: str) -> Base:
 
 def _engine(kind: str, arguments: dict[str, str]) -> EngineBuild:
     upstream = arguments.get("OLLAMA_IMAGE") if kind == "ollama" else None
-    version = pins().llama_cpp.commit if kind == "llama.cpp" else locked_version("ollama")
+    versions = {"llama.cpp": pins().llama_cpp.commit, "ollama": locked_version("ollama")}
+    version = versions.get(kind) or pins().crates[kind].version
     return EngineBuild.model_validate(
         {
             "kind": kind,
@@ -58,7 +59,7 @@ def _drivers(backend: str) -> dict[str, str]:
 
 
 def record(image: str) -> ImageRecord:
-    engines = [kind for kind in ENGINE_STAGES if (PREFIX / kind).is_dir()]
+    engines = [kind for kind in engine_kinds() if (PREFIX / kind).is_dir()]
     # The build arguments are in the environment of a RUN step.
     recipe = Recipe.read(image, engines, os.environ)
     arguments = recipe.stack_arguments()

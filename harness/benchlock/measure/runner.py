@@ -61,9 +61,7 @@ class Runner:
                         MAX_FAILURES if entry.error.startswith(OUT_OF_MEMORY) else 1
                     )
                 # No figure is shown before it has been judged.
-                outcome = (
-                    f"failed: {entry.error}" if entry.error else f"{len(entry.measured)} samples"
-                )
+                outcome = f"failed: {entry.error}" if entry.error else _count(entry)
                 text = f"{describe(cell.params)}: {outcome}"
                 self._tell(Event(text=text, done=position, total=len(plan.schedule)))
         self._write_result()
@@ -85,6 +83,7 @@ class Runner:
             entry, log = launch(self._order, cell, index, repeats, self._number, self._sources)
             pilot = (
                 not entry.error
+                and bool(_timed([entry]))
                 and energy.measured_seconds(entry.measured) < cell.params.min_measured_s
                 and not any(map(counts, earlier))
                 and sum(each.pilot for each in earlier) < MAX_PILOTS
@@ -109,9 +108,19 @@ class Runner:
         write_whole(self._folder.result_file, json.dumps(data, indent=1) + "\n")
 
 
+def _count(entry: Entry) -> str:
+    failed = sum(bool(sample.error) for sample in entry.measured)
+    return f"{len(entry.measured)} samples" + f", {failed} failed" * bool(failed)
+
+
+def _timed(entries: list[Entry]) -> list[Entry]:
+    """A refused request is over at once, and says nothing of the pace."""
+    return [e for e in entries if e.measured and not any(sample.error for sample in e.measured)]
+
+
 def _repeats(params: Params, earlier: list[Entry]) -> int:
     """What was asked, or enough for `min_measured_s` at the pace of the cell's fastest launch."""
-    paces = [energy.measured_seconds(e.measured) / len(e.measured) for e in earlier if e.measured]
+    paces = [energy.measured_seconds(e.measured) / len(e.repeats) for e in _timed(earlier)]
     if not paces or not min(paces):
         return params.repeats
     needed = math.ceil(params.min_measured_s * PILOT_MARGIN / min(paces))

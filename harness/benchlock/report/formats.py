@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from benchlock.host.doctor import Finding
 from benchlock.host.work import Work
 from benchlock.report import markdown, spreadsheet, terminal
-from benchlock.report.sheet import Sheet, Table, labels, numbered_notes, sheet_of
+from benchlock.report.labels import labels
+from benchlock.report.layout import Sheet, Table, numbered_notes
+from benchlock.report.sheet import sheet_of
 from benchlock.spec.plan import PlannedCell
 from benchlock.spec.result import Result
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from benchlock.report.sheet import Sheet, printable
+from benchlock.report.layout import Sheet, printable
 
 # An underscore inside a word starts no emphasis, and names such as Q4_K_M are easier to read bare.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])")

@@ -4,14 +4,15 @@ import csv
 import io
 import shlex
 
-from benchlock.report.sheet import printable
+from benchlock.report.layout import printable
 from benchlock.spec.params import Params
-from benchlock.spec.result import Metric, Result
+from benchlock.spec.result import Cell, Metric, Requests, Result
 
 COLUMNS = [
     *("cell", "status", "reason", "hardware", "weights_sha256", *Params.model_fields, "metric"),
     *(name for name in Metric.model_fields if name != "ci95"),
-    *("ci95_low", "ci95_high"),
+    *("ci95_low", "ci95_high", *Requests.model_fields),
+    *("baseline", "ratio", "ratio_low", "ratio_high", "differs"),
 ]
 
 
@@ -26,24 +27,44 @@ def _inert(value: object) -> object:
     )
 
 
+def _weights_sha256(result: Result, cell: Cell) -> str | None:
+    build = result.environment.engines.get(cell.params.engine)
+    if build and build.outside:
+        return next((launch.evidence.weights_sha256 for launch in cell.launches), None)
+    weights = result.models.get(cell.params.model)
+    return weights.sha256 if weights else None
+
+
+def _against(cell: Cell, metric: str) -> dict[str, object]:
+    if not cell.baseline or not (ratio := cell.baseline.ratios.get(metric)):
+        return {}
+    return {
+        "baseline": cell.baseline.cell,
+        "ratio": ratio.ratio,
+        **dict(zip(("ratio_low", "ratio_high"), ratio.ci95 or (), strict=False)),
+        "differs": "; ".join(cell.baseline.differs),
+    }
+
+
 def render(result: Result) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for cell in result.cells:
-        weights = result.models.get(cell.params.model)
         shared = cell.params.model_dump() | {
             "cell": cell.id,
             "status": cell.status,
             "reason": cell.reason,
             "hardware": result.environment.hardware.name,
-            "weights_sha256": weights and weights.sha256,
+            "weights_sha256": _weights_sha256(result, cell),
             "args": shlex.join(cell.params.args),
         }
+        shared |= cell.requests.model_dump() if cell.requests else {}
         figures = [
             metric.model_dump()
             | {"metric": name}
             | dict(zip(("ci95_low", "ci95_high"), metric.ci95 or (), strict=False))
+            | _against(cell, name)
             for name, metric in cell.metrics.items()
         ]
         for row in figures or [{}]:

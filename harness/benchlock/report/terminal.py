@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from benchlock.report.sheet import Sheet, printable
+from benchlock.report.layout import Sheet, printable
 
 
 def render(sheet: Sheet) -> str:

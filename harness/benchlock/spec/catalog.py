@@ -60,9 +60,16 @@ class SourcePin(Typed):
     fallback_sha256: str
 
 
+class CratePin(Typed):
+    name: str
+    version: str
+    sha256: str
+
+
 class Pins(Typed):
     images: dict[str, ImagePin]
     llama_cpp: SourcePin
+    crates: dict[str, CratePin]
     conda: dict[str, list[str]]
     debian: dict[str, list[str]]
     published: dict[str, str]

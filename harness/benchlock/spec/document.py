@@ -8,7 +8,7 @@ from pathlib import Path
 from benchlock.spec import overrides, shipped
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, LackingError, nearest
-from benchlock.spec.files import read_toml
+from benchlock.spec.files import read_text, read_toml
 from benchlock.spec.manifest import SCHEMA, Manifest
 from benchlock.spec.validation import parse
 
@@ -44,12 +44,23 @@ class Document:
         if model:
             data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
         changes = [_from_here(*overrides.parse_setting(setting)) for setting in settings]
-        return parse(Manifest, overrides.changed(data, changes, "--set"), f"{self.path} with --set")
+        data = overrides.changed(data, changes, "--set")
+        return self._with_prompt_texts(parse(Manifest, data, f"{self.path} with --set"))
+
+    def _with_prompt_texts(self, manifest: Manifest) -> Manifest:
+        """A run keeps the text itself, so that its folder is whole."""
+        data = manifest.as_written()
+        for name, prompt in manifest.prompts.items():
+            if prompt.file:
+                text = read_text(self.resolve(prompt.file)).replace("\r\n", "\n").rstrip()
+                data["prompts"][name] = {"text": text}
+        return parse(Manifest, data, self.path)
 
 
 def _from_here(path: tuple[str, ...], value: object) -> overrides.Change:
     """A path on the command line starts from the current folder, not from the manifest's."""
-    if len(path) == 3 and path[2] == "path" and isinstance(value, str) and value:
+    is_path = path[2:] in (("path",), ("cwd",)) or path[::2] == ("prompts", "file")
+    if is_path and isinstance(value, str) and value:
         return path, str(Path(value).expanduser().absolute())
     return path, value
 

@@ -4,26 +4,29 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
+from benchlock.spec.engine import Engine
 from benchlock.spec.errors import nearest
-from benchlock.spec.models import Sha256, Typed
-from benchlock.spec.params import PROTOCOL, Format, Params, applies
+from benchlock.spec.models import Sha256, Text, Typed
+from benchlock.spec.params import DERIVED, PROTOCOL, Format, Params, applies
 
 SCHEMA = 1
 SOURCES = ("hub", "path", "ollama", "served_as")
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-EngineKind = Literal["llama.cpp", "ollama", "pytorch", "openai", "command"]
+# Keys of which a benchmark takes one.
+RIVAL_KEYS = (("concurrency", "rate"), ("concurrency", "arrival"), ("prompt", "prompt_tokens"))
 
 
 class ModelSource(Typed):
     hub: Annotated[str, Field(pattern=r"^[\w][\w.-]*(/[\w][\w.-]*)?$")] | None = None
     """A Hugging Face repository, as OWNER/NAME."""
     file: Text | None = None
-    """A GGUF file in that repository. For a split model, any one of its parts."""
+    """A GGUF or APR file in that repository. For a split model, any one of its parts."""
     revision: Text | None = None
     path: Text | None = None
-    """A GGUF file or a folder of safetensors, absolute or from the manifest's folder."""
+    """A GGUF or APR file, or a folder of safetensors, absolute or from the manifest's folder."""
     ollama: Text | None = None
     """An Ollama tag."""
+    also_tagged: list[Text] = Field(default_factory=list)
+    """Other tags that a store or server may have it under."""
     served_as: Text | None = None
     """What an outside server calls the model."""
     quant: Annotated[str, Field(pattern=r"^\w+$")] | None = None
@@ -31,8 +34,24 @@ class ModelSource(Typed):
     sha256: Sha256 | None = None
     """The hash that the weights must have."""
     format: Format = "gguf"
+    """What the engines get. Weights in another format are converted."""
+    min_memory_gb: Annotated[float, Field(gt=0)] | None = None
+    """On a device with less, its cells are skipped before any download."""
     family: Text | None = None
     """Shared by files that hold one model in different formats."""
+
+    @property
+    def names(self) -> list[str]:
+        """What a server that has the model may call it."""
+        return [*filter(None, [self.served_as or self.ollama]), *self.also_tagged]
+
+    @property
+    def is_apr_file(self) -> bool:
+        return (self.file or self.path or "").lower().endswith(".apr")
+
+    @property
+    def given_as(self) -> Format:
+        return "apr" if self.is_apr_file else self.format
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -42,17 +61,11 @@ class ModelSource(Typed):
             raise ValueError(f"a model has one source, not {found}. Set {' or '.join(SOURCES)}")
         if not self.hub and (self.file or self.revision):
             raise ValueError('"file" and "revision" go with "hub". Remove them')
+        if self.also_tagged and not (self.ollama or self.served_as):
+            raise ValueError('"also_tagged" goes with "ollama" or "served_as". Remove it')
+        if self.quant and (self.is_apr_file or self.format == "safetensors"):
+            raise ValueError(f'{self.given_as} weights are taken as they are. Remove "quant"')
         return self
-
-
-class Engine(Typed):
-    kind: EngineKind
-    path: Text | None = None
-    """A folder with your own build of the engine. It runs natively and is marked unpinned."""
-    env: dict[Annotated[str, Field(pattern=r"^\w+$")], str] = Field(default_factory=dict)
-    url: Text | None = None
-    """A server that is already running."""
-    command: list[str] | None = None
 
 
 class Prompt(Typed):
@@ -73,7 +86,7 @@ def _axes() -> dict[str, Any]:
         one: Any = field.rebuild_annotation()
         if key in PROTOCOL or key == "args":
             fields[key] = (one | None, Field(None, description=field.description))
-        elif key != "format":
+        elif key not in DERIVED:
             axis = one | Annotated[list[one], Field(min_length=1)]
             default = ... if key == "workload" else None
             fields[key] = (axis, Field(default, description=field.description))
@@ -92,6 +105,7 @@ class Benchmark(Axes):
     exclude: list[dict[str, Any]] = Field(default_factory=list)
     """Cells that match every key of one of these tables are left out."""
     baseline: str | None = None
+    """The engine that the others are compared with."""
     control: bool = False
     target_ci_percent: Annotated[float, Field(gt=0)] | None = None
 
@@ -111,6 +125,13 @@ class Benchmark(Axes):
             if not any(applies(key, workload) for workload in axes["workload"]):
                 workloads = " or ".join(axes["workload"])
                 raise ValueError(f'"{key}" has no effect on {workloads}. Remove it')
+        for one, other in RIVAL_KEYS:
+            if one in axes and other in axes:
+                raise ValueError(f'"{one}" and "{other}" rule each other out. Remove one')
+        if "arrival" in axes and "rate" not in axes:
+            raise ValueError('"arrival" goes with "rate". Set that too')
+        if self.baseline and self.baseline not in axes.get("engine", [self.baseline]):
+            raise ValueError(f'the baseline "{self.baseline}" is not in "engine". Add it there')
         for rule in self.exclude:
             if not rule:
                 raise ValueError("an empty table in exclude would match every cell. Remove it")

@@ -1,7 +1,9 @@
 """From a manifest's benchmarks to its cells."""
 
+import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +12,15 @@ from benchlock.spec.errors import BadInputError, nearest
 from benchlock.spec.files import sha256_of
 from benchlock.spec.manifest import Benchmark, Manifest, as_list
 from benchlock.spec.overrides import parse_value
-from benchlock.spec.params import DEFAULTS, Params, applies
+from benchlock.spec.params import DEFAULTS, Params, applies, context_for
 
 MAX_CELLS = 100_000
-# llama.cpp and Ollama round a context up to a multiple of this.
-CONTEXT_STEP = 256
+# An open loop has no number of streams to take these from.
+RATE_SLOTS = 8
+RATE_REPEAT_S = 5
+RATE_FEWEST_REQUESTS = 8
+# About as many pieces as a poor tokenizer makes of a text.
+_PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
 
 
 @dataclass(frozen=True)
@@ -26,16 +32,26 @@ class MachineDefaults:
 
 def expand(manifest: Manifest, machine: MachineDefaults) -> dict[str, Params]:
     """The cells by id, in the manifest's order. A cell that arises twice is kept once."""
-    cells: dict[str, Params] = {}
+    cells = {name: params for name, params, _ in _cells(manifest, machine)}
+    if not cells:
+        raise BadInputError(f"{manifest.name}: exclude leaves no cell. Remove one of its tables.")
+    return cells
+
+
+def baselines(manifest: Manifest, machine: MachineDefaults) -> dict[str, str]:
+    """The baseline engine of each cell that has one, by the cell's id."""
+    if not any(benchmark.baseline for benchmark in manifest.benchmarks):
+        return {}
+    return {name: each.baseline for name, _, each in _cells(manifest, machine) if each.baseline}
+
+
+def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, Params, Benchmark]]:
     for index, benchmark in enumerate(manifest.benchmarks):
         for values in _combinations(manifest, benchmark, index):
             params = Params.model_validate(_resolved(values, manifest, machine))
             resolved = params.model_dump()
             if not any(_matches(resolved, rule) for rule in benchmark.exclude):
-                cells[f"{params.workload}-{sha256_of(resolved)[:10]}"] = params
-    if not cells:
-        raise BadInputError(f"{manifest.name}: exclude leaves no cell. Remove one of its tables.")
-    return cells
+                yield f"{params.workload}-{sha256_of(resolved)[:10]}", params, benchmark
 
 
 def _combinations(manifest: Manifest, benchmark: Benchmark, index: int) -> Iterator[dict[str, Any]]:
@@ -55,10 +71,13 @@ def _combinations(manifest: Manifest, benchmark: Benchmark, index: int) -> Itera
 def _resolved(
     given: dict[str, Any], manifest: Manifest, machine: MachineDefaults
 ) -> dict[str, Any]:
-    values: dict[str, Any] = DEFAULTS[given["workload"]] | {
-        "format": manifest.models[given["model"]].format,
-        "device": machine.device,
-        "threads": machine.threads,
+    engine, workload = manifest.engines[given["engine"]], given["workload"]
+    # A server on this machine is held to this machine's card. Of any other, nothing is assumed.
+    here = not engine.outside or (engine.outside == "loopback" and machine.device == "gpu")
+    values: dict[str, Any] = DEFAULTS[workload] | {
+        "format": manifest.models[given["model"]].given_as,
+        "device": machine.device if here else "server",
+        "threads": None if engine.outside else machine.threads,
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
         **given,
     }
@@ -67,11 +86,30 @@ def _resolved(
     elif values.get("gpu_layers") == 0:
         # The first point of a sweep over offloaded layers is a CPU figure, and is named so.
         values["device"] = "cpu"
-    if "context" in values and values["context"] is None:
-        # A tenth to spare, since a prompt's length is only near to what was asked.
-        needed = 1.1 * values["prompt_tokens"] + values["output_tokens"] + 16
-        values["context"] = math.ceil(needed / CONTEXT_STEP) * CONTEXT_STEP
+    if workload == "serve":
+        values |= _load(values)
+    elif workload == "generate":
+        values["slots"] = 1
+    elif workload == "batch" and engine.serves_batches:
+        values["slots"] = values["batch_size"]
+    prompt_tokens = values.get("prompt_tokens", 0)
+    if values.get("prompt"):
+        text = (manifest.prompts[values["prompt"]].text or "").encode()
+        values |= {"prompt_tokens": None, "prompt_sha256": hashlib.sha256(text).hexdigest()}
+        prompt_tokens = len(_PIECE.findall(text)) + (values["shared_prefix_tokens"] or 0)
+    if "slots" in values and not values.get("context"):
+        values["context"] = context_for(prompt_tokens, values["output_tokens"])
     return values
+
+
+def _load(values: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any]
+    if rate := values["rate"]:
+        requests = max(RATE_FEWEST_REQUESTS, math.ceil(rate * RATE_REPEAT_S))
+        defaults = {"arrival": "poisson", "requests": requests, "slots": RATE_SLOTS}
+    else:
+        defaults = dict.fromkeys(("concurrency", "requests", "slots"), values["concurrency"] or 1)
+    return {key: values[key] or default for key, default in defaults.items()}
 
 
 def _matches(cell: dict[str, Any], rule: dict[str, Any]) -> bool:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.spec.errors import BadInputError, nearest
-from benchlock.spec.manifest import SOURCES, Benchmark, Manifest, as_list
+from benchlock.spec.manifest import RIVAL_KEYS, SOURCES, Benchmark, Manifest, as_list
 from benchlock.spec.params import Params, applies
 
 Change = tuple[tuple[str, ...], Any]
+FILES = (".gguf", ".apr")
 
 
 def parse_value(text: str) -> Any:
@@ -67,6 +68,8 @@ def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
             _clear_source(node, key, str(value))
         if key in (*SOURCES, "revision") and not isinstance(value, list | dict):
             value = str(value)
+    if len(parents) == 2 and parents[0] == "benchmarks":
+        _clear_rivals(node, key)
     node[_index(node, key) if isinstance(node, list) else key] = value
 
 
@@ -88,13 +91,20 @@ def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -
     if not affected:
         raise ValueError(f'"{key}" has no effect on any workload of this manifest. Remove it.')
     for benchmark in affected:
+        _clear_rivals(benchmark, key)
         benchmark[key] = value
 
 
+def _clear_rivals(benchmark: dict[str, Any], key: str) -> None:
+    for pair in RIVAL_KEYS:
+        if key in pair:
+            benchmark.pop(pair[pair[0] == key], None)
+
+
 def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
-    for stale in (*SOURCES, "file", "revision", "sha256"):
+    for stale in (*SOURCES, "file", "revision", "sha256", "also_tagged", "min_memory_gb"):
         model.pop(stale, None)
-    if key in ("ollama", "served_as") or value.lower().endswith(".gguf"):
+    if key in ("ollama", "served_as") or value.lower().endswith(FILES):
         model.pop("quant", None)
 
 
@@ -103,9 +113,9 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
     path = Path(model).expanduser()
     if model.startswith("hf:"):
         hub, _, choice = model.removeprefix("hf:").partition(":")
-        key = "file" if choice.lower().endswith(".gguf") else "quant"
+        key = "file" if choice.lower().endswith(FILES) else "quant"
         name, source = hub.rpartition("/")[2], {"hub": hub} | ({key: choice} if choice else {})
-    elif path.exists() or model.startswith(("/", ".", "~")) or path.suffix.lower() == ".gguf":
+    elif path.exists() or model.startswith(("/", ".", "~")) or path.suffix.lower() in FILES:
         name, source = path.name.removesuffix(".gguf"), {"path": str(path.absolute())}
     else:
         name, source = model, {"ollama": model}

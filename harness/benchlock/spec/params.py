@@ -1,10 +1,11 @@
 """The parameters of one cell: their types, their defaults and the workloads that they apply to."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
-from benchlock.spec.models import Record
+from benchlock.spec.models import Record, Sha256
 
 Workload = Literal["prefill", "decode", "batch", "generate", "serve", "train"]
 Format = Literal["gguf", "safetensors", "apr"]
@@ -12,6 +13,12 @@ CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1"
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 Positive = Annotated[int, Field(ge=1, le=1 << 24)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
+Limit = Annotated[float, Field(gt=0, le=1e9)]
+
+# llama.cpp and Ollama round a context up to a multiple of this.
+CONTEXT_STEP = 256
+# More than any model has.
+ALL_LAYERS = 999
 
 
 class Params(Record):
@@ -23,7 +30,8 @@ class Params(Record):
     model: str
     """The name of one of the manifest's models."""
     format: Format
-    device: Literal["gpu", "cpu"]
+    device: Literal["gpu", "cpu", "server"]
+    """`server` is whatever an outside server runs on."""
 
     prompt_tokens: Positive | None = None
     output_tokens: Positive | None = None
@@ -34,14 +42,25 @@ class Params(Record):
     sequence_length: Positive | None = None
     context: Positive | None = None
     """The context size of one sequence, in tokens."""
-    concurrency: Positive | None = None
-    rate: Annotated[float, Field(gt=0)] | None = None
-    """Requests a second."""
-    requests: Positive | None = None
+    slots: Positive | None = None
+    """Sequences that the server computes at once."""
+    concurrency: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Streams, each of which sends its next request when its last one ends."""
+    rate: Annotated[float, Field(ge=0.001, le=10_000)] | None = None
+    """Requests a second, sent whether or not the earlier ones have ended."""
+    arrival: Literal["poisson", "constant"] | None = None
+    requests: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """In one repeat."""
+    max_ttft_ms: Limit | None = None
+    max_itl_ms: Limit | None = None
+    max_e2e_ms: Limit | None = None
     start: Literal["warm", "cold"] | None = None
     chat: bool | None = None
     prompt: str | None = None
     """The name of one of the manifest's prompts."""
+    prompt_sha256: Sha256 | None = None
+    shared_prefix_tokens: Count | None = None
+    """The start of every prompt of a launch is the same, to measure the server's cache."""
 
     threads: Positive | None = None
     gpu_layers: Count | Literal["all"] | None = None
@@ -64,6 +83,8 @@ class Params(Record):
     """For one request, or for an engine's silence."""
     cooldown_s: Seconds = 0
     """A pause before each launch."""
+    probe: bool = True
+    """Whether a short greedy text is made and held to what any real model writes."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, handler: SerializerFunctionWrapHandler) -> Any:
@@ -71,7 +92,20 @@ class Params(Record):
 
 
 _IDENTITY = ("workload", "engine", "model", "format", "device", "args")
-PROTOCOL = ("launches", "warmup", "repeats", "min_measured_s", "timeout_s", "cooldown_s")
+PROTOCOL = ("launches", "warmup", "repeats", "min_measured_s", "timeout_s", "cooldown_s", "probe")
+DERIVED = ("format", "prompt_sha256")
+# What an engine is told, apart from the work itself.
+SETTINGS = (
+    "context",
+    "slots",
+    "threads",
+    "gpu_layers",
+    "flash_attention",
+    "ubatch",
+    "cache_type_k",
+    "cache_type_v",
+)
+LIMITS = ("max_ttft_ms", "max_itl_ms", "max_e2e_ms")
 
 # None stands for no default, or for one that depends on the machine or on other keys.
 _INFERENCE: dict[str, Any] = {
@@ -89,13 +123,15 @@ _REQUESTS = _INFERENCE | {
     "start": "warm",
     "chat": False,
     "prompt": None,
+    "shared_prefix_tokens": None,
 }
 DEFAULTS: dict[str, dict[str, Any]] = {
     "prefill": _INFERENCE | {"prompt_tokens": 512, "depth": 0},
     "decode": _INFERENCE | {"output_tokens": 128, "depth": 0},
     "batch": _INFERENCE | {"prompt_tokens": 128, "output_tokens": 128, "batch_size": 8},
     "generate": _REQUESTS,
-    "serve": _REQUESTS | {"concurrency": None, "rate": None, "requests": None},
+    "serve": _REQUESTS
+    | dict.fromkeys(("concurrency", "rate", "arrival", "requests", "slots", *LIMITS)),
     "train": {"threads": None, "batch_size": 1, "sequence_length": 512},
 }
 
@@ -107,20 +143,47 @@ def applies(key: str, workload: str) -> bool:
 def context_tokens(params: Params) -> int:
     """The tokens that the KV cache must hold, over all sequences."""
     tokens = (params.depth or 0) + (params.prompt_tokens or 0) + (params.output_tokens or 0)
-    return (params.context or tokens) * (params.batch_size or params.concurrency or 1)
+    return (params.context or tokens) * (params.slots or params.batch_size or 1)
+
+
+def context_for(prompt_tokens: int, output_tokens: int) -> int:
+    """With some to spare for a chat template, and since a prompt is only near its asked length."""
+    return math.ceil((1.1 * prompt_tokens + output_tokens + 64) / CONTEXT_STEP) * CONTEXT_STEP
+
+
+def is_streamed_batch(params: Params) -> bool:
+    """An engine that has no batch benchmark serves as many streams instead."""
+    return params.workload == "batch" and params.slots is not None
+
+
+def layer_count(params: Params) -> int | None:
+    return ALL_LAYERS if params.gpu_layers == "all" else params.gpu_layers
 
 
 def short_name(params: Params) -> str:
     """The workload and its sizes. Prefill and decode are named as llama-bench names them."""
     depth = f" @ d{params.depth}" if params.depth else ""
     sizes = f"{params.prompt or params.prompt_tokens}+{params.output_tokens}"
+    streams = f" as {params.batch_size} streams" if is_streamed_batch(params) else ""
+    load = f"{params.rate:g}/s" if params.rate else f"{params.concurrency}x"
     return {
+        "serve": f"serve {load} {sizes}",
         "prefill": f"pp{params.prompt_tokens}{depth}",
         "decode": f"tg{params.output_tokens}{depth}",
-        "batch": f"batch {params.batch_size}x {sizes}",
+        "batch": f"batch {params.batch_size}x {sizes}{streams}",
         "train": f"train {params.batch_size}x {params.sequence_length}",
     }.get(params.workload, f"{params.workload} {sizes}")
 
 
 def describe(params: Params) -> str:
-    return f"{params.engine} {params.model} {short_name(params)}"
+    return " ".join([params.engine, params.model, short_name(params), *manner(params)])
+
+
+def manner(params: Params) -> list[str]:
+    """With these, the same sizes are another test."""
+    words = {
+        "chat": params.chat,
+        "cold": params.start == "cold",
+        f"shared={params.shared_prefix_tokens}": params.shared_prefix_tokens,
+    }
+    return [word for word, holds in words.items() if holds]

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field
 
+from benchlock.spec.engine import Engine
 from benchlock.spec.machine import Hardware, Host
-from benchlock.spec.manifest import EngineKind
+from benchlock.spec.manifest import ModelSource
 from benchlock.spec.models import Record
 from benchlock.spec.params import Params
 from benchlock.spec.redaction import Redactor
@@ -28,6 +29,10 @@ class PlannedCell(Record):
     params: Params
     skipped: str | None = None
     """Why the cell cannot run."""
+    given_weights: bool = True
+    """False where the engine has the model already."""
+    baseline: str | None = None
+    """The engine that it is compared with."""
 
 
 class Step(Record):
@@ -46,14 +51,17 @@ class Plan(Record):
     manifest: dict[str, Any]
     environment: Environment
     models: dict[str, Weights]
+    """Those whose files benchlock gave to an engine."""
     cells: list[PlannedCell]
     schedule: list[Step]
 
 
 class EngineSite(Record):
-    kind: EngineKind
-    programs: Path
-    env: dict[str, str] = Field(default_factory=dict)
+    engine: Engine
+    """As the manifest has it, with the program of its `command` found."""
+    programs: Path | None = None
+    cwd: Path | None = None
+    api_key: str | None = Field(default=None, repr=False)
 
 
 class Order(Record):
@@ -64,6 +72,8 @@ class Order(Record):
     files: dict[str, Path]
     """By SHA-256."""
     engines: dict[str, EngineSite]
+    models: dict[str, ModelSource]
+    prompts: dict[str, str]
     gpu_addresses: dict[str, str]
     """By a GPU's id: NVIDIA's UUID, or AMD's PCI address."""
     gpu_env: dict[str, str]

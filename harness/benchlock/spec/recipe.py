@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchlock.spec import shipped
+from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.files import sha256_of
 
 ENGINE_STAGES = {"llama.cpp": "llama-cpp", "ollama": "ollama"}
@@ -30,6 +31,8 @@ class Recipe:
     @classmethod
     def read(cls, image: str, engines: Collection[str], arguments: Mapping[str, str]) -> Self:
         text = (shipped.IMAGES / image / "Dockerfile").read_text(encoding="utf-8")
+        for kind in sorted(pins().crates.keys() & set(engines)):
+            text = _with_crate(text, image, kind)
         unused = {stage for kind, stage in ENGINE_STAGES.items() if kind not in engines}
         values: dict[str, str] = {}
         stages: dict[str, tuple[str, ...]] = {}
@@ -78,6 +81,32 @@ class Recipe:
 
     def stack_id(self) -> str:
         return stack_id(self.stack_files(), self.stack_arguments())
+
+
+def engine_kinds() -> list[str]:
+    """Those that a stack can hold."""
+    return [*ENGINE_STAGES, *pins().crates]
+
+
+def crate_arguments(kind: str) -> list[str]:
+    pin = pins().crates[kind]
+    return [kind, pin.name, pin.version, pin.sha256]
+
+
+def crate_features(backend: str) -> str:
+    return "cuda" if backend == "cuda" else "default"
+
+
+def _with_crate(dockerfile: str, image: str, kind: str) -> str:
+    """These stages are not in the Dockerfiles, or a plain `docker build` would compile them."""
+    entry = catalog().images[image]
+    stages = (shipped.IMAGES / "crate.stages").read_text(encoding="utf-8")
+    values = {
+        "arguments": " ".join(crate_arguments(kind)),
+        "features": crate_features(entry.backend),
+    }
+    stages = stages.format(kind=kind, libraries=entry.libraries, **values)
+    return dockerfile.replace("FROM ${BASE} AS stack\n", stages, 1)
 
 
 def file_hashes(files: Mapping[str, str]) -> dict[str, str]:

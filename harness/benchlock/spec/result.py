@@ -17,20 +17,28 @@ Outcome = Literal["pass", "warn", "fail", "unknown"]
 Status = Literal["ok", "invalid", "failed", "skipped"]
 Clock = Literal["engine", "client", "sensor"]
 
-# Name: unit and formula. s is when a request was sent, f and l when its first and last token came.
+# Name: unit and formula. s is when a request was sent or due, f and l are its first and last token.
 METRICS = {
-    "prefill_tok_s": ("tok/s", "Prompt tokens really computed / prefill time."),
+    "prefill_tok_s": (
+        "tok/s",
+        "Prompt tokens really computed / prefill time, which by the client's clock is f - s.",
+    ),
     "decode_tok_s": (
         "tok/s",
         "Tokens / the time in which just those tokens were made, over all sequences. "
-        "A server's first token belongs to its prefill.",
+        "A server's first token belongs to its prefill. In `serve` it is that of one stream.",
     ),
     "client_decode_tok_s": ("tok/s", "1000 / itl_ms."),
     "ttft_ms": ("ms", "f - s: from sending a request to its first token."),
     "e2e_ms": ("ms", "l - s: from sending a request to its last token."),
     "itl_ms": ("ms", "(l - f) / (output tokens - tokens in the first chunk)."),
     "output_tok_s": ("tok/s", "Output tokens of all streams / wall time."),
-    "load_ms": ("ms", "The time to load the model, once for each launch."),
+    "chunk_gap_ms": ("ms", "(l - f) / the chunks after the first. Given where itl_ms is unknown."),
+    "requests_s": ("req/s", "Requests that succeeded / wall time."),
+    "goodput_s": ("req/s", "Requests that succeeded within every stated limit / wall time."),
+    "in_flight": ("requests", "The summed time of a repeat's requests / its wall time."),
+    "dispatch_ms": ("ms", "From when a request could have been sent until it was."),
+    "load_ms": ("ms", "The time to load the model, once for each launch or cold start."),
     "peak_memory_mib": ("MiB", "The most GPU memory in use (VRAM and GTT) less the least."),
     "power_w": ("W", "Mean power between the first and last reading in the measured window."),
     "energy_j": ("J", "power_w x the length of one repeat's measured window."),
@@ -81,6 +89,34 @@ class Check(Record):
     detail: str
 
 
+class Requests(Record):
+    """The measured requests of all launches, failed launches included."""
+
+    attempted: int
+    succeeded: int
+    failed: int
+
+
+class Ratio(Record):
+    ratio: float
+    """The cell's geometric mean over the baseline's."""
+    ci95: tuple[float, float] | None
+    """Welch's interval, on logarithms."""
+    interval_over: Literal["launches", "repeats"]
+
+
+class Against(Record):
+    """A cell beside the baseline engine's cell of the same run."""
+
+    engine: str
+    cell: str | None = None
+    ratios: dict[str, Ratio] = Field(default_factory=dict)
+    """By metric. The first is the main one."""
+    differs: list[str] = Field(default_factory=list)
+    refused: str | None = None
+    """Why there is no ratio."""
+
+
 class Cell(Record):
     model_config = ConfigDict(
         json_schema_extra={
@@ -98,6 +134,10 @@ class Cell(Record):
     metrics: dict[str, Metric] = Field(json_schema_extra=_with_formulas)
     unknown: dict[str, str]
     """Why a metric is absent."""
+    bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """Where the mean of an absent metric must lie."""
+    requests: Requests | None = None
+    baseline: Against | None = None
     launches: list[Launch] = Field(default_factory=list)
 
     @model_validator(mode="after")

@@ -1,5 +1,7 @@
 """What a launch leaves behind. Every metric, check and status is computed from these."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
@@ -10,31 +12,77 @@ Natural = Annotated[int, Field(ge=0)]
 
 
 class Sample(Record):
-    """One repeat. Instants count from the start of its launch. Null means not reported."""
+    """One repeat, or one request of it. Instants count from the start of its launch.
+
+    Null means not reported.
+    """
 
     launch: Natural
     repeat: Natural
     warmup: bool
     start_ns: int
-    """The start of the measured window."""
+    """When the work began, or the request was sent or due."""
     end_ns: int
+    error: str | None = None
+    """Why the request failed."""
+    wait_ns: Natural | None = None
+    """How much later the request was sent than it could have been."""
+    client_cpu_ns: Natural | None = None
+    """What the client spent on the whole repeat. One request of each repeat has it."""
     prompt_tokens: Natural | None = None
     """Over all sequences, cached ones included."""
+    fewest_prompt_tokens: Natural | None = None
+    """What was sent has at least so many."""
     cached_tokens: Natural | None = None
     """As the server counted them."""
+    computed_tokens: Natural | None = None
+    """The prompt's tokens in `prefill_ns`, where the server says."""
     fixed_tokens: Natural | None = None
-    """BOS and the like, which every prompt starts with and a server may have cached."""
+    """BOS and the chat template's start, which every prompt has and a server may have cached."""
+    shared_tokens: Natural | None = None
+    """The prefix that was shared on purpose."""
     prefill_ns: Natural | None = None
     output_tokens: Natural | None = None
     decode_tokens: Natural | None = None
     """The tokens made within `decode_ns`. A server makes the first one during its prefill."""
     decode_ns: Natural | None = None
+    rates: dict[str, float] | None = None
+    """The tokens a second that a command printed in place of times."""
     load_ns: Natural | None = None
+    """The loading at the start of this sample."""
+    queue_ns: Natural | None = None
+    """What a server with its model loaded says it spent before the prefill."""
     first_token_ns: int | None = None
     last_token_ns: int | None = None
     chunks: Natural | None = None
     """The events of a stream that held text."""
+    first_chunks: Natural | None = None
+    """How many of those came together with the first."""
+    first_tokens: Natural | None = None
+    """The tokens in those, by the server's count or its tokenizer."""
+    joint_chunks: Natural | None = None
+    """In a batch, the chunks that came after every stream had its first."""
+    longest_gap_ns: Natural | None = None
+    counted_by: Literal["tokenizer", "chunks"] | None = None
+    """Where `output_tokens` is from, if not from the engine."""
     finish_reason: str | None = None
+
+
+def by_repeat(samples: Sequence[Sample]) -> list[list[Sample]]:
+    groups = itertools.groupby(samples, lambda each: (each.launch, each.warmup, each.repeat))
+    return [list(group) for _, group in groups]
+
+
+class Probe(Record):
+    """A short greedy text, made with the cell's own settings."""
+
+    texts: list[str] = Field(default_factory=list)
+    """As a completion, and as a chat if that was not the expected text."""
+    error: str | None = None
+    one_token_ns: Natural | None = None
+    """The time of the same request for one token."""
+    first_token_ns: Natural | None = None
+    last_token_ns: Natural | None = None
 
 
 class Evidence(Record):
@@ -50,6 +98,30 @@ class Evidence(Record):
     layers: Natural | None = None
     flash_attention: bool | None = None
     cpu_kernels: str | None = None
+    cpu_features: list[str] = Field(default_factory=list)
+    """The instructions that the CPU kernels were compiled for."""
+    instrumented: list[str] = Field(default_factory=list)
+    """Signs of a debug build or a profiler."""
+    context: Natural | None = None
+    slots: Natural | None = None
+    unset: list[str] = Field(default_factory=list)
+    """The cell's settings that benchlock has no way to give to this engine."""
+    model: str | None = None
+    """The server's name for what it served."""
+    weights_sha256: str | None = None
+    parameters: Natural | None = None
+    other_models: list[str] = Field(default_factory=list)
+    """What else an outside server had loaded."""
+    load_ns: Natural | None = None
+    """The launch's first loading."""
+    load_clock: Literal["engine", "client"] = "client"
+    one_token_decode_ns: Natural | None = None
+    """The decode time that a command claims for a single token."""
+    request: dict[str, Any] | None = None
+    """What a server was asked, but for the prompt and the length."""
+    setup_errors: list[str] = Field(default_factory=list)
+    """Of the requests that only fit the prompt or probe the engine."""
+    probe: Probe | None = None
     report: dict[str, Any] = Field(default_factory=dict)
     """The engine's own account, unchanged."""
 
@@ -92,6 +164,8 @@ class Launch(Record):
     """It was too short for `min_measured_s`, and served to choose the number of repeats."""
     evidence: Evidence = Field(default_factory=Evidence)
     log: str
+    artifacts: list[str] = Field(default_factory=list)
+    """Traces and profiles that the engine wrote, in the run folder."""
 
 
 class Entry(Launch):
@@ -106,3 +180,7 @@ class Entry(Launch):
     @property
     def measured(self) -> list[Sample]:
         return [sample for sample in self.samples if not sample.warmup]
+
+    @property
+    def repeats(self) -> list[list[Sample]]:
+        return by_repeat(self.measured)

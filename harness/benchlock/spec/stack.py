@@ -7,13 +7,13 @@ from typing import Literal
 from pydantic import Field
 
 from benchlock.spec.catalog import Backend
-from benchlock.spec.manifest import EngineKind
+from benchlock.spec.engine import EngineKind
 from benchlock.spec.models import Record, Sha256
 
 PREFIX = Path("/opt/benchlock")
 RECORD = PREFIX / "stack.json"
 BOOTSTRAPPED = "benchlock-base:debootstrap"
-_BINARIES = ("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*", "ollama")
+_BINARIES = ("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*", "ollama", "apr", "realizar")
 
 
 class EngineBuild(Record):
@@ -22,6 +22,10 @@ class EngineBuild(Record):
     """The commit or release that the recipe pins. Null for the user's own build."""
     pinned: bool
     binaries: dict[str, Sha256]
+    outside: Literal["loopback", "remote"] | None = None
+    """Where the server is, if benchlock did not start it."""
+    instrumented: list[str] = Field(default_factory=list)
+    """Signs of a debug or profiled build in the user's own binaries."""
 
 
 class Base(Record):
@@ -61,13 +65,17 @@ class Runtime(Record):
     """Informative only: it differs between Docker's image stores."""
 
 
-def hash_binaries(programs: Path, sha256: Callable[[Path], str]) -> dict[str, str]:
-    """The hashes of an engine's programs and kernel libraries, given its folder of programs."""
+def binaries_in(programs: Path) -> dict[str, Path]:
+    """An engine's programs and kernel libraries, given its folder of programs."""
     libraries = programs.parent / "lib"
     found = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
     found += libraries.glob("ollama/**/libggml*.so*")
     return {
-        str(path.relative_to(programs.parent)): sha256(path)
+        str(path.relative_to(programs.parent)): path
         for path in sorted(found)
         if path.is_file() and not (path.is_symlink() and path.resolve().parent == path.parent)
     }
+
+
+def hash_binaries(programs: Path, sha256: Callable[[Path], str]) -> dict[str, str]:
+    return {name: sha256(path) for name, path in binaries_in(programs).items()}

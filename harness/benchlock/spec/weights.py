@@ -50,7 +50,12 @@ class Weights(Record):
     companions: list[File] = Field(default_factory=list)
     """An Ollama tag's manifest, template and other layers."""
     conversion: Conversion | None = None
-    shape: Shape
+    shape: Shape | None
+    """Null for weights that are no GGUF."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 def joint_sha256(hashes: list[str]) -> str:

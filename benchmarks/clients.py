@@ -1,0 +1,157 @@
+"""benchlock beside other benchmark clients, against a server that logs its true send times.
+
+    clients.py TOKENIZER_FOLDER
+
+llama-benchy, guidellm and aiperf must be on PATH; they need a tokenizer, and any will do.
+"""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+from client_commands import CLIENTS, PEERS, Load, Report
+
+SERVER = Path(__file__).resolve().parents[1] / "tests/standins/inference.py"
+TIMING = "first=100,step=10"
+CHUNKS = ("4", "1-4", "8-1")
+MAX_ITL_ERROR = 0.005
+MAX_MB = 200
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    true_ttft_ms: float
+    true_itl_ms: float
+    requests: int
+    cpu_s: float
+    peak_mb: float
+
+    @property
+    def ttft_error(self) -> float:
+        return abs(self.report.ttft_ms - self.true_ttft_ms)
+
+    @property
+    def itl_is_right(self) -> bool:
+        return abs((self.report.itl_ms or 0) / self.true_itl_ms - 1) <= MAX_ITL_ERROR
+
+    @property
+    def itl_is_bounded(self) -> bool:
+        """The truth may lie on a bound, so each gets the room that a figure has."""
+        low, high = self.report.itl_bounds or (0, 0)
+        return low * (1 - MAX_ITL_ERROR) <= self.true_itl_ms <= high * (1 + MAX_ITL_ERROR)
+
+    def __str__(self) -> str:
+        itl, bounds = self.report.itl_ms, self.report.itl_bounds
+        said = f"{itl / self.true_itl_ms - 1:+.2%}" if itl else "none"
+        if bounds:
+            said = f"{bounds[0]:.2f} to {bounds[1]:.2f} ms (true {self.true_itl_ms:.2f})"
+        return (
+            f"TTFT {self.report.ttft_ms - self.true_ttft_ms:+7.2f} ms  ITL {said:7}  "
+            f"{self.requests:3} requests  {self.cpu_s:5.1f} s CPU  {self.peak_mb:4.0f} MB"
+        )
+
+
+@contextmanager
+def reference(behaviour: str) -> Iterator[str]:
+    env = {"STANDIN_AS": f"{TIMING},{behaviour}"}
+    with subprocess.Popen([sys.executable, SERVER, "0"], stdout=subprocess.PIPE, env=env) as server:
+        try:
+            assert server.stdout
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
+
+
+def children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def watched(command: list[object], folder: Path) -> tuple[float, float]:
+    """The CPU seconds and the peak memory of all its processes, from its start to its end."""
+    env = os.environ | {"HOME": str(folder)}
+    before, peak = children_cpu_s(), 0
+    with (folder / "log").open("w") as log:
+        client = psutil.Popen(list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log)
+        while client.poll() is None:
+            with suppress(psutil.Error):
+                family = [client, *client.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in family))
+            time.sleep(0.1)
+    if client.returncode:
+        sys.exit(f"{command[0]} failed:\n{(folder / 'log').read_text()[-2000:]}")
+    return children_cpu_s() - before, peak / 1e6
+
+
+def measured(name: str, behaviour: str, streams: int, count: int, tokens: int) -> Outcome:
+    with reference(behaviour) as url, tempfile.TemporaryDirectory() as folder:
+        load = Load(url, streams, count, tokens, Path(sys.argv[1]).absolute(), Path(folder))
+        command, report = CLIENTS[name](load)
+        cost = watched(command, load.folder)
+        log = [e for e in requests.get(f"{url}/log", timeout=60).json() if e["tokens"] == tokens]
+        # Whatever a client sends before these is its warm-up.
+        last = sorted(log, key=lambda entry: entry["received"])[-count:]
+        ttft = statistics.median(e["first"] - e["received"] for e in last)
+        itl = statistics.median(
+            (e["last"] - e["first"]) / (tokens - e["first_tokens"]) for e in last
+        )
+        return Outcome(report(), 1000 * ttft, 1000 * itl, len(log), *cost)
+
+
+def scenario(
+    title: str, behaviour: str, sizes: tuple[int, int, int], names: Iterable[str]
+) -> dict[str, Outcome]:
+    print(title)
+    outcomes = {}
+    for name in names:
+        outcomes[name] = measured(name, behaviour, *sizes)
+        print(f"  {name:13}{outcomes[name]}", flush=True)
+    return outcomes
+
+
+def targets() -> Iterator[tuple[str, bool]]:
+    one = scenario("One stream of 64 tokens", "", (1, 10, 64), CLIENTS)
+    ours, best = one["benchlock"], min(one[name].ttft_error for name in PEERS)
+    yield f"TTFT error is {ours.ttft_error / best:.2f} of the best peer's", ours.ttft_error < best
+    yield "ITL is within 0.5%", ours.itl_is_right
+
+    for sizes in CHUNKS:
+        title, chunked = f"Chunks of {sizes.replace('-', ', ')}...", f"chunks={sizes}"
+        ours = scenario(title, chunked, (1, 5, 64), ["benchlock", *PEERS])["benchlock"]
+        yield (
+            f"{title} ITL is right, or unknown with true bounds",
+            ours.itl_is_right or ours.itl_is_bounded,
+        )
+        title += " from a server with a tokenizer"
+        ours = scenario(title, f"{chunked},tokenizer", (1, 5, 64), ["benchlock"])["benchlock"]
+        yield f"{title}: ITL is within 0.5%", ours.itl_is_right
+
+    many = scenario("128 streams of 256 tokens", "", (128, 640, 256), CLIENTS)
+    ours = many["benchlock"]
+    share = ours.ttft_error / many["socket loop"].ttft_error
+    yield f"TTFT error is {share:.2f} of the socket loop's (at most 2)", share <= 2
+    share = ours.ttft_error / min(many[name].ttft_error for name in PEERS)
+    yield f"TTFT error is {share:.3f} of the best peer's (at most 1/3)", share <= 1 / 3
+    share = ours.cpu_s / min(many[name].cpu_s for name in PEERS)
+    yield f"CPU is {share:.2f} of the leanest peer's (at most 0.6)", share <= 0.6
+    yield f"memory is {ours.peak_mb:.0f} MB (under {MAX_MB})", ours.peak_mb < MAX_MB
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    verdicts = list(targets())
+    for text, met in verdicts:
+        print("met   " if met else "MISSED", text)
+    sys.exit(not all(met for _, met in verdicts))

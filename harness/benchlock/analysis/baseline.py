@@ -1,0 +1,134 @@
+"""Each cell's ratio to the baseline engine's cell of the same run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from benchlock.analysis.case import PRIMARY, Case
+from benchlock.analysis.statistics import ratio
+from benchlock.spec.params import is_streamed_batch
+from benchlock.spec.plan import PlannedCell
+from benchlock.spec.result import Against, Ratio
+from benchlock.spec.rivals import work_of
+
+# Files of one model differ a little in their count: some store a tied table twice.
+MAX_PARAMETER_FACTOR = 1.5
+# F32 against four bits.
+MAX_BYTE_FACTOR = 8
+
+
+def against(cells: Sequence[PlannedCell], sound: Mapping[str, Case]) -> dict[str, Against]:
+    """By the cell's id. `sound` has the cases of the ok cells."""
+    peers = defaultdict(list)
+    for cell in cells:
+        if not cell.skipped:
+            peers[cell.params.engine, work_of(cell.params)].append(cell)
+    found = {}
+    for cell in cells:
+        engine, case = cell.baseline, sound.get(cell.id)
+        if not engine or not case or engine == cell.params.engine:
+            continue
+        partners = _partners(case, peers[engine, work_of(cell.params)], sound)
+        if len(partners) != 1:
+            many = 'several models fit; give the two one "family"'
+            found[cell.id] = Against(
+                engine=engine, refused=many if partners else "it has no such cell"
+            )
+        elif base := sound.get(partners[0].id):
+            found[cell.id] = _compared(case, base, Against(engine=engine, cell=partners[0].id))
+        else:
+            found[cell.id] = Against(
+                engine=engine, cell=partners[0].id, refused="its cell is not ok"
+            )
+    return found
+
+
+def _family(case: Case | None) -> str | None:
+    return case.source.family if case and case.source else None
+
+
+def _partners(
+    case: Case, candidates: list[PlannedCell], sound: Mapping[str, Case]
+) -> list[PlannedCell]:
+    """The same model, else one of its family, else whichever the baseline ran."""
+    own = case.params
+    alike = [
+        each
+        for each in candidates
+        if "server" in (own.device, each.params.device)
+        or (own.device, own.gpu_layers, own.threads)
+        == (each.params.device, each.params.gpu_layers, each.params.threads)
+        or (own.device == each.params.device and None in (own.threads, each.params.threads))
+    ]
+    same = [each for each in alike if each.params.model == own.model]
+    if family := _family(case):
+        kin = [each for each in alike if _family(sound.get(each.id)) == family]
+        return same or kin or [each for each in alike if not _family(sound.get(each.id))]
+    return same or alike
+
+
+def _unlike(case: Case, base: Case) -> str | None:
+    if case.weights_sha256 and case.weights_sha256 == base.weights_sha256:
+        return None
+    if case.is_toy != base.is_toy:
+        return "a toy model is not compared with a real one"
+    sizes, limit = (case.parameters, base.parameters), MAX_PARAMETER_FACTOR
+    if not all(sizes) and case.weights and base.weights:
+        sizes, limit = (case.weights.size, base.weights.size), MAX_BYTE_FACTOR
+    if sizes[0] and sizes[1] and (factor := max(sizes[0] / sizes[1], sizes[1] / sizes[0])) > limit:
+        return f"one model is {factor:.1f} times the size of the other"
+    return None
+
+
+def _compared(case: Case, base: Case, blank: Against) -> Against:
+    if reason := _unlike(case, base):
+        return blank.model_copy(update={"refused": reason})
+    ratios: dict[str, Ratio] = {}
+    differs = list(_differences(case, base))
+    # Under load, the time of one request's prefill holds the work of others.
+    further = () if case.params.workload == "serve" else ("prefill_tok_s", "output_tok_s")
+    for name in dict.fromkeys((PRIMARY[case.params.workload], *further)):
+        if name in case.metrics and name in base.metrics:
+            clocks = case.metrics[name].clock, base.metrics[name].clock
+            if clocks[0] != clocks[1] and name == "prefill_tok_s":
+                continue  # the client's holds the network and the queue
+            if clocks[0] != clocks[1]:
+                differs.append(f"the {clocks[0]}'s clock against the {clocks[1]}'s")
+            ratios[name] = ratio(case.series[name], base.series[name])
+    # A prefill rate alone would be taken for the speed of the whole.
+    if list(ratios)[:1] == ["prefill_tok_s"] and "output_tok_s" in ratios:
+        ratios = {"output_tok_s": ratios["output_tok_s"]} | ratios
+    refused = None if ratios else "the two have no rate in common"
+    return blank.model_copy(update={"ratios": ratios, "differs": differs, "refused": refused})
+
+
+def _ran_with(case: Case, key: str) -> object:
+    evidence = case.entries[0].evidence
+    told = getattr(evidence, key, None)
+    return told if told is not None or key in evidence.unset else getattr(case.params, key)
+
+
+def _differences(case: Case, base: Case) -> Iterator[str]:
+    hashes = case.weights_sha256, base.weights_sha256
+    if not all(hashes):
+        yield "the weights are not known to be the same"
+    elif hashes[0] != hashes[1]:
+        formats = case.params.format, base.params.format
+        yield "different files" + (" ({} against {})".format(*formats) * (len(set(formats)) > 1))
+    if is_streamed_batch(case.params) != is_streamed_batch(base.params):
+        kinds = ["a batch", f"{case.params.batch_size} served streams"]
+        yield " against ".join(reversed(kinds) if is_streamed_batch(case.params) else kinds)
+        keys: tuple[str, ...] = ("device", "threads", "flash_attention")
+    else:
+        keys = ("device", "context", "slots", "threads", "flash_attention")
+    for key in keys:
+        own, other = _ran_with(case, key), _ran_with(base, key)
+        if own != other and (key != "flash_attention" or {own, other} == {True, False}):
+            yield f"{key} {_word(own)} against {_word(other)}"
+    if case.is_command or base.is_command:
+        yield "a command's sampling is its own"
+
+
+def _word(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unknown" if value in (None, "server") else str(value)

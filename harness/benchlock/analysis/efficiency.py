@@ -1,0 +1,111 @@
+"""What a cell cost: energy, memory, and the share of the card's limits."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchlock.analysis import energy
+from benchlock.analysis.case import Case, UnknownError
+from benchlock.spec.result import Clock
+from benchlock.spec.samples import Entry
+
+PerLaunch = Callable[[Entry], list[list[float]]]
+
+
+def formulas(case: Case) -> Iterator[tuple[str, Clock, PerLaunch]]:
+    """`case` has its speeds."""
+
+    def once(formula: Callable[[Case, Entry], float]) -> PerLaunch:
+        return lambda entry: [[formula(case, entry)]]
+
+    yield "power_w", "sensor", once(_power_w)
+    yield "energy_j", "sensor", once(_energy_j)
+    yield "mj_per_token", "sensor", once(_mj_per_token)
+    if not case.on_gpu:
+        return
+    yield "peak_memory_mib", "sensor", once(_peak_memory_mib)
+    # Under load, prefill and decode share the card and neither rate is the card's own.
+    if case.params.workload != "serve" and (rate := case.metrics.get(_rate_name(case))):
+        yield "mfu", rate.clock, partial(_of_each_rate, case, _mfu)
+        if case.params.workload != "prefill":
+            yield "mbu", rate.clock, partial(_of_each_rate, case, _mbu)
+
+
+def _power_w(case: Case, entry: Entry) -> float:
+    if case.is_outside and not entry.traces:
+        raise UnknownError("no sensor of an outside server's machine can be read")
+    if case.is_command and not all(sample.load_ns for sample in entry.measured):
+        raise UnknownError("the command gives no load time, so its loading cannot be left out")
+    method = energy.method_of(case.traces(entry))
+    return energy.window_power(case.traces(entry), entry.measured, method)
+
+
+def _joules(case: Case, entry: Entry) -> float:
+    return _power_w(case, entry) * energy.measured_seconds(entry.measured)
+
+
+def _energy_j(case: Case, entry: Entry) -> float:
+    return _joules(case, entry) / len(entry.repeats)
+
+
+def _mj_per_token(case: Case, entry: Entry) -> float:
+    joules, prefill = _joules(case, entry), case.params.workload == "prefill"
+    counts = [s.prompt_tokens if prefill else s.output_tokens for s in entry.measured]
+    if not all(counts):
+        raise UnknownError("the engine did not count the tokens")
+    return 1000 * joules / sum(filter(None, counts))
+
+
+def _peak_memory_mib(case: Case, entry: Entry) -> float:
+    growths = [energy.memory_growth_mib(trace) for trace in case.traces(entry)]
+    if not growths or None in growths:
+        raise UnknownError("no sensor for the GPU's memory")
+    if case.is_outside and entry.evidence.load_ns is None:
+        raise UnknownError("the server had taken its memory before the launch")
+    return sum(filter(None, growths))
+
+
+def _rate_name(case: Case) -> str:
+    return "prefill_tok_s" if case.params.workload == "prefill" else "decode_tok_s"
+
+
+def _of_each_rate(
+    case: Case, formula: Callable[[Case, float], float], entry: Entry
+) -> list[list[float]]:
+    launch = next(n for n, each in enumerate(case.entries) if each is entry)
+    return [
+        [formula(case, rate) for rate in each] for each in case.series[_rate_name(case)][launch]
+    ]
+
+
+def _limit(case: Case, value: float | None) -> float:
+    if value is None:
+        raise UnknownError("the card is not in the hardware table")
+    if any(entry.evidence.gpu_layers != entry.evidence.layers for entry in case.entries):
+        raise UnknownError("only a part of the model is on the GPU")
+    return value
+
+
+def _passes_a_second(case: Case, rate: float) -> float:
+    """The fewest forward passes that explain a rate. One pass serves a batch or a prompt."""
+    params = case.params
+    return rate / (
+        params.prompt_tokens or 1 if params.workload == "prefill" else params.batch_size or 1
+    )
+
+
+def most_passes_a_second(case: Case) -> float:
+    if not (rate := case.metrics.get(_rate_name(case))):
+        raise UnknownError("there is no rate to hold to the bandwidth")
+    # A client that falls behind sees one stream's tokens come faster than they were made.
+    return _passes_a_second(case, rate.max if rate.clock == "engine" else rate.median)
+
+
+def _mbu(case: Case, rate: float) -> float:
+    bandwidth = _limit(case, case.environment.hardware.bandwidth_gb_s) * 1e9
+    return _passes_a_second(case, rate) * case.shape.pass_bytes / bandwidth
+
+
+def _mfu(case: Case, rate: float) -> float:
+    peak, shape = _limit(case, case.environment.hardware.peak_tflops) * 1e12, case.shape
+    unused = shape.output_parameters if case.params.workload == "prefill" else 0
+    return rate * 2 * (shape.pass_parameters - unused) / peak

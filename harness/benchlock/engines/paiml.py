@@ -1,0 +1,74 @@
+"""paiml's apr and realizar, as servers. Their `run` commands count the loading as generation."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchlock.engines import ggml_log, openai
+from benchlock.engines.adapter import Adapter, Generator, Task
+from benchlock.engines.events import Transcript, natural
+from benchlock.spec.engine import Engine
+from benchlock.spec.manifest import ModelSource
+from benchlock.spec.params import Params
+
+_ADDRESS = ["--host", "127.0.0.1", "--port", "{port}", "--context-length", "{context}"]
+
+
+def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
+    if engine.kind == "realizar" and params.gpu_layers not in (0, "all"):
+        return "realizar puts all layers on the GPU or none"
+    return openai.refusal(params, engine, source)
+
+
+def _arguments(task: Task) -> list[str]:
+    params = task.params
+    on_gpu = params.device == "gpu"
+    batching = ["--batch"] * (on_gpu and (params.slots or 1) > 1)
+    if task.engine.kind == "realizar":
+        return ["serve", "--model", "{model}", *_ADDRESS, *["--gpu"] * on_gpu, *batching]
+    device = ["--gpu-layers", str(params.gpu_layers)] if on_gpu else ["--no-gpu"]
+    return ["serve", "run", "{model}", *_ADDRESS, *device, *batching]
+
+
+class _Server(openai.OpenAi):
+    def unlisted_name(self) -> str:
+        return Path(self.task.model()).stem if self.task.weights else self.task.model()
+
+    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
+        super().read(at_ns, event, transcript)
+        # Some of apr's loaders answer a completion in a form of their own.
+        if "tokens_generated" in event:
+            transcript.add(at_ns, str(event.get("text", "")))
+            transcript.set(output_tokens=natural(event["tokens_generated"]))
+            transcript.ended = True
+
+    def after(self, prompt: str) -> None:
+        health = self.endpoint.ask("/health")
+        self.task.note(report=health, version=health.get("version") and str(health["version"]))
+
+
+@contextmanager
+def generator(task: Task) -> Iterator[Generator]:
+    if task.engine.url:
+        yield openai.outside(task, _Server)
+        return
+    # Both compute on the CPU with rayon.
+    threads = {"RAYON_NUM_THREADS": str(task.params.threads)}
+    task.env |= threads
+    task.note(env=task.evidence.env | threads)
+    task.note_unset("context", "threads", "gpu_layers")
+    command = [str(task.program(task.engine.kind)), *_arguments(task)]
+    with openai.started(task, command, "/health", _Server) as server:
+        yield server
+    log = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(task.log))
+    if layers := ggml_log.last(r"gpu-layers: .*resolved=(\d+) total=(\d+)", log):
+        task.note(gpu_layers=int(layers[1]), layers=int(layers[2]))
+
+
+def adapter(program: str) -> Adapter:
+    formats = ("gguf", "apr")
+    return Adapter(
+        refusal, generator, formats=formats, programs=(program,), reads_split_files=False
+    )

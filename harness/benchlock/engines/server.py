@@ -1,0 +1,76 @@
+"""What all servers share: sending requests, and turning each exchange into a reply."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from benchlock.engines import process
+from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.engines.endpoint import Endpoint
+from benchlock.engines.events import StreamError, Transcript, complaint, events
+from benchlock.engines.transport import Exchange, Wire
+
+
+class Server(Generator):
+    """A subclass has the server's own words for a request and an event."""
+
+    def __init__(self, task: Task, endpoint: Endpoint) -> None:
+        self.task, self.endpoint = task, endpoint
+        self._wire = Wire(endpoint.url, endpoint.headers, endpoint.timeout_s, task.clock)
+
+    def route(self, chat: bool) -> str:
+        raise NotImplementedError
+
+    def body(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
+        raise NotImplementedError
+
+    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+        bodies = [self.body(prompt, tokens, chat) for prompt in prompts]
+        cpu_ns = time.thread_time_ns()
+        exchanges = self._wire.post(self.route(chat), bodies, pace)
+        cpu_ns = time.thread_time_ns() - cpu_ns
+        replies = []
+        while exchanges:  # each answer's bytes are freed as it is read
+            replies.append(self.reply(exchanges.pop(), pace))
+        replies[0].fields["client_cpu_ns"] = cpu_ns
+        return replies[::-1]
+
+    def reply(self, exchange: Exchange, pace: Pace) -> Reply:
+        transcript = Transcript()
+        error = self._transcribe(exchange, transcript)
+        fields = {
+            "start_ns": exchange.sent_ns if pace.offsets_ns is None else exchange.ready_ns,
+            "end_ns": exchange.end_ns,
+            "wait_ns": exchange.sent_ns - exchange.ready_ns,
+            **transcript.timing(),
+        }
+        if error:
+            error = str(process.failure(self.endpoint.said(error), []))
+            fatal = exchange.timed_out or error.startswith(process.OUT_OF_MEMORY)
+            return Reply(fields | {"error": error}, fatal=fatal)
+        first = "".join(transcript.texts[: transcript.first_chunks])
+        return Reply(fields | transcript.fields, "".join(transcript.texts), first, transcript.times)
+
+    def _transcribe(self, exchange: Exchange, transcript: Transcript) -> str | None:
+        """What went wrong, if anything."""
+        if exchange.status and exchange.status != HTTPStatus.OK:
+            content: Any = exchange.body[:10_000].decode(errors="replace")
+            with suppress(ValueError, RecursionError):
+                content = json.loads(content)
+            return f"HTTP {exchange.status}: {complaint(content)}"
+        try:
+            for at_ns, event in events(exchange):
+                self.read(at_ns, event, transcript)
+        except StreamError as error:
+            return exchange.error or str(error)
+        except (TypeError, AttributeError, LookupError) as error:
+            return f"an event has an unknown form ({error})"
+        if exchange.error or not transcript.ended:
+            return f"{exchange.error or 'the stream was cut'}, after {len(transcript.times)} chunks"
+        return None

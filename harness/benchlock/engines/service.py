@@ -1,0 +1,71 @@
+"""A server process that benchlock starts, waits for and stops."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchlock.engines import process
+from benchlock.engines.adapter import Task
+from benchlock.engines.endpoint import Endpoint
+from benchlock.spec.errors import LaunchError
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
+@dataclass
+class Service:
+    command: Sequence[str]
+    endpoint: Endpoint
+    health: str
+    home: Path
+    env: dict[str, str]
+    cwd: Path | None = None
+    _running: ExitStack | None = field(default=None, init=False)
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def log(self) -> str:
+        path = self.home / "log"
+        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+    def start(self) -> None:
+        if self.endpoint.status(self.health) is not None:
+            raise LaunchError(f"another server answers at {self.endpoint.url}; stop it first")
+        self._running = ExitStack()
+        with (self.home / "log").open("ab") as log:
+            started = process.started(self.command, self.home, self.env, log, self.cwd)
+            child = self._running.enter_context(started)
+
+        def is_alive() -> None:
+            if (code := child.poll()) is not None:
+                name = Path(self.command[0]).name
+                raise process.failure(f"{name} {process.ending(code)}", self.log().splitlines())
+
+        self.endpoint.wait(self.health, is_alive)
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.close()
+        self._running = None
+
+
+@contextmanager
+def running(task: Task, command: list[str], endpoint: Endpoint, health: str) -> Iterator[Service]:
+    """The task's engine, with its load time and its log put on record."""
+    service = Service(command, endpoint, health, task.scratch, task.env, task.site.cwd)
+    task.note_command(command)
+    begun = task.clock()
+    try:
+        service.start()
+        task.note(load_ns=task.clock() - begun)
+        yield service
+    finally:
+        service.stop()
+        task.log += service.log().splitlines()

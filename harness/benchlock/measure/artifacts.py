@@ -1,0 +1,46 @@
+"""Collects the traces and profiles that an engine wrote during one launch."""
+
+import shutil
+from pathlib import Path
+
+from benchlock.spec.redaction import Redactor
+from benchlock.spec.units import MIB
+
+# A larger file is copied as it is.
+MAX_REDACTED_BYTES = 256 * MIB
+
+Snapshot = dict[Path, tuple[int, int]]
+
+
+def snapshot(folder: Path, patterns: list[str]) -> Snapshot:
+    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in found}
+
+
+def collect(
+    folder: Path, patterns: list[str], before: Snapshot, into: Path, redactor: Redactor
+) -> list[Path]:
+    """Copies of the files that are new or changed."""
+    copies = []
+    for path, state in sorted(snapshot(folder, patterns).items()):
+        # The run folder may lie in the engine's own.
+        if before.get(path) == state or path.is_relative_to(into.parents[1]):
+            continue
+        copy = into / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if (text := _text_of(path)) is None:
+            shutil.copyfile(path, copy)
+        else:
+            copy.write_bytes(redactor.prose(text).encode())
+        copies.append(copy)
+    return copies
+
+
+def _text_of(path: Path) -> str | None:
+    if path.stat().st_size > MAX_REDACTED_BYTES:
+        return None
+    try:
+        text = path.read_bytes().decode()
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text

@@ -1,0 +1,58 @@
+"""The requests of a launch that are not measured: they fit its prompts and probe its engine."""
+
+from dataclasses import dataclass
+
+from benchlock.analysis import coherence
+from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.spec.errors import LaunchError
+from benchlock.spec.samples import Probe
+
+# Long enough to go through the kernels for prompts, which are not those for single tokens.
+COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
+PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
+PROBE_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Setup:
+    task: Task
+    generator: Generator
+
+    def ask(self, prompt: str, tokens: int, chat: bool) -> Reply:
+        [reply] = self.generator.send([prompt], tokens, chat, Pace())
+        if reply.fatal:
+            raise LaunchError(reply.error)
+        if reply.error:
+            self.task.note(setup_errors=[*self.task.evidence.setup_errors, reply.error])
+        return reply
+
+    def prompt_tokens(self, prompt: str, chat: bool) -> int | None:
+        """As the engine counts them, with BOS and the template."""
+        return self.ask(prompt, 1, chat).fields.get("prompt_tokens")
+
+    def fixed_tokens(self, chat: bool) -> int:
+        """What stands before every prompt's own prefix."""
+        if not chat:
+            shape = self.task.weights and self.task.weights.shape
+            return int(shape.adds_bos) if shape else 1
+        if head := self.generator.template_head():
+            return self.prompt_tokens(head, chat=False) or 0
+        # Where the template is not to be seen, all of it stands for its start.
+        return (self.prompt_tokens("a", chat=True) or 1) - 1
+
+    def probe(self, chat: bool) -> None:
+        """A model may follow only one of completion and chat, so the other gets a turn too."""
+        short = self.ask(PROBES[chat], 1, chat)
+        reply = self.ask(PROBES[chat], PROBE_TOKENS, chat)
+        texts, fields = [reply.text], reply.fields
+        if self.generator.chats and not reply.error and not coherence.counts_on(reply.text):
+            [other] = self.generator.send([PROBES[not chat]], PROBE_TOKENS, not chat, Pace())
+            texts += [] if other.error else [other.text]
+        times = {}
+        if reply.chunk_times and not short.error:
+            times = {
+                "one_token_ns": short.fields["end_ns"] - short.fields["start_ns"],
+                "first_token_ns": reply.chunk_times[0] - fields["start_ns"],
+                "last_token_ns": reply.chunk_times[-1] - fields["start_ns"],
+            }
+        self.task.note(probe=Probe(texts=[] if reply.error else texts, error=reply.error, **times))

@@ -1,0 +1,76 @@
+"""The columns that tell a run's cells apart."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from benchlock.report.layout import Table
+from benchlock.spec.params import PROTOCOL, Params, manner, short_name
+
+_IN_NAME = {
+    "workload",
+    "prompt_tokens",
+    "output_tokens",
+    "depth",
+    "batch_size",
+    "sequence_length",
+    "prompt",
+    "prompt_sha256",
+    "concurrency",
+    "rate",
+    "chat",
+    "start",
+    "shared_prefix_tokens",
+}
+# These mostly follow from other keys, and are shown only where nothing else tells cells apart.
+_LAST_RESORT = ("context", "slots", "requests", "gpu_layers", "format", *PROTOCOL)
+_BRIEF = {
+    "flash_attention": "fa",
+    "gpu_layers": "ngl",
+    "ubatch": "ub",
+    "cache_type_k": "ctk",
+    "cache_type_v": "ctv",
+}
+
+
+def labels(cells: Sequence[Params]) -> Table:
+    """Engine and model if there are several, and the test."""
+    dumps = [params.model_dump() for params in cells]
+    values = defaultdict(set)
+    for dump in dumps:
+        for key, value in dump.items():
+            values[key].add(str(value))
+    varying = [key for key in values if len(values[key]) > 1 and key not in _IN_NAME]
+    own = [key for key in ("engine", "model") if key in varying]
+    named = (*own, *_LAST_RESORT)
+    extra = [key for key in varying if key not in named]
+    if values["gpu_layers"] - {"0", "all"} and "gpu_layers" in varying:
+        extra.append("gpu_layers")
+
+    def rows() -> list[list[str]]:
+        return [
+            [
+                *(dump[key] for key in own),
+                " ".join([short_name(params), *manner(params), *_settings(dump, extra)]),
+            ]
+            for params, dump in zip(cells, dumps, strict=True)
+        ]
+
+    for key in _LAST_RESORT:
+        before = len(set(map(tuple, rows())))
+        if key in varying and key not in extra and before < len(cells):
+            extra.append(key)
+            if len(set(map(tuple, rows()))) == before:
+                extra.pop()
+    return Table([*own, "test"], rows())
+
+
+def _settings(dump: dict[str, object], keys: list[str]) -> Iterator[str]:
+    for key in keys:
+        value = dump.get(key)
+        if isinstance(value, list):
+            yield from value
+        elif key in ("device", "arrival") and value:
+            yield str(value)
+        elif value is not None:
+            text = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+            yield f"{_BRIEF.get(key, key)}={text}"

@@ -1,0 +1,40 @@
+"""Plain rows and notes, which each format then lays out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+@dataclass(frozen=True)
+class Table:
+    head: list[str]
+    rows: list[list[str]]
+    figures: frozenset[str] = frozenset()
+    """The columns that hold numbers."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    heading: list[str]
+    tables: list[Table]
+    notes: list[str]
+
+
+def printable(text: str) -> str:
+    """Without the characters that steer a terminal or end a line."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:
+    """Each distinct remark once, with the rows that it is about."""
+    rows = defaultdict(list)
+    for number, texts in enumerate(remarks, 1):
+        for text in texts:
+            rows[text].append(str(number))
+    return [
+        f"{'All' if len(numbers) == len(remarks) > 1 else '#' + ', '.join(numbers)}: {text}"
+        for text, numbers in rows.items()
+    ]

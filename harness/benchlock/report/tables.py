@@ -1,0 +1,110 @@
+"""A result's tables. Only ok cells show figures: a number gets quoted without its status."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from benchlock.report.labels import labels
+from benchlock.report.layout import Table
+from benchlock.spec.result import Cell, Metric, Ratio, Result
+
+Column = Callable[[Cell], str]
+TITLES = {
+    "prefill_tok_s": "prefill tok/s",
+    "decode_tok_s": "decode tok/s",
+    "output_tok_s": "output tok/s",
+    "ttft_ms": "TTFT ms",
+    "itl_ms": "ITL ms",
+    "e2e_ms": "e2e ms",
+    "goodput_s": "good req/s",
+    "power_w": "W",
+    "energy_j": "J",
+    "mj_per_token": "mJ/token",
+    "mbu": "mbu",
+    "mfu": "mfu",
+}
+
+
+def _places(value: float) -> int:
+    """For three significant digits."""
+    return max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
+
+
+def number(value: float) -> str:
+    return f"{value:.{_places(value)}f}"
+
+
+def figure(metric: Metric, interval: bool) -> str:
+    if metric.unit == "share":
+        return f"{metric.mean:.1%}"
+    half = (
+        interval and metric.ci95 and f" ± {metric.ci95[1] - metric.mean:.{_places(metric.mean)}f}"
+    )
+    return number(metric.mean) + (half or "")
+
+
+def _of_metric(name: str, text: Callable[[Metric], str]) -> Column:
+    return lambda c: text(c.metrics[name]) if c.status == "ok" and name in c.metrics else ""
+
+
+def _means(*names: str, interval: bool = True) -> dict[str, Column]:
+    return {TITLES[n]: _of_metric(n, lambda metric: figure(metric, interval)) for n in names}
+
+
+def _percentiles(metric: Metric) -> str:
+    return " / ".join(number(each) for each in (metric.median, metric.p90, metric.p99) if each)
+
+
+def _requests(cell: Cell) -> str:
+    return f"{cell.requests.succeeded} of {cell.requests.attempted}" if cell.requests else ""
+
+
+def _times(ratio: Ratio) -> str:
+    interval = f" ({ratio.ci95[0]:.2f} to {ratio.ci95[1]:.2f})" if ratio.ci95 else ""
+    return f"{ratio.ratio:.2f}x{interval}"
+
+
+def _ratio(name: str) -> Column:
+    return lambda c: (
+        _times(c.baseline.ratios[name]) if c.baseline and name in c.baseline.ratios else ""
+    )
+
+
+def _whole_rate(cell: Cell) -> str:
+    """For an engine that shows neither of its phases."""
+    return "" if "decode_tok_s" in cell.metrics else _means("output_tok_s")["output tok/s"](cell)
+
+
+def tables(result: Result) -> Iterator[Table]:
+    names = labels([cell.params for cell in result.cells])
+    places = {cell.id: place for place, cell in enumerate(result.cells)}
+
+    def table(cells: list[Cell], columns: dict[str, Column], labelled: bool) -> Iterator[Table]:
+        shown = {title: text for title, text in columns.items() if any(map(text, cells))}
+        rows = [
+            [str(places[cell.id] + 1), *names.rows[places[cell.id]] * labelled, *texts]
+            for cell in cells
+            if any(texts := [text(cell) for text in shown.values()])
+        ]
+        if rows:
+            figures = frozenset(["#", *shown]) - {"status"}
+            yield Table(["#", *names.head * labelled, *shown], rows, figures)
+
+    def baseline(cell: Cell) -> str:
+        against = cell.baseline
+        if not against or not against.ratios:
+            return ""
+        return f"{against.engine} #{places[str(against.cell)] + 1}"
+
+    status: dict[str, Column] = {"status": lambda cell: cell.status}
+    served = [cell for cell in result.cells if cell.params.workload == "serve"]
+    others = [cell for cell in result.cells if cell.params.workload != "serve"]
+    speeds = _means("prefill_tok_s", "decode_tok_s") | {"output tok/s": _whole_rate}
+    yield from table(others, speeds | _means("ttft_ms") | status, labelled=True)
+    load = _means("output_tok_s", "goodput_s") | {"succeeded": _requests}
+    yield from table(served, load | status, labelled=True)
+    latencies = {TITLES[n]: _of_metric(n, _percentiles) for n in ("ttft_ms", "itl_ms", "e2e_ms")}
+    yield from table(served, latencies, labelled=False)
+    ratios = {TITLES[n]: _ratio(n) for n in ("prefill_tok_s", "decode_tok_s", "output_tok_s")}
+    yield from table(result.cells, {"against": baseline} | ratios, labelled=False)
+    efficiency = _means("power_w", "energy_j", "mj_per_token", "mbu", "mfu", interval=False)
+    yield from table(result.cells, efficiency, labelled=True)

@@ -1,0 +1,250 @@
+"""A server of known timing that speaks as OpenAI and as Ollama, and goes wrong on request.
+
+    inference.py PORT [SECONDS_TO_LOAD]
+
+The model's name says how it behaves, as in `cut` or `chunks=8-1,tokenizer`; see `Answer`.
+$STANDIN_AS is put before every name. A word is a token.
+GET /log gives the true times of the requests since it was last asked.
+"""
+
+import asyncio
+import itertools
+import json
+import os
+import sys
+import time
+from collections import Counter, defaultdict
+
+WORDS = "and the old road went on to a town by the sea where it was quiet at night".split()
+TEMPLATE_HEAD, TEMPLATE_TAIL = ["<s>", "system", "be", "kind", "<user>"], ["<assistant>"]
+TIMING = {"first": 20, "step": 2}
+ALWAYS = os.environ.get("STANDIN_AS", "")
+SHA256 = "ab" * 32
+log, seen, asked, loaded = [], defaultdict(set), Counter(), {"someone-elses:latest": 1.0}
+
+
+class Answer:
+    """One request's events, each with the milliseconds after which it is due."""
+
+    def __init__(self, route, body):
+        self.name = body["model"].removesuffix(":latest")
+        self.how = dict(part.partition("=")[::2] for part in f"{ALWAYS},{self.name}".split(","))
+        self.ollama, self.chat = route.startswith("/api"), "chat" in route
+        content = body["messages"][-1]["content"] if self.chat else body["prompt"]
+        text = content if isinstance(content, str) else content[0]["text"]
+        self.prompt = [*TEMPLATE_HEAD, *text.split(), *TEMPLATE_TAIL] if self.chat else text.split()
+        self.prompt = self.prompt[: int(self.how.get("keeps", len(self.prompt)))]
+        limits = body.get("options", body)
+        names = ("num_predict", "max_tokens", "max_completion_tokens")
+        self.wanted = next(filter(None, map(limits.get, names)), 16)
+        self.is_probe = text.endswith("24,")
+        words = itertools.cycle(WORDS)
+        if self.is_probe and "deaf" not in self.how:
+            words = (f"{number}," for number in itertools.count(25))
+        if "garbage" in self.how:
+            words = itertools.repeat("GGG")
+        count = min(self.wanted, int(self.how.get("stops", self.wanted)))
+        self.tokens = [f" {word}" for word in itertools.islice(words, count)]
+        self.first_ms, self.step_ms = (float(self.how.get(k, v)) for k, v in TIMING.items())
+        self.cached = self._remember() if "cache" in self.how else 0
+        asked[self.name] += 1
+        if "hits" in self.how:
+            self.cached = len(self.prompt) - 1
+        if "slow_start" in self.how and asked[self.name] <= 2:
+            self.first_ms *= 40
+        if self.cached > len(self.prompt) / 2:
+            self.first_ms = self.step_ms
+
+    def _remember(self):
+        starts = [tuple(self.prompt[:length]) for length in range(1, len(self.prompt))]
+        known = sum(start in seen[self.name] for start in starts)
+        seen[self.name].update(starts)
+        return known
+
+    def chunks(self):
+        """The last size of `chunks=` repeats. A chunk is due when its last token is made."""
+        sizes = [int(size) for size in self.how.get("chunks", "1").split("-")]
+        made = int(self.how.get("hides", 0)) if len(self.tokens) > 30 else 0
+        for size in itertools.chain(sizes, itertools.repeat(sizes[-1])):
+            if not (tokens := self.tokens[made : made + size]):
+                return
+            made += len(tokens)
+            due = self.first_ms + self.step_ms * (made - 1)
+            if "replays" in self.how:
+                due = self.first_ms + self.step_ms * len(self.tokens) + made * 0.3
+            if "pauses" in self.how and made > 25:
+                due += 2200
+            yield due, "".join(tokens), made
+
+    def events(self):
+        """Each is its time, its content, and the tokens that have been sent with it."""
+        if self.chat and not self.ollama:
+            yield 0, self._choice({"role": "assistant", "content": ""}), 0
+        due = self.first_ms
+        for due, text, made in self.chunks():
+            if made > 25 and self.how.keys() & {"cut", "closes", "hangs", "errs"}:
+                if "errs" in self.how:
+                    yield due, {"error": self.how["errs"] or {"message": "it broke"}}, 0
+                    yield due, "[DONE]", 0
+                return
+            yield due, self._text(text, made), made
+        yield from ((due, event, 0) for event in self._ending())
+
+    def _choice(self, said, reason=None, **more):
+        choice = {"delta": said} if self.chat else {"text": said.get("content", "")}
+        kind = "chat.completion.chunk" if self.chat else "text_completion"
+        choices = [{"index": 0, **choice, "finish_reason": reason}]
+        return {"id": "x", "object": kind, "model": self.name, "choices": choices, **more}
+
+    def _text(self, text, made):
+        if self.ollama:
+            return {"message": {"content": text}} if self.chat else {"response": text}
+        key = self.how["thinks"] if "thinks" in self.how and made < 30 else "content"
+        more = {"usage": self._usage(made)} if "running_usage" in self.how else {}
+        return self._choice({key: text}, **more)
+
+    def _usage(self, made):
+        usage = {"prompt_tokens": len(self.prompt), "completion_tokens": made}
+        usage["total_tokens"] = len(self.prompt) + made
+        if "tells" in self.how:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached}
+        return usage
+
+    def _ending(self):
+        made = len(self.tokens)
+        reason = "length" if made == self.wanted else "stop"
+        decode_ms = self.step_ms * (made - 1) * float(self.how.get("clock", 1))
+        prefill_ms = 0.1 if self.cached > len(self.prompt) / 2 else self.first_ms
+        if self.ollama:
+            last = {"done": True, "done_reason": reason, "eval_count": made}
+            last |= {"eval_duration": round(decode_ms * 1e6) or 1000, "load_duration": 5000}
+            last["prompt_eval_duration"] = round(prefill_ms * 1e6)
+            last |= {} if "uncounted" in self.how else {"prompt_eval_count": len(self.prompt)}
+            yield last | ({"prompt_eval_cached_count": self.cached} if "tells" in self.how else {})
+            return
+        counts = {} if "uncounted" in self.how else {"usage": self._usage(made)}
+        if "timings" in self.how:
+            timings = {"cache_n": self.cached, "prompt_n": len(self.prompt) - self.cached}
+            timings |= {"prompt_ms": prefill_ms, "predicted_n": made, "predicted_ms": decode_ms}
+            counts["timings"] = timings
+        yield self._choice({}, reason, **(counts if "usage_beside" in self.how else {}))
+        if counts and "usage_beside" not in self.how:
+            yield self._choice({}) | {"choices": [], **counts}
+        yield "[DONE]"
+
+    def whole(self):
+        choice = {"text": "".join(self.tokens), "finish_reason": "length"}
+        choice["message"] = {"role": "assistant", "content": choice["text"]}
+        return {"choices": [choice], "usage": self._usage(len(self.tokens))}
+
+
+def control(route, body):
+    """The answer of a route that generates nothing."""
+    name = str(body.get("model"))
+    if route == "/log":
+        entries, log[:] = log[:], []
+        return entries
+    if route == "/tokenize" and "tokenizer" in ALWAYS + name:
+        return {"tokens": body["content"].split()}
+    if route == "/api/generate" and body.get("keep_alive") == 0:
+        log.append({"unloaded": name})
+        return {"done": bool(loaded.pop(name, True))}
+    resident = [{"name": n, "size": 1000, "size_vram": int(1000 * s)} for n, s in loaded.items()]
+    show = {"modelfile": f"FROM /blobs/sha256-{SHA256}\n"}
+    return {
+        "/health": {},
+        "/book": " ".join(WORDS * 2000) if route == "/book" else None,
+        "/v1/models": {"data": []},
+        "/api/version": {"version": "0.0.1"},
+        "/api/ps": {"models": resident},
+        "/api/show": show | {"model_info": {"general.parameter_count": 7_000_000_000}},
+    }.get(route)
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.data = transport, b""
+
+    def data_received(self, data):
+        received, self.data = time.monotonic(), self.data + data
+        head, blank, body = self.data.partition(b"\r\n\r\n")
+        first, *lines = head.decode().split("\r\n")
+        headers = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
+        if blank and len(body) >= int(headers.get("content-length", 0)):
+            self.data, self.closing = b"", headers.get("connection") == "close"
+            self.respond(first.split()[1], json.loads(body or "{}"), headers, received)
+
+    def send(self, status, content):
+        data = json.dumps(content, indent=1).encode()
+        head = (
+            f"HTTP/1.1 {status} -\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+        )
+        self.transport.write(f"{head}\r\n\r\n".encode() + data)
+
+    def respond(self, route, body, headers, received):
+        if time.monotonic() < ready_at:
+            return self.send(503, {"error": "loading"})
+        if (key := os.environ.get("STANDIN_KEY")) and headers.get(
+            "authorization"
+        ) != f"Bearer {key}":
+            return self.send(401, {"error": f"{headers.get('authorization')} is not the key"})
+        if (not body.get("prompt") and not body.get("messages")) or route == "/tokenize":
+            content = control(route, body)
+            return self.send(404, {"error": "no"}) if content is None else self.send(200, content)
+        answer = Answer(route, body)
+        how = answer.how
+        if answer.ollama:
+            loaded[body["model"]] = float(how.get("offloads", 1))
+        if "strict" in how and "ignore_eos" in body:
+            return self.send(400, {"error": {"message": "unknown field ignore_eos"}})
+        if "too_long" in how or ("busy" in how and asked[answer.name] % 2):
+            return self.send(400 if "too_long" in how else 503, {"error": "not this one"})
+        if "whole" in how or not body.get("stream"):
+            due = (answer.first_ms + answer.step_ms * len(answer.tokens)) / 1000
+            return asyncio.get_running_loop().call_later(due, self.send, 200, answer.whole())
+        self.framed = not how.keys() & {"unframed", "closes"}
+        framing = "Transfer-Encoding: chunked" if self.framed else "Connection: close"
+        self.transport.write(
+            f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n{framing}\r\n\r\n".encode()
+        )
+        entry = {"model": answer.name, "received": received, "prompt": " ".join(answer.prompt[:20])}
+        return self.stream(answer, answer.events(), entry, None)
+
+    def stream(self, answer, events, entry, waiting):
+        for due, event, made in itertools.chain([waiting] if waiting else [], events):
+            at = entry["received"] + due / 1000
+            if self.transport.is_closing():
+                return
+            if at > time.monotonic() and (due, event, made) != waiting:
+                later = (self.stream, answer, events, entry, (due, event, made))
+                asyncio.get_running_loop().call_at(at, *later)
+                return
+            text = event if isinstance(event, str) else json.dumps(event)
+            data = (f"{text}\n" if answer.ollama else f"data: {text}\n\n").encode()
+            if made:
+                entry |= {"last": time.monotonic(), "tokens": made}
+                entry.setdefault("first", entry["last"])
+                entry.setdefault("first_tokens", made)
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self.framed else data)
+        log.append(entry)
+        unfinished = entry.get("tokens", 0) < len(answer.tokens)
+        if unfinished and "hangs" in answer.how:
+            return
+        is_cut = unfinished and "cut" in answer.how
+        if self.framed and not is_cut:
+            self.transport.write(b"0\r\n\r\n")
+        if self.closing or is_cut or not self.framed:
+            self.transport.close()
+
+
+async def serve(port):
+    server = await asyncio.get_running_loop().create_server(
+        Connection, "127.0.0.1", port, backlog=1024
+    )
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    ready_at = time.monotonic() + float([*sys.argv, 0][2])
+    asyncio.run(serve(int(sys.argv[1])))
