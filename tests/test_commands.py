@@ -35,6 +35,7 @@ def commands(tmp_path_factory):
     traced = {"collect": ["*.trace"], "build": ["cp", str(STANDINS / "cli.py"), "."]}
     engines = {
         "json": engine("json", "new.trace", "{artifacts}/profile.txt", json=JSON, **traced),
+        "echoes": engine("echoes"),
         "lines": engine("lines", patterns=[LINE]),
         "streams": engine("streams", streams=True),
         "whole-run": engine("whole-run"),
@@ -45,8 +46,8 @@ def commands(tmp_path_factory):
     }
     result, _ = run_in(
         folder,
-        BRIEF | {"prompt": "own", "engine": "json"},
-        BRIEF | {"prompt": "own", "engine": list(engines)[1:], "probe": False},
+        BRIEF | {"prompt": "own", "engine": ["json", "echoes"]},
+        BRIEF | {"prompt": "own", "engine": list(engines)[2:], "probe": False},
         models={"m": {"served_as": "built in"}},
         engines=engines,
         prompts={"own": {"text": OWN_TEXT}},
@@ -83,6 +84,10 @@ def test_loading_is_not_counted_as_generation(commands):
     assert 100 < timed.metrics["decode_tok_s"].mean < 260
     assert told.status == "invalid"
     assert "its rate holds the loading" in told.reason
+
+
+def test_a_repeated_prompt_does_not_hide_garbage(commands):
+    assert outcomes(commands[2]["echoes"])["output_text"] == "fail"
 
 
 def test_the_build_runs_first_and_what_it_made_is_hashed_and_unpinned(commands):

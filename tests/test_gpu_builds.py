@@ -17,6 +17,7 @@ from benchlock.host import steps
 from benchlock.host.target import Target
 from benchlock.jobs import run as job
 from benchlock.jobs.draft import Request
+from benchlock.spec.catalog import pins
 from benchlock.spec.machine import Hardware
 from support import in_image, outcomes, run, write_manifest
 
@@ -120,3 +121,11 @@ def test_vulkan_runs_on_lavapipe_and_says_that_it_is_no_gpu(docker, model, monke
     assert software.metrics["decode_tok_s"].n == 2
     assert (software.status, outcomes(software)["real_gpu"]) == ("invalid", "fail")
     assert (none.status, outcomes(none)["device_used"]) == ("invalid", "fail")
+
+
+def test_realizar_is_compiled_into_the_image(docker):
+    image = build("cpu", "--engine", "realizar")
+    assert not unresolved(docker, image, "/opt/benchlock/realizar/bin/realizar")
+    assert pins().crates["realizar"].version in in_image(
+        docker, image, "/opt/benchlock/realizar/bin/realizar --version"
+    )

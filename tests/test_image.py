@@ -13,7 +13,18 @@ import benchlock
 from benchlock.host.container import LABEL
 from benchlock.spec.catalog import pins
 from benchlock.spec.files import sha256_of_file
-from support import NOX, ROOT, in_image, run, start, wait_until, write_manifest
+from support import (
+    NOX,
+    ROOT,
+    in_image,
+    inference_server,
+    outcomes,
+    run,
+    run_in,
+    start,
+    wait_until,
+    write_manifest,
+)
 
 pytestmark = pytest.mark.image
 IN_DOCKER = ("--runtime", "docker", "--hardware", "cpu", "--out", "out")
@@ -75,6 +86,53 @@ def test_the_kernels_are_chosen_for_this_processor(small):
         cells = (cell for cell in result.cells if cell.params.workload != "batch")
         kernels = {cell.launches[0].evidence.cpu_kernels for cell in cells}
         assert not kernels & {None, "x64", "sse42", "sandybridge"}
+
+
+@pytest.fixture(scope="module")
+def servers(small, tmp_path_factory):
+    """Both pinned servers and one on the host's loopback, from one container."""
+    smol = small[1].manifest["models"]["smol"]
+    brief = {"prompt_tokens": 64, "output_tokens": 16, "threads": 1, "launches": 1, "repeats": 2}
+    real = brief | {"engine": ["llama", "ollama"], "model": "smol", "baseline": "ollama"}
+    with inference_server() as url:
+        result, table = run_in(
+            tmp_path_factory.mktemp("servers"),
+            real | {"workload": "generate", "chat": [False, True]},
+            real | {"workload": ["serve", "batch"], "concurrency": 2, "batch_size": 2},
+            real | {"workload": "generate", "start": "cold", "warmup": 0},
+            brief | {"workload": "generate", "engine": "host", "model": "theirs"},
+            models={"smol": smol, "theirs": {"served_as": "plain"}},
+            engines=small[1].manifest["engines"] | {"host": {"kind": "openai", "url": url}},
+            words=IN_DOCKER[:4],
+            code=0,
+        )
+    print(table)
+    return result.cells
+
+
+def test_ordinary_cells_are_ok_on_real_servers_and_on_the_hosts_loopback(servers):
+    assert [cell.status for cell in servers] == ["ok"] * 11
+    for cell in servers:
+        assert outcomes(cell)["output_text"] == "pass"
+        assert {abs(sample.prompt_tokens - 64) for sample in cell.samples} <= {0, 1, 2}
+
+
+def test_rivals_ran_with_the_same_context_and_slots(servers):
+    for cell in (cell for cell in servers[:-1] if cell.params.slots):
+        evidence = cell.launches[0].evidence
+        assert (evidence.context, evidence.slots) == (cell.params.context, cell.params.slots)
+    ratios = {(c.params.workload, bool(c.baseline.differs)) for c in servers if c.baseline}
+    assert ratios == {("generate", False), ("serve", False), ("batch", True)}
+
+
+def test_ollama_chats_with_a_template_whose_start_is_subtracted(servers):
+    [chat] = [c for c in servers if c.params.chat and c.params.engine == "ollama"]
+    assert 2 <= chat.samples[0].fixed_tokens <= 5
+
+
+def test_a_cold_request_holds_its_loading(servers):
+    for cell in (cell for cell in servers if cell.params.start == "cold"):
+        assert all(s.first_token_ns - s.start_ns > s.load_ns > 10**7 for s in cell.samples)
 
 
 def test_no_certificate_or_compiler_is_in_the_image(docker, image):

@@ -189,3 +189,37 @@ def test_standard_begins_with_the_scoreboard():
         (None, 128, False, 6),
         (None, 128, True, 6),
     ]
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ({"kind": "openai"}, 'set "url", or a "command" that takes {port}'),
+        ({"kind": "openai", "url": "localhost:8080"}, "no http or https URL"),
+        ({"kind": "openai", "url": "http://me:key@host/v1"}, "api_key_env"),
+        ({"kind": "ollama", "url": "http://host", "env": {"A": "1"}}, "already runs"),
+        ({"kind": "ollama", "command": ["ollama"]}, "is for the kind openai or command"),
+        ({"kind": "llama.cpp", "build": ["make"]}, 'Name it in "path"'),
+        ({"kind": "command", "command": "run {model}"}, "command: "),
+        ({"kind": "command", "command": ["x", "{promt}"]}, 'Did you mean "prompt"'),
+        ({"kind": "command", "command": ["x"], "patterns": ["(?P<decode_m>.)"]}, '"decode_ms"'),
+        ({"kind": "command", "command": ["x"], "patterns": ["("]}, "no regular expression"),
+        ({"kind": "command", "command": ["x"], "json": {"speed": "a"}}, "decode_tok_s"),
+        ({"kind": "command", "command": ["x"], "collect": ["../*"]}, "leaves the engine's folder"),
+    ],
+)
+def test_an_engine_that_cannot_work_is_refused_with_the_way_out(engine, message):
+    with pytest.raises(BadInputError, match=r"engines\.e") as error:
+        open_manifest(write_manifest(engine=engine))
+    assert message in str(error.value)
+
+
+def test_a_load_is_closed_or_open_and_a_setting_replaces_the_other():
+    with pytest.raises(BadInputError, match="rule each other out"):
+        open_manifest(write_manifest({"workload": "serve", "rate": 2, "concurrency": 2}))
+    document = open_manifest(write_manifest({"workload": "serve", "concurrency": 16}))
+    machine = matrix.MachineDefaults()
+    [closed] = matrix.expand(document.manifest, machine).values()
+    [opened] = matrix.expand(document.variant([], ["rate=4"]), machine).values()
+    assert (closed.requests, closed.slots, closed.arrival) == (16, 16, None)
+    assert (opened.requests, opened.concurrency, opened.arrival) == (20, None, "poisson")

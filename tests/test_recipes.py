@@ -128,3 +128,12 @@ def test_the_bootstrap_names_the_fix_where_python_is_missing(tmp_path):
     (tmp_path / "dirname").symlink_to(shutil.which("dirname"))
     done = run(program=[tmp_path / "nox"], env={"PATH": str(tmp_path)}, code=3)
     assert "apt install python3 python3-venv" in done.stderr
+
+
+def test_an_engine_from_a_crate_is_a_layer_only_where_it_is_asked_for():
+    plain, layered = (Recipe.read("cuda-sm86", e, {}) for e in (["ollama"], ["ollama", "apr"]))
+    assert "crate" not in plain.dockerfile()
+    text = layered.up_to("stack").dockerfile()
+    assert f"{pins().crates['apr'].sha256} /toolchain /opt/benchlock/apr cuda" in text
+    assert "realizar" not in text
+    assert "images/locks/toolchain-rust.json" in layered.stack_files()

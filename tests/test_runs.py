@@ -11,6 +11,8 @@ import pytest
 import benchlock
 from benchlock.engines.ollama_server import serving
 from benchlock.host import cache, hashes, steps
+from benchlock.jobs import run as job
+from benchlock.jobs.draft import Request
 from benchlock.spec import shipped
 from benchlock.spec.lock import Lock
 from generated import write_model
@@ -171,3 +173,11 @@ def test_a_mistake_gives_one_message_and_its_exit_code(model, words, code, messa
     [error] = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
     assert message in error
     assert (done.stdout, os.path.lexists("out")) == ("", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"), [("gemma-bakeoff", 2), ("engine-showdown", 4), ("modality-matrix", 48)]
+)
+def test_a_ready_manifest_takes_another_model(model, name, cells):
+    request = Request(name, hardware="cpu", runtime="native", model=str(model))
+    assert len(job.prepare(request).draft.runnable) == cells

@@ -124,6 +124,12 @@ def test_an_answer_that_was_made_before_it_was_sent_gives_no_token_timings(fault
     assert cell.metrics["output_tok_s"].max < 40 / 0.1
 
 
+@pytest.mark.parametrize("model", ["plain", "unframed"])
+def test_small_events_are_stamped_as_they_come(faults, model):
+    samples = faults[0]["openai", model].samples
+    assert min(sample.first_chunks for sample in samples) < 4
+
+
 def test_the_first_chunk_is_counted_by_whoever_can(faults):
     cells = faults[0]
     assert cells["openai", "chunks=8-1"].bounds["itl_ms"]

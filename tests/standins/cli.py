@@ -27,5 +27,7 @@ elif style == "lines":
     print(f"\x1b[1m{tokens}\x1b[0m tokens in {5 * tokens} ms", file=sys.stderr)
 elif style == "whole-run":
     print(json.dumps({"output_tokens": tokens, "decode_tok_s": tokens / (0.15 + 0.005 * tokens)}))
+elif style == "echoes":
+    print(json.dumps({"text": prompt + "G" * tokens, "decode_ms": 5 * tokens}))
 elif style == "crash":
     sys.exit("error: no such kernel")

@@ -91,9 +91,13 @@ def _compared(case: Case, base: Case, blank: Against) -> Against:
             clocks = case.metrics[name].clock, base.metrics[name].clock
             if clocks[0] != clocks[1] and name == "prefill_tok_s":
                 continue  # the client's holds the network and the queue
-            if clocks[0] != clocks[1]:
+            by = name
+            if clocks[0] != clocks[1] and all(f"client_{name}" in c.series for c in (case, base)):
+                by = f"client_{name}"
+                differs.append("decoding is compared by the client's clock")
+            elif clocks[0] != clocks[1]:
                 differs.append(f"the {clocks[0]}'s clock against the {clocks[1]}'s")
-            ratios[name] = ratio(case.series[name], base.series[name])
+            ratios[name] = ratio(case.series[by], base.series[by])
     # A prefill rate alone would be taken for the speed of the whole.
     if list(ratios)[:1] == ["prefill_tok_s"] and "output_tok_s" in ratios:
         ratios = {"output_tok_s": ratios["output_tok_s"]} | ratios

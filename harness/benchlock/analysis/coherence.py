@@ -24,9 +24,9 @@ def _is_degenerate(text: str) -> bool:
         return True
     if len(text) < SHORTEST_TELLING:
         return False
-    one_piece_over_and_over = re.search(r"(.{1,12}?)\1{7,}", text[:1000], re.DOTALL)
+    one_piece_over_and_over = re.search(r"(.{1,12}?)\1{7,}", text, re.DOTALL)
     return not re.search(r"[^\W_]", text) or bool(
-        one_piece_over_and_over and len(one_piece_over_and_over[0]) > len(text[:1000]) / 2
+        one_piece_over_and_over and len(one_piece_over_and_over[0]) > len(text) / 2
     )
 
 

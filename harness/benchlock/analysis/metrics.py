@@ -58,7 +58,7 @@ def bounds(case: Case) -> dict[str, tuple[float, float]]:
     return {}
 
 
-def replays(case: Case) -> bool:
+def _replays(case: Case) -> bool:
     """Whether the server makes its whole answer first, and only then sends it as a stream."""
 
     def held_back(entry: Entry) -> bool:
@@ -70,7 +70,8 @@ def replays(case: Case) -> bool:
         spread = last - (probe.first_token_ns or 0)
         return further > SHORTEST_TELLING_NS and spread < LIVE_SHARE * further
 
-    return case.sends_requests and all(map(held_back, case.entries))
+    at_once = all(speed.came_at_once(s) and s.output_tokens != 1 for s in case.samples)
+    return case.sends_requests and (at_once or all(map(held_back, case.entries)))
 
 
 def _each(formula: Callable[[Sample], float]) -> PerLaunch:
@@ -96,8 +97,8 @@ def _absent(reason: str) -> PerLaunch:
 
 def _live(case: Case, name: str, values: PerLaunch) -> Formulas:
     """A figure that rests on tokens being sent as they are made."""
-    held = _absent("the server sends its stream only once the whole answer is made")
-    yield name, "client", held if replays(case) else values
+    held = _absent("the server sends nothing until its whole answer is made")
+    yield name, "client", held if _replays(case) else values
 
 
 def _speeds(case: Case) -> Formulas:

@@ -50,13 +50,21 @@ def _token_times(sample: Sample) -> tuple[int, int]:
     return sample.first_token_ns, sample.last_token_ns
 
 
+def _after_first(sample: Sample) -> int:
+    return (sample.chunks or 0) - (sample.first_chunks or 1)
+
+
+def came_at_once(sample: Sample) -> bool:
+    span = (sample.last_token_ns or 0) - (sample.first_token_ns or 0)
+    return bool(sample.chunks) and span < max(1, _after_first(sample)) * BURST_GAP_NS
+
+
 def later_chunks(sample: Sample) -> tuple[int, int]:
     """How many chunks came after the first, and in what time."""
     first, last = _token_times(sample)
-    later = (sample.chunks or 0) - (sample.first_chunks or 1)
-    if later < 1 or last - first < later * BURST_GAP_NS:
+    if came_at_once(sample):
         raise UnknownError("the output came all at once")
-    return later, last - first
+    return _after_first(sample), last - first
 
 
 def ttft_ms(sample: Sample) -> float:

@@ -1,6 +1,7 @@
 """What an engine's module is given, and what it gives back."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -129,13 +130,14 @@ class Reply:
         return self.fields.get("error")
 
 
-class Generator:
+class Generator(ABC):
     """An engine that takes prompts. Each method but `send` has a default for those that cannot."""
 
     chats = caches = takes_prompts = True
 
+    @abstractmethod
     def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
-        raise NotImplementedError
+        """A reply for each prompt, in their order."""
 
     def count(self, text: str) -> int | None:
         """The tokens of a text, by the engine's tokenizer."""
@@ -145,10 +147,10 @@ class Generator:
         """What the chat template puts before the user's text."""
         return None
 
-    def unload(self) -> None:
+    def unload(self) -> None:  # noqa: B027
         """The next request will have to load the model."""
 
-    def after(self, prompt: str) -> None:
+    def after(self, prompt: str) -> None:  # noqa: B027
         """Takes the evidence that is to be had only once the measuring is over."""
 
 

@@ -16,9 +16,15 @@ from benchlock.spec.params import Params
 _ADDRESS = ["--host", "127.0.0.1", "--port", "{port}", "--context-length", "{context}"]
 
 
+def _has_own_route_only(params: Params) -> bool:
+    return (params.format, params.device) == ("apr", "cpu")
+
+
 def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
     if engine.kind == "realizar" and params.gpu_layers not in (0, "all"):
         return "realizar puts all layers on the GPU or none"
+    if engine.kind == "realizar" and params.chat and _has_own_route_only(params):
+        return "on the CPU, realizar cannot chat with an APR file"
     return openai.refusal(params, engine, source)
 
 
@@ -49,10 +55,28 @@ class _Server(openai.OpenAi):
         self.task.note(report=health, version=health.get("version") and str(health["version"]))
 
 
+class _Realizar(_Server):
+    """It is asked for whole answers: its stream has no counts, and drops tokens of white space."""
+
+    def route(self, chat: bool) -> str:
+        own = not chat and _has_own_route_only(self.task.params)
+        return "/generate" if own else super().route(chat)
+
+    def body(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]:
+        return super().body(prompt, tokens, chat) | {"stream": False, "strategy": "greedy"}
+
+    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
+        if made := natural(event.get("num_generated")):
+            transcript.set(prompt_tokens=len(event["token_ids"]) - made or None)
+            event = {"text": event["text"], "tokens_generated": made}
+        super().read(at_ns, event, transcript)
+
+
 @contextmanager
 def generator(task: Task) -> Iterator[Generator]:
+    kind = _Realizar if task.engine.kind == "realizar" else _Server
     if task.engine.url:
-        yield openai.outside(task, _Server)
+        yield openai.outside(task, kind)
         return
     # Both compute on the CPU with rayon.
     threads = {"RAYON_NUM_THREADS": str(task.params.threads)}
@@ -60,7 +84,7 @@ def generator(task: Task) -> Iterator[Generator]:
     task.note(env=task.evidence.env | threads)
     task.note_unset("context", "threads", "gpu_layers")
     command = [str(task.program(task.engine.kind)), *_arguments(task)]
-    with openai.started(task, command, "/health", _Server) as server:
+    with openai.started(task, command, "/health", kind) as server:
         yield server
     log = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(task.log))
     if layers := ggml_log.last(r"gpu-layers: .*resolved=(\d+) total=(\d+)", log):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
@@ -21,14 +22,14 @@ class Server(Generator):
         self.task, self.endpoint = task, endpoint
         self._wire = Wire(endpoint.url, endpoint.headers, endpoint.timeout_s, task.clock)
 
-    def route(self, chat: bool) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def route(self, chat: bool) -> str: ...
 
-    def body(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def body(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]: ...
 
-    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None: ...
 
     def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
         bodies = [self.body(prompt, tokens, chat) for prompt in prompts]

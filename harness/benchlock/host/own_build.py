@@ -26,6 +26,7 @@ _MARKS = {
     "debug build": (b"warning: debug build",),
     "asserts enabled": (b"warning: asserts enabled",),
 }
+_SCRIPTS = {".py", ".pyz", ".sh", ".js", ".mjs", ".jar", ".jl", ".pl", ".rb", ".wasm"}
 
 
 def api_key(document: Document, name: str, engine: Engine) -> str | None:
@@ -107,9 +108,8 @@ class OwnBuild:
             files = binaries_in(site.programs)
         else:
             # A script is as much the engine as the program that reads it.
-            words = site.engine.command or []
-            paths = ((Path(word).name, self._folder / word) for word in words if len(word) < 255)
-            files = {name: path for name, path in paths if path.is_file()}
+            paths = (self._folder / word for word in site.engine.command or ())
+            files = {path.name: path for path in paths if _is_program(path)}
         return EngineBuild(
             kind=self.engine.kind,
             version=None,
@@ -117,6 +117,11 @@ class OwnBuild:
             binaries={name: hashes.sha256(path) for name, path in files.items()},
             instrumented=sorted({sign for path in files.values() for sign in _signs(path)}),
         )
+
+
+def _is_program(path: Path) -> bool:
+    runs = path.suffix in _SCRIPTS or os.access(path, os.X_OK)
+    return runs and os.path.isfile(path)  # noqa: PTH113  # pathlib raises on a long word
 
 
 def _signs(path: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """`./nox -s pins`: checks every pin against its upstream, and refreshes what is made from them."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -9,14 +10,14 @@ from pathlib import Path
 
 from docker.errors import DockerException
 
-from benchlock.host import dockerfiles, solvers
+from benchlock.host import dockerfiles, solvers, steps
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.doctor import Finding
 from benchlock.host.native import fetch_command
 from benchlock.spec import shipped
-from benchlock.spec.catalog import ImagePin, pins
+from benchlock.spec.catalog import CratePin, ImagePin, pins
 from benchlock.spec.errors import LackingError
-from benchlock.spec.files import read_toml, write_whole
+from benchlock.spec.files import read_toml, sha256_of_file, write_whole
 
 Check = Callable[[], str | None]
 """Returns what is wrong, and raises LackingError where the upstream does not answer."""
@@ -67,6 +68,8 @@ def _checks(upgrade: bool) -> Iterator[tuple[str, Check]]:
         yield reference, partial(_check_published, reference)
     for via in ("repository", "source package"):
         yield f"llama.cpp's {via}", partial(_check_source, via)
+    for crate in pins().crates.values():
+        yield f"{crate.name} {crate.version}", partial(_check_crate, crate)
     locks = {
         shipped.LOCKS / f"{name}.json": partial(solvers.conda, specs)
         for name, specs in pins().conda.items()
@@ -116,6 +119,17 @@ def _check_source(via: str) -> str | None:
     if done.returncode or (via == "repository" and "out of reach" in done.stdout):
         raise LackingError(done.stderr.strip().splitlines()[0 if via == "repository" else -1])
     return None
+
+
+def _check_crate(pin: CratePin) -> str | None:
+    cargo = steps.installed("toolchain-rust") / "bin"
+    with tempfile.TemporaryDirectory() as scratch:
+        home = {"CARGO_HOME": scratch, "PATH": f"{cargo}:{os.environ['PATH']}"}
+        command = [str(cargo / "cargo"), "info", f"{pin.name}@{pin.version}"]
+        steps.run(command, "cargo info", "", Path(scratch), home)
+        [crate] = Path(scratch).glob(f"registry/cache/*/{pin.name}-{pin.version}.crate")
+        found = sha256_of_file(crate)
+    return None if found == pin.sha256 else f"the crate's SHA-256 is {found}"
 
 
 def _check_lock(

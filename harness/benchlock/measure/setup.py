@@ -11,6 +11,12 @@ from benchlock.spec.samples import Probe
 COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
 PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
 PROBE_TOKENS = 20
+KEPT_CHARACTERS = 1000
+
+
+def _written(reply: Reply) -> str:
+    """Without the prompt, which some engines repeat and which would pass for counting."""
+    return reply.text.rpartition(COUNTING)[2][:KEPT_CHARACTERS]
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,10 @@ class Setup:
         """A model may follow only one of completion and chat, so the other gets a turn too."""
         short = self.ask(PROBES[chat], 1, chat)
         reply = self.ask(PROBES[chat], PROBE_TOKENS, chat)
-        texts, fields = [reply.text], reply.fields
-        if self.generator.chats and not reply.error and not coherence.counts_on(reply.text):
+        texts, fields = [_written(reply)], reply.fields
+        if self.generator.chats and not reply.error and not coherence.counts_on(texts[0]):
             [other] = self.generator.send([PROBES[not chat]], PROBE_TOKENS, not chat, Pace())
-            texts += [] if other.error else [other.text]
+            texts += [] if other.error else [_written(other)]
         times = {}
         if reply.chunk_times and not short.error:
             times = {

@@ -104,7 +104,8 @@ def _recounted(generator: Generator, params: Params, sent: _Sent) -> dict[str, A
         return found | {"output_tokens": chunks, "counted_by": "chunks"}
     if tokens and reply.fields.get("first_tokens"):
         return found
-    if not (recount := generator.count(reply.text)):
+    recount = generator.count(reply.text)
+    if not recount or (tokens is None and not chunks <= recount <= (params.output_tokens or 0)):
         return found
     if tokens is None:
         found |= {"output_tokens": recount, "counted_by": "tokenizer"}

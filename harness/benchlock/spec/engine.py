@@ -134,6 +134,8 @@ class Engine(Typed):
             raise ValueError('"command" is missing. Add the program and its arguments, as a list')
         if self.kind == "openai" and not (self.url or "port" in self.placeholders):
             raise ValueError('set "url", or a "command" that takes {port}')
+        if self.api_key_env and not (self.url or self.command):
+            raise ValueError('"api_key_env" goes with "url" or "command". Remove it')
         if self.is_pinned and (self.build or self.cwd):
             raise ValueError('"build" and "cwd" are for your own build. Name it in "path"')
         for pattern in self.collect:
