@@ -128,7 +128,8 @@ def targets() -> Iterator[tuple[str, bool]]:
 
     for sizes in CHUNKS:
         title, chunked = f"Chunks of {sizes.replace('-', ', ')}...", f"chunks={sizes}"
-        ours = scenario(title, chunked, (1, 5, 64), ["benchlock", *PEERS])["benchlock"]
+        names = ["benchlock", *(PEERS if sizes == CHUNKS[0] else ())]
+        ours = scenario(title, chunked, (1, 5, 64), names)["benchlock"]
         yield (
             f"{title} ITL is right, or unknown with true bounds",
             ours.itl_is_right or ours.itl_is_bounded,

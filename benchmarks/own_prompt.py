@@ -18,12 +18,14 @@ import benchlock
 from benchlock.spec import shipped
 
 MAX_GAP = 0.25
-TEXT = """I keep bees on a hillside above a small town, and this spring two of my five colonies
-came out of the winter weak. Both have a laying queen, but the brood is patchy, the foragers bring in
-little pollen, and I found a few dozen dead workers on each landing board after the last frost. The
-other three are strong, and one of them is already building queen cells. Rapeseed will flower nearby
-in about three weeks. I have two spare boxes, some drawn comb, and no wish to buy queens. Write me a
-long and detailed plan for the next two months, week by week, and give your reasons for each step."""
+TEXT = """\
+I keep bees on a hillside above a small town, and this spring two of my five colonies came out
+of the winter weak. Both have a laying queen, but the brood is patchy, the foragers bring in
+little pollen, and I found a few dozen dead workers on each landing board after the last frost.
+The other three are strong, and one of them is already building queen cells. Rapeseed will
+flower nearby in about three weeks. I have two spare boxes, some drawn comb, and no wish to buy
+queens. Write me a long and detailed plan for the next two months, week by week, and give your
+reasons for each step."""
 
 
 def run(benchmarks: list[dict[str, Any]]) -> list[benchlock.Cell]:

@@ -280,7 +280,7 @@ def test_the_key_comes_from_a_variable_and_is_stored_nowhere(tmp_path):
 
 
 def test_a_server_from_a_command_is_waited_for_started_cold_and_stopped(tmp_path):
-    command = [sys.executable, "-S", str(STANDINS / "inference.py"), "{port}", "0.3"]
+    command = [sys.executable, "-u", str(STANDINS / "inference.py"), "{port}", "0.3"]
     result, _ = run_in(
         tmp_path,
         {"workload": "generate", "engine": "e", "start": ["warm", "cold"]} | BRIEF,

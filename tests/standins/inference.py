@@ -15,6 +15,8 @@ import sys
 import time
 from collections import Counter, defaultdict
 
+import uvloop
+
 WORDS = "and the old road went on to a town by the sea where it was quiet at night".split()
 TEMPLATE_HEAD, TEMPLATE_TAIL = ["<s>", "system", "be", "kind", "<user>"], ["<assistant>"]
 TIMING = {"first": 20, "step": 2}
@@ -80,14 +82,16 @@ class Answer:
         """Each is its time, its content, and the tokens that have been sent with it."""
         if self.chat and not self.ollama:
             yield 0, self._choice({"role": "assistant", "content": ""}), 0
-        due = self.first_ms
+        due, rendered = self.first_ms, {}
         for due, text, made in self.chunks():
             if made > 25 and self.how.keys() & {"cut", "closes", "hangs", "errs"}:
                 if "errs" in self.how:
                     yield due, {"error": self.how["errs"] or {"message": "it broke"}}, 0
                     yield due, "[DONE]", 0
                 return
-            yield due, self._text(text, made), made
+            if text not in rendered or self.how.keys() & {"thinks", "running_usage"}:
+                rendered[text] = json.dumps(self._text(text, made))
+            yield due, rendered[text], made
         yield from ((due, event, 0) for event in self._ending())
 
     def _choice(self, said, reason=None, **more):
@@ -172,7 +176,10 @@ class Connection(asyncio.Protocol):
         headers = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
         if blank and len(body) >= int(headers.get("content-length", 0)):
             self.data, self.closing = b"", headers.get("connection") == "close"
-            self.respond(first.split()[1], json.loads(body or "{}"), headers, received)
+            # Later, so that requests which came together are all stamped first.
+            asyncio.get_running_loop().call_soon(
+                self.respond, first.split()[1], body, headers, received
+            )
 
     def send(self, status, content):
         data = json.dumps(content, indent=1).encode()
@@ -182,6 +189,7 @@ class Connection(asyncio.Protocol):
         self.transport.write(f"{head}\r\n\r\n".encode() + data)
 
     def respond(self, route, body, headers, received):
+        body = json.loads(body or "{}")
         if time.monotonic() < ready_at:
             return self.send(503, {"error": "loading"})
         if (key := os.environ.get("STANDIN_KEY")) and headers.get(
@@ -208,6 +216,7 @@ class Connection(asyncio.Protocol):
             f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n{framing}\r\n\r\n".encode()
         )
         entry = {"model": answer.name, "received": received, "prompt": " ".join(answer.prompt[:20])}
+        self.loop = asyncio.get_running_loop()
         return self.stream(answer, answer.events(), entry, None)
 
     def stream(self, answer, events, entry, waiting):
@@ -215,9 +224,9 @@ class Connection(asyncio.Protocol):
             at = entry["received"] + due / 1000
             if self.transport.is_closing():
                 return
-            if at > time.monotonic() and (due, event, made) != waiting:
+            if at > time.monotonic():
                 later = (self.stream, answer, events, entry, (due, event, made))
-                asyncio.get_running_loop().call_at(at, *later)
+                self.loop.call_later(at - time.monotonic() + 0.0005, *later)
                 return
             text = event if isinstance(event, str) else json.dumps(event)
             data = (f"{text}\n" if answer.ollama else f"data: {text}\n\n").encode()
@@ -247,4 +256,4 @@ async def serve(port):
 
 if __name__ == "__main__":
     ready_at = time.monotonic() + float([*sys.argv, 0][2])
-    asyncio.run(serve(int(sys.argv[1])))
+    uvloop.run(serve(int(sys.argv[1])))

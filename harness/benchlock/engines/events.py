@@ -3,19 +3,24 @@
 import itertools
 import json
 import math
+import re
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic_core import from_json
+
 from benchlock.engines.transport import Exchange
 
 DONE: dict[str, Any] = {}
 """Stands for `[DONE]`."""
-_NO_DATA = (":", "id:", "retry:", "event:")
+# A line with no field's name is one of JSON Lines; with an empty name, it is a comment.
+_LINE = re.compile(rb"(?=[^\r\n])(?:(data|event|error|id|retry|):)?([^\r\n]*)")
 # An event that is not whole JSON after so many lines never will be.
-_MAX_LINES = 1000
+_MAX_LINES = 200
 
 
 class StreamError(Exception):
@@ -23,35 +28,44 @@ class StreamError(Exception):
 
 
 def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
-    body = bytes(exchange.body)
-    if body.lstrip().startswith(b"{"):
-        with suppress(ValueError, RecursionError):
-            yield exchange.stamps[-1], _checked(json.loads(body))
-            return
-    end, failing = 0, False
-    pending: list[str] = []
-    for raw in body.splitlines(keepends=True):
-        end += len(raw)
-        line = raw.decode(errors="replace").lstrip("\ufeff").strip()
-        failing |= line.startswith("error:") or line.replace(" ", "") == "event:error"
-        if not line and pending:
-            break
-        if not line or line.startswith(_NO_DATA):
-            continue
-        pending.append(line.removeprefix("data:").strip())
-        if failing:
-            raise StreamError(f"the server failed: {pending[-1][:200]}")
-        try:
-            event = DONE if pending == ["[DONE]"] else _checked(json.loads("\n".join(pending)))
-        except (ValueError, RecursionError):
-            if len(pending) < _MAX_LINES:
-                continue
-            break
-        pending = []
-        last_byte = end - len(raw) + len(raw.rstrip())
-        yield exchange.stamps[bisect_left(exchange.lengths, last_byte)], event
-    if pending:
-        raise StreamError(f"an event is not whole JSON: {pending[0][:100]}")
+    body, stamps, lengths = bytes(exchange.body), exchange.stamps, exchange.lengths
+    if body.lstrip().startswith(b"{") and (whole := _parsed(body)) is not None:
+        yield stamps[-1], whole
+        return
+    pending: list[bytes] = []
+    failing = False
+    for line in _LINE.finditer(body, len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0):
+        name, value = line.groups()
+        if name == b"event":
+            failing = value.strip() == b"error"
+        elif failing or name == b"error":
+            raise StreamError(f"the server failed: {_shown(value)}")
+        elif name in (b"data", None):
+            # An event may go on over several lines.
+            pending.append(value)
+            if (event := _parsed(b"\n".join(pending))) is not None:
+                pending.clear()
+                yield stamps[bisect_left(lengths, line.end())], event
+            elif len(pending) > _MAX_LINES:
+                break
+    if any(map(bytes.strip, pending)):
+        raise StreamError(f"an event is not whole JSON: {_shown(pending[0])}")
+
+
+def _shown(data: bytes) -> str:
+    return data[:200].decode(errors="replace").strip()
+
+
+def _parsed(data: bytes) -> dict[str, Any] | None:
+    try:
+        return _checked(from_json(data))
+    except ValueError:
+        if data.strip() == b"[DONE]":
+            return DONE
+    # The slower parser also takes a character that was split between two tokens.
+    with suppress(ValueError, RecursionError):
+        return _checked(json.loads(data.decode(errors="replace")))
+    return None
 
 
 def _checked(event: object) -> dict[str, Any]:
@@ -87,7 +101,8 @@ class Transcript:
     def add(self, at_ns: int, text: str) -> None:
         if text:
             self.times.append(at_ns)
-            self.texts.append(text)
+            # Half of a surrogate pair could not be stored.
+            self.texts.append(text if text.isascii() else text.encode(errors="replace").decode())
 
     def set(self, **fields: Any) -> None:
         self.fields |= {name: value for name, value in fields.items() if value is not None}

@@ -17,7 +17,7 @@ from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import Params
 from benchlock.spec.units import MILLISECOND
 
-_TEXT_KEYS = ("reasoning_content", "reasoning", "content", "text")
+_TEXT_KEYS = ("content", "text", "reasoning_content", "reasoning")
 _FAILED = ("error", "abort", "cancelled")
 _NOT_UNDERSTOOD = re.compile(r"HTTP 4(00|22)")
 
@@ -96,7 +96,10 @@ class OpenAi(Server):
         for choice in (event.get("choices") or ())[:1]:
             said = choice.get("delta") or choice.get("message") or choice
             # Some servers give the reasoning under both of its names.
-            transcript.add(at_ns, str(next(filter(None, map(said.get, _TEXT_KEYS)), "")))
+            for key in _TEXT_KEYS:
+                if text := said.get(key):
+                    transcript.add(at_ns, str(text))
+                    break
             if reason := choice.get("finish_reason"):
                 if reason in _FAILED:
                     raise StreamError(f'the server ended the stream with "{reason}"')

@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
+import uvloop
 
 from benchlock.engines.adapter import Pace
 from benchlock.spec.units import MIB, MILLISECOND, SECOND, size_text
@@ -113,7 +114,7 @@ class Wire:
         exchanges = [Exchange(b"%b%d\r\n\r\n%b" % (head, len(each), each)) for each in payloads]
         gc.disable()  # a full collection would hold up every stream for tens of milliseconds
         try:
-            asyncio.run(self._all(exchanges, pace))
+            uvloop.run(self._all(exchanges, pace))
         finally:
             gc.enable()
         return exchanges

@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 
 from benchlock.analysis.prompt_checks import PREFIX_WORDS
@@ -30,7 +31,12 @@ CALIBRATION_ROUNDS = 5
 CLOSE_ENOUGH = 0.01
 
 
-def _story(seed: int | str) -> Iterator[str]:
+@cache
+def _words(count: int, seed: int) -> tuple[str, ...]:
+    return tuple(islice(_story(seed), count))
+
+
+def _story(seed: int) -> Iterator[str]:
     """One endless sentence, so that it can be cut anywhere."""
     pick = random.Random(seed).choice
     while True:
@@ -46,7 +52,7 @@ class Prompts:
     ) -> None:
         self._salt, self._own_text, self._count = salt, own_text, 0
         self._ending = REQUEST if chat else OPENING
-        self._shared = [*self._prefix(), *islice(_story(seed=1), shared_words)][:shared_words]
+        self._shared = [*self._prefix(), *_words(shared_words, seed=1)][:shared_words]
 
     def _prefix(self) -> list[str]:
         self._count += 1
@@ -61,10 +67,10 @@ class Prompts:
         if self._own_text is None:
             start = start[:words]
             closing = self._ending[max(0, len(self._ending) + len(start) - words) :]
-            start += islice(_story(seed=0), words - len(start) - len(closing))
+            start += _words(words - len(start) - len(closing), seed=0)
             ending = "".join(closing)
         # With a space in front, the first word is one token like the others.
-        return "".join(f" {word}" for word in start) + ending
+        return f" {' '.join(start)}{ending}"
 
     def words_for(self, tokens: int, count: Callable[[str], int | None], fixed: int = 0) -> int:
         """How many words make `tokens` tokens by the server's count, which adds about `fixed`."""

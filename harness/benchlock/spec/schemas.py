@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import jsonschema_rs
+
 from benchlock.spec import shipped
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.files import read_json
@@ -21,15 +23,15 @@ def generated() -> dict[str, str]:
 
 
 def validate_result(data: Any, source: object) -> Result:
-    import jsonschema  # slow to import, and not needed before a run's end
-
     if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise LackingError(
             f"{source}: schema {data['schema']} needs a later benchlock. Upgrade it."
         )
-    validator = jsonschema.Draft202012Validator(read_json(shipped.SCHEMAS / "result.schema.json"))
-    if error := jsonschema.exceptions.best_match(validator.iter_errors(data)):
-        where = place(tuple(error.absolute_path)) or "top level"
+    validator = jsonschema_rs.Draft202012Validator(
+        read_json(shipped.SCHEMAS / "result.schema.json")
+    )
+    if error := next(iter(validator.iter_errors(data)), None):
+        where = place(tuple(error.instance_path)) or "top level"
         raise BadInputError(
             f"{source}, {where}: {error.message[:200]}. "
             "It is not a valid result; get the file again from the run that wrote it."
