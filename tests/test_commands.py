@@ -139,6 +139,7 @@ def test_an_instrumented_program_gets_the_weights_and_a_warning(tmp_path):
     cell, deep = result.cells
     assert cell.metrics["decode_tok_s"].mean == ord("G")
     assert "profile counters" in details(cell)["release_build"]
+    assert [Path(name).name for name in cell.launches[0].artifacts] == ["gmon.out"]
     assert outcomes(cell)["counts_confirmed"] == "warn"
     assert deep.reason == "the command takes no {depth}"
 

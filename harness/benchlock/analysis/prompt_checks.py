@@ -7,6 +7,7 @@ from benchlock.analysis import speed
 from benchlock.analysis.case import Case, CheckFunction, Finding, UnknownError
 from benchlock.spec.params import is_streamed_batch
 from benchlock.spec.samples import Sample
+from benchlock.spec.units import MILLISECOND
 
 # 66 ** 7 prefixes, so that runs with different salts do not meet on one server.
 PREFIX_WORDS = 7
@@ -18,7 +19,8 @@ HIT_STEPS = 2
 # The most prompt tokens that are computed in the time of a decode step. A GPU with F16 weights
 # comes to about 200, and a CPU to about 30.
 MAX_SPEEDUP = {"cpu": 60, "gpu": 300, "server": 300}
-# Or the warm-up, which is never the first request of its size, took this many times as long.
+# Less will do if the warm-up, never the first request of its size, took so many times as long.
+USUAL_SPEEDUP = 30
 WARMUP_FACTOR = 10
 
 
@@ -70,32 +72,27 @@ def cache_hit(case: Case) -> Finding:
 
 def _hit_by_timing(case: Case) -> Finding:
     """Ollama counts cached tokens as if it had computed them."""
-    decode = case.metrics.get("decode_tok_s")
-    if not decode or not all(sample.prefill_ns for sample in case.samples):
-        if all(sample.prompt_tokens for sample in case.samples):
-            return "pass", "no prompt was sent twice; the server does not say what it had cached"
+    if not all(sample.prompt_tokens for sample in case.samples):
         raise UnknownError("the server gives no prompt count, as an old Ollama does after a hit")
-    for entry in case.entries:
+    # Among other streams, a stream's steps are long and say nothing of its prefill.
+    for entry in case.entries if case.params.slots == 1 else ():
         warmups = [s.prefill_ns for s in entry.samples if s.warmup and s.prefill_ns]
         for sample in entry.measured:
             with suppress(UnknownError):
-                speedup = speed.prefill_tok_s(sample) / speed.decode_tok_s(sample)
-                quick = speed.computed_tokens(sample) / speedup < HIT_STEPS
-                sudden = min(warmups, default=0) > WARMUP_FACTOR * (sample.prefill_ns or 0)
-                # Among other streams, a stream's steps are long and say nothing of the prefill.
-                alone = case.params.slots == 1
-                beyond = alone and speedup > MAX_SPEEDUP[case.params.device]
-                if quick and (beyond or (sudden and (alone or _all_sudden(case, min(warmups))))):
+                if _is_hit(sample, min(warmups, default=0), MAX_SPEEDUP[case.params.device]):
+                    took = f"{(sample.prefill_ns or 0) / MILLISECOND:.1f} ms"
                     return "fail", (
-                        f"{sample.prompt_tokens} prompt tokens took "
-                        f"{(sample.prefill_ns or 0) / 1e6:.1f} ms, about the time of one, "
+                        f"{sample.prompt_tokens} prompt tokens took {took}, about the time of one, "
                         "so they came from the cache"
                     )
-    return "pass", "no prompt was sent twice, and no prefill was as short as a hit's"
+    return "pass", "no prompt was sent twice; the server does not say what it had cached"
 
 
-def _all_sudden(case: Case, warmup_ns: int) -> bool:
-    return all(warmup_ns > WARMUP_FACTOR * (sample.prefill_ns or 0) for sample in case.samples)
+def _is_hit(sample: Sample, warmup_ns: int, max_speedup: int) -> bool:
+    speedup = speed.prefill_tok_s(sample) / speed.decode_tok_s(sample)
+    sudden = warmup_ns > WARMUP_FACTOR * (sample.prefill_ns or 0)
+    quick = speed.computed_tokens(sample) / speedup < HIT_STEPS
+    return quick and speedup > (USUAL_SPEEDUP if sudden else max_speedup)
 
 
 CHECKS: list[CheckFunction] = [prompt_length, cache_hit]

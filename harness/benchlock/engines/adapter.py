@@ -14,7 +14,7 @@ from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import SETTINGS, Params
 from benchlock.spec.plan import EngineSite
 from benchlock.spec.samples import Evidence, Sample
-from benchlock.spec.weights import Weights
+from benchlock.spec.weights import Shape, Weights
 
 # Engines read settings from many variables. Only these reach them from the user's shell.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "ROCM_PATH")
@@ -169,3 +169,5 @@ class Adapter:
     programs: tuple[str, ...] = ()
     """A folder with a build of it holds one of these."""
     reads_split_files: bool = True
+    cannot_load: Callable[[Shape], str | None] = lambda _: None
+    """What is known to stop the pinned build, so that it is not compiled in vain."""

@@ -15,6 +15,7 @@ from benchlock.engines.events import complaint
 from benchlock.spec.errors import LaunchError
 
 _POLL_S = 0.01
+_CONNECT_S = 10
 # For questions that a server may not know. One that hangs on them can still be measured.
 _ASK_S = 30
 
@@ -39,7 +40,7 @@ class Endpoint:
                 self.url + route,
                 json=body,
                 headers=self.headers,
-                timeout=timeout_s,
+                timeout=(min(_CONNECT_S, timeout_s), timeout_s),
                 allow_redirects=False,
                 verify=trusted_certificates(),
             )

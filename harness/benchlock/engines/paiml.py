@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from benchlock.engines.events import Transcript, natural
 from benchlock.spec.engine import Engine
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import Params
+from benchlock.spec.weights import Shape
 
 _ADDRESS = ["--host", "127.0.0.1", "--port", "{port}", "--context-length", "{context}"]
 
@@ -91,8 +93,18 @@ def generator(task: Task) -> Iterator[Generator]:
         task.note(gpu_layers=int(layers[1]), layers=int(layers[2]))
 
 
+def _cannot_load(program: str, shape: Shape) -> str | None:
+    if shape.has_unk is False and (program == "realizar" or not shape.has_all_bytes):
+        return f"{program} refuses this model, whose vocabulary has no <unk>"
+    return None
+
+
 def adapter(program: str) -> Adapter:
-    formats = ("gguf", "apr")
     return Adapter(
-        refusal, generator, formats=formats, programs=(program,), reads_split_files=False
+        refusal,
+        generator,
+        formats=("gguf", "apr"),
+        programs=(program,),
+        reads_split_files=False,
+        cannot_load=partial(_cannot_load, program),
     )

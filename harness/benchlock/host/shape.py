@@ -10,7 +10,7 @@ from benchlock.spec.errors import BadInputError
 from benchlock.spec.weights import Shape
 
 # Raised when the reading changes, so that remembered shapes are read again.
-VERSION = 1
+VERSION = 2
 _NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|token_embd|position_embd|\.nextn\.")
 # With these, layers differ in what they cache, and no simple lower bound holds.
 _UNEVEN_CACHE = re.compile(
@@ -57,6 +57,9 @@ def _read(paths: Sequence[Path]) -> Shape:
         value("tokenizer.ggml.model") == "llama" or value("tokenizer.ggml.pre") == "llama-bpe"
     )
     tensor_bytes = sum(size for size, _ in tensors.values())
+    listed = fields.get("tokenizer.ggml.tokens")
+    tokens = {listed.parts[at].tobytes() for at in listed.data} if listed else set()
+    spellings = gguf.vocab.bytes_to_unicode().items()  # type: ignore[attr-defined]
     return Shape(
         architecture=architecture,
         quant=file_types.get(value("general.file_type", None)),
@@ -69,4 +72,6 @@ def _read(paths: Sequence[Path]) -> Shape:
         pass_parameters=int(sum(count * shares[name] for name, (_, count) in read.items())),
         output_parameters=tensors.get(output, (0, 0))[1],
         kv_values=0 if any(map(_UNEVEN_CACHE.search, fields)) else kv_values,
+        has_unk=b"<unk>" in tokens,
+        has_all_bytes=all({b"<0x%02X>" % n, glyph.encode()} & tokens for n, glyph in spellings),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from benchlock.engines.registry import ADAPTERS
 from benchlock.host import apr_files, doctor, fit, native, work
 from benchlock.host.container import DockerCarrier
 from benchlock.host.docker_engine import DockerEngine
@@ -54,7 +55,10 @@ def prepare(request: Request) -> Job:
         request.out, draft.manifest.name, target.hardware.name, request.resume
     )
     keys = {f"{name}_KEY": key for name, key in draft.api_keys.items()}
-    redactor = Redactor.for_this_machine(keys, *(e.env for e in draft.manifest.engines.values()))
+    engines = draft.manifest.engines
+    redactor = Redactor.for_this_machine(
+        keys, *(engine.env for engine in engines.values()), names=[*engines, *draft.manifest.models]
+    )
     for each in draft.own_builds.values():
         if not each.engine.build:
             each.site()  # a wrong path shows before any download
@@ -120,7 +124,7 @@ def run(job: Job) -> Result:
     _announce(job)
     own = planning.own_engines(job.draft)
     fetched = {name: model.fetch() for name, model in job.draft.needed_models.items()}
-    draft = job.draft.skipping(partial(_too_large, job.draft, fetched))
+    draft = job.draft.skipping(partial(_unfit, job.draft, fetched))
     carrier = job.carrier if draft.runnable else native.NativeCarrier(draft.target)
     prepared = carrier.prepare(draft.pinned_kinds)
     for name in draft.made_into_apr:
@@ -149,10 +153,14 @@ def run(job: Job) -> Result:
         return load(job.folder.result_file)
 
 
-def _too_large(draft: Draft, fetched: dict[str, Fetched], params: Params) -> str | None:
-    if params.model not in fetched or draft.manifest.engines[params.engine].outside:
+def _unfit(draft: Draft, fetched: dict[str, Fetched], params: Params) -> str | None:
+    """What only the weights themselves show."""
+    engine = draft.manifest.engines[params.engine]
+    if params.model not in fetched or engine.outside:
         return None
-    weights = fetched[params.model][0]
+    weights, known = fetched[params.model][0], ADAPTERS[engine.kind].cannot_load
+    if engine.is_pinned and weights.shape and (reason := known(weights.shape)):
+        return reason
     return fit.too_large(params, draft.target.hardware, weights.shape or weights.size)
 
 

@@ -13,8 +13,10 @@ Snapshot = dict[Path, tuple[int, int]]
 
 
 def snapshot(folder: Path, patterns: list[str]) -> Snapshot:
-    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in found}
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    # The weights are there as links.
+    files = (path for path in found if path.is_file() and not path.is_symlink())
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
 
 
 def collect(

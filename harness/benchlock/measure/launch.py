@@ -57,7 +57,7 @@ def launch(
             for folder, patterns in watched.items()
             for copy in artifacts.collect(folder, patterns, before[folder], into, order.redactor)
         ]
-        if bench and params.probe and index == 0 and not error:
+        if bench and params.probe and index == params.launches - 1 and not error:
             _probe_bench(task)
     task.note(setup_errors=list(map(prose, task.evidence.setup_errors)))
     entry = Entry(

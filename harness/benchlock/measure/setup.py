@@ -34,7 +34,8 @@ class Setup:
 
     def prompt_tokens(self, prompt: str, chat: bool) -> int | None:
         """As the engine counts them, with BOS and the template."""
-        return self.ask(prompt, 1, chat).fields.get("prompt_tokens")
+        counted = self.ask(prompt, 1, chat).fields.get("prompt_tokens")
+        return counted or self.generator.count(prompt)
 
     def fixed_tokens(self, chat: bool) -> int:
         """What stands before every prompt's own prefix."""

@@ -30,6 +30,7 @@ Variable = Annotated[str, Field(pattern=r"^\w+$")]
 Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Words = Annotated[list[Word], Field(min_length=1)]
 
+TRACES = ["*trace*", "*profile*", "*.prof*", "*.nsys-rep", "*.ncu-rep", "perf.data", "gmon.out"]
 _SERVERS = ("llama.cpp", "ollama", "openai", "apr", "realizar")
 _KINDS_OF_KEY = {
     "url": _SERVERS,
@@ -52,7 +53,7 @@ class Engine(Typed):
     build: Words | None = None
     """A command that runs once before anything is timed."""
     env: dict[Variable, Word] = Field(default_factory=dict)
-    collect: list[Text] = Field(default_factory=list)
+    collect: list[Text] = Field(default=TRACES)
     """Patterns of the trace and profile files that the engine writes in its `cwd`."""
     url: Text | None = None
     """A server that is already running, or where the one that `command` starts will listen."""

@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -28,12 +28,17 @@ class Redactor(Record):
     host: str
 
     @classmethod
-    def for_this_machine(cls, *environments: Mapping[str, str]) -> Self:
+    def for_this_machine(
+        cls, *environments: Mapping[str, str], names: Collection[str] = ()
+    ) -> Self:
+        """`names` stay as they are, though a placeholder key such as "lm-studio" may be in one."""
         secrets = {
             value
             for environment in (os.environ, *environments)
             for name, value in environment.items()
-            if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET
+            if _SECRET_NAME.search(name)
+            and len(value) >= _SHORTEST_SECRET
+            and not any(value in each for each in names)
         }
         user = ""
         with suppress(KeyError, OSError):

@@ -31,6 +31,9 @@ class Shape(Record):
     """The part of `pass_parameters` that a prompt needs for its last token only."""
     kv_values: int
     """The fewest values that one token adds to each of the K and V caches; 0 if unknown."""
+    has_unk: bool | None = None
+    """Whether the vocabulary has the token <unk>."""
+    has_all_bytes: bool | None = None
 
 
 class Conversion(Record):
