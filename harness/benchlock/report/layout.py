@@ -1,8 +1,9 @@
 """Plain rows and notes, which each format then lays out."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -28,13 +29,19 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+def _ranges(numbers: list[int]) -> Iterator[str]:
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        yield f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(run)
+
+
 def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:
     """Each distinct remark once, with the rows that it is about."""
     rows = defaultdict(list)
     for number, texts in enumerate(remarks, 1):
         for text in texts:
-            rows[text].append(str(number))
+            rows[text].append(number)
     return [
-        f"{'All' if len(numbers) == len(remarks) > 1 else '#' + ', '.join(numbers)}: {text}"
+        f"{'All' if len(numbers) == len(remarks) > 1 else '#' + ', '.join(_ranges(numbers))}: {text}"
         for text, numbers in rows.items()
     ]
