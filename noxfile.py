@@ -80,6 +80,7 @@ for card, entry in CARDS.items():
         f"bench-{card}", f"Benchmark a {entry['title']}, in Docker.", *on_card, manifest="standard"
     )
 command("build", "Build an image: -- IMAGE", "build")
+command("publish", "Verify a bundle and file it under results/: -- BUNDLE", "publish")
 command("doctor", "List the GPUs and check the machine.", "doctor")
 command("benchlock", "Any benchlock command: -- show RUN")
 command("pins", "Check the pins; refresh the locks and Dockerfiles.", "pins", lock="dev")

@@ -132,7 +132,7 @@ def test_the_bootstrap_names_the_fix_where_python_is_missing(tmp_path):
 
 def test_an_engine_from_a_crate_is_a_layer_only_where_it_is_asked_for():
     plain, layered = (Recipe.read("cuda-sm86", e, {}) for e in (["ollama"], ["ollama", "apr"]))
-    assert "crate" not in plain.dockerfile()
+    assert "install_crate" not in plain.dockerfile()
     text = layered.up_to("stack").dockerfile()
     assert f"{pins().crates['apr'].sha256} /toolchain /opt/benchlock/apr cuda" in text
     assert "realizar" not in text

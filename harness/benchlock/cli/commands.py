@@ -51,14 +51,14 @@ def lock(
 def validate(
     file: Annotated[str, Argument(metavar="FILE")], _verbose: options.Verbose = False
 ) -> None:
-    """Check a manifest, a lock or a result."""
+    """Check a manifest, a lock, a result or a bundle."""
     from benchlock.jobs import validate as job
 
     print(job.validate(file))
 
 
 def show(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder or a bundle.")],
     format_: Annotated[Literal["table", "md", "csv", "json"], Option("--format")] = "table",
     _verbose: options.Verbose = False,
 ) -> None:

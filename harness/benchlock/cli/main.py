@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchlock import __version__
-from benchlock.cli import commands, run
+from benchlock.cli import bundles, commands, run
 from benchlock.spec import errors
 
 log = logging.getLogger("benchlock")
@@ -27,6 +27,9 @@ for command in (
     commands.lock,
     commands.validate,
     commands.show,
+    bundles.sign,
+    bundles.verify,
+    bundles.publish,
     commands.doctor,
 ):
     app.command()(command)

@@ -11,6 +11,7 @@ from benchlock.spec.errors import BadInputError
 if TYPE_CHECKING:
     from benchlock.host.image import BuildOptions
 
+KEY_HELP = "Sign with this private key, or the .pub of one in your agent."
 Verbose = Annotated[bool, Option("--verbose", help="Show build output, and tracebacks.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 ModelsDir = Annotated[

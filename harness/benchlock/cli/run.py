@@ -62,6 +62,7 @@ def run(
     resume: Annotated[
         bool, Option("--resume", help="Finish the run in --out, or the latest one.")
     ] = False,
+    key: Annotated[Path | None, Option(metavar="SSH_KEY", help=options.KEY_HELP)] = None,
     as_json: options.Json = False,
     base: options.Base = None,
     build_args: options.BuildArgs = None,
@@ -70,6 +71,7 @@ def run(
     _verbose: options.Verbose = False,
 ) -> None:
     """Run a manifest and collect its validated result."""
+    from benchlock.jobs import bundles
     from benchlock.jobs import run as job
     from benchlock.jobs.draft import Request
     from benchlock.report import formats
@@ -86,6 +88,7 @@ def run(
         out=out,
         models_dir=models_dir,
         resume=resume,
+        key=key,
         build=options.build_options(base, build_args, ca_bundle, build_network),
     )
     ready = job.prepare(request)
@@ -101,6 +104,8 @@ def run(
     sys.stdout.write(formats.FORMATS["json" if as_json else "table"](result))
     sys.stdout.flush()
     log.info("The result is in %s", ready.folder.result_file)
+    if key:
+        log.info("The signed bundle is %s", bundles.sign(ready.folder.path, key, None, anew=resume))
     if advice := job.gpu_advice(result):
         log.info("%s", advice)
     raise Exit(0 if result.good else NOT_GOOD)

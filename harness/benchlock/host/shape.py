@@ -59,7 +59,7 @@ def _read(paths: Sequence[Path]) -> Shape:
     tensor_bytes = sum(size for size, _ in tensors.values())
     listed = fields.get("tokenizer.ggml.tokens")
     tokens = {listed.parts[at].tobytes() for at in listed.data} if listed else set()
-    spellings = gguf.vocab.bytes_to_unicode().items()  # type: ignore[attr-defined]
+    spellings = gguf.vocab.bytes_to_unicode().items()
     return Shape(
         architecture=architecture,
         quant=file_types.get(value("general.file_type", None)),

@@ -39,6 +39,7 @@ class Request:
     out: Path | None = None
     models_dir: Path | None = None
     resume: bool = False
+    key: Path | None = None
     build: BuildOptions = field(default_factory=BuildOptions)
 
 

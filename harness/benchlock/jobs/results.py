@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from benchlock.analysis.judge import judge
+from benchlock.bundle import archive, contents, sums
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.files import read_json
 from benchlock.spec.folder import RunFolder
@@ -12,11 +13,13 @@ from benchlock.spec.schemas import validate_result
 
 
 def load(run: str | os.PathLike[str]) -> Result:
-    """The validated result of a run folder, or of a result.json.
+    """The validated result of a run folder, a bundle or a result.json.
 
     A run that was cut short is judged from its journal; its unfinished cells are `failed`.
     """
     path = Path(run).expanduser()
+    if is_bundle(path):
+        return _from_bundle(path)
     folder = RunFolder(path)
     file = path if path.is_file() else folder.result_file
     if file.is_file():
@@ -24,3 +27,21 @@ def load(run: str | os.PathLike[str]) -> Result:
     if folder.plan_file.is_file():
         return judge(folder.plan(), folder.journal())
     raise BadInputError(f"{path} is not a run folder: it has no result.json. Check the path.")
+
+
+def is_bundle(path: Path) -> bool:
+    """By its content, since a browser may have renamed it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def _from_bundle(path: Path) -> Result:
+    try:
+        members = archive.unpacked(path)
+        sums.check_hashes(members)
+        sums.check_nothing_unlisted(members)
+        return contents.result_of(members)
+    except archive.FlawError as flaw:
+        raise BadInputError(f"{path}: {flaw}. See `benchlock verify`.") from flaw

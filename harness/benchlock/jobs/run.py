@@ -4,7 +4,9 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from urllib.parse import urlsplit
 
+from benchlock.bundle import openssh
 from benchlock.engines.registry import ADAPTERS
 from benchlock.host import apr_files, doctor, fit, native, work
 from benchlock.host.container import DockerCarrier
@@ -49,6 +51,8 @@ class Job:
 
 
 def prepare(request: Request) -> Job:
+    if request.key:
+        openssh.check_key(request.key.expanduser())
     draft = Draft.make(request, open_manifest(request.manifest))
     target = draft.target
     folder = destination.choose(
@@ -59,6 +63,8 @@ def prepare(request: Request) -> Job:
     redactor = Redactor.for_this_machine(
         keys, *(engine.env for engine in engines.values()), names=[*engines, *draft.manifest.models]
     )
+    remote = (urlsplit(e.url).hostname for e in engines.values() if e.url and e.outside == "remote")
+    redactor = redactor.model_copy(update={"servers": list(dict.fromkeys(remote))})
     for each in draft.own_builds.values():
         if not each.engine.build:
             each.site()  # a wrong path shows before any download

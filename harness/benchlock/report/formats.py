@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from benchlock.bundle.verification import Verification
 from benchlock.host.doctor import Finding
 from benchlock.host.work import Work
 from benchlock.report import markdown, spreadsheet, terminal
@@ -35,3 +36,16 @@ def findings(heading: list[str], checks: Sequence[Finding]) -> str:
     rows = [[each.name, each.outcome, each.detail] for each in checks]
     fixes = [f"{each.name}: {each.fix}" for each in checks if each.fix]
     return terminal.render(Sheet(heading, [Table(["check", "outcome", "detail"], rows)], fixes))
+
+
+def verification(found: Verification) -> str:
+    rows = [[str(n), each.name, each.outcome, each.detail] for n, each in enumerate(found.steps, 1)]
+    meaning = {
+        "trusted": f"signed by {found.signer}. That shows who published it, not that it is true.",
+        "unknown signer": "it is whole, but anyone can sign. --signers names the keys you trust.",
+        "unsigned": "it is whole, but nobody answers for it.",
+        "tampered": "do not use its figures.",
+    }
+    notes = [*found.corrections, f"{found.verdict}: {meaning[found.verdict]}"]
+    table = Table(["#", "step", "outcome", "detail"], rows, frozenset("#"))
+    return terminal.render(Sheet([], [table], notes)).lstrip("\n")

@@ -42,6 +42,8 @@ def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:
         for text in texts:
             rows[text].append(number)
     return [
-        f"{'All' if len(numbers) == len(remarks) > 1 else '#' + ', '.join(_ranges(numbers))}: {text}"
+        f"All: {text}"
+        if len(numbers) == len(remarks) > 1
+        else f"#{', '.join(_ranges(numbers))}: {text}"
         for text, numbers in rows.items()
     ]

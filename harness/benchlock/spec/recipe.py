@@ -114,7 +114,11 @@ def file_hashes(files: Mapping[str, str]) -> dict[str, str]:
 
 
 def stack_id(files: Mapping[str, str], arguments: Mapping[str, str]) -> str:
-    return sha256_of({"files": file_hashes(files), "arguments": arguments})
+    return id_of_hashes(file_hashes(files), arguments)
+
+
+def id_of_hashes(hashes: Mapping[str, str], arguments: Mapping[str, str]) -> str:
+    return sha256_of({"files": hashes, "arguments": arguments})
 
 
 def locked_packages(lock: str) -> dict[str, dict[str, Any]]:

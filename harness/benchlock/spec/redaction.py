@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
+from benchlock.spec.files import sha256_of
 from benchlock.spec.models import Record
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
@@ -26,6 +29,8 @@ class Redactor(Record):
     home: str
     user: str
     host: str
+    servers: list[str] = Field(default_factory=list)
+    """The names of other machines that the manifest's URLs hold."""
 
     @classmethod
     def for_this_machine(
@@ -60,8 +65,8 @@ class Redactor(Record):
 
     def prose(self, text: str) -> str:
         """An engine's log or complaint."""
-        text = self._string(text)
-        for name, mark in ((self.host, "<host>"), (self.user, "<user>")):
+        text, hosts = self._string(text), dict.fromkeys((self.host, *self.servers), "<host>")
+        for name, mark in ({self.user: "<user>"} | hosts).items():
             if name:
                 text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", mark, text)
         return text
@@ -73,6 +78,10 @@ class Redactor(Record):
             text = re.sub(rf"(?<![\w.-]){re.escape(self.home)}(?![\w.-])", "~", text)
         if "/" in text and self.user:
             text = re.sub(rf"(/[^/\s]+/){re.escape(self.user)}(?=/)", r"\1<user>", text)
+        for server in self.servers:
+            named = rf"(?i)(?<=://)\[?{re.escape(server)}]?(?![\w.-])"
+            # Enough of a hash for --resume to tell two servers apart, and too little to name one.
+            text = re.sub(named, f"server-{sha256_of(server)[:4]}.invalid", text)
         for pattern, mark in _ALWAYS.items():
             text = re.sub(pattern, mark, text)
         return text

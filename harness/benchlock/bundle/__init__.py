@@ -1,0 +1,1 @@
+"""Bundles: a run folder, packed and signed."""

@@ -1,0 +1,86 @@
+"""A bundle's tar.gz. It is read into memory, so nothing in it can reach the disk."""
+
+import gzip
+import io
+import re
+import tarfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchlock.spec.errors import BadInputError
+from benchlock.spec.units import MIB, size_text
+
+# An hour of one card's telemetry takes about 10 MiB.
+MAX_BYTES = 256 * MIB
+MAX_MEMBERS = 20_000
+# No part of a name starts with a dot, so none is ".." either.
+_PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
+
+Members = dict[str, bytes]
+
+
+class FlawError(Exception):
+    """The bundle is not as it was made, or not as one must be. The message says how."""
+
+
+def packed(members: Mapping[str, bytes]) -> bytes:
+    """The same members give the same bytes, whoever packs them and when."""
+    plain = io.BytesIO()
+    with tarfile.open(fileobj=plain, mode="w", format=tarfile.PAX_FORMAT) as archive:
+        for name, content in sorted(members.items()):
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    if plain.tell() > MAX_BYTES or len(members) > MAX_MEMBERS:
+        raise BadInputError(
+            f"The run has {size_text(plain.tell())} in {len(members)} files, and a bundle may have "
+            f"{size_text(MAX_BYTES)} in {MAX_MEMBERS}. Split the run with --only."
+        )
+    zipped = io.BytesIO()
+    with gzip.GzipFile(fileobj=zipped, mode="wb", mtime=0) as file:
+        file.write(plain.getbuffer())
+    return zipped.getvalue()
+
+
+def unpacked(path: Path) -> Members:
+    if not path.is_file():
+        raise BadInputError(f"{path} is no file. Name a bundle, which `benchlock sign` makes.")
+    try:
+        return _members(_inflated(path))
+    except EOFError as error:
+        raise FlawError("the archive is cut off; download it again") from error
+    except (gzip.BadGzipFile, zlib.error, tarfile.TarError, ValueError, RecursionError) as error:
+        raise FlawError(f"it is no whole tar.gz ({error}); download it again") from error
+
+
+def _inflated(path: Path) -> bytes:
+    """It is measured first, so that one past the limit takes no memory."""
+    with gzip.open(path) as file:
+        while file.read(MIB):
+            if file.tell() > MAX_BYTES:
+                raise FlawError(f"it unpacks past the limit of {size_text(MAX_BYTES)}")
+        file.rewind()
+        return file.read(MAX_BYTES)
+
+
+def _members(data: bytes) -> Members:
+    members: Members = {}
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+        for count, member in enumerate(archive):
+            name = member.name.removeprefix("./")
+            if count >= MAX_MEMBERS:
+                raise FlawError(f"it has more than the limit of {MAX_MEMBERS} members")
+            if not _PLAIN_NAME.fullmatch(name) and not (member.isdir() and name == "."):
+                raise FlawError(f"the path {name[:100]} leaves the folder, or is no plain name")
+            if member.isdir():
+                continue
+            if not member.isfile() or member.issparse():
+                raise FlawError(f"{name} is a link, or otherwise no plain file")
+            if name in members:
+                raise FlawError(f"{name} is in the archive twice")
+            members[name] = data[member.offset_data : member.offset_data + member.size]
+        # tar may unpack what stands there, where Python's reader has stopped.
+        if data[archive.offset :].strip(b"\0"):
+            raise FlawError("there is more after the archive's last member")
+    return members

@@ -1,0 +1,39 @@
+"""Who is trusted: OpenSSH's allowed signers, or bare keys as GitHub serves them."""
+
+import re
+from pathlib import Path
+
+from benchlock.spec.errors import BadInputError
+from benchlock.spec.files import read_json, read_text
+
+_KEY = re.compile(r"(ssh|ecdsa|sk)-[\w@.-]+[ \t]+AAAA[\w+/]{40,}=*(?!\S)")
+_NAME = re.compile(r"[\w@.+-]+")
+
+
+def allowed(path: Path, name: str | None) -> str:
+    """The file as a list of allowed signers. A bare key gets `name`, or else the file's own."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        entries = read_json(path)
+        text = "\n".join(
+            str(each.get("key") if isinstance(each, dict) else each) for each in entries
+        )
+    if "PRIVATE KEY-----" in text:
+        raise BadInputError(
+            f"{path} is a private key. Name its .pub, and keep this one to yourself."
+        )
+    lines = []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (key := _KEY.search(line)):
+            raise BadInputError(
+                f"{path}, line {number}: there is no whole public key. "
+                "Write each as NAME ssh-ed25519 AAAA..., on one line."
+            )
+        if not key.start() and not _NAME.fullmatch(name or path.stem):
+            raise BadInputError(
+                f"{path}, line {number}: the key needs a name of one word. Give one with --name."
+            )
+        lines.append(line if key.start() else f"{name or path.stem} {line}")
+    return "".join(f"{line}\n" for line in lines)

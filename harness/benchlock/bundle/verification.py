@@ -1,0 +1,80 @@
+"""Verifying a bundle. Whether it is whole is kept apart from whether its signer is trusted."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from benchlock.bundle import archive, contents, openssh, sums
+from benchlock.bundle.archive import FlawError
+from benchlock.spec.models import Record
+from benchlock.spec.result import Check, Result
+
+STEPS = ("archive", "signature", "signer", "hashes", "no other file", "schema", "figures")
+Verdict = Literal["trusted", "unknown signer", "unsigned", "tampered"]
+
+
+class Verification(Record):
+    verdict: Verdict
+    signer: str | None
+    """The name in the list of allowed signers."""
+    fingerprint: str | None
+    steps: list[Check]
+    """As far as they got."""
+    corrections: list[str]
+    """Where today's method differs from the older one that judged the run."""
+
+
+@dataclass
+class _Progress:
+    steps: list[Check] = field(default_factory=list)
+    signer: str | None = None
+    fingerprint: str | None = None
+    corrections: list[str] = field(default_factory=list)
+
+    def step(self, detail: str, outcome: Literal["pass", "warn", "fail"] = "pass") -> None:
+        self.steps.append(Check(name=STEPS[len(self.steps)], outcome=outcome, detail=detail))
+
+
+def verify(path: Path, allowed: str) -> tuple[Verification, Result | None]:
+    """With the result, unless the bundle was tampered with. No key inside it counts."""
+    progress, result = _Progress(), None
+    verdict: Verdict
+    try:
+        result = _walk(path, allowed, progress)
+        verdict = "unknown signer" if progress.fingerprint else "unsigned"
+        verdict = "trusted" if progress.signer else verdict
+    except FlawError as flaw:
+        progress.step(str(flaw), "fail")
+        verdict = "tampered"
+    return Verification(verdict=verdict, **vars(progress)), result
+
+
+def _walk(path: Path, allowed: str, progress: _Progress) -> Result:
+    members = archive.unpacked(path)
+    progress.step(f"{len(members)} plain files")
+
+    listed, signed = members.get(sums.SUMS, b""), members.get(sums.SIGNATURE)
+    if signed is None:
+        progress.step("there is none", "warn")
+    else:
+        progress.fingerprint = openssh.fingerprint(listed, signed)
+        progress.step(f"valid, by the key {progress.fingerprint}")
+
+    progress.signer = openssh.signer(listed, signed, allowed) if signed else None
+    if progress.signer:
+        progress.step(progress.signer)
+    else:
+        progress.step("not among the allowed signers" if signed else "nobody", "warn")
+
+    progress.step(sums.check_hashes(members))
+    progress.step(sums.check_nothing_unlisted(members))
+
+    result = contents.result_of(members)
+    progress.step(f"a valid result; cells: {len(result.cells)}")
+
+    progress.corrections = contents.corrections(members, result)
+    if progress.corrections:
+        progress.step(f"judged by method {result.method}, which today's corrects", "warn")
+    else:
+        progress.step("every figure and check follows from the samples")
+    return result

@@ -1,0 +1,67 @@
+"""The commands for bundles."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from benchlock.cli import options
+from benchlock.spec.errors import NOT_GOOD
+
+log = logging.getLogger(__name__)
+Bundle = Annotated[Path, Argument(metavar="BUNDLE")]
+Signers = Annotated[
+    Path | None, Option(metavar="FILE", help="Whose keys to trust. Default: the project's list.")
+]
+Name = Annotated[
+    str | None, Option("--name", metavar="NAME", help="For bare keys. Default: the file's name.")
+]
+
+
+def sign(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    key: Annotated[Path, Option(metavar="SSH_KEY", help=options.KEY_HELP)],
+    out: Annotated[
+        Path | None, Option(metavar="BUNDLE.tar.gz", help="Default: beside the run folder.")
+    ] = None,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Pack a run into a signed bundle, and print its path."""
+    from benchlock.jobs import bundles
+
+    print(bundles.sign(run, key, out))
+
+
+def verify(
+    bundle: Bundle,
+    signers: Signers = None,
+    name: Name = None,
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Check a bundle's signature, its files, and that its figures follow from its samples."""
+    from benchlock.jobs import bundles
+    from benchlock.report import formats
+
+    found, _ = bundles.verify(bundle, signers, name)
+    text = found.model_dump_json(indent=1) + "\n" if as_json else formats.verification(found)
+    sys.stdout.write(text)
+    raise Exit(0 if found.verdict == "trusted" else NOT_GOOD)
+
+
+def publish(
+    bundle: Bundle, signers: Signers = None, name: Name = None, _verbose: options.Verbose = False
+) -> None:
+    """Verify a bundle and file it under results/, by hardware."""
+    from benchlock.jobs import bundles
+    from benchlock.report import formats
+
+    found, path = bundles.publish(bundle, signers, name)
+    sys.stderr.write(formats.verification(found))
+    if found.verdict == "unknown signer":
+        log.info("If the key is yours, add your name and its .pub to results/allowed_signers.")
+    if not path:
+        raise Exit(NOT_GOOD)
+    print(path)

@@ -1,0 +1,80 @@
+"""`benchlock sign`, `verify` and `publish`."""
+
+import logging
+import re
+from pathlib import Path
+
+from benchlock.bundle import archive, contents, openssh, signers, sums, verification
+from benchlock.bundle.archive import FlawError
+from benchlock.bundle.verification import Verification
+from benchlock.spec import shipped
+from benchlock.spec.errors import BadInputError
+from benchlock.spec.files import write_whole
+from benchlock.spec.folder import RunFolder
+from benchlock.spec.result import Result
+
+log = logging.getLogger(__name__)
+RESULTS = Path("results")
+# At 2% noise between launches, fewer seldom show that two machines are within 5%.
+TELLING_LAUNCHES = 6
+
+
+def sign(run: Path, key: Path, out: Path | None, anew: bool = False) -> Path:
+    """With `anew`, it takes the place of an earlier bundle."""
+    folder, key = RunFolder(run.expanduser().resolve()), key.expanduser()
+    out = out.expanduser() if out else folder.path.with_name(f"{folder.path.name}.tar.gz")
+    if not folder.result_file.is_file() or not folder.plan_file.is_file():
+        raise BadInputError(f"{run} is no finished run's folder. Check the path, or --resume it.")
+    openssh.check_key(key)
+    members = contents.of_folder(folder)
+    try:
+        result = contents.result_of(members)
+        contents.corrections(members, result)
+    except FlawError as flaw:
+        raise BadInputError(f"{run}: {flaw}. Sign a run as benchlock wrote it.") from flaw
+    members[sums.SUMS] = sums.text_for(members)
+    members[sums.SIGNATURE] = openssh.signature(members[sums.SUMS], key)
+    if anew:
+        write_whole(out, archive.packed(members))
+    else:
+        _write_new(out, archive.packed(members), "Remove it, or sign with another --out.")
+    launches = [cell.params.launches for cell in result.cells if cell.status == "ok"]
+    if launches and min(launches) < TELLING_LAUNCHES:
+        log.warning(
+            "A cell has only %d of the %d launches that it takes to tell 5%% from noise. "
+            "For figures that others will check, run with --set launches=%d.",
+            *(min(launches), TELLING_LAUNCHES, TELLING_LAUNCHES),
+        )
+    return out
+
+
+def _write_new(path: Path, data: bytes, advice: str) -> None:
+    if path.exists() and not (path.is_file() and path.read_bytes() == data):
+        raise BadInputError(f"{path} already exists. {advice}")
+    write_whole(path, data)
+
+
+def verify(
+    bundle: Path, listed: Path | None, name: str | None
+) -> tuple[Verification, Result | None]:
+    allowed = signers.allowed((listed or shipped.SIGNERS).expanduser(), name)
+    return verification.verify(bundle.expanduser(), allowed)
+
+
+def publish(
+    bundle: Path, listed: Path | None, name: str | None
+) -> tuple[Verification, Path | None]:
+    """Files a trusted bundle under results/ in the current folder."""
+    here = RESULTS / shipped.SIGNERS.name
+    found, result = verify(bundle, listed or (here if here.is_file() else None), name)
+    if found.verdict != "trusted" or not result:
+        return found, None
+    stem = (
+        f"{result.manifest.get('name')}"[:60] + f"-{result.created_at:%Y%m%d}-{result.run_id[:8]}"
+    )
+    card, stem = (
+        re.sub(r"[^\w-]+", "-", text) for text in (result.environment.hardware.name, stem)
+    )
+    path = RESULTS / card / f"{stem}.tar.gz"
+    _write_new(path, bundle.expanduser().read_bytes(), "This run has been published.")
+    return found, path
