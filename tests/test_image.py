@@ -114,7 +114,8 @@ def test_ordinary_cells_are_ok_on_real_servers_and_on_the_hosts_loopback(servers
     assert [cell.status for cell in servers] == ["ok"] * 11
     for cell in servers:
         assert outcomes(cell)["output_text"] == "pass"
-        assert {abs(sample.prompt_tokens - 64) for sample in cell.samples} <= {0, 1, 2}
+        asked = 64 if cell.params.slots else 128
+        assert {abs(sample.prompt_tokens - asked) for sample in cell.samples} <= {0, 1, 2}
 
 
 def test_rivals_ran_with_the_same_context_and_slots(servers):
