@@ -8,7 +8,7 @@ from benchlock.spec.catalog import pins
 from benchlock.spec.models import Record
 from benchlock.spec.units import size_text
 
-# Rough minutes on one core of a server of 2021. Those for hip and vulkan are guesses.
+# Rough minutes on one core of a server of 2021. Those for the crates are guesses.
 CORE_MINUTES = {"cpu": 35, "cuda": 45, "hip": 50, "vulkan": 20, "apr": 90, "realizar": 20}
 # The source package; a fetch from the repository is smaller.
 LLAMA_CPP_SOURCE_BYTES = 80_000_000

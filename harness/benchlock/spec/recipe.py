@@ -94,7 +94,7 @@ def crate_arguments(kind: str) -> list[str]:
 
 
 def crate_features(backend: str) -> str:
-    return "cuda" if backend == "cuda" else "default"
+    return "cuda" if backend == "cuda" else ""
 
 
 def _with_crate(dockerfile: str, image: str, kind: str) -> str:
