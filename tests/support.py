@@ -177,7 +177,7 @@ def run_in(folder, *benchmarks, code, models, engines, words=(), env=None, **mor
     name = write_manifest(
         *benchmarks, name=folder / "mine.toml", models=models, engines=engines, **more
     )
-    wide = {"COLUMNS": "200"} | (env or {})
+    wide = {"COLUMNS": "200", "HOME": str(Path.home())} | (env or {})
     done = run("run", name, "--out", folder / "out", *words, code=code, env=wide)
     return benchlock.load(folder / "out"), done.stdout
 

@@ -80,8 +80,8 @@ def test_no_match_is_a_failed_cell_and_never_zero(commands, name, words):
 
 def test_loading_is_not_counted_as_generation(commands):
     timed, told = commands[2]["streams"], commands[2]["whole-run"]
-    # Over the whole run, it would be under 80.
-    assert 100 < timed.metrics["decode_tok_s"].mean < 260
+    # Over the whole run, it would be under 15.
+    assert 18 < timed.metrics["decode_tok_s"].mean < 28
     assert told.status == "invalid"
     assert "its rate holds the loading" in told.reason
 

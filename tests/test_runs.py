@@ -4,19 +4,22 @@ import csv
 import json
 import os
 import shutil
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 import benchlock
+from benchlock.engines.endpoint import Endpoint
 from benchlock.engines.ollama_server import serving
+from benchlock.engines.service import Service, free_port
 from benchlock.host import cache, hashes, steps
 from benchlock.jobs import run as job
 from benchlock.jobs.draft import Request
 from benchlock.spec import shipped
 from benchlock.spec.lock import Lock
 from generated import write_model
-from support import outcomes, run, write_manifest
+from support import outcomes, run, run_in, write_manifest
 
 NATIVE = ("--runtime", "native", "--hardware", "cpu", "--out", "out")
 BRIEF = {"threads": 1, "launches": 1, "repeats": 2}
@@ -112,17 +115,57 @@ def test_llama_cpp_runs_each_workload_with_each_setting(real_llama, tmp_path):
     assert "bin/llama-bench" in result.environment.engines["e"].binaries
 
 
-def test_a_tag_from_the_users_store_runs_cold_and_the_store_is_untouched(quick, monkeypatch):
+@pytest.fixture
+def smol(quick):
+    sha256 = benchlock.load(quick[0]).models["smol"].sha256
+    converted = cache.root().glob("models/converted/*/model-Q8_0.gguf")
+    return next(path for path in converted if hashes.sha256(path) == sha256)
+
+
+@contextmanager
+def users_ollama(weights):
+    """With the tag `mine`, in a store under home/."""
     Path("home").mkdir()
-    weights = next(
-        path
-        for path in cache.root().glob("models/converted/*/model-Q8_0.gguf")
-        if hashes.sha256(path) == benchlock.load(quick[0]).models["smol"].sha256
-    )
     program = steps.installed("ollama") / "bin/ollama"
     with serving(program, Path("home").absolute(), {}, 60) as server:
         server.link({hashes.sha256(weights): shutil.copy(weights, Path("copy").absolute())})
         server.create("mine", {"m.gguf": hashes.sha256(weights)})
+        yield server.endpoint
+
+
+def test_real_servers_that_already_run_are_measured_and_compared(smol, real_llama, tmp_path):
+    port = str(free_port())
+    command = [f"{real_llama['path']}/llama-server", "-m", str(smol), "--port", port, "-t", "1"]
+    llama = Endpoint(f"http://127.0.0.1:{port}", 60)
+    service = Service(
+        [*command, "-c", "512", "-np", "1", "-a", "mine"], llama, "/health", tmp_path, {}
+    )
+    with users_ollama(smol) as ollama, ExitStack() as running:
+        running.callback(service.stop)
+        service.start()
+        sizes = {"prompt_tokens": 48, "output_tokens": 6, "warmup": 0, "probe": False}
+        result, _ = run_in(
+            tmp_path,
+            {"workload": "generate", "chat": True, "baseline": "ollama"} | sizes | BRIEF,
+            models={"m": {"served_as": "mine"}},
+            engines={
+                "ollama": {"kind": "ollama", "url": ollama.url},
+                "any": {"kind": "openai", "url": f"{llama.url}/v1"},
+            },
+            words=["--hardware", "cpu"],
+            code=0,
+        )
+        assert ollama.call("/api/ps")["models"] == []
+    theirs, other = (cell.launches[0].evidence for cell in result.cells)
+    assert theirs.weights_sha256 == hashes.sha256(smol)
+    assert theirs.parameters == pytest.approx(other.parameters, rel=0.01)
+    assert all(abs(s.prompt_tokens - 48) <= 2 for cell in result.cells for s in cell.samples)
+    assert "not known to be the same" in result.cells[1].baseline.differs[0]
+
+
+def test_a_tag_from_the_users_store_runs_cold_and_the_store_is_untouched(smol, monkeypatch):
+    with users_ollama(smol):
+        pass
     monkeypatch.setenv("OLLAMA_MODELS", str(Path("home/models").absolute()))
     before = {path: path.stat().st_mtime_ns for path in Path("home").rglob("*")}
     cold = ["--set=start=cold", "--set=output_tokens=4", "--only=prompt_tokens=32"]

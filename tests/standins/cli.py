@@ -1,6 +1,6 @@
 """An engine with a command line: cli.py STYLE TOKENS PROMPT [FILE_TO_WRITE]
 
-It loads for 0.15 s, whatever is asked, and then makes a token every 5 ms.
+It loads for 0.15 s, whatever is asked, and then makes a token every 5 ms; slower if it streams.
 """
 
 import itertools
@@ -15,8 +15,9 @@ for name in sys.argv[4:]:
 words = [f" {number}," for number in itertools.islice(itertools.count(25), tokens)]
 time.sleep(0.15)
 if style == "streams":
+    time.sleep(0.4)
     for word in words:
-        time.sleep(0.005)
+        time.sleep(0.04)
         print(word, end="", flush=True)
 elif style == "json":
     print("a banner {")

@@ -60,8 +60,9 @@ def _inflated(path: Path) -> bytes:
         while file.read(MIB):
             if file.tell() > MAX_BYTES:
                 raise FlawError(f"it unpacks past the limit of {size_text(MAX_BYTES)}")
+        size = file.tell()
         file.rewind()
-        return file.read(MAX_BYTES)
+        return file.read(size)
 
 
 def _members(data: bytes) -> Members:

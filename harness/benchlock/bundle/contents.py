@@ -18,7 +18,10 @@ from benchlock.spec.schemas import validate_result
 from benchlock.spec.validation import parse, place
 
 # Not artifacts/: binary traces cannot be redacted.
-_PATTERNS = ("result.json", "plan.json", "manifest.*", "journal/*.json", "logs/*.log")
+_PATTERNS = (
+    *("result.json", "plan.json", "manifest.toml", "manifest.lock"),
+    *("journal/[0-9]*.json", "logs/[0-9]*.log"),
+)
 TOLERANCE = 1e-9
 # Wording may change without a new method.
 _PROSE = {"benchlock_version", "method", "detail", "reason", "refused", "differs"}
