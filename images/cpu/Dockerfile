@@ -31,7 +31,8 @@ FROM ${BASE} AS compile-cpu
 COPY --from=cpu-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_cpu.sh /steps/
-RUN bash /steps/compile.sh cpu /source /toolchain /out
+ARG CMAKE_OPTIONS=
+RUN bash /steps/compile.sh cpu /source /toolchain /out "" "${CMAKE_OPTIONS}"
 
 FROM installer AS llama-cpp
 COPY images/locks/libraries-cpu.json /lock.json
@@ -69,5 +70,6 @@ COPY --from=python /opt/benchlock/python /opt/benchlock/python
 COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
+ARG CMAKE_OPTIONS=
 RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cpu
 ENTRYPOINT ["python", "-m", "benchlock.measure"]

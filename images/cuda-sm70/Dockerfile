@@ -33,7 +33,8 @@ FROM ${BASE} AS compile-cpu
 COPY --from=cpu-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_cpu.sh /steps/
-RUN bash /steps/compile.sh cpu /source /toolchain /out
+ARG CMAKE_OPTIONS=
+RUN bash /steps/compile.sh cpu /source /toolchain /out "" "${CMAKE_OPTIONS}"
 
 FROM installer AS cuda-toolchain
 COPY images/locks/toolchain-cuda.json /lock.json
@@ -43,8 +44,9 @@ FROM ${BASE} AS compile-cuda
 COPY --from=cuda-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_cuda.sh /steps/
+ARG CMAKE_OPTIONS=
 ARG ARCHITECTURE=70
-RUN bash /steps/compile.sh cuda /source /toolchain /out "${ARCHITECTURE}"
+RUN bash /steps/compile.sh cuda /source /toolchain /out "${ARCHITECTURE}" "${CMAKE_OPTIONS}"
 
 FROM installer AS llama-cpp
 COPY images/locks/libraries-cuda.json /lock.json
@@ -86,6 +88,7 @@ COPY --from=python /opt/benchlock/python /opt/benchlock/python
 COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
+ARG CMAKE_OPTIONS=
 ARG OLLAMA_IMAGE
 ARG ARCHITECTURE=70
 RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cuda-sm70

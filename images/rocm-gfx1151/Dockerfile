@@ -35,7 +35,8 @@ FROM ${BUILDER} AS compile-cpu
 COPY --from=cpu-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_cpu.sh /steps/
-RUN bash /steps/compile.sh cpu /source /toolchain /out
+ARG CMAKE_OPTIONS=
+RUN bash /steps/compile.sh cpu /source /toolchain /out "" "${CMAKE_OPTIONS}"
 
 FROM installer AS hip-toolchain
 COPY images/locks/toolchain-hip.json /lock.json
@@ -45,8 +46,9 @@ FROM ${BASE} AS compile-hip
 COPY --from=hip-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_hip.sh /steps/
+ARG CMAKE_OPTIONS=
 ARG ARCHITECTURE=gfx1151
-RUN bash /steps/compile.sh hip /source /toolchain /out "${ARCHITECTURE}"
+RUN bash /steps/compile.sh hip /source /toolchain /out "${ARCHITECTURE}" "${CMAKE_OPTIONS}"
 
 FROM installer AS llama-cpp
 COPY images/locks/libraries-cpu.json /lock.json
@@ -87,6 +89,7 @@ COPY --from=python /opt/benchlock/python /opt/benchlock/python
 COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
+ARG CMAKE_OPTIONS=
 ARG BUILDER
 ARG OLLAMA_IMAGE
 ARG ARCHITECTURE=gfx1151

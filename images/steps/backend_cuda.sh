@@ -1,12 +1,11 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # Machine code for one architecture. PTX would be compiled again in every new container, and
 # compressed kernels would need a newer driver than CUDA 12 itself does.
-export CUDAHOSTCXX=$CXX
 options=(
   -DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$architecture-real"
   -DGGML_CUDA_COMPRESSION_MODE=none -DGGML_CUDA_NCCL=OFF
   -DCUDAToolkit_ROOT="$toolchain/targets/x86_64-linux" -DCMAKE_CUDA_COMPILER="$toolchain/bin/nvcc"
-  -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
+  -DCMAKE_CUDA_HOST_COMPILER="$(command -v "$CXX")" -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
 )
 targets=(ggml-cuda)
 products=(libggml-cuda.so)

@@ -1,15 +1,17 @@
 # shellcheck shell=bash
-# Compile one part of llama.cpp: compile.sh BACKEND SOURCE TOOLCHAIN OUT [ARCHITECTURE]
+# Compile one part of llama.cpp: compile.sh BACKEND SOURCE TOOLCHAIN OUT [ARCHITECTURE [OPTIONS]]
+# OPTIONS are more arguments for CMake, quoted as in a shell. They win over those below.
 # The cpu part holds the programs. Each other part is one library that they load at run time.
 # backend_BACKEND.sh sets `options`, `targets` and `products`, and may define `inspect`.
 set -euo pipefail
 backend=$1 source=$(realpath "$2") toolchain=$(realpath "$3") out=$4
 export architecture=${5:-}
+mapfile -t more < <(xargs --no-run-if-empty printf '%s\n' <<<"${6:-}")
 
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 export PATH="$toolchain/bin:$PATH"
-unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CUDAFLAGS CC CXX
+unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CUDAFLAGS CC CXX CUDAHOSTCXX
 if [ -x "$toolchain/bin/x86_64-conda-linux-gnu-g++" ]; then
   export CC=x86_64-conda-linux-gnu-gcc CXX=x86_64-conda-linux-gnu-g++
   # conda's own specs would put the toolchain's folder first on the library path.
@@ -18,6 +20,7 @@ if [ -x "$toolchain/bin/x86_64-conda-linux-gnu-g++" ]; then
 fi
 
 # The same paths and date wherever it is built, so that the binaries can be compared by hash.
+# GIT_EXE is off below because ggml calls itself "dirty" wherever it finds git but no repository.
 export SOURCE_DATE_EPOCH=0 GIT_DIR="$build/none"
 ln -s "$source" "$build/source"
 ln -s "$toolchain" "$build/toolchain"
@@ -42,7 +45,7 @@ cmake -S "$build/source" -B "$build/tree" -G Ninja --log-level=ERROR \
   -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DGGML_CCACHE=OFF \
   -DLLAMA_BUILD_COMMIT="$(head -c 9 "$source/COMMIT")" -DLLAMA_BUILD_NUMBER=0 \
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
-  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF "${options[@]}"
+  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DGIT_EXE=OFF "${options[@]}" "${more[@]}"
 
 # A compiler job can take 2 GB.
 jobs=$(awk -v cores="$(nproc)" '/^MemTotal/ {

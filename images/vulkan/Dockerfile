@@ -35,7 +35,8 @@ FROM ${BUILDER} AS compile-cpu
 COPY --from=cpu-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_cpu.sh /steps/
-RUN bash /steps/compile.sh cpu /source /toolchain /out
+ARG CMAKE_OPTIONS=
+RUN bash /steps/compile.sh cpu /source /toolchain /out "" "${CMAKE_OPTIONS}"
 
 FROM installer AS vulkan-toolchain
 COPY images/locks/toolchain-vulkan.json /lock.json
@@ -45,7 +46,8 @@ FROM ${BUILDER} AS compile-vulkan
 COPY --from=vulkan-toolchain /toolchain /toolchain
 COPY --from=llama-cpp-source /source /source
 COPY images/steps/compile.sh images/steps/backend_vulkan.sh /steps/
-RUN bash /steps/compile.sh vulkan /source /toolchain /out
+ARG CMAKE_OPTIONS=
+RUN bash /steps/compile.sh vulkan /source /toolchain /out "" "${CMAKE_OPTIONS}"
 
 FROM installer AS llama-cpp
 COPY images/locks/libraries-cpu.json /lock.json
@@ -92,6 +94,7 @@ COPY --from=python /opt/benchlock/python /opt/benchlock/python
 COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
+ARG CMAKE_OPTIONS=
 ARG BUILDER
 ARG OLLAMA_IMAGE
 RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record vulkan

@@ -38,13 +38,14 @@ def _base(image: str) -> Base:
 
 def _engine(kind: str, arguments: dict[str, str]) -> EngineBuild:
     upstream = arguments.get("OLLAMA_IMAGE") if kind == "ollama" else None
+    changed = kind == "llama.cpp" and arguments["CMAKE_OPTIONS"]
     versions = {"llama.cpp": pins().llama_cpp.commit, "ollama": locked_version("ollama")}
     version = versions.get(kind) or pins().crates[kind].version
     return EngineBuild.model_validate(
         {
             "kind": kind,
             "version": upstream or version,
-            "pinned": upstream is None or "@sha256:" in upstream,
+            "pinned": not changed and (upstream is None or "@sha256:" in upstream),
             "binaries": hash_binaries(PREFIX / kind / "bin", sha256_of_file),
         }
     )
