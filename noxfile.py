@@ -79,6 +79,9 @@ for card, entry in CARDS.items():
     command(
         f"bench-{card}", f"Benchmark a {entry['title']}, in Docker.", *on_card, manifest="standard"
     )
+command("ab", "A paired A/B of two builds: -- --repo DIR", "ab", manifest="pascal-ab")
+command("reproduce", "Rebuild a bundle's stack and run it again: -- BUNDLE", "reproduce")
+command("push", "Send an image to a registry: -- IMAGE REGISTRY/NAME", "push")
 command("build", "Build an image: -- IMAGE", "build")
 command("publish", "Verify a bundle and file it under results/: -- BUNDLE", "publish")
 command("doctor", "List the GPUs and check the machine.", "doctor")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import benchlock
-from benchlock.host.container import LABEL
+from benchlock.host.docker_engine import LABEL
 from benchlock.spec.catalog import pins
 from benchlock.spec.files import sha256_of_file
 from support import (

@@ -13,6 +13,7 @@ from benchlock.jobs import pins as pins_job
 from benchlock.spec import schemas, shipped
 from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.errors import LackingError
+from benchlock.spec.ingredients import Ingredients
 from benchlock.spec.recipe import ENGINE_STAGES, Recipe
 from support import NOX, ROOT, run
 
@@ -38,13 +39,11 @@ def test_locks_hold_a_hash_for_each_package_and_no_address():
         assert "://" not in path.read_text()
 
 
-def test_a_package_with_another_hash_is_not_installed(empty_cache, tmp_path, monkeypatch):
+def test_a_package_with_another_hash_is_not_installed(empty_cache):
     lock = json.loads((shipped.LOCKS / "libraries-cpu.json").read_text())
     lock["packages"] = [lock["packages"][0] | {"sha256": "0" * 64}]
-    (tmp_path / "bad.json").write_text(json.dumps(lock))
-    monkeypatch.setattr(shipped, "LOCKS", tmp_path)
     with pytest.raises(LackingError, match=r"(?i)hash|checksum"):
-        steps.installed("bad")
+        steps.installed("bad", Ingredients({"images/locks/bad.json": json.dumps(lock)}))
 
 
 def test_each_card_has_a_session():
@@ -72,7 +71,7 @@ def test_every_image_compiles_the_programs_alike_so_once_serves_all():
 
 def test_the_stack_id_follows_recipe_and_arguments_but_not_the_harness(tmp_path, monkeypatch):
     def ids(**arguments):
-        return [Recipe.read("cuda-sm61", [kind], arguments).stack_id() for kind in ENGINE_STAGES]
+        return [Recipe.read("cuda-sm61", [kind], arguments).stack().id for kind in ENGINE_STAGES]
 
     def append(name):
         with (tmp_path / name).open("a") as file:
@@ -136,4 +135,4 @@ def test_an_engine_from_a_crate_is_a_layer_only_where_it_is_asked_for():
     text = layered.up_to("stack").dockerfile()
     assert f"{pins().crates['apr'].sha256} /toolchain /opt/benchlock/apr cuda" in text
     assert "realizar" not in text
-    assert "images/locks/toolchain-rust.json" in layered.stack_files()
+    assert "images/locks/toolchain-rust.json" in layered.stack().files

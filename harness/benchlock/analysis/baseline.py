@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from benchlock.analysis.case import PRIMARY, Case
 from benchlock.analysis.statistics import ratio
+from benchlock.spec.metric import Metric
 from benchlock.spec.params import is_streamed_batch
 from benchlock.spec.plan import PlannedCell
-from benchlock.spec.result import Against, Ratio
+from benchlock.spec.result import Against
 from benchlock.spec.rivals import work_of
 
 # Files of one model differ a little in their count: some store a tied table twice.
@@ -79,28 +80,39 @@ def _unlike(case: Case, base: Case) -> str | None:
     return None
 
 
+def comparable(
+    workload: str, one: Mapping[str, Metric], other: Mapping[str, Metric]
+) -> tuple[dict[str, str], list[str]]:
+    """The rates that two cells share, the main one first, each with the metric to take it from.
+
+    Beside them is what a reader must know of their clocks.
+    """
+    names, remarks = {}, []
+    # Under load, the time of one request's prefill holds the work of others.
+    further = () if workload == "serve" else ("prefill_tok_s", "output_tok_s")
+    for name in dict.fromkeys((PRIMARY[workload], *further)):
+        if name in one and name in other and min(one[name].min, other[name].min) > 0:
+            clocks = one[name].clock, other[name].clock
+            if clocks[0] == clocks[1]:
+                names[name] = name
+            elif f"client_{name}" in one.keys() & other.keys():
+                names[name] = f"client_{name}"
+                remarks.append("decoding is compared by the client's clock")
+            elif name != "prefill_tok_s":  # the client's holds the network and the queue
+                names[name] = name
+                remarks.append(f"the {clocks[0]}'s clock against the {clocks[1]}'s")
+    # A prefill rate alone would be taken for the speed of the whole.
+    if list(names)[:1] == ["prefill_tok_s"] and "output_tok_s" in names:
+        names = {"output_tok_s": "output_tok_s"} | names
+    return names, remarks
+
+
 def _compared(case: Case, base: Case, blank: Against) -> Against:
     if reason := _unlike(case, base):
         return blank.model_copy(update={"refused": reason})
-    ratios: dict[str, Ratio] = {}
-    differs = list(_differences(case, base))
-    # Under load, the time of one request's prefill holds the work of others.
-    further = () if case.params.workload == "serve" else ("prefill_tok_s", "output_tok_s")
-    for name in dict.fromkeys((PRIMARY[case.params.workload], *further)):
-        if name in case.metrics and name in base.metrics:
-            clocks = case.metrics[name].clock, base.metrics[name].clock
-            if clocks[0] != clocks[1] and name == "prefill_tok_s":
-                continue  # the client's holds the network and the queue
-            by = name
-            if clocks[0] != clocks[1] and all(f"client_{name}" in c.series for c in (case, base)):
-                by = f"client_{name}"
-                differs.append("decoding is compared by the client's clock")
-            elif clocks[0] != clocks[1]:
-                differs.append(f"the {clocks[0]}'s clock against the {clocks[1]}'s")
-            ratios[name] = ratio(case.series[by], base.series[by])
-    # A prefill rate alone would be taken for the speed of the whole.
-    if list(ratios)[:1] == ["prefill_tok_s"] and "output_tok_s" in ratios:
-        ratios = {"output_tok_s": ratios["output_tok_s"]} | ratios
+    names, remarks = comparable(case.params.workload, case.metrics, base.metrics)
+    ratios = {name: ratio(case.series[by], base.series[by]) for name, by in names.items()}
+    differs = [*_differences(case, base), *remarks]
     refused = None if ratios else "the two have no rate in common"
     return blank.model_copy(update={"ratios": ratios, "differs": differs, "refused": refused})
 
@@ -127,12 +139,12 @@ def _differences(case: Case, base: Case) -> Iterator[str]:
     for key in keys:
         own, other = _ran_with(case, key), _ran_with(base, key)
         if own != other and (key != "flash_attention" or {own, other} == {True, False}):
-            yield f"{key} {_word(own)} against {_word(other)}"
+            yield f"{key} {word(own)} against {word(other)}"
     if case.is_command or base.is_command:
         yield "a command's sampling is its own"
 
 
-def _word(value: object) -> str:
+def word(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return "unknown" if value in (None, "server") else str(value)

@@ -1,12 +1,14 @@
 """All that is known about one cell, as metrics and checks read it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
+from benchlock.spec.duel import SideName
+from benchlock.spec.environment import Environment
 from benchlock.spec.manifest import ModelSource
+from benchlock.spec.metric import Metric
 from benchlock.spec.params import Params
-from benchlock.spec.plan import Environment
-from benchlock.spec.result import Metric, Outcome
+from benchlock.spec.result import Outcome
 from benchlock.spec.samples import Entry, Sample, Trace
 from benchlock.spec.stack import EngineBuild
 from benchlock.spec.weights import Shape, Weights
@@ -27,6 +29,12 @@ Series = list[list[list[float]]]
 """A metric's values, by launch and repeat."""
 
 
+def main_metric(workload: str, *metrics: Container[str]) -> str | None:
+    """What cells are compared by. An engine that shows no phases has only its whole rate."""
+    names = (PRIMARY[workload], "output_tok_s")
+    return next((name for name in names if all(name in each for each in metrics)), None)
+
+
 class UnknownError(Exception):
     """A metric or check has nothing to go on. The message says why."""
 
@@ -42,6 +50,9 @@ class Case:
     attempts: list[Entry]
     """Every launch."""
     source: ModelSource | None = None
+    side: SideName | None = None
+    rival: "Case | None" = None
+    """In an A/B, the other side's."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     series: dict[str, Series] = field(default_factory=dict)
 
@@ -87,6 +98,11 @@ class Case:
         if self.parameters:
             return self.parameters < TOY_PARAMETERS
         return bool(self.weights and self.weights.size < TOY_BYTES)
+
+    @property
+    def finished(self) -> list[Entry]:
+        """With the pilots, where an A/B looks at its sides' output."""
+        return [entry for entry in self.attempts if not entry.error]
 
     @property
     def samples(self) -> list[Sample]:

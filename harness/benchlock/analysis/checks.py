@@ -2,13 +2,21 @@
 
 import statistics
 
-from benchlock.analysis import coherence, engine_checks, gpu_checks, prompt_checks, stream_checks
-from benchlock.analysis.case import PRIMARY, Case, CheckFunction, Finding
+from benchlock.analysis import (
+    coherence,
+    duel_checks,
+    engine_checks,
+    gpu_checks,
+    prompt_checks,
+    stream_checks,
+)
+from benchlock.analysis.case import PRIMARY, Case, CheckFunction, Finding, UnknownError, main_metric
 from benchlock.analysis.statistics import trend
 
 # Launches of a quiet machine differ by 1 to 3%.
 MAX_CV = 0.10
 MAX_DRIFT = 0.05
+SENSOR_JITTER_C = 2
 
 
 def variation(case: Case) -> Finding:
@@ -38,6 +46,29 @@ def drift(case: Case) -> Finding:
     return None
 
 
+def target_interval(case: Case) -> Finding:
+    name, target = main_metric(case.params.workload, case.metrics), case.params.target_ci_percent
+    if not target or case.side or not name or not (interval := case.metrics[name].ci95):
+        return None
+    reach = 100 * (interval[1] / case.metrics[name].mean - 1)
+    detail = f"±{reach:.2f}% after {len(case.entries)} launches"
+    if reach > target and len(case.entries) == case.params.max_launches:
+        return "warn", f"{detail}, not ±{target:g}%; raise max_launches"
+    return "pass", detail
+
+
+def cooled(case: Case) -> Finding:
+    if (limit := case.params.cooldown_c) is None:
+        return None
+    firsts = (each.temperature_c for t in case.all_traces() for each in t.readings[:1])
+    if not (known := [each for each in firsts if each is not None]):
+        raise UnknownError("no sensor gives a temperature, so cooldown_c did nothing")
+    detail = f"launches began at up to {max(known):.0f} °C"
+    if max(known) > limit + SENSOR_JITTER_C:
+        return "warn", f"{detail}; the card did not cool to {limit:g} °C within timeout_s"
+    return "pass", detail
+
+
 def relaunched(case: Case) -> Finding:
     errors = [entry.error for entry in case.attempts if entry.error]
     return ("warn", f"{len(errors)} of the launches failed: {errors[0]}") if errors else None
@@ -48,8 +79,11 @@ CHECKS: list[CheckFunction] = [
     *prompt_checks.CHECKS,
     *stream_checks.CHECKS,
     coherence.output_text,
+    *duel_checks.CHECKS,
     *engine_checks.CHECKS,
     variation,
     drift,
+    target_interval,
+    cooled,
     relaunched,
 ]

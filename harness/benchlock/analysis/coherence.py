@@ -36,7 +36,7 @@ def _is_salad(text: str) -> bool:
 
 
 def output_text(case: Case) -> Finding:
-    probes = [entry.evidence.probe for entry in case.entries if entry.evidence.probe]
+    probes = [entry.evidence.probe for entry in case.finished if entry.evidence.probe]
     if not probes:
         why = "the engine takes no prompt" if case.params.probe else "probe = false"
         raise UnknownError(f"no text was made: {why}")

@@ -5,7 +5,7 @@ from functools import partial
 
 from benchlock.analysis import energy
 from benchlock.analysis.case import Case, UnknownError
-from benchlock.spec.result import Clock
+from benchlock.spec.metric import Clock
 from benchlock.spec.samples import Entry
 
 PerLaunch = Callable[[Entry], list[list[float]]]

@@ -70,7 +70,7 @@ def vector_instructions(case: Case) -> Finding:
     if case.on_gpu or case.is_outside or not case.build:
         return None
     # Of llama.cpp's benchmarks, only the launch with the probe may say.
-    evidence = max((entry.evidence for entry in case.entries), key=lambda e: len(e.cpu_features))
+    evidence = max((entry.evidence for entry in case.finished), key=lambda e: len(e.cpu_features))
     if evidence.cpu_features:
         built = evidence.cpu_features
     elif evidence.cpu_kernels:

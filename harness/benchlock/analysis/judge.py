@@ -1,12 +1,14 @@
 """From a plan and its journal to the result."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from benchlock import __version__
-from benchlock.analysis import baseline, checks, energy, metrics, stream_checks
+from benchlock.analysis import ab, baseline, checks, energy, metrics, reproduction, stream_checks
 from benchlock.analysis.case import Case, UnknownError
-from benchlock.spec.manifest import ModelSource
+from benchlock.analysis.progress import Progress
+from benchlock.spec.comparison import Ab, Reproduction
+from benchlock.spec.params import FEWEST_LAUNCHES
 from benchlock.spec.plan import Plan, PlannedCell
 from benchlock.spec.result import Cell, Check, Result, Status
 from benchlock.spec.samples import Entry, Launch
@@ -15,61 +17,64 @@ METHOD = 1
 
 
 def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
-    by_cell = defaultdict(list)
-    for entry in journal:
-        by_cell[entry.cell].append(entry)
+    progress = Progress(plan, journal)
     idle = {trace.device: energy.idle_power(trace) for entry in journal for trace in entry.idle}
-    judged = [_judge_cell(plan, cell, by_cell[cell.id]) for cell in plan.cells]
+    judged = [_judge_cell(progress, cell) for cell in plan.cells]
     sound = {cell.id: case for cell, case in judged if case and cell.status == "ok"}
     ratios = baseline.against(plan.cells, sound)
+    cells = [cell.model_copy(update={"baseline": ratios.get(cell.id)}) for cell, _ in judged]
+    paired = ab.compare(plan.duel, progress, cells) if plan.duel else None
+    comparison: Ab | Reproduction | None = paired
+    if plan.original:
+        comparison = reproduction.compare(plan.original, plan.environment, cells, paired)
     return Result(
         schema=1,
         method=METHOD,
         benchlock_version=__version__,
         run_id=plan.run_id,
         created_at=plan.created_at,
-        kind="run",
+        kind=comparison.kind if comparison else "run",
         origin="measured",
         salt=plan.salt,
         manifest=plan.manifest,
         environment=plan.environment,
         idle_power_w={device: watts for device, watts in idle.items() if watts is not None},
         models=plan.models,
-        cells=[cell.model_copy(update={"baseline": ratios.get(cell.id)}) for cell, _ in judged],
+        cells=cells,
+        comparison=comparison,
     )
 
 
-def counts(entry: Entry) -> bool:
-    return entry.error is None and not entry.pilot
+def _case(progress: Progress, cell: str) -> Case | None:
+    case, pairing = progress.case(cell), progress.pairings.get(cell)
+    if not case or not pairing:
+        return case
+    if cell == pairing.head:
+        return replace(case, side="head", rival=progress.case(pairing.base))
+    return replace(case, side="base", rival=progress.case(pairing.head))
 
 
-def _case(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> Case | None:
-    if not (entries := list(filter(counts, attempts))):
-        return None
-    name = cell.params.model
-    weights = plan.models.get(name) if cell.given_weights else None
-    written = plan.manifest.get("models", {}).get(name)
-    source = ModelSource.model_construct(**written) if written else None
-    return Case(cell.params, weights, plan.environment, entries, attempts, source)
-
-
-def _judge_cell(plan: Plan, cell: PlannedCell, attempts: list[Entry]) -> tuple[Cell, Case | None]:
+def _judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, Case | None]:
     found: list[Check] = []
     unknown: dict[str, str] = {}
-    if case := _case(plan, cell, attempts):
+    if case := _case(progress, cell.id):
         case, unknown = metrics.computed(case)
         found = list(_check(case))
-    status, reason = _status(cell, attempts, found)
+    status, reason = _status(progress, cell, found)
+    attempts, counted = progress.attempts(cell.id), set(map(id, progress.counted(cell.id)))
     judged = Cell(
         id=cell.id,
         params=cell.params,
         status=status,
         reason=reason,
         checks=found,
+        # A pilot, or the good half of a void pair, has only warmed the machine.
         samples=[
-            sample.model_copy(update={"warmup": True}) if entry.pilot else sample
+            each
+            if entry.error or id(entry) in counted
+            else each.model_copy(update={"warmup": True})
             for entry in attempts
-            for sample in entry.samples
+            for each in entry.samples
         ],
         metrics=case.metrics if case else {},
         unknown=unknown,
@@ -92,17 +97,22 @@ def _check(case: Case) -> Iterator[Check]:
             yield Check(name=check.__name__, outcome=finding[0], detail=finding[1])
 
 
-def _status(
-    cell: PlannedCell, attempts: list[Entry], found: list[Check]
-) -> tuple[Status, str | None]:
+def _status(progress: Progress, cell: PlannedCell, found: list[Check]) -> tuple[Status, str | None]:
     if cell.skipped:
         return "skipped", cell.skipped
-    finished = {entry.launch for entry in attempts if counts(entry)}
-    if errors := [e.error for e in attempts if e.error and e.launch not in finished]:
-        return "failed", errors[-1]
-    if len(finished) < cell.params.launches:
-        done = f"{len(finished)} of {cell.params.launches} launches"
-        return "failed", f"the run stopped after {done}; --resume finishes it"
+    done, wanted = progress.done(cell.id), progress.wanted(cell.id)
+    failures = progress.failures(cell.id)
+    tried = done | {entry.launch for entry in failures if not entry.pilot}
+    # An A/B can do without some of its pairs.
+    enough = cell.id in progress.pairings and len(tried) >= wanted and len(done) >= FEWEST_LAUNCHES
+    if failures and not enough:
+        whose = "" if failures[-1].cell == cell.id else "the other side failed: "
+        return "failed", f"{whose}{failures[-1].error}"
+    if len(tried) < wanted:
+        return (
+            "failed",
+            f"the run stopped after {len(done)} of {wanted} launches; --resume finishes it",
+        )
     if failed := [check.detail for check in found if check.outcome == "fail"]:
         return "invalid", "; ".join(failed)
     return "ok", None

@@ -10,8 +10,8 @@ from benchlock.analysis import efficiency, energy, speed, throughput
 from benchlock.analysis.case import Case, UnknownError
 from benchlock.analysis.statistics import summarize
 from benchlock.analysis.throughput import Repeat
+from benchlock.spec.metric import Clock
 from benchlock.spec.params import LIMITS, is_streamed_batch
-from benchlock.spec.result import Clock
 from benchlock.spec.samples import Entry, Sample
 from benchlock.spec.units import MILLISECOND
 
@@ -39,10 +39,11 @@ def computed(case: Case) -> tuple[Case, dict[str, str]]:
 def _with(case: Case, formulas: Formulas, unknown: dict[str, str]) -> Case:
     """No launch or sample is left out: if one has no value, the metric has none."""
     metrics, series = dict(case.metrics), dict(case.series)
+    first = case.params.launches if case.params.target_ci_percent else None
     for name, clock, values in formulas:
         try:
             series[name] = [values(entry) for entry in case.entries]
-            metrics[name] = summarize(name, clock, series[name])
+            metrics[name] = summarize(name, clock, series[name], first)
         except UnknownError as reason:
             unknown[name] = str(reason)
     return replace(case, metrics=metrics, series=series)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from benchlock.analysis.case import Series
-from benchlock.spec.result import METRICS, Clock, Metric, Ratio
+from benchlock.analysis.estimates import Estimate, Spread, student, welch
+from benchlock.spec.metric import METRICS, Clock, Metric, Ratio
 
 # Fewer values than these say nothing about the percentile.
 P90_FROM = 10
@@ -15,19 +16,21 @@ P99_FROM = 100
 TREND_LEVEL = 0.99
 
 
-def _student(freedom: float, level: float) -> float:
-    from scipy.special import stdtrit  # slow to import, and not needed before a run's end
+def mean_interval(values: Sequence[float], first: int | None = None) -> tuple[float, float] | None:
+    """Student's 95% interval for the mean of independent values.
 
-    return float(stdtrit(freedom, (1 + level) / 2))
-
-
-def mean_interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float] | None:
-    """Student's interval for the mean of independent values."""
-    if len(values) < 2:
+    Where the spread of the `first` ones decided how many there are, it is Stein's.
+    """
+    if len(known := values[:first]) < 2:
         return None
-    half = _student(len(values) - 1, level) * statistics.stdev(values) / math.sqrt(len(values))
-    mean = statistics.fmean(values)
-    return mean - half, mean + half
+    error = statistics.stdev(known) / math.sqrt(len(values))
+    return Estimate(statistics.fmean(values), error, len(known) - 1).interval()
+
+
+def needed(first: Sequence[float], target_percent: float, limit: int) -> int:
+    """Stein's two stages. To stop at the first narrow interval would favour a lucky spread."""
+    half = student(len(first) - 1) * statistics.stdev(first) / statistics.fmean(first)
+    return max(len(first), math.ceil(min(limit, (100 * half / target_percent) ** 2)))
 
 
 def _launch_means(series: Series) -> list[float]:
@@ -38,7 +41,7 @@ def _repeat_means(series: Series) -> list[float]:
     return [statistics.fmean(repeat) for launch in series for repeat in launch]
 
 
-def summarize(name: str, clock: Clock, series: Series) -> Metric:
+def summarize(name: str, clock: Clock, series: Series, first: int | None = None) -> Metric:
     """Repeats in one process are not independent, so the interval rests on the launch means."""
     values = [value for launch in series for repeat in launch for value in repeat]
     means = _launch_means(series)
@@ -55,7 +58,10 @@ def summarize(name: str, clock: Clock, series: Series) -> Metric:
         cv=stdev / mean if stdev is not None and mean else None,
         min=min(values),
         max=max(values),
-        ci95=mean_interval(means if len(means) > 1 else _repeat_means(series)),
+        ci95=mean_interval(means, first)
+        if len(means) > 1
+        else mean_interval(_repeat_means(series)),
+        launch_means=means,
         interval_over="launches" if len(means) > 1 else "repeats",
         p90=_percentile(values, 90) if unit == "ms" and len(values) >= P90_FROM else None,
         p99=_percentile(values, 99) if unit == "ms" and len(values) >= P99_FROM else None,
@@ -66,20 +72,32 @@ def _percentile(values: Sequence[float], percent: int) -> float:
     return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
 
 
-def ratio(one: Series, other: Series, level: float = 0.95) -> Ratio:
-    """Of the geometric means, with Welch's interval on the logarithms."""
+def ratio(one: Series, other: Series) -> Ratio:
     over_launches = min(len(one), len(other)) > 1
     means = _launch_means if over_launches else _repeat_means
-    sides = [list(map(math.log, means(series))) for series in (one, other)]
-    change, interval = statistics.fmean(sides[0]) - statistics.fmean(sides[1]), None
-    if min(map(len, sides)) > 1:
-        parts = [(statistics.variance(side) / len(side), len(side) - 1) for side in sides]
-        variance, half = sum(part for part, _ in parts), 0.0
-        if spread := sum(part**2 / freedom for part, freedom in parts):
-            half = _student(variance**2 / spread, level) * math.sqrt(variance)
-        interval = math.exp(change - half), math.exp(change + half)
+    return _ratio(Spread.of(means(one)), Spread.of(means(other)), over_launches)
+
+
+def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
+    def spread(metric: Metric) -> Spread:
+        if len(metric.launch_means) > 1:
+            return Spread.of(metric.launch_means)
+        return Spread(
+            math.log(metric.mean), (metric.cv or 0) ** 2, metric.n if metric.cv is not None else 1
+        )
+
+    over_launches = min(len(one.launch_means), len(other.launch_means)) > 1
+    return _ratio(spread(one), spread(other), over_launches)
+
+
+def _ratio(one: Spread, other: Spread, over_launches: bool) -> Ratio:
+    """Of the geometric means, with Welch's interval on the logarithms."""
+    interval = None
+    if min(one.n, other.n) > 1:
+        low, high = welch(other, one).interval()
+        interval = math.exp(low), math.exp(high)
     over: Literal["launches", "repeats"] = "launches" if over_launches else "repeats"
-    return Ratio(ratio=math.exp(change), ci95=interval, interval_over=over)
+    return Ratio(ratio=math.exp(one.mean - other.mean), ci95=interval, interval_over=over)
 
 
 def trend(rows: Sequence[Sequence[float]]) -> float | None:
@@ -95,5 +113,5 @@ def trend(rows: Sequence[Sequence[float]]) -> float | None:
         return None
     slope = sum(x * y for x, y in points) / spread
     error = math.sqrt(sum((y - slope * x) ** 2 for x, y in points) / freedom / spread)
-    clear = abs(slope) > _student(freedom, TREND_LEVEL) * error
+    clear = abs(slope) > student(freedom, TREND_LEVEL) * error
     return slope * (max(map(len, rows)) - 1) if clear else None

@@ -3,15 +3,15 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.bundle.archive import FlawError, Members
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.folder import RunFolder
+from benchlock.spec.ingredients import id_of_hashes
 from benchlock.spec.plan import Plan
-from benchlock.spec.recipe import id_of_hashes
 from benchlock.spec.result import Result
 from benchlock.spec.samples import Entry
 from benchlock.spec.schemas import validate_result
@@ -29,7 +29,7 @@ _PROSE = {"benchlock_version", "method", "detail", "reason", "refused", "differs
 
 def of_folder(folder: RunFolder) -> Members:
     paths = [path for pattern in _PATTERNS for path in folder.path.glob(pattern)]
-    paths += (folder.path / "recipe" / name for name in folder.plan().environment.stack.files)
+    paths += (folder.path / name for name in folder.plan().recipe_files)
     return {
         str(path.relative_to(folder.path)): path.read_bytes() for path in paths if path.is_file()
     }
@@ -51,45 +51,54 @@ def result_of(members: Mapping[str, bytes]) -> Result:
         raise FlawError(str(error)) from error
 
 
+def judged(members: Mapping[str, bytes]) -> tuple[Plan, Result]:
+    """By today's method."""
+    names = sorted(name for name in members if name.startswith("journal/"))
+    try:
+        plan = parse(Plan, _json(members, "plan.json"), "plan.json")
+        return plan, judge(plan, [parse(Entry, _json(members, name), name) for name in names])
+    except (BadInputError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise FlawError(f"its samples cannot be judged: {error}") from error
+
+
+def texts(members: Mapping[str, bytes], folder: str, names: Iterable[str]) -> dict[str, str]:
+    return {name: members[f"{folder}/{name}"].decode(errors="replace") for name in names}
+
+
 def corrections(members: Mapping[str, bytes], stated: Result) -> list[str]:
     """Where today's method differs from an older one. Under the same method, nothing may."""
     if stated.method > METHOD:
         raise LackingError(f"Method {stated.method} needs a later benchlock. Upgrade it.")
-    _check_recipe(members, stated)
-    names = sorted(name for name in members if name.startswith("journal/"))
-    try:
-        plan = parse(Plan, _json(members, "plan.json"), "plan.json")
-        judged = judge(plan, [parse(Entry, _json(members, name), name) for name in names])
-    except (BadInputError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise FlawError(f"its samples cannot be judged: {error}") from error
-    found = list(_differences(stated.model_dump(mode="json"), judged.model_dump(mode="json"), ()))
+    plan, again = judged(members)
+    _check_recipes(members, plan)
+    found = list(_differences(stated.model_dump(mode="json"), again.model_dump(mode="json"), ()))
     if found and stated.method == METHOD:
         raise FlawError(f"the result does not follow from the samples: {found[0]}")
     return found
 
 
-def _check_recipe(members: Mapping[str, bytes], stated: Result) -> None:
-    stack = stated.environment.stack
-    for name, sha256 in stack.files.items():
-        if hashlib.sha256(members.get(f"recipe/{name}", b"")).hexdigest() != sha256:
-            raise FlawError(f"recipe/{name} is not the file that the stack was built from")
+def _check_recipes(members: Mapping[str, bytes], plan: Plan) -> None:
+    stack = plan.environment.stack
+    for name, sha256 in plan.recipe_files.items():
+        if name not in members or hashlib.sha256(members[name]).hexdigest() != sha256:
+            raise FlawError(f"{name} is not the file that the stack was built from")
     if stack.id != id_of_hashes(stack.files, stack.arguments):
         raise FlawError("the stack's id is not that of its recipe")
 
 
-def _differences(stated: Any, judged: Any, at: tuple[int | str, ...]) -> Iterator[str]:
-    if isinstance(stated, dict) and isinstance(judged, dict):
-        for key in dict.fromkeys([*stated, *judged]):
-            if at[-1:] == ("unknown",) and key in stated and key in judged:
+def _differences(stated: Any, due: Any, at: tuple[int | str, ...]) -> Iterator[str]:
+    if isinstance(stated, dict) and isinstance(due, dict):
+        for key in dict.fromkeys([*stated, *due]):
+            if at[-1:] == ("unknown",) and key in stated and key in due:
                 continue
             if key not in _PROSE or "metrics" in at:
-                yield from _differences(stated.get(key), judged.get(key), (*at, key))
-    elif isinstance(stated, list) and isinstance(judged, list) and len(stated) == len(judged):
-        for index, pair in enumerate(zip(stated, judged, strict=True)):
+                yield from _differences(stated.get(key), due.get(key), (*at, key))
+    elif isinstance(stated, list) and isinstance(due, list) and len(stated) == len(due):
+        for index, pair in enumerate(zip(stated, due, strict=True)):
             if pair[0] != pair[1]:
                 yield from _differences(*pair, (*at, index))
-    elif stated != judged and not _is_close(stated, judged):
-        yield f"{place(at)} is {str(stated)[:60]}, and should be {str(judged)[:60]}"
+    elif stated != due and not _is_close(stated, due):
+        yield f"{place(at)} is {str(stated)[:60]}, and should be {str(due)[:60]}"
 
 
 def _is_close(one: object, other: object) -> bool:

@@ -24,6 +24,12 @@ class Verification(Record):
     """Where today's method differs from the older one that judged the run."""
 
 
+@dataclass(frozen=True)
+class Opened:
+    members: archive.Members
+    result: Result
+
+
 @dataclass
 class _Progress:
     steps: list[Check] = field(default_factory=list)
@@ -35,21 +41,21 @@ class _Progress:
         self.steps.append(Check(name=STEPS[len(self.steps)], outcome=outcome, detail=detail))
 
 
-def verify(path: Path, allowed: str) -> tuple[Verification, Result | None]:
-    """With the result, unless the bundle was tampered with. No key inside it counts."""
-    progress, result = _Progress(), None
+def verify(path: Path, allowed: str) -> tuple[Verification, Opened | None]:
+    """With its contents, unless the bundle was tampered with. No key inside it counts."""
+    progress, opened = _Progress(), None
     verdict: Verdict
     try:
-        result = _walk(path, allowed, progress)
+        opened = _walk(path, allowed, progress)
         verdict = "unknown signer" if progress.fingerprint else "unsigned"
         verdict = "trusted" if progress.signer else verdict
     except FlawError as flaw:
         progress.step(str(flaw), "fail")
         verdict = "tampered"
-    return Verification(verdict=verdict, **vars(progress)), result
+    return Verification(verdict=verdict, **vars(progress)), opened
 
 
-def _walk(path: Path, allowed: str, progress: _Progress) -> Result:
+def _walk(path: Path, allowed: str, progress: _Progress) -> Opened:
     members = archive.unpacked(path)
     progress.step(f"{len(members)} plain files")
 
@@ -77,4 +83,4 @@ def _walk(path: Path, allowed: str, progress: _Progress) -> Result:
         progress.step(f"judged by method {result.method}, which today's corrects", "warn")
     else:
         progress.step("every figure and check follows from the samples")
-    return result
+    return Opened(members, result)

@@ -14,11 +14,9 @@ log = logging.getLogger(__name__)
 
 
 def build(
-    image: Annotated[str, Argument(metavar="IMAGE", help="One of images/, or a card.")],
+    image: options.ImageName,
     *,
-    engine: Annotated[
-        list[str] | None, Option(metavar="KIND", help="Default: llama.cpp and ollama.")
-    ] = None,
+    engine: options.Engines = None,
     base: options.Base = None,
     build_args: options.BuildArgs = None,
     ca_bundle: options.CaBundle = None,
@@ -33,6 +31,24 @@ def build(
             image, engine or (), options.build_options(base, build_args, ca_bundle, build_network)
         )
     )
+
+
+def push(
+    image: options.ImageName,
+    repository: Annotated[str, Argument(metavar="REGISTRY/NAME")],
+    *,
+    engine: options.Engines = None,
+    base: options.Base = None,
+    build_args: options.BuildArgs = None,
+    ca_bundle: options.CaBundle = None,
+    build_network: options.BuildNetwork = None,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Build an image, send it to a registry, and record its digest."""
+    from benchlock.jobs import push as job
+
+    how = options.build_options(base, build_args, ca_bundle, build_network)
+    sys.stdout.write(job.push(image, repository, engine or (), how))
 
 
 def lock(

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchlock import __version__
-from benchlock.cli import bundles, commands, run
+from benchlock.cli import bundles, commands, comparisons, run
 from benchlock.spec import errors
 
 log = logging.getLogger("benchlock")
@@ -23,7 +23,11 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    comparisons.ab,
+    comparisons.reproduce,
+    comparisons.compare,
     commands.build,
+    commands.push,
     commands.lock,
     commands.validate,
     commands.show,

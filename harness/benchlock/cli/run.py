@@ -1,68 +1,37 @@
-"""`benchlock run`."""
+"""`benchlock run`, and the end that it shares with `ab` and `reproduce`."""
 
 import json
 import logging
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-from typer import Argument, Exit, Option
+from typer import Exit
 
 from benchlock.cli import options
 from benchlock.spec.errors import NOT_GOOD
 
 if TYPE_CHECKING:
     from benchlock.jobs.run import Job
+    from benchlock.spec.result import Result
 
 log = logging.getLogger(__name__)
 
 
 def run(
-    manifest: Annotated[
-        str,
-        Argument(
-            metavar="MANIFEST",
-            envvar="BENCHLOCK_MANIFEST",
-            help="A file, or a ready one such as quick or standard.",
-        ),
-    ],
+    manifest: options.ManifestName,
     *,
-    hardware: Annotated[
-        str | None,
-        Option(metavar="NAME", help="A card, cpu, or gpu for any card. Default: detected."),
-    ] = None,
-    gpu: Annotated[
-        list[str] | None, Option(metavar="INDEX|UUID", help="Which cards: one, a list, or all.")
-    ] = None,
-    image: Annotated[
-        str | None, Option(metavar="NAME", help="One of images/, or a built Docker image.")
-    ] = None,
-    runtime: Annotated[
-        Literal["auto", "docker", "native"], Option(help="auto is Docker where one answers.")
-    ] = "auto",
-    settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change the manifest for this run."),
-    ] = None,
-    model: Annotated[
-        str | None,
-        Option(metavar="PATH|TAG", help="Run this model only; hf:OWNER/NAME:QUANT works too."),
-    ] = None,
-    only: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE[,VALUE]", help="Keep just these cells.")
-    ] = None,
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The run folder. Default: a new one in results/runs."),
-    ] = None,
+    hardware: options.Hardware = None,
+    gpu: options.Gpus = None,
+    image: options.Image = None,
+    runtime: options.Runtime = "auto",
+    settings: options.Settings = None,
+    model: options.Model = None,
+    only: options.Only = None,
+    out: options.Out = None,
     models_dir: options.ModelsDir = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List the cells, downloads and builds, and stop.")
-    ] = False,
-    resume: Annotated[
-        bool, Option("--resume", help="Finish the run in --out, or the latest one.")
-    ] = False,
-    key: Annotated[Path | None, Option(metavar="SSH_KEY", help=options.KEY_HELP)] = None,
+    dry_run: options.DryRun = False,
+    resume: options.Resume = False,
+    key: options.Key = None,
     as_json: options.Json = False,
     base: options.Base = None,
     build_args: options.BuildArgs = None,
@@ -71,10 +40,8 @@ def run(
     _verbose: options.Verbose = False,
 ) -> None:
     """Run a manifest and collect its validated result."""
-    from benchlock.jobs import bundles
     from benchlock.jobs import run as job
     from benchlock.jobs.draft import Request
-    from benchlock.report import formats
 
     request = Request(
         manifest=manifest,
@@ -91,10 +58,18 @@ def run(
         key=key,
         build=options.build_options(base, build_args, ca_bundle, build_network),
     )
-    ready = job.prepare(request)
+    if result := carry_out(job.prepare(request), dry_run, as_json):
+        raise Exit(0 if result.good else NOT_GOOD)
+
+
+def carry_out(ready: "Job", dry_run: bool, as_json: bool) -> "Result | None":
+    from benchlock.jobs import bundles
+    from benchlock.jobs import run as job
+    from benchlock.report import formats
+
     if dry_run:
         sys.stdout.write(_dry_run(ready, as_json))
-        return
+        return None
     try:
         result = job.run(ready)
     except KeyboardInterrupt:
@@ -104,11 +79,12 @@ def run(
     sys.stdout.write(formats.FORMATS["json" if as_json else "table"](result))
     sys.stdout.flush()
     log.info("The result is in %s", ready.folder.result_file)
-    if key:
-        log.info("The signed bundle is %s", bundles.sign(ready.folder.path, key, None, anew=resume))
+    if key := ready.request.key:
+        bundle = bundles.sign(ready.folder.path, key, None, anew=ready.request.resume)
+        log.info("The signed bundle is %s", bundle)
     if advice := job.gpu_advice(result):
         log.info("%s", advice)
-    raise Exit(0 if result.good else NOT_GOOD)
+    return result
 
 
 def _dry_run(job: "Job", as_json: bool) -> str:

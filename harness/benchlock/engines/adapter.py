@@ -13,7 +13,7 @@ from benchlock.spec.engine import Engine
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import SETTINGS, Params
 from benchlock.spec.plan import EngineSite
-from benchlock.spec.samples import Evidence, Sample
+from benchlock.spec.samples import Evidence, Sample, Score
 from benchlock.spec.weights import Shape, Weights
 
 # Engines read settings from many variables. Only these reach them from the user's shell.
@@ -169,5 +169,7 @@ class Adapter:
     programs: tuple[str, ...] = ()
     """A folder with a build of it holds one of these."""
     reads_split_files: bool = True
+    scores: Callable[[Task], list[Score]] = lambda _: []
+    """The perplexities by which an A/B holds its sides to each other."""
     cannot_load: Callable[[Shape], str | None] = lambda _: None
     """What is known to stop the pinned build, so that it is not compiled in vain."""

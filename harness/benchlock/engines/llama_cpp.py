@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from benchlock.engines import ggml_log, llama_flags, llama_server, openai, process
+from benchlock.engines import ggml_log, llama_flags, llama_perplexity, llama_server, openai, process
 from benchlock.engines.adapter import Adapter, Task
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import LaunchError
@@ -121,5 +121,6 @@ ADAPTER = Adapter(
     llama_server.generator,
     workloads=("prefill", "decode", "batch", "generate", "serve"),
     benches={"prefill": kernels, "decode": kernels, "batch": batch},
+    scores=llama_perplexity.scores,
     programs=("llama-bench", "llama-server", "llama-batched-bench"),
 )

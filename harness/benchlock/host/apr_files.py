@@ -6,38 +6,38 @@ from pathlib import Path
 
 from benchlock.host import cache
 from benchlock.host.origin import Piece
+from benchlock.host.runtime import Command, Installed
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.files import sha256_of
-from benchlock.spec.stack import EngineBuild
 from benchlock.spec.weights import Conversion, Weights
 
 log = logging.getLogger(__name__)
-Call = Callable[[list[str], Path, Path], None]
-"""Runs apr with these arguments; it may read the file, and write in the folder that it runs in."""
 # apr stores as F32 the tensor types that it has no kernels for.
 SPACE_FACTOR = 8
 
 
 def converted(
-    weights: Weights, source: Path, apr: EngineBuild, call: Call, models: Path
+    weights: Weights, source: Path, apr: Installed, call: Callable[[Command], None], models: Path
 ) -> tuple[Weights, dict[str, Path]]:
     def make(folder: Path) -> None:
         log.info("Converting %s to APR", weights.source)
         cache.require_space(folder, SPACE_FACTOR * weights.size, "converting")
         (folder / "model.gguf").symlink_to(source)
+        program = (apr.site.programs or Path()) / "apr"
+        words = [str(program), "import", "model.gguf", "--output", "model.apr"]
         try:
-            call(["import", "model.gguf", "--output", "model.apr"], source, folder)
+            call(Command(words, "apr import", folder, reads=[source]))
         except LackingError as error:
             raise BadInputError(f"{weights.source}: {error}") from error
         (folder / "model.gguf").unlink()
 
-    key = sha256_of([weights.sha256, apr.binaries])
+    key = sha256_of([weights.sha256, apr.build.binaries])
     path = cache.made(models / "converted" / key[:16], make) / "model.apr"
     file = Piece.local(path.name, path).fetch()
     conversion = Conversion(
         source_files=weights.files,
         source_sha256=weights.sha256,
-        tools={"apr": apr.version or f"sha256:{next(iter(apr.binaries.values()))}"},
+        tools={"apr": apr.build.version or f"sha256:{next(iter(apr.build.binaries.values()))}"},
     )
     new = {"format": "apr", "sha256": file.sha256, "files": [file], "conversion": conversion}
     return weights.model_copy(update=new | {"companions": [], "shape": None}), {file.sha256: path}

@@ -1,10 +1,8 @@
 """The Docker runtime."""
 
-import io
 import os
 import socket
 import ssl
-import tarfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,37 +12,45 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 from docker.utils.socket import frames_iter
 
-from benchlock.host import cache, passthrough, steps, upstream
-from benchlock.host.docker_engine import DockerEngine, docker_errors
-from benchlock.host.image import BuildOptions, ImageBuild
-from benchlock.host.runtime import Prepared, follow
+from benchlock.host import image_files, passthrough, steps, upstream
+from benchlock.host.docker_engine import LABEL, DockerEngine, docker_errors
+from benchlock.host.image import ImageBuild
+from benchlock.host.runtime import Command, Prepared, follow
+from benchlock.host.stages import BuildOptions
 from benchlock.host.target import Target
-from benchlock.host.work import Work
+from benchlock.host.work import Work, pulling
 from benchlock.spec.catalog import catalog
-from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.errors import LackingError
+from benchlock.spec.ingredients import TODAY, Ingredients
 from benchlock.spec.plan import Order
-from benchlock.spec.stack import PREFIX, RECORD, ImageRecord, Runtime
+from benchlock.spec.stack import PREFIX, Runtime
 
-LABEL = "benchlock.run"
 OUT = Path("/out")
 CERTIFICATES = "/certificates.pem"
 
 
 class DockerCarrier:
     def __init__(
-        self, engine: DockerEngine, target: Target, image: str | None, options: BuildOptions
+        self,
+        engine: DockerEngine,
+        target: Target,
+        image: str | None,
+        options: BuildOptions,
+        made_of: Ingredients = TODAY,
     ) -> None:
-        self._engine, self._target, self._options = engine, target, options
+        self._made_of = made_of
+        self._engine, self._target = engine, target
+        self._options = options.for_architecture(target.architecture)
         self._given = None if image in catalog().images else image
 
     def _build(self, engines: set[str]) -> ImageBuild:
-        return ImageBuild(self._engine, self._target.image, engines, self._options)
+        return ImageBuild(self._engine, self._target.image, engines, self._options, self._made_of)
 
     def pending(self, engines: set[str]) -> list[Work]:
         with docker_errors("list its images"):
             if not self._given:
                 return self._build(engines).pending()
-            return [] if self._engine.image(self._given) else [Work(kind="pull", what=self._given)]
+            return [] if self._engine.image(self._given) else [pulling(self._given)]
 
     def prepare(self, engines: set[str]) -> Prepared:
         with docker_errors("prepare the image"):
@@ -54,40 +60,20 @@ class DockerCarrier:
                 else self._build(engines).build()
             )
             image_id = str(self._engine.client.images.get(name).id)
-            text = cache.remembered(
-                "images", image_id.replace(":", "-"), lambda: self._record(name)
-            )
-        record = ImageRecord.model_validate_json(text)
+            record = image_files.record(self._engine, name)
         stack, target = record.stack, self._target
         if missing := engines - stack.engines.keys():
             raise LackingError(
                 f"The image {name} lacks {', '.join(sorted(missing))}. Build it with them."
             )
-        built_for = (stack.backend, stack.arguments.get("ARCHITECTURE", target.architecture))
-        if self._given and built_for != (target.backend, target.architecture):
-            raise LackingError(
-                f"The image {name} is built as {stack.image}, but this run is for "
-                f"{target.hardware.title}. Use an image of {target.image}."
-            )
+        if self._given:
+            target.require_fit(name, stack)
         runtime = Runtime(
             name="docker", version=self._engine.info.get("ServerVersion"), image_id=image_id
         )
         return Prepared(
             runtime, stack, record.recipe, {kind: PREFIX / kind / "bin" for kind in engines}
         )
-
-    def _record(self, name: str) -> str:
-        container = self._engine.client.containers.create(name, ["none"], labels={LABEL: "record"})
-        try:
-            chunks, _ = container.get_archive(str(RECORD))
-            with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-                return (archive.extractfile(RECORD.name) or io.BytesIO()).read().decode()
-        except NotFound as error:
-            raise BadInputError(
-                f"--image {name}: it has no {RECORD}. Name an image made from benchlock's images/."
-            ) from error
-        finally:
-            container.remove(force=True)
 
     def _confined(self, runtime: Runtime) -> dict[str, Any]:
         return {
@@ -105,27 +91,25 @@ class DockerCarrier:
             "use_config_proxy": False,
         }
 
-    def call(
-        self, prepared: Prepared, program: Path, arguments: list[str], file: Path, folder: Path
-    ) -> None:
-        purpose = f"{program.name} {arguments[0]}"
-        with docker_errors(f"run {purpose}"):
+    def call(self, prepared: Prepared, command: Command) -> None:
+        confined = self._confined(prepared.runtime)
+        confined["environment"] |= command.env
+        writable = (Mount(str(path), str(path), "bind") for path in (command.cwd, *command.writes))
+        with docker_errors("run a container"):
             container = self._engine.client.containers.create(
-                **self._confined(prepared.runtime),
-                entrypoint=[str(program), *arguments],
-                working_dir=str(OUT),
-                mounts=[
-                    Mount(str(OUT), str(folder), "bind"),
-                    Mount(str(file), str(file), "bind", read_only=True),
-                ],
+                **confined,
+                entrypoint=list(map(str, command.words)),
+                working_dir=str(command.cwd),
+                mounts=[*writable, *map(_readable, command.reads)],
                 labels={LABEL: "tool"},
             )
             try:
                 container.start()
+                output = steps.BuildOutput()
+                for chunk in container.logs(stream=True, follow=True):
+                    output.add(chunk.decode(errors="replace"))
                 if container.wait()["StatusCode"]:
-                    output = steps.BuildOutput()
-                    output.add(container.logs().decode(errors="replace"))
-                    raise LackingError(f"{purpose} failed.{output.tail()}")
+                    raise LackingError(f"{command.purpose} failed.{output.tail()}")
             finally:
                 _remove(container)
 
@@ -135,6 +119,8 @@ class DockerCarrier:
             Mount(f"/models/{name}", str(path), "bind", read_only=True)
             for name, path in order.files.items()
         ]
+        folders = (site.programs for site in order.engines.values() if site.programs)
+        mounts += map(_readable, {f.parent for f in folders if not f.is_relative_to(PREFIX)})
         confined = self._confined(order.plan.environment.runtime)
         if any(site.engine.outside for site in order.engines.values()):
             # So that a URL, loopback too, means what it does on the host.
@@ -166,6 +152,10 @@ class DockerCarrier:
                     follow(_lines(attached), order)
             finally:
                 _remove(container)
+
+
+def _readable(path: Path) -> Mount:
+    return Mount(str(path), str(path), "bind", read_only=True)
 
 
 def _start(container: Any) -> None:

@@ -11,7 +11,7 @@ from benchlock.engines.ollama_server import WEIGHTS, serving
 from benchlock.host import cache, steps
 from benchlock.spec.errors import BadInputError, LaunchError, nearest
 from benchlock.spec.files import sha256_of
-from benchlock.spec.recipe import locked_version
+from benchlock.spec.ingredients import TODAY
 from benchlock.spec.weights import File
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def locks_for(safetensors: bool, quant: str) -> list[str]:
 def tools(safetensors: bool, quant: str) -> dict[str, str]:
     packages = {"ollama": "ollama", "quantizer": "llama.cpp"}
     return {
-        packages[lock]: locked_version(lock, packages[lock])
+        packages[lock]: str(TODAY.packages(lock)[packages[lock]]["version"])
         for lock in locks_for(safetensors, quant)
     }
 

@@ -14,6 +14,7 @@ from benchlock.spec.errors import LackingError
 
 # Committing a layer of several gigabytes answers nothing for minutes.
 TIMEOUT_S = 1800
+LABEL = "benchlock.run"
 
 
 @dataclass(frozen=True)

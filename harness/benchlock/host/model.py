@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +21,11 @@ from benchlock.spec.weights import Conversion, File, Weights, joint_sha256
 log = logging.getLogger(__name__)
 Fetched = tuple[Weights, dict[str, Path]]
 """The weights, and where each of their files lies, by hash."""
+_MEND = {
+    "the lock": "or run `benchlock lock` again if these are meant",
+    "the manifest": 'or change "sha256" if these are meant',
+    "the bundle": "and name their folder with --search",
+}
 
 
 @contextmanager
@@ -42,6 +47,7 @@ class Model:
     origin: Origin
     locked: Locked | None
     folder: Path
+    locked_by: str = "the lock"
 
     @classmethod
     def locate(
@@ -66,6 +72,34 @@ class Model:
             if origin.is_safetensors:
                 convert.checked_quant(source.quant)
         return cls(where, source, origin, locked, folder)
+
+    @classmethod
+    def again(
+        cls,
+        document: Document,
+        name: str,
+        source: ModelSource,
+        weights: Weights,
+        found: Origin | None,
+        folder: Path,
+    ) -> Self:
+        """A bundle's weights: those that were found by hash, or else from their source."""
+        where, locked = f"{document.path}, models.{name}", lock_entry(weights)
+        if found:
+            return cls(where, source, found, locked, folder, "the bundle")
+        if source.path:
+            files = weights.conversion.source_files if weights.conversion else weights.files
+            largest = max(files, key=lambda file: file.size, default=None)
+            what = (
+                f"{largest.name} ({size_text(largest.size)}, SHA-256 {largest.sha256})"
+                if largest
+                else "its file"
+            )
+            raise BadInputError(
+                f"{where}: the publisher's own {what} was not found. "
+                "Name a folder that holds it with --search."
+            )
+        return replace(cls.locate(document, name, source, locked, folder), locked_by="the bundle")
 
     @property
     def is_ready_made(self) -> bool:
@@ -141,7 +175,9 @@ class Model:
                     f"the weights are {found}, not {self.source.quant}, and quantizing twice would "
                     'spoil them. Remove "quant" or name unquantized weights.'
                 )
-        self._expect(_sha256(files), self.locked.source_sha256 if self.locked else None, "the lock")
+        self._expect(
+            _sha256(files), self.locked.source_sha256 if self.locked else None, self.locked_by
+        )
         quant = convert.checked_quant(self.source.quant)
         product = convert.converted(files, safetensors, quant, self.folder)
         conversion = Conversion(
@@ -153,14 +189,13 @@ class Model:
 
     def _expect_weights(self, found: str) -> None:
         self._expect(found, self.source.sha256, "the manifest")
-        self._expect(found, self.locked.sha256 if self.locked else None, "the lock")
+        self._expect(found, self.locked.sha256 if self.locked else None, self.locked_by)
 
     def _expect(self, found: str, wanted: str | None, by: str) -> None:
         if wanted and found != wanted:
-            mend = "run `benchlock lock` again" if by == "the lock" else 'change "sha256"'
             raise BadInputError(
                 f"the SHA-256 is {found}, but {by} asks for {wanted}. "
-                f"Get the right weights, or {mend} if these are meant."
+                f"Get the right weights, {_MEND[by]}."
             )
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,13 +116,17 @@ class OwnBuild:
             version=None,
             pinned=False,
             binaries={name: hashes.sha256(path) for name, path in files.items()},
-            instrumented=sorted({sign for path in files.values() for sign in _signs(path)}),
+            instrumented=signs_in(files.values()),
         )
 
 
 def _is_program(path: Path) -> bool:
     runs = path.suffix in _SCRIPTS or os.access(path, os.X_OK)
     return runs and os.path.isfile(path)  # noqa: PTH113  # pathlib raises on a long word
+
+
+def signs_in(binaries: Iterable[Path]) -> list[str]:
+    return sorted({sign for path in binaries for sign in _signs(path)})
 
 
 def _signs(path: Path) -> list[str]:

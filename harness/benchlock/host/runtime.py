@@ -1,19 +1,26 @@
 """A runtime only carries a plan to a harness."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from pydantic import ValidationError
 
 from benchlock.host.work import Work
+from benchlock.spec.engine import Engine
 from benchlock.spec.errors import BadInputError, BenchlockError, LackingError
-from benchlock.spec.plan import Event, Order
-from benchlock.spec.stack import Runtime, Stack
+from benchlock.spec.plan import EngineSite, Event, Order
+from benchlock.spec.stack import EngineBuild, Runtime, Stack
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Installed:
+    site: EngineSite
+    build: EngineBuild
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,21 @@ class Prepared:
     programs: dict[str, Path]
     """Each engine kind's folder of programs, as the harness sees it."""
 
+    def installed(self, engine: Engine) -> Installed:
+        site = EngineSite(engine=engine, programs=self.programs[engine.kind])
+        return Installed(site, self.stack.engines[engine.kind])
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str | Path]
+    purpose: str
+    cwd: Path
+    reads: Sequence[Path] = ()
+    writes: Sequence[Path] = ()
+    """Besides `cwd`. A container sees no more of the host than these."""
+    env: Mapping[str, str] = field(default_factory=dict)
+
 
 class Carrier(Protocol):
     def pending(self, engines: set[str]) -> list[Work]: ...
@@ -33,10 +55,8 @@ class Carrier(Protocol):
 
     def execute(self, order: Order) -> None: ...
 
-    def call(
-        self, prepared: Prepared, program: Path, arguments: list[str], file: Path, folder: Path
-    ) -> None:
-        """Runs one of the stack's programs in a folder, with a file to read."""
+    def call(self, prepared: Prepared, command: Command) -> None:
+        """Runs a program where the harness would run."""
 
 
 def follow(lines: Iterable[bytes], order: Order) -> None:

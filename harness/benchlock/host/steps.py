@@ -8,15 +8,15 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from benchlock.host import cache
+from benchlock.host import cache, work
 from benchlock.spec import shipped
 from benchlock.spec.errors import LackingError
-from benchlock.spec.files import sha256_of_file
-from benchlock.spec.recipe import locked_packages
+from benchlock.spec.files import write_whole
+from benchlock.spec.ingredients import TODAY, Ingredients, lock_file
 from benchlock.spec.units import size_text
 
 log = logging.getLogger(__name__)
@@ -78,35 +78,48 @@ def run(
         raise LackingError(f"{purpose} failed. {advice}{output.tail()}")
 
 
-def download_bytes(lock: str) -> int:
-    return sum(package["size"] for package in locked_packages(lock).values())
+def laid_out(ingredients: Ingredients) -> Path:
+    """A folder with their files, as the project has them."""
+
+    def write(folder: Path) -> None:
+        for name, text in ingredients.files.items():
+            write_whole(folder / name, text)
+
+    return cache.made(cache.root() / "recipes" / Ingredients(ingredients.files).id[:12], write)
 
 
-def prefix_of(lock: str) -> Path:
+def download_bytes(lock: str, given: Ingredients = TODAY) -> int:
+    return sum(package["size"] for package in given.packages(lock).values())
+
+
+def _lock(lock: str, given: Ingredients) -> Ingredients:
+    return Ingredients(given.texts(lock_file(lock)))
+
+
+def prefix_of(lock: str, given: Ingredients = TODAY) -> Path:
     """Each lock has a prefix of its own: Ollama crashes on llama.cpp's libggml."""
-    return (
-        cache.root() / "prefixes" / f"{lock}-{sha256_of_file(shipped.LOCKS / f'{lock}.json')[:12]}"
-    )
+    return cache.root() / "prefixes" / f"{lock}-{_lock(lock, given).hashes[lock_file(lock)][:12]}"
 
 
-def install(lock: str, prefix: Path) -> None:
+def pending(locks: Iterable[str], given: Ingredients) -> list[work.Work]:
+    wanted = (lock for lock in locks if not cache.is_made(prefix_of(lock, given)))
+    return [work.downloading(lock, download_bytes(lock, given)) for lock in wanted]
+
+
+def install(lock: str, prefix: Path, given: Ingredients = TODAY) -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise LackingError("The pinned engines are built for x86-64 Linux. Run benchlock there.")
-    cache.require_space(prefix, UNPACKED * download_bytes(lock), lock)
-    log.info("Installing %s (%s to download)", lock, size_text(download_bytes(lock)))
-    packages = cache.root() / "packages"
-    script: list[str | Path] = [
-        sys.executable,
-        shipped.STEPS / "install_lock.py",
-        shipped.LOCKS / f"{lock}.json",
-        prefix,
-    ]
+    size = download_bytes(lock, given)
+    cache.require_space(prefix, UNPACKED * size, lock)
+    log.info("Installing %s (%s to download)", lock, size_text(size))
+    file = laid_out(_lock(lock, given)) / lock_file(lock)
     run(
-        ["env", f"RATTLER_CACHE_DIR={packages}", *script],
+        [sys.executable, shipped.STEPS / "install_lock.py", file, prefix],
         f"Installing {lock}",
         "Check the network; $BENCHLOCK_CONDA_MIRROR names a mirror and $SSL_CERT_FILE a CA bundle.",
+        env={"RATTLER_CACHE_DIR": str(cache.root() / "packages")},
     )
 
 
-def installed(lock: str) -> Path:
-    return cache.made(prefix_of(lock), lambda prefix: install(lock, prefix))
+def installed(lock: str, given: Ingredients = TODAY) -> Path:
+    return cache.made(prefix_of(lock, given), lambda prefix: install(lock, prefix, given))

@@ -9,6 +9,7 @@ from benchlock.spec.catalog import Backend, Card, catalog
 from benchlock.spec.document import UNLISTED_CARD
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.machine import Gpu, Hardware
+from benchlock.spec.stack import Stack
 from benchlock.telemetry import amdgpu, nvml, sampler
 from benchlock.telemetry.sensor import FoundGpu, SensorError
 
@@ -55,6 +56,19 @@ class Target:
     @property
     def addresses(self) -> dict[str, str]:
         return {gpu.facts.id: gpu.address for gpu in self.gpus}
+
+    @property
+    def names(self) -> list[str]:
+        """Those of a manifest's `[hardware]` tables that apply, the winning one last."""
+        return [self.image, self.hardware.name]
+
+    def require_fit(self, image: str, stack: Stack) -> None:
+        built_for = (stack.backend, stack.arguments.get("ARCHITECTURE", self.architecture))
+        if built_for != (self.backend, self.architecture):
+            raise LackingError(
+                f"The image {image} is built as {stack.image}, but this run is for "
+                f"{self.hardware.title}. Use an image of {self.image}."
+            )
 
     def gpu_env(self, in_container: bool) -> dict[str, str]:
         """In a container, only the chosen AMD cards' device nodes are there to be seen."""

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import requests
@@ -15,20 +16,25 @@ from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec.catalog import pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.files import sha256_of_file
-from benchlock.spec.stack import BOOTSTRAPPED
+from benchlock.spec.stack import BOOTSTRAPPED, debian_suite
 from benchlock.spec.units import size_text
 
 log = logging.getLogger(__name__)
-IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE")
 REPORT_EVERY_BYTES = 1 << 30
 
 
-def _suite(reference: str) -> str | None:
-    return next((pin.suite for pin in pins().images.values() if pin.reference == reference), None)
+def _obtainable(engine: DockerEngine, reference: str) -> str:
+    """Nobody can pull what another machine bootstrapped, so Debian's own image stands for it."""
+    if not reference.startswith(BOOTSTRAPPED) or engine.image(reference):
+        return reference
+    suite = debian_suite(reference)
+    pinned = (pin.reference for pin in pins().images.values() if debian_suite(pin.tag) == suite)
+    return next(pinned, f"debian:{suite}-slim")
 
 
 def at_hand(engine: DockerEngine, reference: str) -> str | None:
     """The name to build on, if that takes no download. A pulled tag gets its digest."""
+    reference = _obtainable(engine, reference)
     if image := engine.image(reference):
         repository = reference.rpartition(":")[0] or reference
         digests = [
@@ -41,7 +47,7 @@ def at_hand(engine: DockerEngine, reference: str) -> str | None:
             if "@" in reference or not digests
             else f"{reference}@{digests[0].partition('@')[2]}"
         )
-    if suite := _suite(reference):
+    if suite := debian_suite(reference):
         made = engine.client.api.images(BOOTSTRAPPED.partition(":")[0])
         tags = [tag for each in made for tag in each["RepoTags"] or []]
         return next((tag for tag in tags if tag.startswith(f"{BOOTSTRAPPED}-{suite}-")), None)
@@ -49,9 +55,10 @@ def at_hand(engine: DockerEngine, reference: str) -> str | None:
 
 
 def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
+    reference = _obtainable(engine, reference)
     if not (name := at_hand(engine, reference)):
         problem = _pull(engine, reference)
-        suite = _suite(reference)
+        suite = debian_suite(reference)
         if problem and suite and shutil.which("debootstrap") and os.geteuid() == 0:
             log.warning(
                 "The pull failed. Bootstrapping Debian %s in its place (about a minute).", suite
@@ -65,8 +72,13 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
             )
         name = at_hand(engine, reference) or reference
     if name.startswith(BOOTSTRAPPED):
-        log.warning("The base is %s, not the pinned image. The result records that.", name)
+        _say_unpinned(name)
     return name
+
+
+@cache
+def _say_unpinned(name: str) -> None:
+    log.warning("The base is %s, not the pinned image. The result records that.", name)
 
 
 def _pull(engine: DockerEngine, reference: str) -> str | None:

@@ -41,6 +41,10 @@ def compiling(part: str) -> Work:
     return Work(kind="compile", what=what, minutes=minutes)
 
 
+def pulling(reference: str) -> Work:
+    return Work(kind="pull", what=reference.partition("@")[0])
+
+
 def downloading(what: str, size: int) -> Work:
     return Work(kind="download", what=what, bytes=size)
 

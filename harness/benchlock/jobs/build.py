@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from benchlock.host.docker_engine import DockerEngine, docker_errors
-from benchlock.host.image import BuildOptions, ImageBuild
+from benchlock.host.image import ImageBuild
+from benchlock.host.stages import BuildOptions
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, nearest
 from benchlock.spec.recipe import ENGINE_STAGES, engine_kinds

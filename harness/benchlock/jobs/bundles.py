@@ -6,12 +6,11 @@ from pathlib import Path
 
 from benchlock.bundle import archive, contents, openssh, signers, sums, verification
 from benchlock.bundle.archive import FlawError
-from benchlock.bundle.verification import Verification
+from benchlock.bundle.verification import Opened, Verification
 from benchlock.spec import shipped
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.files import write_whole
 from benchlock.spec.folder import RunFolder
-from benchlock.spec.result import Result
 
 log = logging.getLogger(__name__)
 RESULTS = Path("results")
@@ -56,7 +55,7 @@ def _write_new(path: Path, data: bytes, advice: str) -> None:
 
 def verify(
     bundle: Path, listed: Path | None, name: str | None
-) -> tuple[Verification, Result | None]:
+) -> tuple[Verification, Opened | None]:
     allowed = signers.allowed((listed or shipped.SIGNERS).expanduser(), name)
     return verification.verify(bundle.expanduser(), allowed)
 
@@ -66,9 +65,10 @@ def publish(
 ) -> tuple[Verification, Path | None]:
     """Files a trusted bundle under results/ in the current folder."""
     here = RESULTS / shipped.SIGNERS.name
-    found, result = verify(bundle, listed or (here if here.is_file() else None), name)
-    if found.verdict != "trusted" or not result:
+    found, opened = verify(bundle, listed or (here if here.is_file() else None), name)
+    if found.verdict != "trusted" or not opened:
         return found, None
+    result = opened.result
     stem = (
         f"{result.manifest.get('name')}"[:60] + f"-{result.created_at:%Y%m%d}-{result.run_id[:8]}"
     )

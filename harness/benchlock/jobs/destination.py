@@ -72,7 +72,7 @@ def claimed(folder: RunFolder) -> Iterator[None]:
         os.close(descriptor)
 
 
-def fill(folder: RunFolder, plan: Plan, recipe: Mapping[str, str]) -> None:
+def fill(folder: RunFolder, plan: Plan, recipes: Mapping[str, str]) -> None:
     """The plan comes first: with it, the folder can be resumed."""
     write_whole(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
     # An APR file shares its source with its GGUF, whose entry says more.
@@ -80,15 +80,17 @@ def fill(folder: RunFolder, plan: Plan, recipe: Mapping[str, str]) -> None:
     lock = Lock(schema=1, models={weights.source: lock_entry(weights) for weights in models})
     write_whole(folder.lock_file, lock.text())
     write_whole(folder.path / "manifest.toml", tomli_w.dumps(plan.manifest))
-    for name, text in recipe.items():
+    for name, text in recipes.items():
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
-            write_whole(folder.path / "recipe" / name, text)
+            write_whole(folder.path / name, text)
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
     environment = plan.environment
     return {
         "manifest": plan.manifest,
+        "choice of sides": plan.duel,
+        "bundle or tolerance": plan.original,
         "choice of cells": plan.cells,
         "weights": {name: weights.sha256 for name, weights in plan.models.items()},
         "runtime": environment.runtime.name,

@@ -1,7 +1,6 @@
 """From a request to the cells that can run here. Nothing is downloaded or built."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -9,26 +8,32 @@ from typing import Self
 from benchlock.analysis.energy import MIN_MEASURED_S
 from benchlock.engines.registry import ADAPTERS
 from benchlock.host import cache, fit, own_build, target
-from benchlock.host.image import BuildOptions
+from benchlock.host.by_hash import Search
 from benchlock.host.model import Model
 from benchlock.host.own_build import OwnBuild
+from benchlock.host.side_builds import SideBuild
+from benchlock.host.stages import BuildOptions
 from benchlock.host.target import Target
 from benchlock.jobs.refusals import is_given_weights, refusal
+from benchlock.jobs.sides import Contender
 from benchlock.spec import matrix
+from benchlock.spec.comparison import Original
 from benchlock.spec.document import Document
+from benchlock.spec.duel import Duel, SideName
 from benchlock.spec.engine import Engine
+from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.ingredients import TODAY, Ingredients
 from benchlock.spec.lock import Lock, key_of
 from benchlock.spec.manifest import Manifest
 from benchlock.spec.params import Params
 from benchlock.spec.plan import PlannedCell
+from benchlock.spec.weights import Weights
 from benchlock.telemetry.facts import default_threads, host_facts
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
-    manifest: str
+    manifest: str = ""
     hardware: str | None = None
     gpus: Sequence[str] = ()
     image: str | None = None
@@ -38,6 +43,7 @@ class Request:
     only: Sequence[str] = ()
     out: Path | None = None
     models_dir: Path | None = None
+    search: Sequence[Path] = ()
     resume: bool = False
     key: Path | None = None
     build: BuildOptions = field(default_factory=BuildOptions)
@@ -47,6 +53,12 @@ def models_folder(given: Path | None) -> Path:
     return given.expanduser().absolute() if given else cache.root() / "models"
 
 
+def defaults_for(chosen: Target) -> matrix.MachineDefaults:
+    return matrix.MachineDefaults(
+        chosen.device, default_threads(), MIN_MEASURED_S if chosen.gpus else 0
+    )
+
+
 @dataclass(frozen=True)
 class Draft:
     document: Document
@@ -54,19 +66,31 @@ class Draft:
     target: Target
     cells: list[PlannedCell]
     models: dict[str, Model] = field(default_factory=dict)
+    duel: Duel | None = None
+    contenders: Mapping[SideName, Contender] = field(default_factory=dict)
+    original: Original | None = None
+    given: Ingredients = TODAY
+    weights: Mapping[str, Weights] = field(default_factory=dict)
+    """With `given`, what the original ran on."""
 
     @classmethod
     def make(cls, request: Request, document: Document) -> Self:
         chosen = target.resolve(request.hardware, request.gpus, request.image)
-        manifest = document.variant(
-            [chosen.image, chosen.hardware.name], request.settings, request.model
-        )
-        _name_idle_keys(document, manifest)
-        machine = matrix.MachineDefaults(
-            chosen.device, default_threads(), MIN_MEASURED_S if chosen.gpus else 0
-        )
+        manifest = document.variant(chosen.names, request.settings, request.model)
+        machine = defaults_for(chosen)
         cells = matrix.select(matrix.expand(manifest, machine), request.only)
-        baselines, memory_mib = matrix.baselines(manifest, machine), host_facts().memory_mib or 0
+        return cls.of(document, manifest, chosen, cells, matrix.baselines(manifest, machine))
+
+    @classmethod
+    def of(
+        cls,
+        document: Document,
+        manifest: Manifest,
+        chosen: Target,
+        cells: Mapping[str, Params],
+        baselines: Mapping[str, str | None] | None = None,
+    ) -> Self:
+        memory_mib = host_facts().memory_mib or 0
         planned = [
             PlannedCell(
                 id=name,
@@ -75,11 +99,22 @@ class Draft:
                 given_weights=is_given_weights(
                     manifest.engines[params.engine], manifest.models[params.model]
                 ),
-                baseline=baselines.get(name),
+                baseline=baselines.get(name) if baselines else None,
             )
             for name, params in cells.items()
         ]
         return cls(document, manifest, chosen, planned)
+
+    @property
+    def title(self) -> str:
+        suffix = "-reproduction" if self.original else "-ab" * bool(self.duel)
+        return self.manifest.name + suffix * (not self.manifest.name.endswith(suffix))
+
+    @property
+    def side_builds(self) -> dict[str, SideBuild]:
+        """By the names of the engines that get them."""
+        used, contenders = self.engines, self.contenders.values()
+        return {n: c.build for c in contenders for n in c.side.engines if c.build and n in used}
 
     @property
     def runnable(self) -> list[Params]:
@@ -110,7 +145,10 @@ class Draft:
     @property
     def pinned_kinds(self) -> set[str]:
         """The engines that the stack must hold."""
-        kinds: set[str] = {engine.kind for engine in self.engines.values() if engine.is_pinned}
+        built = self.side_builds
+        kinds: set[str] = {
+            e.kind for n, e in self.engines.items() if e.is_pinned and n not in built
+        }
         return kinds | ({"apr"} if self.made_into_apr and not self.own_apr else set())
 
     @property
@@ -129,23 +167,42 @@ class Draft:
         return {name: self.models[name] for name in self._weighed}
 
     def skipping(self, reason_for: Callable[[Params], str | None]) -> Self:
-        cells = [
-            c if c.skipped else c.model_copy(update={"skipped": reason_for(c.params)})
-            for c in self.cells
-        ]
-        return replace(self, cells=cells)
+        reasons = {cell.id: cell.skipped or reason_for(cell.params) for cell in self.cells}
+        for pairing in self.duel.pairings if self.duel else ():
+            reasons |= dict.fromkeys(
+                pairing.order(0), reasons[pairing.head] or reasons[pairing.base]
+            )
+        return replace(
+            self, cells=[c.model_copy(update={"skipped": reasons[c.id]}) for c in self.cells]
+        )
 
-    def with_models(self, lock: Lock, folder: Path) -> Self:
-        sources = {name: self.manifest.models[name] for name in self._weighed}
-        models = {
-            name: Model.locate(self.document, name, source, lock.models.get(key_of(source)), folder)
-            for name, source in sources.items()
-        }
+    def _locate(self, name: str, lock: Lock, folder: Path, search: Search) -> Model:
+        source = self.manifest.models[name]
+        if not self.original:
+            return Model.locate(
+                self.document, name, source, lock.models.get(key_of(source)), folder
+            )
+        if name not in self.weights:
+            raise BadInputError(f"{self.document.path} has no hash of {name}. Ask its publisher.")
+        chats = any(params.chat for params in self.runnable if params.model == name)
+        found = search.origin(self.weights[name], needs_companions=chats)
+        return Model.again(self.document, name, source, self.weights[name], found, folder)
+
+    def with_models(self, lock: Lock, folder: Path, search: Search) -> Self:
+        models, missing = {}, {}
+        for name in self._weighed:
+            try:
+                models[name] = self._locate(name, lock, folder, search)
+            except (BadInputError, LackingError) as error:
+                # An A/B has something to say with any of its models.
+                if not self.duel or self.original:
+                    raise
+                missing[name] = str(error).removeprefix(f"{self.document.path}, ")
 
         def reason(params: Params) -> str | None:
             engine, model = self.manifest.engines[params.engine], models.get(params.model)
             if not model or engine.outside or not model.is_ready_made:
-                return None
+                return missing.get(params.model)
             whole = ADAPTERS[engine.kind].reads_split_files and params.format != "apr"
             if len(model.origin.pieces) > 1 and not whole and params.format != "safetensors":
                 return f"{engine.kind} cannot load a split GGUF; merge it with llama-gguf-split"
@@ -154,9 +211,3 @@ class Draft:
             return None
 
         return replace(self.skipping(reason), models=models)
-
-
-def _name_idle_keys(document: Document, manifest: Manifest) -> None:
-    """A key that is not acted on must not look as if it had worked."""
-    if any(benchmark.target_ci_percent for benchmark in manifest.benchmarks):
-        log.warning('%s: this release does not act on "target_ci_percent".', document.path)

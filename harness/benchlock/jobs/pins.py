@@ -13,11 +13,12 @@ from docker.errors import DockerException
 from benchlock.host import dockerfiles, solvers, steps
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.doctor import Finding
-from benchlock.host.native import fetch_command
-from benchlock.spec import shipped
+from benchlock.host.llama_build import fetch_command
+from benchlock.spec import released, shipped
 from benchlock.spec.catalog import CratePin, ImagePin, pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.files import read_toml, sha256_of_file, write_whole
+from benchlock.spec.ingredients import TODAY, Ingredients
 
 Check = Callable[[], str | None]
 """Returns what is wrong, and raises LackingError where the upstream does not answer."""
@@ -44,6 +45,7 @@ def refresh(upgrade: bool) -> list[Finding]:
     pins.cache_clear()
     for path, text in dockerfiles.rendered(pins()).items():
         write_whole(path, text)
+    write_whole(released.FILE, released.with_todays())
     return findings
 
 
@@ -112,7 +114,9 @@ def _check_published(reference: str) -> str | None:
 def _check_source(via: str) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
         # An empty folder in the repository's place sends the script to the source package.
-        command = fetch_command(Path(scratch, "out"), None if via == "repository" else scratch)
+        repository, *rest = TODAY.source("llama.cpp")
+        words = " ".join([repository if via == "repository" else scratch, *rest])
+        command = fetch_command(Ingredients(arguments={"LLAMA_CPP": words}), Path(scratch, "out"))
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if "DO NOT MATCH" in done.stderr or (via == "repository" and "not our ref" in done.stderr):
         return "it does not hold the pinned commit"

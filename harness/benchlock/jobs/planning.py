@@ -3,24 +3,18 @@
 import secrets
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchlock.host.runtime import Prepared
+from benchlock.host.runtime import Installed, Prepared
 from benchlock.jobs.draft import Draft
 from benchlock.spec import rivals
-from benchlock.spec.plan import EngineSite, Environment, Order, Plan
+from benchlock.spec.environment import Environment
+from benchlock.spec.plan import EngineSite, Order, Plan
 from benchlock.spec.redaction import Redactor
 from benchlock.spec.stack import EngineBuild
 from benchlock.spec.weights import Weights
 from benchlock.telemetry.facts import host_facts
-
-
-@dataclass(frozen=True)
-class Installed:
-    site: EngineSite
-    build: EngineBuild
 
 
 def own_engines(draft: Draft) -> dict[str, Installed]:
@@ -35,15 +29,12 @@ def _installed(
     draft: Draft, name: str, prepared: Prepared, own: Mapping[str, Installed]
 ) -> Installed:
     engine = draft.manifest.engines[name]
-    if engine.is_pinned:
-        site = EngineSite(engine=engine, programs=prepared.programs[engine.kind])
-        return Installed(site, prepared.stack.engines[engine.kind])
     if engine.outside:
         build = EngineBuild(
             kind=engine.kind, version=None, pinned=False, binaries={}, outside=engine.outside
         )
         return Installed(EngineSite(engine=engine), build)
-    return own[name]
+    return own.get(name) or prepared.installed(engine)
 
 
 def order(
@@ -74,7 +65,11 @@ def order(
         ),
         models=weights,
         cells=draft.cells,
-        schedule=rivals.schedule(draft.cells, families),
+        schedule=rivals.paired_schedule(draft.cells, draft.duel)
+        if draft.duel
+        else rivals.schedule(draft.cells, families),
+        duel=draft.duel,
+        original=draft.original,
     )
     keys = draft.api_keys
     return Order(

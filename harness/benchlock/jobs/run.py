@@ -1,26 +1,30 @@
 """`benchlock run`."""
 
 import logging
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
 
 from benchlock.bundle import openssh
 from benchlock.engines.registry import ADAPTERS
 from benchlock.host import apr_files, doctor, fit, native, work
+from benchlock.host.by_hash import Search
 from benchlock.host.container import DockerCarrier
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.model import Fetched
-from benchlock.host.runtime import Carrier, Prepared
+from benchlock.host.runtime import Carrier, Installed, Prepared
 from benchlock.host.target import Survey, name_of
 from benchlock.jobs import destination, planning
 from benchlock.jobs.draft import Draft, Request, models_folder
 from benchlock.jobs.results import load
 from benchlock.spec.catalog import catalog
 from benchlock.spec.document import open_manifest
+from benchlock.spec.engine import Engine
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.folder import RunFolder
+from benchlock.spec.ingredients import DOCKERFILE, TODAY
 from benchlock.spec.lock import Lock
 from benchlock.spec.params import Params
 from benchlock.spec.plan import Plan
@@ -47,17 +51,20 @@ class Job:
         downloads = [
             work.downloading(*each) for model in models for each in model.downloads().items()
         ]
-        return list(dict.fromkeys([*downloads, *self.carrier.pending(self.draft.pinned_kinds)]))
+        sides = (each for build in self.draft.side_builds.values() for each in build.pending())
+        stack = self.carrier.pending(self.draft.pinned_kinds) if self.draft.runnable else []
+        return list(dict.fromkeys([*downloads, *stack, *sides]))
 
 
 def prepare(request: Request) -> Job:
+    return ready(request, Draft.make(request, open_manifest(request.manifest)))
+
+
+def ready(request: Request, draft: Draft) -> Job:
     if request.key:
         openssh.check_key(request.key.expanduser())
-    draft = Draft.make(request, open_manifest(request.manifest))
     target = draft.target
-    folder = destination.choose(
-        request.out, draft.manifest.name, target.hardware.name, request.resume
-    )
+    folder = destination.choose(request.out, draft.title, target.hardware.name, request.resume)
     keys = {f"{name}_KEY": key for name, key in draft.api_keys.items()}
     engines = draft.manifest.engines
     redactor = Redactor.for_this_machine(
@@ -68,21 +75,23 @@ def prepare(request: Request) -> Job:
     for each in draft.own_builds.values():
         if not each.engine.build:
             each.site()  # a wrong path shows before any download
-    lock = Lock.read(draft.document.lock_path)
+    lock = Lock(schema=1) if draft.original else Lock.read(draft.document.lock_path)
     if request.resume:
         destination.refuse_changed(
             folder, "manifest", folder.plan().manifest, redactor.data(draft.manifest.as_written())
         )
         lock = lock.model_copy(update={"models": lock.models | Lock.read(folder.lock_file).models})
     docker = _docker(request, draft)
-    carrier: Carrier = native.NativeCarrier(target)
+    is_of_this_runtime = (DOCKERFILE in draft.given.files) == bool(docker)
+    given = draft.given if is_of_this_runtime or draft.given == TODAY else draft.given.pins_only()
+    carrier: Carrier = native.NativeCarrier(target, given)
     if docker:
-        arguments = {"ARCHITECTURE": target.architecture} if target.architecture else {}
-        options = replace(request.build, arguments=arguments | dict(request.build.arguments))
-        carrier = DockerCarrier(docker, target, request.image, options)
+        carrier = DockerCarrier(docker, target, request.image, request.build, given)
     else:
-        draft = draft.skipping(lambda params: _native_refusal(draft, params))
-    draft = draft.with_models(lock, models_folder(request.models_dir))
+        draft = draft.skipping(partial(_native_refusal, draft))
+    models = models_folder(request.models_dir)
+    search = Search([*request.search, *[models] * bool(request.models_dir and models.exists())])
+    draft = draft.with_models(lock, models, search)
     return Job(request, draft, folder, docker, carrier, redactor)
 
 
@@ -99,7 +108,7 @@ def _docker(request: Request, draft: Draft) -> DockerEngine | None:
             )
             raise BadInputError(f"{why}. Drop --runtime docker and --image.")
         return None
-    if not needs_docker and not draft.pinned_kinds:
+    if not needs_docker and not draft.pinned_kinds and not draft.side_builds:
         return None
     try:
         engine = DockerEngine.connect()
@@ -118,7 +127,12 @@ def _docker(request: Request, draft: Draft) -> DockerEngine | None:
 
 def _native_refusal(draft: Draft, params: Params) -> str | None:
     engine = draft.manifest.engines[params.engine]
-    if engine.kind == "ollama" and params.device == "gpu" and engine.is_pinned:
+    if (
+        engine.kind == "ollama"
+        and params.device == "gpu"
+        and engine.is_pinned
+        and params.engine not in draft.side_builds
+    ):
         return (
             "the pinned native Ollama has no GPU kernels; "
             "use Docker, your own Ollama's path, or --hardware cpu"
@@ -133,6 +147,10 @@ def run(job: Job) -> Result:
     draft = job.draft.skipping(partial(_unfit, job.draft, fetched))
     carrier = job.carrier if draft.runnable else native.NativeCarrier(draft.target)
     prepared = carrier.prepare(draft.pinned_kinds)
+    for name, build in draft.side_builds.items():
+        began = time.monotonic()
+        own[name] = build.install(draft.manifest.engines[name], carrier, prepared)
+        log.info("%s is ready after %.0f s", name, time.monotonic() - began)
     for name in draft.made_into_apr:
         fetched[name] = _as_apr(job, fetched[name], prepared, own.get(draft.own_apr or ""))
     order = planning.order(
@@ -153,8 +171,15 @@ def run(job: Job) -> Result:
             plan = plan.model_copy(update={"run_id": stored.run_id, "salt": stored.salt})
         else:
             destination.refuse_used(job.folder)
-        destination.fill(job.folder, stored, prepared.recipe)
-        log.info("Running %d launches into %s", len(plan.schedule), job.folder.path)
+        recipes = {"recipe": prepared.recipe} | {
+            f"sides/{n}": c.files for n, c in draft.contenders.items()
+        }
+        texts = {
+            f"{at}/{name}": text for at, files in recipes.items() for name, text in files.items()
+        }
+        destination.fill(job.folder, stored, texts)
+        limit = "up to " * any(params.target_ci_percent for params in draft.runnable)
+        log.info("Running %s%d launches into %s", limit, len(plan.schedule), job.folder.path)
         carrier.execute(order.model_copy(update={"plan": plan}))
         return load(job.folder.result_file)
 
@@ -170,13 +195,11 @@ def _unfit(draft: Draft, fetched: dict[str, Fetched], params: Params) -> str | N
     return fit.too_large(params, draft.target.hardware, weights.shape or weights.size)
 
 
-def _as_apr(job: Job, gguf: Fetched, prepared: Prepared, own: planning.Installed | None) -> Fetched:
+def _as_apr(job: Job, gguf: Fetched, prepared: Prepared, own: Installed | None) -> Fetched:
     weights, paths = gguf
-    build = own.build if own else prepared.stack.engines["apr"]
-    programs = (own and own.site.programs) or prepared.programs["apr"]
-    call = partial(job.carrier.call, prepared, programs / "apr")
+    apr, call = own or prepared.installed(Engine(kind="apr")), partial(job.carrier.call, prepared)
     folder = models_folder(job.request.models_dir)
-    return apr_files.converted(weights, paths[weights.sha256], build, call, folder)
+    return apr_files.converted(weights, paths[weights.sha256], apr, call, folder)
 
 
 def _announce(job: Job) -> None:
@@ -200,7 +223,11 @@ def _heed(findings: Iterable[doctor.Finding]) -> None:
 def gpu_advice(result: Result) -> str | None:
     """What to tell the owner of a GPU who has measured the CPU."""
     builds = result.environment.engines.values()
-    if result.environment.hardware.name != "cpu" or (builds and all(b.outside for b in builds)):
+    if (
+        result.comparison
+        or result.environment.hardware.name != "cpu"
+        or (builds and all(b.outside for b in builds))
+    ):
         return None
     survey = Survey.take()
     if not survey.gpus:

@@ -4,18 +4,19 @@ import itertools
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from benchlock.engines import llama_flags, llama_server
-from benchlock.engines.adapter import Task, inherited_settings
+from benchlock.engines.adapter import Adapter, Task, inherited_settings
 from benchlock.engines.registry import ADAPTERS
 from benchlock.measure import artifacts, traffic
 from benchlock.measure.setup import Setup
 from benchlock.spec.errors import LaunchError
 from benchlock.spec.params import CONTEXT_STEP, is_streamed_batch
-from benchlock.spec.plan import Order, PlannedCell
+from benchlock.spec.plan import Order, PlannedCell, Step
 from benchlock.spec.samples import Entry, Evidence, Probe
 from benchlock.telemetry.sampler import Source, sampling
 
@@ -28,13 +29,13 @@ NO_GPU = {
 
 
 def launch(
-    order: Order, cell: PlannedCell, index: int, repeats: int, number: int, sources: list[Source]
+    order: Order, cell: PlannedCell, step: Step, repeats: int, number: int, sources: list[Source]
 ) -> tuple[Entry, str]:
     """The launch's entry for the journal, and its log. `number` is its place in the journal."""
     name, prose = f"{number:06}-{cell.id}", order.redactor.prose
     started_at, error = datetime.now(UTC), None
     with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
-        task = _task(order, cell, index, repeats, Path(scratch))
+        task = _task(order, cell, step.launch, repeats, Path(scratch))
         params, adapter = task.params, ADAPTERS[task.engine.kind]
         bench = None if is_streamed_batch(params) else adapter.benches.get(params.workload)
         watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
@@ -57,12 +58,17 @@ def launch(
             for folder, patterns in watched.items()
             for copy in artifacts.collect(folder, patterns, before[folder], into, order.redactor)
         ]
-        if bench and params.probe and index == params.launches - 1 and not error:
-            _probe_bench(task)
+        # In an A/B, nothing may come between the two launches of a pair.
+        is_due = step.warmup if order.plan.duel else step.launch == params.launches - 1
+        if params.probe and is_due and not error:
+            if bench:
+                _probe_bench(task)
+            if order.plan.duel and not task.engine.outside:
+                _score(task, adapter, prose)
     task.note(setup_errors=list(map(prose, task.evidence.setup_errors)))
     entry = Entry(
         cell=cell.id,
-        launch=index,
+        launch=step.launch,
         started_at=started_at,
         error=error,
         evidence=task.evidence,
@@ -110,18 +116,25 @@ def _task(order: Order, cell: PlannedCell, index: int, repeats: int, scratch: Pa
     return task
 
 
+def _trial(task: Task) -> Task:
+    """For another program, which is to use the kernels that were measured."""
+    ran = task.evidence.flash_attention
+    params = task.params if ran is None else task.params.model_copy(update={"flash_attention": ran})
+    return replace(task, params=params, log=[], evidence=Evidence())
+
+
+def _score(task: Task, adapter: Adapter, prose: Callable[[str], str]) -> None:
+    scores = adapter.scores(_trial(task))
+    task.note(scores=[s.model_copy(update={"error": s.error and prose(s.error)}) for s in scores])
+
+
 def _probe_bench(task: Task) -> None:
     """llama.cpp's benchmarks make no text, so the same build's server does, with their settings."""
-    trial = replace(task, log=[], evidence=Evidence())
+    trial = _trial(task)
     try:
         usage = llama_flags.usage(task, llama_server.PROGRAM)
-        ran = task.evidence.flash_attention
-        settings = {
-            "context": CONTEXT_STEP,
-            "args": llama_flags.known_to(usage, task.params.args),
-            "flash_attention": task.params.flash_attention if ran is None else ran,
-        }
-        trial.params = task.params.model_copy(update=settings)
+        settings = {"context": CONTEXT_STEP, "args": llama_flags.known_to(usage, task.params.args)}
+        trial.params = trial.params.model_copy(update=settings)
         with llama_server.generator(trial) as generator:
             Setup(trial, generator).probe(chat=False)
     except LaunchError as failure:

@@ -5,16 +5,15 @@ import re
 import sys
 from pathlib import Path
 
-from benchlock.spec import shipped
-from benchlock.spec.catalog import catalog, pins
-from benchlock.spec.files import sha256_of_file
-from benchlock.spec.recipe import Recipe, engine_kinds, file_hashes, locked_version
+from benchlock.spec.files import read_json, sha256_of_file
+from benchlock.spec.ingredients import Ingredients
+from benchlock.spec.recipe import Recipe, engine_kinds
 from benchlock.spec.stack import (
     BOOTSTRAPPED,
+    GIVEN,
     PREFIX,
     RECORD,
     Base,
-    EngineBuild,
     ImageRecord,
     Stack,
     hash_binaries,
@@ -36,46 +35,24 @@ def _base(image: str) -> Base:
     )
 
 
-def _engine(kind: str, arguments: dict[str, str]) -> EngineBuild:
-    upstream = arguments.get("OLLAMA_IMAGE") if kind == "ollama" else None
-    changed = kind == "llama.cpp" and arguments["CMAKE_OPTIONS"]
-    versions = {"llama.cpp": pins().llama_cpp.commit, "ollama": locked_version("ollama")}
-    version = versions.get(kind) or pins().crates[kind].version
-    return EngineBuild.model_validate(
-        {
-            "kind": kind,
-            "version": upstream or version,
-            "pinned": not changed and (upstream is None or "@sha256:" in upstream),
-            "binaries": hash_binaries(PREFIX / kind / "bin", sha256_of_file),
-        }
-    )
-
-
-def _drivers(backend: str) -> dict[str, str]:
+def _drivers(made_of: Ingredients) -> dict[str, str]:
     rocm = Path("/opt/rocm/.info/version")
-    if backend == "vulkan":
-        lock = (shipped.LOCKS / "mesa.txt").read_text(encoding="utf-8")
+    if lock := made_of.files.get("images/locks/mesa.txt"):
         return dict(re.findall(r"^(mesa)-vulkan-drivers (\S+)", lock, re.MULTILINE))
     return {"rocm": rocm.read_text(encoding="utf-8").strip()} if rocm.exists() else {}
 
 
 def record(image: str) -> ImageRecord:
-    engines = [kind for kind in engine_kinds() if (PREFIX / kind).is_dir()]
-    # The build arguments are in the environment of a RUN step.
-    recipe = Recipe.read(image, engines, os.environ)
-    arguments = recipe.stack_arguments()
-    backend = catalog().images[image].backend
-    stack = Stack(
-        id=recipe.stack_id(),
-        image=image,
-        backend=backend,
-        files=file_hashes(recipe.stack_files()),
-        arguments=arguments,
-        base=_base(arguments["BASE"]),
-        engines={kind: _engine(kind, arguments) for kind in engines},
-        drivers=_drivers(backend),
-    )
-    return ImageRecord(stack=stack, recipe=recipe.stack_files())
+    kinds = [kind for kind in engine_kinds() if (PREFIX / kind).is_dir()]
+    if GIVEN.exists():
+        made_of = Ingredients(**read_json(GIVEN))
+    else:
+        # The build arguments are in the environment of a RUN step.
+        made_of = Recipe.read(image, kinds, os.environ).stack()
+    binaries = {kind: hash_binaries(PREFIX / kind / "bin", sha256_of_file) for kind in kinds}
+    system = {"base": _base(made_of.arguments["BASE"]), "drivers": _drivers(made_of)}
+    stack = Stack.of(image, made_of, binaries).model_copy(update=system)
+    return ImageRecord(stack=stack, recipe=dict(made_of.files))
 
 
 if __name__ == "__main__":

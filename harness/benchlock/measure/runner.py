@@ -3,23 +3,25 @@
 import json
 import math
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable
 
 from benchlock.analysis import energy
-from benchlock.analysis.judge import counts, judge
+from benchlock.analysis.judge import judge
+from benchlock.analysis.progress import Progress, counts
 from benchlock.engines.process import OUT_OF_MEMORY
 from benchlock.measure.launch import launch
 from benchlock.spec.errors import BadInputError, BenchlockError
 from benchlock.spec.files import write_whole
 from benchlock.spec.folder import RunFolder
 from benchlock.spec.params import Params, describe
-from benchlock.spec.plan import Event, Order, PlannedCell
+from benchlock.spec.plan import Event, Order, PlannedCell, Step
 from benchlock.spec.samples import Entry, Trace
 from benchlock.spec.schemas import validate_result
 from benchlock.telemetry import sampler
 
 IDLE_S = 2
+COOLING_POLL_S = 0.5
 # One crash may be chance. After two, the cell's other launches wait for --resume.
 MAX_FAILURES = 2
 MAX_PILOTS = 2
@@ -33,9 +35,9 @@ class Runner:
         self._order, self._tell = order, tell
         self._folder = RunFolder(order.folder)
         self._number = self._folder.next_number()
-        self._entries: dict[str, list[Entry]] = defaultdict(list)
-        for entry in self._folder.journal():
-            self._entries[entry.cell].append(entry)
+        self._progress = Progress(order.plan, self._folder.journal())
+        self._failures: Counter[str] = Counter()
+        self._last: Entry | None = None
         environment = order.plan.environment
         self._sources = [
             *(sampler.gpu_source(g, order.gpu_addresses[g.id]) for g in environment.hardware.gpus),
@@ -44,27 +46,44 @@ class Runner:
         self._idle: list[Trace] = []
 
     def run(self) -> None:
-        plan = self._order.plan
-        cells = {cell.id: cell for cell in plan.cells}
-        done = {(e.cell, e.launch) for each in self._entries.values() for e in each if counts(e)}
-        steps = [step for step in plan.schedule if (step.cell, step.launch) not in done]
-        if steps:
-            self._folder.result_file.unlink(missing_ok=True)
-            self._rest()
-        failures: dict[str, int] = defaultdict(int)
-        for position, step in enumerate(steps, 1 + len(plan.schedule) - len(steps)):
-            cell = cells[step.cell]
-            if failures[cell.id] < MAX_FAILURES:
-                entry = self._launch(cell, step.launch)
-                if entry.error:
-                    failures[cell.id] += (
-                        MAX_FAILURES if entry.error.startswith(OUT_OF_MEMORY) else 1
-                    )
-                # No figure is shown before it has been judged.
-                outcome = f"failed: {entry.error}" if entry.error else _count(entry)
-                text = f"{describe(cell.params)}: {outcome}"
-                self._tell(Event(text=text, done=position, total=len(plan.schedule)))
+        schedule = self._order.plan.schedule
+        for position, step in enumerate(schedule, 1):
+            if not self._is_due(step):
+                continue
+            if not self._last:
+                self._folder.result_file.unlink(missing_ok=True)
+                self._rest()
+            cell = self._progress.cells[step.cell]
+            entry = self._last = self._launch(cell, step)
+            if entry.error:
+                hopeless = entry.error.startswith(OUT_OF_MEMORY)
+                self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
+            # No figure is shown before it has been judged.
+            outcome = f"failed: {entry.error}" if entry.error else _count(entry)
+            text = f"{describe(cell.params)}: {outcome}"
+            self._tell(Event(text=text, done=position, total=len(schedule)))
         self._write_result()
+
+    def _is_due(self, step: Step) -> bool:
+        progress, cell = self._progress, step.cell
+        if self._failures[progress.group(cell)] >= MAX_FAILURES:
+            return False
+        missing = set(range(progress.wanted(cell))) - progress.done(cell)
+        if step.warmup:
+            return bool(missing)
+        pairing, last = progress.pairings.get(cell), self._last
+        if pairing and cell == pairing.order(step.launch)[1]:
+            first = pairing.order(step.launch)[0], step.launch
+            return last is not None and counts(last) and (last.cell, last.launch) == first
+        return step.launch in missing
+
+    def _cool(self, params: Params) -> None:
+        time.sleep(params.cooldown_s)
+        deadline = time.monotonic() + params.timeout_s
+        while params.cooldown_c is not None and time.monotonic() < deadline:
+            if (sampler.hottest(self._sources) or 0) <= params.cooldown_c:
+                return
+            time.sleep(COOLING_POLL_S)
 
     def _rest(self) -> None:
         if any(map(sampler.opens, self._sources)):
@@ -74,26 +93,29 @@ class Runner:
             ) as self._idle:
                 time.sleep(IDLE_S)
 
-    def _launch(self, cell: PlannedCell, index: int) -> Entry:
+    def _launch(self, cell: PlannedCell, step: Step) -> Entry:
         """One launch of the schedule, after any pilots that it takes to find the repeats."""
-        earlier = self._entries[cell.id]
+        is_paired = cell.id in self._progress.pairings
         while True:
-            time.sleep(cell.params.cooldown_s)
-            repeats = _repeats(cell.params, earlier)
-            entry, log = launch(self._order, cell, index, repeats, self._number, self._sources)
-            pilot = (
-                not entry.error
+            earlier = self._progress.shared(cell.id)
+            self._cool(cell.params)
+            # Both sides of an A/B get the same repeats, or they would heat the card unlike.
+            repeats = _repeats(cell.params, [e for e in earlier if e.pilot or not is_paired])
+            entry, log = launch(self._order, cell, step, repeats, self._number, self._sources)
+            again = (
+                not is_paired
+                and not entry.error
                 and bool(_timed([entry]))
                 and energy.measured_seconds(entry.measured) < cell.params.min_measured_s
                 and not any(map(counts, earlier))
                 and sum(each.pilot for each in earlier) < MAX_PILOTS
             )
-            entry = entry.model_copy(update={"pilot": pilot, "idle": self._idle})
+            entry = entry.model_copy(update={"pilot": again or step.warmup, "idle": self._idle})
             write_whole(self._folder.path / entry.log, log)
             self._folder.append(self._number, entry, self._order.redactor)
             self._number, self._idle = self._number + 1, []
-            earlier.append(entry)
-            if not pilot:
+            self._progress.add(entry)
+            if not again:
                 return entry
 
     def _write_result(self) -> None:
@@ -109,6 +131,8 @@ class Runner:
 
 
 def _count(entry: Entry) -> str:
+    if entry.pilot:
+        return "warmed up"
     failed = sum(bool(sample.error) for sample in entry.measured)
     return f"{len(entry.measured)} samples" + f", {failed} failed" * bool(failed)
 

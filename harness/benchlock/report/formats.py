@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from benchlock.bundle.verification import Verification
 from benchlock.host.doctor import Finding
 from benchlock.host.work import Work
-from benchlock.report import markdown, spreadsheet, terminal
+from benchlock.report import markdown, spreadsheet, terminal, unpaired
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
+from benchlock.spec.comparison import Unpaired
 from benchlock.spec.plan import PlannedCell
 from benchlock.spec.result import Result
 
@@ -18,6 +19,12 @@ FORMATS: dict[str, Callable[[Result], str]] = {
     "csv": spreadsheet.render,
     "json": lambda result: result.model_dump_json(indent=1) + "\n",
 }
+
+
+def comparisons(runs: Sequence[Result], found: Sequence[Unpaired], format_: str) -> str:
+    render = markdown.render if format_ == "md" else terminal.render
+    pairs = zip(runs[1:], found, strict=True)
+    return "\n".join(render(unpaired.sheet_of(runs[0], *pair)) for pair in pairs)
 
 
 def dry_run(heading: str, cells: Sequence[PlannedCell], todo: Sequence[Work]) -> str:

@@ -4,10 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from benchlock.report.layout import Sheet, numbered_notes
+from benchlock.report import changes
+from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import number, tables
+from benchlock.spec.comparison import Ab, PairedChange, Reproduction
+from benchlock.spec.ingredients import CMAKE_OPTIONS
 from benchlock.spec.result import Cell, Result
 from benchlock.spec.samples import Evidence
+
+
+def _doubts(cell: Cell) -> Iterator[str]:
+    for check in cell.checks if cell.status == "ok" else ():
+        if check.outcome in ("warn", "unknown"):
+            verb = "warns" if check.outcome == "warn" else "is unknown"
+            yield f"{check.name} {verb}: {check.detail}"
 
 
 def _remarks(cell: Cell) -> Iterator[str]:
@@ -25,10 +35,7 @@ def _remarks(cell: Cell) -> Iterator[str]:
             yield f"not compared with {against.engine}: {against.refused}"
         if against.differs:
             yield f"differs from {against.engine}: {'; '.join(against.differs)}"
-    for check in cell.checks:
-        if check.outcome in ("warn", "unknown"):
-            verb = "warns" if check.outcome == "warn" else "is unknown"
-            yield f"{check.name} {verb}: {check.detail}"
+    yield from _doubts(cell)
     by_reason = defaultdict(list)
     for name, reason in cell.unknown.items():
         by_reason[reason].append(name)
@@ -58,14 +65,30 @@ def _machine(result: Result) -> str:
     return environment.hardware.title
 
 
+def title(result: Result) -> str:
+    return f"{result.manifest.get('name')} on {_machine(result)}"
+
+
 def _heading(result: Result) -> Iterator[str]:
-    environment = result.environment
-    yield f"{result.manifest.get('name')} on {_machine(result)}"
+    environment, comparison = result.environment, result.comparison
+    yield title(result)
+    if isinstance(comparison, Reproduction):
+        relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
+        theirs = comparison.original
+        yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
+    ab = comparison.ab if isinstance(comparison, Reproduction) else comparison
+    sides = ab.sides if ab else {}
+    yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
+    options = {side.arguments.get(CMAKE_OPTIONS) for side in sides.values() if side.revision}
+    yield from (f"compiled with {each}" for each in options if each)
+    compiled = [name for side in sides.values() if side.revision for name in side.engines]
     base = environment.stack.base
     unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""
     stack = f", stack {environment.stack.id[:12]}{unpinned}" if environment.stack.engines else ""
     yield f"{environment.runtime.name} runtime{stack}"
     for name, build in environment.engines.items():
+        if name in compiled:
+            continue
         version = re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", build.version or "your own build")
         if build.outside:
             told = next(
@@ -101,6 +124,48 @@ def _legend(result: Result) -> Iterator[str]:
             yield f"Idle, and not subtracted: {', '.join(idle)}."
 
 
+def _of_ab(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
+    cells = {cell.id: cell for cell in result.cells}
+
+    def remarks(change: PairedChange) -> Iterator[str]:
+        yield from changes.ab_remarks(change, cells[change.cell])
+        base, head = (list(_doubts(cells[each])) for each in (change.base, change.cell))
+        yield from (each if each in base else f"head: {each}" for each in head)
+        yield from (f"base: {each}" for each in base if each not in head)
+
+    notes = [*changes.ab_legend(ab), *numbered_notes(list(map(remarks, ab.cells)))]
+    return list(changes.ab_tables(ab, result.cells, range(1, len(ab.cells) + 1))), notes
+
+
+def _of_reproduction(result: Result, found: Reproduction) -> tuple[list[Table], list[str]]:
+    repeated = {change.cell: change for change in found.cells}
+    paired = {change.cell: change for change in found.ab.cells} if found.ab else {}
+
+    def remarks(cell: Cell) -> Iterator[str]:
+        yield from [f"{cell.status}: {cell.reason}"] * bool(cell.reason)
+        if cell.id in repeated:
+            yield from changes.reproduction_remarks(repeated[cell.id], cell, found)
+        if cell.id in paired:
+            yield from changes.ab_remarks(paired[cell.id], cell)
+        yield from _doubts(cell)
+
+    shown, legend = (
+        [changes.reproduction_table(found, result.cells)],
+        list(changes.reproduction_legend(found)),
+    )
+    if found.ab:
+        places = {cell.id: place for place, cell in enumerate(result.cells, 1)}
+        shown += changes.ab_tables(found.ab, result.cells, [places[each] for each in paired])
+        legend += changes.ab_legend(found.ab)
+    shown += changes.differences_table(found.differences, "theirs", "yours")
+    return shown, [*legend, *numbered_notes(list(map(remarks, result.cells)))]
+
+
 def sheet_of(result: Result) -> Sheet:
+    heading = list(_heading(result))
+    if isinstance(result.comparison, Ab):
+        return Sheet(heading, *_of_ab(result, result.comparison))
+    if result.comparison:
+        return Sheet(heading, *_of_reproduction(result, result.comparison))
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
-    return Sheet(list(_heading(result)), list(tables(result)), notes)
+    return Sheet(heading, list(tables(result)), notes)

@@ -5,14 +5,17 @@ import io
 import shlex
 
 from benchlock.report.layout import printable
+from benchlock.spec.comparison import PairedChange, RepeatedChange
+from benchlock.spec.metric import Metric
 from benchlock.spec.params import Params
-from benchlock.spec.result import Cell, Metric, Requests, Result
+from benchlock.spec.result import Cell, Requests, Result
 
 COLUMNS = [
     *("cell", "status", "reason", "hardware", "weights_sha256", *Params.model_fields, "metric"),
-    *(name for name in Metric.model_fields if name != "ci95"),
+    *(name for name in Metric.model_fields if name not in ("ci95", "launch_means")),
     *("ci95_low", "ci95_high", *Requests.model_fields),
     *("baseline", "ratio", "ratio_low", "ratio_high", "differs"),
+    *("change_percent", "change_low", "change_high", "verdict"),
 ]
 
 
@@ -46,10 +49,18 @@ def _against(cell: Cell, metric: str) -> dict[str, object]:
     }
 
 
+def _change(change: PairedChange | RepeatedChange | None, metric: str) -> dict[str, object]:
+    if not change or change.metric != metric:
+        return {}
+    interval = dict(zip(("change_low", "change_high"), change.ci_percent or (), strict=False))
+    return {"change_percent": change.change_percent, "verdict": change.verdict, **interval}
+
+
 def render(result: Result) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
+    changes = {each.cell: each for each in result.comparison.cells} if result.comparison else {}
     for cell in result.cells:
         shared = cell.params.model_dump() | {
             "cell": cell.id,
@@ -65,6 +76,7 @@ def render(result: Result) -> str:
             | {"metric": name}
             | dict(zip(("ci95_low", "ci95_high"), metric.ci95 or (), strict=False))
             | _against(cell, name)
+            | _change(changes.get(cell.id), name)
             for name, metric in cell.metrics.items()
         ]
         for row in figures or [{}]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from benchlock.report.labels import labels
 from benchlock.report.layout import Table
-from benchlock.spec.result import Cell, Metric, Ratio, Result
+from benchlock.spec.metric import Metric, Ratio
+from benchlock.spec.result import Cell, Result
 
 Column = Callable[[Cell], str]
 TITLES = {
@@ -58,14 +59,14 @@ def _requests(cell: Cell) -> str:
     return f"{cell.requests.succeeded} of {cell.requests.attempted}" if cell.requests else ""
 
 
-def _times(ratio: Ratio) -> str:
+def times(ratio: Ratio) -> str:
     interval = f" ({ratio.ci95[0]:.2f} to {ratio.ci95[1]:.2f})" if ratio.ci95 else ""
     return f"{ratio.ratio:.2f}x{interval}"
 
 
 def _ratio(name: str) -> Column:
     return lambda c: (
-        _times(c.baseline.ratios[name]) if c.baseline and name in c.baseline.ratios else ""
+        times(c.baseline.ratios[name]) if c.baseline and name in c.baseline.ratios else ""
     )
 
 

@@ -45,8 +45,6 @@ class ImagePin(Typed):
     tag: str
     digest: str | None = None
     checked: bool
-    suite: str | None = None
-    """The Debian release that debootstrap can put in this image's place."""
 
     @property
     def reference(self) -> str:

@@ -25,6 +25,12 @@ class LackingError(BenchlockError):
     exit_code = 3
 
 
+class NotTrustedError(BenchlockError):
+    """A bundle is not to be acted on."""
+
+    exit_code = NOT_GOOD
+
+
 class LaunchError(Exception):
     """An engine failed. It costs one launch and is recorded with it."""
 

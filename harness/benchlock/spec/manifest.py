@@ -7,7 +7,7 @@ from pydantic import Field, create_model, model_validator
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import nearest
 from benchlock.spec.models import Sha256, Text, Typed
-from benchlock.spec.params import DERIVED, PROTOCOL, Format, Params, applies
+from benchlock.spec.params import DERIVED, FEWEST_LAUNCHES, PROTOCOL, Format, Params, applies
 
 SCHEMA = 1
 SOURCES = ("hub", "path", "ollama", "served_as")
@@ -107,7 +107,7 @@ class Benchmark(Axes):
     baseline: str | None = None
     """The engine that the others are compared with."""
     control: bool = False
-    target_ci_percent: Annotated[float, Field(gt=0)] | None = None
+    """In an A/B, these cells must not move."""
 
     def axes(self) -> dict[str, list[Any]]:
         """The values of each parameter that the author set."""
@@ -130,6 +130,15 @@ class Benchmark(Axes):
                 raise ValueError(f'"{one}" and "{other}" rule each other out. Remove one')
         if "arrival" in axes and "rate" not in axes:
             raise ValueError('"arrival" goes with "rate". Set that too')
+        if "max_launches" in axes and "target_ci_percent" not in axes:
+            raise ValueError('"max_launches" goes with "target_ci_percent". Set that too')
+        if "target_ci_percent" in axes and "launches" in axes:
+            [first], [limit] = axes["launches"], axes.get("max_launches", axes["launches"])
+            if not FEWEST_LAUNCHES <= first <= limit:
+                raise ValueError(
+                    f'with "target_ci_percent", "launches" is from {FEWEST_LAUNCHES} to '
+                    '"max_launches". Change it'
+                )
         if self.baseline and self.baseline not in axes.get("engine", [self.baseline]):
             raise ValueError(f'the baseline "{self.baseline}" is not in "engine". Add it there')
         for rule in self.exclude:

@@ -19,6 +19,9 @@ MAX_CELLS = 100_000
 RATE_SLOTS = 8
 RATE_REPEAT_S = 5
 RATE_FEWEST_REQUESTS = 8
+# Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
+FIRST_STAGE = 5
+MAX_LAUNCHES = 30
 # About as many pieces as a poor tokenizer makes of a text.
 _PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
 
@@ -28,6 +31,7 @@ class MachineDefaults:
     device: str = "cpu"
     threads: int = 1
     min_measured_s: float = 0
+    launches: int = 3
 
 
 def expand(manifest: Manifest, machine: MachineDefaults) -> dict[str, Params]:
@@ -45,13 +49,21 @@ def baselines(manifest: Manifest, machine: MachineDefaults) -> dict[str, str]:
     return {name: each.baseline for name, _, each in _cells(manifest, machine) if each.baseline}
 
 
+def controls(manifest: Manifest, machine: MachineDefaults) -> set[str]:
+    return {name for name, _, each in _cells(manifest, machine) if each.control}
+
+
+def cell_id(params: Params) -> str:
+    return f"{params.workload}-{sha256_of(params.model_dump())[:10]}"
+
+
 def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, Params, Benchmark]]:
     for index, benchmark in enumerate(manifest.benchmarks):
         for values in _combinations(manifest, benchmark, index):
             params = Params.model_validate(_resolved(values, manifest, machine))
             resolved = params.model_dump()
             if not any(_matches(resolved, rule) for rule in benchmark.exclude):
-                yield f"{params.workload}-{sha256_of(resolved)[:10]}", params, benchmark
+                yield cell_id(params), params, benchmark
 
 
 def _combinations(manifest: Manifest, benchmark: Benchmark, index: int) -> Iterator[dict[str, Any]]:
@@ -81,6 +93,10 @@ def _resolved(
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
         **given,
     }
+    if "target_ci_percent" in given:
+        limit = values.setdefault("max_launches", max(MAX_LAUNCHES, given.get("launches", 0)))
+        values.setdefault("launches", min(limit, max(FIRST_STAGE, machine.launches)))
+    values.setdefault("launches", machine.launches)
     if "gpu_layers" in values and values["device"] == "cpu":
         values["gpu_layers"] = 0
     elif values.get("gpu_layers") == 0:

@@ -31,6 +31,8 @@ def parse_setting(setting: str) -> Change:
         equals = ""
     if not equals:
         raise BadInputError(f"--set {setting}: expected KEY=VALUE, such as --set repeats=10.")
+    if path[-1] == "flash_attention" and value in ("on", "off"):
+        return path, value == "on"  # as llama.cpp spells it
     return path, parse_value(value)
 
 

@@ -17,6 +17,8 @@ Limit = Annotated[float, Field(gt=0, le=1e9)]
 
 # llama.cpp and Ollama round a context up to a multiple of this.
 CONTEXT_STEP = 256
+# With fewer, the spread between launches is hardly known.
+FEWEST_LAUNCHES = 3
 # More than any model has.
 ALL_LAYERS = 999
 
@@ -83,6 +85,12 @@ class Params(Record):
     """For one request, or for an engine's silence."""
     cooldown_s: Seconds = 0
     """A pause before each launch."""
+    cooldown_c: Annotated[float, Field(ge=0, le=120)] | None = None
+    """Each launch waits until the card is no hotter, for at most `timeout_s`."""
+    target_ci_percent: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Launches are added until the 95% interval reaches no further to either side."""
+    max_launches: Annotated[int, Field(ge=3, le=1000)] | None = None
+    """The limit for that."""
     probe: bool = True
     """Whether a short greedy text is made and held to what any real model writes."""
 
@@ -92,7 +100,10 @@ class Params(Record):
 
 
 _IDENTITY = ("workload", "engine", "model", "format", "device", "args")
-PROTOCOL = ("launches", "warmup", "repeats", "min_measured_s", "timeout_s", "cooldown_s", "probe")
+PROTOCOL = (
+    *("launches", "warmup", "repeats", "min_measured_s", "timeout_s", "probe"),
+    *("cooldown_s", "cooldown_c", "target_ci_percent", "max_launches"),
+)
 DERIVED = ("format", "prompt_sha256")
 # What an engine is told, apart from the work itself.
 SETTINGS = (

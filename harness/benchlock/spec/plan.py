@@ -5,23 +5,15 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field
 
+from benchlock.spec.comparison import Original
+from benchlock.spec.duel import Duel
 from benchlock.spec.engine import Engine
-from benchlock.spec.machine import Hardware, Host
+from benchlock.spec.environment import Environment
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.models import Record
 from benchlock.spec.params import Params
 from benchlock.spec.redaction import Redactor
-from benchlock.spec.stack import EngineBuild, Runtime, Stack
 from benchlock.spec.weights import Weights
-
-
-class Environment(Record):
-    hardware: Hardware
-    host: Host
-    runtime: Runtime
-    stack: Stack
-    engines: dict[str, EngineBuild]
-    """By the manifest's names."""
 
 
 class PlannedCell(Record):
@@ -38,6 +30,7 @@ class PlannedCell(Record):
 class Step(Record):
     cell: str
     launch: int
+    warmup: bool = False
 
 
 class Plan(Record):
@@ -54,6 +47,20 @@ class Plan(Record):
     """Those whose files benchlock gave to an engine."""
     cells: list[PlannedCell]
     schedule: list[Step]
+    """With `target_ci_percent`, the later launches run only if they are needed."""
+    duel: Duel | None = None
+    original: Original | None = None
+
+    @property
+    def recipe_files(self) -> dict[str, str]:
+        """The hashes of what the stack and the sides were built from, by name in the run folder."""
+        sides = self.duel.sides.items() if self.duel else ()
+        folders = {"recipe": self.environment.stack.files} | {
+            f"sides/{n}": s.files for n, s in sides
+        }
+        return {
+            f"{at}/{name}": each for at, files in folders.items() for name, each in files.items()
+        }
 
 
 class EngineSite(Record):

@@ -4,9 +4,11 @@ from typing import Any, Literal, Self
 
 from pydantic import AwareDatetime, ConfigDict, Field, model_validator
 
+from benchlock.spec.comparison import Ab, Reproduction
+from benchlock.spec.environment import Environment
+from benchlock.spec.metric import Metric, Ratio, with_formulas
 from benchlock.spec.models import Record
 from benchlock.spec.params import Params
-from benchlock.spec.plan import Environment
 from benchlock.spec.samples import Launch, Sample
 from benchlock.spec.weights import Weights
 
@@ -15,72 +17,6 @@ __all__ = ["Cell", "Check", "Environment", "Metric", "Result"]
 SCHEMA = 1
 Outcome = Literal["pass", "warn", "fail", "unknown"]
 Status = Literal["ok", "invalid", "failed", "skipped"]
-Clock = Literal["engine", "client", "sensor"]
-
-# Name: unit and formula. s is when a request was sent or due, f and l are its first and last token.
-METRICS = {
-    "prefill_tok_s": (
-        "tok/s",
-        "Prompt tokens really computed / prefill time, which by the client's clock is f - s.",
-    ),
-    "decode_tok_s": (
-        "tok/s",
-        "Tokens / the time in which just those tokens were made, over all sequences. "
-        "A server's first token belongs to its prefill. In `serve` it is that of one stream.",
-    ),
-    "client_decode_tok_s": ("tok/s", "1000 / itl_ms."),
-    "ttft_ms": ("ms", "f - s: from sending a request to its first token."),
-    "e2e_ms": ("ms", "l - s: from sending a request to its last token."),
-    "itl_ms": ("ms", "(l - f) / (output tokens - tokens in the first chunk)."),
-    "output_tok_s": ("tok/s", "Output tokens of all streams / wall time."),
-    "chunk_gap_ms": ("ms", "(l - f) / the chunks after the first. Given where itl_ms is unknown."),
-    "requests_s": ("req/s", "Requests that succeeded / wall time."),
-    "goodput_s": ("req/s", "Requests that succeeded within every stated limit / wall time."),
-    "in_flight": ("requests", "The summed time of a repeat's requests / its wall time."),
-    "dispatch_ms": ("ms", "From when a request could have been sent until it was."),
-    "load_ms": ("ms", "The time to load the model, once for each launch or cold start."),
-    "peak_memory_mib": ("MiB", "The most GPU memory in use (VRAM and GTT) less the least."),
-    "power_w": ("W", "Mean power between the first and last reading in the measured window."),
-    "energy_j": ("J", "power_w x the length of one repeat's measured window."),
-    "mj_per_token": (
-        "mJ/token",
-        "1000 x energy_j / one repeat's tokens: the prompt's for prefill, else the output's.",
-    ),
-    "mbu": (
-        "share",
-        "Decode passes a second x bytes of weights that a pass reads / the cards' bandwidth.",
-    ),
-    "mfu": (
-        "share",
-        "Tokens a second x 2 x weights that a token multiplies / the cards' dense FLOP/s. "
-        "Integer kernels can pass 1.",
-    ),
-}
-
-
-def _with_formulas(schema: dict[str, Any]) -> None:
-    metric = schema["additionalProperties"]
-    schema["properties"] = {name: metric | {"description": f} for name, (_, f) in METRICS.items()}
-
-
-class Metric(Record):
-    unit: str
-    clock: Clock
-    n: int = Field(ge=1)
-    """The values that mean, median, stdev, cv, min and max are taken over."""
-    mean: float
-    median: float
-    stdev: float | None
-    cv: float | None
-    min: float
-    max: float
-    ci95: tuple[float, float] | None
-    """Student's interval for the mean."""
-    interval_over: Literal["launches", "repeats"]
-    p90: float | None = None
-    p99: float | None = None
-    method: Literal["counter", "integrated"] | None = None
-    scope: Literal["board", "SoC", "package"] | None = None
 
 
 class Check(Record):
@@ -95,14 +31,6 @@ class Requests(Record):
     attempted: int
     succeeded: int
     failed: int
-
-
-class Ratio(Record):
-    ratio: float
-    """The cell's geometric mean over the baseline's."""
-    ci95: tuple[float, float] | None
-    """Welch's interval, on logarithms."""
-    interval_over: Literal["launches", "repeats"]
 
 
 class Against(Record):
@@ -131,7 +59,7 @@ class Cell(Record):
     reason: str | None = None
     checks: list[Check]
     samples: list[Sample]
-    metrics: dict[str, Metric] = Field(json_schema_extra=_with_formulas)
+    metrics: dict[str, Metric] = Field(json_schema_extra=with_formulas)
     unknown: dict[str, str]
     """Why a metric is absent."""
     bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
@@ -164,8 +92,10 @@ class Result(Record):
     """By device, before the first launch."""
     models: dict[str, Weights]
     cells: list[Cell]
+    comparison: Ab | Reproduction | None = None
 
     @property
     def good(self) -> bool:
         statuses = {cell.status for cell in self.cells}
-        return "ok" in statuses and not statuses & {"invalid", "failed"}
+        confirmed = not isinstance(self.comparison, Reproduction) or self.comparison.confirms
+        return confirmed and "ok" in statuses and not statuses & {"invalid", "failed"}

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
+from benchlock.spec.duel import Duel
 from benchlock.spec.params import PROTOCOL, Params
 from benchlock.spec.plan import PlannedCell, Step
 
@@ -31,8 +32,24 @@ def schedule(cells: Sequence[PlannedCell], families: dict[str, str]) -> list[Ste
             groups[rivalry if cell.baseline else (cell.id,)].append(cell)
     return [
         Step(cell=cell.id, launch=index)
-        for index in range(max(cell.params.launches for cell in cells))
+        for index in range(max(map(_most, cells)))
         for group in groups.values()
         for cell in group[index % len(group) :] + group[: index % len(group)]
-        if index < cell.params.launches
+        if index < _most(cell)
     ]
+
+
+def paired_schedule(cells: Sequence[PlannedCell], duel: Duel) -> list[Step]:
+    """One pairing after another, so that each has a short stretch of the machine's drift."""
+    by_id = {cell.id: cell for cell in cells}
+    steps = []
+    for pairing in duel.pairings:
+        if not by_id[pairing.head].skipped:
+            steps += [Step(cell=cell, launch=0, warmup=True) for cell in pairing.order(0)]
+            indices = range(_most(by_id[pairing.head]))
+            steps += [Step(cell=cell, launch=n) for n in indices for cell in pairing.order(n)]
+    return steps
+
+
+def _most(cell: PlannedCell) -> int:
+    return max(cell.params.launches, cell.params.max_launches or 0)

@@ -85,6 +85,15 @@ class Probe(Record):
     last_token_ns: Natural | None = None
 
 
+class Score(Record):
+    """The perplexity of a fixed text, through the kernels for so many tokens a pass."""
+
+    ubatch: int
+    perplexity: Annotated[float, Field(gt=0)] | None = None
+    not_finite: bool = False
+    error: str | None = None
+
+
 class Evidence(Record):
     """What the engine said about itself."""
 
@@ -122,6 +131,7 @@ class Evidence(Record):
     setup_errors: list[str] = Field(default_factory=list)
     """Of the requests that only fit the prompt or probe the engine."""
     probe: Probe | None = None
+    scores: list[Score] = Field(default_factory=list)
     report: dict[str, Any] = Field(default_factory=dict)
     """The engine's own account, unchanged."""
 
@@ -161,7 +171,7 @@ class Launch(Record):
     started_at: AwareDatetime
     error: str | None = None
     pilot: bool = False
-    """It was too short for `min_measured_s`, and served to choose the number of repeats."""
+    """It warmed up an A/B, or was too short for `min_measured_s`. It enters no metric."""
     evidence: Evidence = Field(default_factory=Evidence)
     log: str
     artifacts: list[str] = Field(default_factory=list)

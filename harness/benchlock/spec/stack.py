@@ -1,17 +1,21 @@
 """A stack is the base and the engines, without the harness."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
-from benchlock.spec.catalog import Backend
+from benchlock.spec.catalog import Backend, catalog
 from benchlock.spec.engine import EngineKind
+from benchlock.spec.ingredients import Ingredients
 from benchlock.spec.models import Record, Sha256
 
 PREFIX = Path("/opt/benchlock")
 RECORD = PREFIX / "stack.json"
+# The ingredients, where they are not those that the image's harness ships with.
+GIVEN = PREFIX / "ingredients.json"
 BOOTSTRAPPED = "benchlock-base:debootstrap"
 _BINARIES = ("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*", "ollama", "apr", "realizar")
 
@@ -50,6 +54,24 @@ class Stack(Record):
     drivers: dict[str, str] = Field(default_factory=dict)
     """Versions of user-space GPU drivers that are part of the stack."""
 
+    @classmethod
+    def of(cls, image: str, made_of: Ingredients, binaries: Mapping[str, dict[str, str]]) -> Self:
+        """`binaries` has the hashes of each engine kind's."""
+        return cls(
+            id=made_of.id,
+            image=image,
+            backend=catalog().images[image].backend,
+            files=made_of.hashes,
+            arguments=dict(made_of.arguments),
+            engines={
+                kind: EngineBuild.model_validate(
+                    {"kind": kind, "binaries": hashes}
+                    | {"version": made_of.version(kind), "pinned": made_of.is_pinned(kind)}
+                )
+                for kind, hashes in binaries.items()
+            },
+        )
+
 
 class ImageRecord(Record):
     """What an image carries at RECORD."""
@@ -63,6 +85,12 @@ class Runtime(Record):
     version: str | None = None
     image_id: str | None = None
     """Informative only: it differs between Docker's image stores."""
+
+
+def debian_suite(reference: str) -> str | None:
+    """Of an official Debian image, or of one that was bootstrapped in its place."""
+    found = re.match(rf"(?:debian:|{BOOTSTRAPPED}-)([a-z]+)-", reference)
+    return found[1] if found else None
 
 
 def binaries_in(programs: Path) -> dict[str, Path]:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -47,6 +47,15 @@ def opens(source: Source) -> bool:
     except SensorError:
         return False
     return True
+
+
+def hottest(sources: list[Source]) -> float | None:
+    """In °C, of those that say."""
+    found = []
+    for source in sources:
+        with suppress(SensorError):
+            found.append(source.open().read(0).temperature_c)
+    return max((each for each in found if each is not None), default=None)
 
 
 @dataclass

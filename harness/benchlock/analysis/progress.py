@@ -1,0 +1,108 @@
+"""How far a run has come: which launches count, and how many each cell is to have."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from benchlock.analysis import metrics, statistics
+from benchlock.analysis.case import Case, main_metric
+from benchlock.analysis.drift_fit import Launches
+from benchlock.spec.duel import Pairing
+from benchlock.spec.manifest import ModelSource
+from benchlock.spec.params import FEWEST_LAUNCHES
+from benchlock.spec.plan import Plan
+from benchlock.spec.samples import Entry
+
+
+def counts(entry: Entry) -> bool:
+    return entry.error is None and not entry.pilot
+
+
+class Progress:
+    def __init__(self, plan: Plan, journal: Iterable[Entry]) -> None:
+        self._plan = plan
+        self.cells = {cell.id: cell for cell in plan.cells}
+        pairings = plan.duel.pairings if plan.duel else []
+        self.pairings = {cell: each for each in pairings for cell in each.order(0)}
+        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        for entry in journal:
+            self.add(entry)
+
+    def group(self, cell: str) -> str:
+        """The two cells of a pairing stand and fall together."""
+        return self.pairings[cell].head if cell in self.pairings else cell
+
+    def add(self, entry: Entry) -> None:
+        self._entries[self.group(entry.cell)].append(entry)
+
+    def shared(self, cell: str) -> list[Entry]:
+        """Every launch of the cell and of its rival."""
+        return self._entries[self.group(cell)]
+
+    def attempts(self, cell: str) -> list[Entry]:
+        return [entry for entry in self.shared(cell) if entry.cell == cell]
+
+    def _paired(self, pairing: Pairing) -> list[Entry]:
+        """A pair is whole if its two launches ended well, one right after the other."""
+        entries = self.shared(pairing.head)
+        whole = {
+            first.launch: (first, second)
+            for first, second in itertools.pairwise(entries)
+            if counts(first)
+            and counts(second)
+            and first.launch == second.launch
+            and (first.cell, second.cell) == pairing.order(first.launch)
+        }
+        return [entry for pair in whole.values() for entry in pair]
+
+    def counted(self, cell: str) -> list[Entry]:
+        if pairing := self.pairings.get(cell):
+            return [entry for entry in self._paired(pairing) if entry.cell == cell]
+        return list(filter(counts, self.shared(cell)))
+
+    def done(self, cell: str) -> set[int]:
+        return {entry.launch for entry in self.counted(cell)}
+
+    def failures(self, cell: str) -> list[Entry]:
+        """Those that no later launch has made up for."""
+        done = self.done(cell)
+        return [entry for entry in self.shared(cell) if entry.error and entry.launch not in done]
+
+    def case(self, cell: str) -> Case | None:
+        """Without its metrics."""
+        if not (entries := self.counted(cell)):
+            return None
+        plan, planned = self._plan, self.cells[cell]
+        name = planned.params.model
+        weights = plan.models.get(name) if planned.given_weights else None
+        written = plan.manifest.get("models", {}).get(name)
+        source = ModelSource.model_construct(**written) if written else None
+        return Case(planned.params, weights, plan.environment, entries, self.attempts(cell), source)
+
+    def _speeds(self, cells: Sequence[str], first: int) -> list[list[float]]:
+        """For each cell, the main metric's means in its first launches. Empty if one has none."""
+        cases = filter(None, map(self.case, cells))
+        found = [metrics.computed(replace(c, entries=c.entries[:first]))[0].metrics for c in cases]
+        name = main_metric(self.cells[cells[0]].params.workload, *found)
+        return [each[name].launch_means for each in found] if name else []
+
+    def in_order(self, pairing: Pairing, base: Iterable[float], head: Iterable[float]) -> Launches:
+        """Each side's launch means, merged as they ran."""
+        sides = list(base), list(head)
+        heads = [entry.cell == pairing.head for entry in self._paired(pairing)][: 2 * len(sides[0])]
+        return Launches([sides[own][at // 2] for at, own in enumerate(heads)], tuple(heads))
+
+    def wanted(self, cell: str) -> int:
+        params, pairing = self.cells[self.group(cell)].params, self.pairings.get(cell)
+        target, first = params.target_ci_percent, params.launches
+        fewest = FEWEST_LAUNCHES if pairing else max(first, 2)
+        if not target or len(self.counted(cell)) < fewest:
+            return first
+        speeds = self._speeds(pairing.order(0) if pairing else [cell], first)
+        if not speeds:
+            return first
+        limit = max(first, params.max_launches or 0)
+        if pairing:
+            return max(first, self.in_order(pairing, *speeds).needed(target, limit))
+        return statistics.needed(speeds[0], target, limit)

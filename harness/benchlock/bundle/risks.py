@@ -1,0 +1,45 @@
+"""What of a stranger's run would be run or contacted here, were it repeated."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from benchlock.spec.duel import PATCH, Duel
+from benchlock.spec.ingredients import CMAKE_OPTIONS
+from benchlock.spec.manifest import Manifest
+from benchlock.spec.params import Params
+from benchlock.spec.released import is_released
+from benchlock.spec.stack import Stack
+
+# Any other key, also one that a later change adds, is shown.
+_HARMLESS_KEYS = {"kind", "health", "patterns", "json", "streams"}
+
+
+def of_cells(manifest: Manifest, cells: Sequence[Params]) -> Iterator[str]:
+    for name in dict.fromkeys(params.engine for params in cells):
+        for key, value in manifest.engines[name].model_dump(exclude_defaults=True).items():
+            if key not in _HARMLESS_KEYS:
+                shown = shlex.join(value) if isinstance(value, list) else value
+                yield f"engines.{name}.{key}: {shown}"
+    for args in dict.fromkeys(shlex.join(params.args) for params in cells if params.args):
+        yield f"args: {args}"
+    for name in dict.fromkeys(params.model for params in cells):
+        source = manifest.models[name]
+        if source.ollama and source.ollama.count("/") > 1:
+            yield f"models.{name}: a download from {source.ollama}"
+
+
+def of_stack(stack: Stack) -> Iterator[str]:
+    if not is_released(stack):
+        arguments = "".join(f"; {name}={value}" for name, value in stack.arguments.items() if value)
+        yield f"the stack {stack.id[:12]}, which no release shipped: see recipe/{arguments}"
+
+
+def of_sides(duel: Duel) -> Iterator[str]:
+    for name, side in duel.sides.items():
+        if revision := side.revision:
+            source = f"{revision.start} from {revision.repository or 'llama.cpp'}"
+            patch = f", with sides/{name}/{PATCH}" * (PATCH in side.files)
+            options = f", and {more}" if (more := side.arguments.get(CMAKE_OPTIONS)) else ""
+            yield f"the {name}: {source}{patch}{options}, compiled by sides/{name}/images/steps/"
+        elif side.engines:
+            yield f"the {name}: an image that is built from sides/{name}/"

@@ -1,0 +1,156 @@
+"""`benchlock ab`: the manifest's cells, once for each side."""
+
+import logging
+from dataclasses import dataclass, field, replace
+
+from benchlock.host import target as targets
+from benchlock.host.target import Target
+from benchlock.jobs import run, sides
+from benchlock.jobs.draft import Draft, Request, defaults_for
+from benchlock.jobs.sides import Contender, Toolchain
+from benchlock.spec import matrix
+from benchlock.spec.comparison import Ab
+from benchlock.spec.document import Document, open_manifest
+from benchlock.spec.duel import SIDES, Duel, Pairing, Side, SideName
+from benchlock.spec.errors import BadInputError
+from benchlock.spec.manifest import Manifest
+from benchlock.spec.params import Params
+from benchlock.spec.result import Result
+
+log = logging.getLogger(__name__)
+# Enough to find 3% at 1% of noise.
+PAIRS = 6
+_SHARED = (
+    "workload",
+    "engine",
+    "model",
+    "prompt_sha256",
+    "launches",
+    "max_launches",
+    "target_ci_percent",
+)
+
+
+@dataclass(frozen=True)
+class Asked:
+    base: str | None = None
+    head: str | None = None
+    repo: str = "."
+    pairs: int | None = None
+    margin_percent: float = 1
+    toolchain: Toolchain = field(default_factory=Toolchain)
+
+
+def _contenders(asked: Asked, target: Target) -> dict[SideName, Contender]:
+    given: dict[SideName, str | None] = {"base": asked.base, "head": asked.head}
+    if not any(text and text.startswith("set:") for text in given.values()):
+        given = {"base": asked.base or "HEAD~1", "head": asked.head or "HEAD"}
+    found = {
+        name: sides.from_text(text, name, asked.repo, target, asked.toolchain)
+        if text
+        else Contender(Side(name="the manifest as it is"))
+        for name, text in given.items()
+    }
+    if not any(each.side.revision for each in found.values()) and asked.toolchain != Toolchain():
+        raise BadInputError(
+            "No side is a commit, so nothing is compiled. Drop the compiler's options."
+        )
+    # A setting is to be the only difference, so its side takes the other's build.
+    for name, other in (SIDES, SIDES[::-1]):
+        if found[name].side.settings and not found[other].side.settings:
+            own = found[name].side.model_dump(include={"name", "settings"})
+            found[name] = replace(found[other], side=found[other].side.model_copy(update=own))
+    revision = found["head"].side.revision
+    if revision and revision.uncommitted and not asked.base:
+        log.info("The head has uncommitted work. To measure that alone, pass --base HEAD.")
+    return found
+
+
+def _merged(
+    manifests: dict[SideName, Manifest], contenders: dict[SideName, Contender]
+) -> tuple[Manifest, dict[SideName, dict[str, str]]]:
+    """One manifest with each side's engines and models, and the names that models have in it."""
+    data = manifests["head"].as_written()
+    models: dict[SideName, dict[str, str]] = {side: {} for side in SIDES}
+    for side, manifest in manifests.items():
+        for name, engine in manifest.engines.items():
+            own = contenders[side].engine(engine) or engine
+            data["engines"][f"{name}-{side}"] = own.model_dump(exclude_defaults=True)
+        for name, source in manifest.models.items():
+            is_shared = all(each.models.get(name) == source for each in manifests.values())
+            models[side][name] = name if is_shared else f"{name}-{side}"
+            data["models"][models[side][name]] = source.model_dump(exclude_unset=True)
+    return Manifest.model_validate(data), models
+
+
+def _paired(base: list[Params], head: list[Params]) -> list[tuple[Params, Params]]:
+    if len(base) != len(head):
+        raise BadInputError(
+            f"The base has {len(base)} cells and the head {len(head)}. "
+            "Give both sides a setting for the key that is a list in the manifest."
+        )
+    pairs = list(zip(base, head, strict=True))
+    for key in _SHARED:
+        if any(getattr(one, key) != getattr(other, key) for one, other in pairs):
+            advice = "Vary its keys, as in set:engines.NAME.path=DIR" * (key in ("engine", "model"))
+            raise BadInputError(f'The sides must have the same "{key}". {advice or "Use --set"}.')
+    return pairs
+
+
+def _draft(request: Request, asked: Asked, document: Document) -> Draft:
+    target = targets.resolve(request.hardware, request.gpus, request.image)
+    contenders, machine = _contenders(asked, target), replace(defaults_for(target), launches=PAIRS)
+    settings = [*request.settings, *[f"launches={asked.pairs}"] * bool(asked.pairs)]
+    manifests = {
+        side: document.variant(target.names, [*settings, *each.side.settings], request.model)
+        for side, each in contenders.items()
+    }
+    expanded = (matrix.select(matrix.expand(manifests[s], machine), request.only) for s in SIDES)
+    controls = matrix.controls(manifests["head"], machine)
+    manifest, models = _merged(manifests, contenders)
+    cells: dict[str, Params] = {}
+    pairings, lacks = [], {}
+    for pair in _paired(*(list(each.values()) for each in expanded)):
+        ids = {}
+        for side, params in zip(SIDES, pair, strict=True):
+            names = {"engine": f"{params.engine}-{side}", "model": models[side][params.model]}
+            own = params.model_copy(update=names)
+            ids[side] = matrix.cell_id(own)
+            cells[ids[side]] = own
+            if not contenders[side].engine(engine := manifests[side].engines[params.engine]):
+                lacks[own.engine] = (
+                    f"{contenders[side].side.name} is no build of this {engine.kind}"
+                )
+        pairings.append(
+            Pairing(base=ids["base"], head=ids["head"], control=matrix.cell_id(pair[1]) in controls)
+        )
+    for side, each in contenders.items():
+        built = [
+            f"{name}-{side}"
+            for name, e in manifests[side].engines.items()
+            if each.build and each.engine(e)
+        ]
+        contenders[side] = replace(each, side=each.side.model_copy(update={"engines": built}))
+    duel = Duel(
+        sides={side: each.side for side, each in contenders.items()},
+        pairings=pairings,
+        margin_percent=asked.margin_percent,
+    )
+    draft = replace(Draft.of(document, manifest, target, cells), duel=duel, contenders=contenders)
+    return draft.skipping(lambda params: lacks.get(params.engine))
+
+
+def prepare(request: Request, asked: Asked) -> run.Job:
+    if asked.toolchain.host_compiler:
+        if request.runtime == "docker":
+            raise BadInputError(
+                "--host-compiler names a program of this machine. Pass --runtime native."
+            )
+        request = replace(request, runtime="native")
+    return run.ready(request, _draft(request, asked, open_manifest(request.manifest)))
+
+
+def regressions(result: Result, percent: float) -> list[str]:
+    """The cells that are shown to be slower, and by more than so much."""
+    changes = result.comparison.cells if isinstance(result.comparison, Ab) else []
+    return [c.cell for c in changes if c.verdict == "slower" and (c.change_percent or 0) < -percent]

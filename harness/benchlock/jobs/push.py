@@ -1,0 +1,62 @@
+"""`benchlock push`: an image to a registry, and its digest into the pins."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from benchlock.host import image_files
+from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.host.stages import BuildOptions
+from benchlock.jobs.build import build
+from benchlock.spec import shipped
+from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.files import write_whole
+from benchlock.spec.recipe import Recipe
+
+log = logging.getLogger(__name__)
+_REPOSITORY = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*")
+
+
+def push(image: str, repository: str, engines: Sequence[str], options: BuildOptions) -> str:
+    """Returns the line for `[published]`."""
+    if not _REPOSITORY.fullmatch(repository):
+        raise BadInputError(f"{repository}: expected REGISTRY/NAME, in lower case and with no tag.")
+    built, docker = build(image, engines, options), DockerEngine.connect()
+    with docker_errors(f"push to {repository}"):
+        stack = image_files.record(docker, built).stack
+        tag = f"{stack.image}-{stack.id[:12]}"
+        docker.client.api.tag(built, repository, tag)
+        log.info("Pushing %s:%s", repository, tag)
+        digest = _send(docker, repository, tag)
+    line = f'"{stack.id}" = "{repository}@{digest}"\n'
+    _note(stack.id, line)
+    if stack.id != Recipe.read(stack.image, stack.engines, {}).stack().id:
+        log.warning(
+            "It is not the pinned recipe: only a run with this base and arguments pulls it."
+        )
+    return line
+
+
+def _send(docker: DockerEngine, repository: str, tag: str) -> str:
+    digest = None
+    for event in docker.client.api.push(repository, tag, stream=True, decode=True):
+        if "error" in event:
+            raise LackingError(
+                f"{repository} did not take it: {event['error']}. "
+                "Check the address, and `docker login`."
+            )
+        if found := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
+            digest = found[1]
+    if not digest:
+        raise LackingError(f"{repository} gave no digest for {tag}. Push it again.")
+    return digest
+
+
+def _note(stack_id: str, line: str) -> None:
+    if not (shipped.ROOT / "noxfile.py").exists():
+        log.info("This is no checkout. Put the line under [published] in images/pins.toml of one.")
+        return
+    file = shipped.IMAGES / "pins.toml"
+    others = re.sub(rf'(?m)^"{stack_id}" = .*\n?', "", file.read_text(encoding="utf-8"))
+    write_whole(file, others.replace("\n[published]\n", f"\n[published]\n{line}", 1))
+    log.info("It is now listed in %s.", file)

@@ -1,0 +1,50 @@
+"""The sheet of `benchlock compare`."""
+
+from collections.abc import Iterator
+
+from benchlock.report import changes
+from benchlock.report.labels import labels
+from benchlock.report.layout import Sheet, Table, numbered_notes
+from benchlock.report.sheet import title
+from benchlock.report.tables import number, times
+from benchlock.spec.comparison import Match, Unpaired
+from benchlock.spec.result import Result
+
+
+def _remarks(match: Match) -> Iterator[str]:
+    if match.refused:
+        yield f"not compared: {match.refused}"
+    if match.differs:
+        yield f"B differs from A: {'; '.join(match.differs)}"
+    if any(ratio.interval_over == "repeats" for ratio in match.ratios.values()):
+        yield "a side has one launch, so the interval covers only its repeats"
+
+
+def _rows(place: int, label: list[str], match: Match) -> Iterator[list[str]]:
+    start = [str(place), *label]
+    means = [number(mean) if mean else "" for mean in (match.base_mean, match.head_mean)]
+    if not match.ratios:
+        yield [*start, "", *means, ""]
+    for name, ratio in match.ratios.items():
+        yield [*start, name.removesuffix("_tok_s"), *means, times(ratio)]
+        start, means = [""] * len(start), ["", ""]
+
+
+def sheet_of(base: Result, head: Result, found: Unpaired) -> Sheet:
+    params = {cell.id: cell.params for cell in head.cells}
+    names = labels([params[match.cell] for match in found.cells])
+    numbered = enumerate(zip(names.rows, found.cells, strict=True), 1)
+    rows = [row for place, (label, match) in numbered for row in _rows(place, label, match)]
+    table = Table(
+        ["#", *names.head, "tok/s", "A", "B", "B / A"], rows, frozenset({"#", "A", "B", "B / A"})
+    )
+    legend = "In brackets is the 95% interval. The runs were not paired, so drift is not cancelled."
+    return Sheet(
+        [f"{mark}: {title(run)}, run {run.run_id[:8]}" for mark, run in (("A", base), ("B", head))],
+        [table, *changes.differences_table(found.differences, "A", "B")],
+        [
+            legend,
+            *changes.causes(found.differences),
+            *numbered_notes(list(map(_remarks, found.cells))),
+        ],
+    )

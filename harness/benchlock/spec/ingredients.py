@@ -1,0 +1,103 @@
+"""What a stack is made of: the shipped steps, locks and pins, or those that a run kept."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from benchlock.spec import shipped
+from benchlock.spec.catalog import pins
+from benchlock.spec.files import sha256_of
+
+DOCKERFILE = "Dockerfile"
+CMAKE_OPTIONS = "CMAKE_OPTIONS"
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    """Whatever is not in here is taken as it is shipped."""
+
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Texts, by their names in the project."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)({**self.files, **other.files}, {**self.arguments, **other.arguments})
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {n: hashlib.sha256(text.encode()).hexdigest() for n, text in self.files.items()}
+
+    @property
+    def id(self) -> str:
+        return id_of_hashes(self.hashes, self.arguments)
+
+    def text(self, name: str) -> str:
+        if name in self.files:
+            return self.files[name]
+        return (shipped.ROOT / name).read_text(encoding="utf-8")
+
+    def texts(self, *names: str) -> dict[str, str]:
+        return {name: self.text(name) for name in names}
+
+    def packages(self, lock: str) -> dict[str, dict[str, Any]]:
+        """Those of a conda lock, by name."""
+        return {each["name"]: each for each in json.loads(self.text(lock_file(lock)))["packages"]}
+
+    def source(self, kind: str) -> list[str]:
+        """What its step is told of a compiled engine's source."""
+        step = "fetch_llama_cpp.sh" if kind == "llama.cpp" else f"install_crate.sh(?= {kind} )"
+        if given := self.arguments.get(source_argument(kind)):
+            return given.split()
+        if found := re.search(
+            rf"bash /steps/{step}((?: \S+){{4}})", self.files.get(DOCKERFILE, "")
+        ):
+            return found[1].split()
+        if kind == "llama.cpp":
+            pin = pins().llama_cpp
+            return [pin.repository, pin.commit, pin.fallback, pin.fallback_sha256]
+        crate = pins().crates[kind]
+        return [kind, crate.name, crate.version, crate.sha256]
+
+    def version(self, kind: str) -> str:
+        if kind == "ollama":
+            return self.arguments.get("OLLAMA_IMAGE") or str(self.packages(kind)[kind]["version"])
+        return self.source(kind)[1 if kind == "llama.cpp" else 2]
+
+    def is_pinned(self, kind: str) -> bool:
+        if kind == "ollama":
+            return "@sha256:" in self.arguments.get("OLLAMA_IMAGE", "@sha256:")
+        return kind != "llama.cpp" or not self.arguments.get(CMAKE_OPTIONS)
+
+    def pins_only(self) -> Self:
+        """For another runtime or kind of card, which the kept steps were not written for."""
+        locks = {name: text for name, text in self.files.items() if name.endswith(".json")}
+        arguments = {
+            source_argument(kind): " ".join(self.source(kind)) for kind in compiled_kinds()
+        }
+        return type(self)(locks, arguments | {CMAKE_OPTIONS: self.arguments.get(CMAKE_OPTIONS, "")})
+
+
+TODAY = Ingredients()
+
+
+def compiled_kinds() -> list[str]:
+    return ["llama.cpp", *pins().crates]
+
+
+def source_argument(kind: str) -> str:
+    return kind.upper().replace(".", "_")
+
+
+def lock_file(lock: str) -> str:
+    return f"images/locks/{lock}.json"
+
+
+def step_file(name: str) -> str:
+    return f"images/steps/{name}"
+
+
+def id_of_hashes(hashes: Mapping[str, str], arguments: Mapping[str, str]) -> str:
+    return sha256_of({"files": dict(hashes), "arguments": dict(arguments)})

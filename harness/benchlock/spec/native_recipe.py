@@ -1,0 +1,62 @@
+"""The ingredients of the native runtime's stack, part by part. Each part's id names its folder."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from benchlock.spec.catalog import catalog
+from benchlock.spec.ingredients import (
+    CMAKE_OPTIONS,
+    TODAY,
+    Ingredients,
+    lock_file,
+    source_argument,
+    step_file,
+)
+from benchlock.spec.recipe import crate_features
+
+
+@dataclass(frozen=True)
+class NativeRecipe:
+    image: str
+    architecture: str | None
+    given: Ingredients = TODAY
+
+    @property
+    def libraries(self) -> str:
+        return catalog().images[self.image].libraries
+
+    @property
+    def backends(self) -> list[str]:
+        """The parts of llama.cpp."""
+        return list(dict.fromkeys(("cpu", catalog().images[self.image].backend)))
+
+    def _source(self, kind: str) -> dict[str, str]:
+        return {source_argument(kind): " ".join(self.given.source(kind))}
+
+    def part(self, backend: str) -> Ingredients:
+        steps = map(step_file, ("fetch_llama_cpp.sh", "compile.sh", f"backend_{backend}.sh"))
+        arguments = self._source("llama.cpp")
+        arguments[CMAKE_OPTIONS] = self.given.arguments.get(CMAKE_OPTIONS, "")
+        if backend != "cpu" and self.architecture:
+            arguments["ARCHITECTURE"] = self.architecture
+        return Ingredients(self.given.texts(*steps, lock_file(f"toolchain-{backend}")), arguments)
+
+    def engine(self, kind: str) -> Ingredients:
+        if kind == "ollama":
+            return Ingredients(self.given.texts(lock_file(kind)))
+        libraries = Ingredients(self.given.texts(lock_file(self.libraries)))
+        if kind == "llama.cpp":
+            return sum_of([libraries, *map(self.part, self.backends)])
+        files = self.given.texts(step_file("install_crate.sh"), lock_file("toolchain-rust"))
+        features = {"FEATURES": crate_features(self.backends[-1])}
+        return libraries | Ingredients(files, self._source(kind) | features)
+
+    def stack(self, kinds: Collection[str]) -> Ingredients:
+        return sum_of([self.engine(kind) for kind in sorted(kinds)])
+
+
+def sum_of(parts: list[Ingredients]) -> Ingredients:
+    whole = Ingredients()
+    for part in parts:
+        whole |= part
+    return whole
