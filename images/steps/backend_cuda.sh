@@ -5,7 +5,8 @@ options=(
   -DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$architecture-real"
   -DGGML_CUDA_COMPRESSION_MODE=none -DGGML_CUDA_NCCL=OFF
   -DCUDAToolkit_ROOT="$toolchain/targets/x86_64-linux" -DCMAKE_CUDA_COMPILER="$toolchain/bin/nvcc"
-  -DCMAKE_CUDA_HOST_COMPILER="$(command -v "$CXX")" -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
+  -D{CMAKE,CUDAToolkit}_CUDA_HOST_COMPILER="$(command -v "$CXX")"
+  -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
 )
 targets=(ggml-cuda)
 products=(libggml-cuda.so)

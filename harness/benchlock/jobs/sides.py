@@ -46,7 +46,10 @@ class Toolchain:
             raise BadInputError("--host-compiler is nvcc's, and this run has no CUDA. Drop it.")
         if not (compiler := shutil.which(Path(self.host_compiler).expanduser())):
             raise BadInputError(f"--host-compiler {self.host_compiler}: no such program. Check it.")
-        return shlex.join([f"-DCMAKE_CUDA_HOST_COMPILER={Path(compiler).absolute()}", *self.cmake])
+        # It also links the CUDA library, and cannot read the locked compiler's specs.
+        own = [f"-DCMAKE_{kind}_LINKER_FLAGS=" for kind in ("EXE", "MODULE")]
+        own.append(f"-DCMAKE_CUDA_HOST_COMPILER={Path(compiler).absolute()}")
+        return shlex.join([*own, *self.cmake])
 
 
 @dataclass(frozen=True)
