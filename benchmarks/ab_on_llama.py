@@ -23,7 +23,7 @@ MAX_SHARE = 0.1
 # Only single tokens go through this kernel, so prefill is a control.
 KERNELS = Path("ggml/src/ggml-cpu/arch/x86/quants.c")
 START = r"(?s)(void ggml_vec_dot_q8_0_q8_0\(.*?const int nb = n / qk);"
-SLOWER = r"\1; for (volatile int spin = 0; spin < 32; spin++) {}"
+SLOWER = r"\1; for (volatile int spin = 0; spin < 128; spin++) {}"
 WRONG = r"\1 - 1;"
 BENCHMARKS = [
     {"workload": "decode", "output_tokens": 32, "repeats": 3},
@@ -68,7 +68,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "ab.toml").write_text(tomli_w.dumps(small | own), encoding="utf-8")
-        subprocess.run(["git", "clone", "--quiet", sys.argv[1], folder / "clone"], check=True)
+        subprocess.run(
+            ["git", "clone", sys.argv[1], folder / "clone"], check=True, capture_output=True
+        )
         for name, edit in (("plain", None), ("slower", SLOWER), ("wrong", WRONG)):
             commit(folder / "clone", name, edit)
         _, slower, (first, second) = ab(folder, "slower")

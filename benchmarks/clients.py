@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 import requests
+
 from client_commands import CLIENTS, PEERS, Load, Report
 
 SERVER = Path(__file__).resolve().parents[1] / "tests/standins/inference.py"

@@ -8,9 +8,10 @@ import pytest
 from benchlock.host import cache, steps
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec.errors import LackingError
+from benchlock.spec.ingredients import TODAY
 from generated import write_model
 from standins import servers
-from support import STANDINS, lacking
+from support import ROOT, STANDINS, lacking
 
 
 @pytest.fixture(autouse=True)
@@ -111,3 +112,21 @@ def docker():
         return DockerEngine.connect()
     except LackingError:
         return lacking("no Docker engine answers")
+
+
+@pytest.fixture
+def moved_on(tmp_path):
+    """The environment of a later checkout, with another llama.cpp, Ollama and compile step."""
+    for name in ("harness", "images", "schemas"):
+        shutil.copytree(ROOT / name, tmp_path / "later" / name)
+    shutil.copytree(
+        ROOT / "results", tmp_path / "later/results", ignore=shutil.ignore_patterns("runs")
+    )
+    commit = TODAY.version("llama.cpp")
+    for path in (tmp_path / "later/images").rglob("*"):
+        if path.is_file():
+            text = path.read_text().replace(commit, "0" * 40)
+            if path.name == "ollama.json":
+                text = text.replace(TODAY.version("ollama"), "99.0")
+            path.write_text(text + "exit 1\n" * (path.name == "compile.sh"))
+    return {"PYTHONPATH": str(tmp_path / "later/harness")}

@@ -1,6 +1,7 @@
 """Running benchlock as a user does, and building the values that the pure layers take."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import tomli_w
 
 import benchlock
 from benchlock.analysis.judge import judge
+from benchlock.bundle import archive, openssh, sums
 from benchlock.spec.params import DEFAULTS, Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.samples import Entry, Evidence, Reading, Sample, Trace
@@ -78,6 +80,29 @@ def write_manifest(*benchmarks, model=None, engine=None, name="mine.toml", **mor
     }
     Path(name).write_text(tomli_w.dumps(data | more), encoding="utf-8")
     return name
+
+
+ONCE = {"workload": "generate", "output_tokens": 4, "warmup": 0, "repeats": 1, "probe": False}
+
+
+def paced(counter="counter", model=(), **env):
+    """The table of an engine that claims $SPEED."""
+    settings = {"COUNTER": Path(counter).absolute(), "SPEED": 100} | env
+    command = [sys.executable, "-S", str(STANDINS / "paced.py"), *model]
+    return {"kind": "command", "command": command, "env": {k: str(v) for k, v in settings.items()}}
+
+
+def new_key(path, passphrase=""):
+    if not shutil.which("ssh-keygen"):
+        lacking("signatures need OpenSSH")
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
+    return Path(path)
+
+
+def signed_again(members, key):
+    members = {name: data for name, data in members.items() if not name.startswith(sums.SUMS)}
+    members[sums.SUMS] = sums.text_for(members)
+    return archive.packed(members | {sums.SIGNATURE: openssh.signature(members[sums.SUMS], key)})
 
 
 def outcomes(cell):

@@ -20,21 +20,14 @@ from benchlock.jobs import bundles
 from benchlock.jobs import run as job
 from benchlock.jobs.draft import Request
 from benchlock.spec.errors import BadInputError, LackingError
-from support import inference_server, lacking, run, run_in, wait_until, write_manifest
+from support import inference_server, new_key, run, run_in, signed_again, wait_until, write_manifest
 
 SECRET = "open-sesame-4711"
-
-
-def new_key(path, passphrase=""):
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
-    return Path(path)
 
 
 @pytest.fixture(scope="module")
 def signed(tmp_path_factory):
     """A folder with a run in out/, its bundle, and the signer's key and list."""
-    if not shutil.which("ssh-keygen"):
-        lacking("signatures need OpenSSH")
     folder = tmp_path_factory.mktemp("signed")
     key = new_key(folder / "key")
     (folder / "signers").write_text(f"me {key.with_suffix('.pub').read_text()}")
@@ -73,12 +66,6 @@ def flaw(signed, data):
     found = verified(signed, data)
     assert (found.verdict, found.steps[-1].outcome) == ("tampered", "fail")
     return f"{found.steps[-1].name}: {found.steps[-1].detail}"
-
-
-def signed_again(members, key):
-    members = {name: data for name, data in members.items() if not name.startswith(sums.SUMS)}
-    members[sums.SUMS] = sums.text_for(members)
-    return archive.packed(members | {sums.SIGNATURE: openssh.signature(members[sums.SUMS], key)})
 
 
 def with_result(members, edit):

@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import benchlock
+from benchlock.engines import service
 from benchlock.host.docker_engine import LABEL
 from benchlock.spec.catalog import pins
 from benchlock.spec.files import sha256_of_file
@@ -18,6 +21,8 @@ from support import (
     ROOT,
     in_image,
     inference_server,
+    lacking,
+    new_key,
     outcomes,
     run,
     run_in,
@@ -209,15 +214,67 @@ def test_the_files_belong_to_a_caller_whom_the_image_does_not_know(image, model)
     assert Path("out/result.json").stat().st_uid == uid
 
 
-@pytest.mark.builds
-def test_a_published_stack_is_taken_and_not_built(docker, small, image, checkout, tmp_path):
+def test_a_bundles_stack_is_rebuilt_from_its_recipe_after_the_pins_have_moved_on(
+    docker, small, moved_on
+):
+    out, theirs = small
+    run("sign", out, "--key", new_key("key"), "--out", "b.tar.gz")
+    words = ("reproduce", "b.tar.gz", "--signers=key.pub", "--only=workload=decode", "--trust")
+    run(*words, "--out=out", env=moved_on, code=1)
+    ours = benchlock.load("out")
+    docker.client.images.remove(ours.environment.runtime.image_id, force=True)
+    assert ours.environment.stack == theirs.environment.stack
+    assert (ours.cells[0].status, ours.comparison.same_binaries) == ("ok", {"llama": True})
+
+
+def test_an_image_is_a_side_of_an_ab_and_is_built_again_to_reproduce_it(image, model):
+    name = write_manifest({"workload": "prefill", "prompt_tokens": 8, "threads": 1, "repeats": 1})
+    sides = ("--base", f"image:{image}", "--head", "set:ubatch=4")
+    run("ab", name, *sides, "--pairs=1", "--out=out", "--key", new_key("key"))
+    result = benchlock.load("out")
+    assert [(cell.params.ubatch, cell.status) for cell in result.cells] == [(512, "ok"), (4, "ok")]
+    assert outcomes(result.cells[1])["perplexity"] == "pass"
+    assert not result.environment.stack.engines
+    run("reproduce", "out.tar.gz", "--trust", "--search", model, "--out=again", code=1)
+    assert set(benchlock.load("again").comparison.same_binaries.values()) == {True}
+
+
+@pytest.fixture
+def registry(tmp_path):
+    if not shutil.which("docker-registry"):
+        lacking("there is no docker-registry")
+    address = f"127.0.0.1:{service.free_port()}"
+    settings = {"storage": {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}}
+    Path("registry.yml").write_text(
+        json.dumps({"version": "0.1", "http": {"addr": address}} | settings)
+    )
+    with (
+        Path("registry.log").open("w") as log,
+        subprocess.Popen(
+            ["docker-registry", "serve", "registry.yml"], stdout=log, stderr=log
+        ) as server,
+    ):
+        try:
+            wait_until(lambda: "listening on" in Path("registry.log").read_text())
+            yield address
+        finally:
+            server.kill()
+
+
+def test_a_pushed_image_is_pulled_by_its_digest_and_not_built(
+    docker, small, registry, checkout, tmp_path
+):
     stack = small[1].environment.stack
-    with (tmp_path / "images/pins.toml").open("a") as file:
-        file.write(f'"{stack.id}" = "{image}"\n')
-    options = ("--base", stack.base.image, "--engine", "ollama", "--verbose")
-    done = run("build", "cpu", *options, env=checkout)
+    (tmp_path / "noxfile.py").touch()
+    line = run("push", "cpu", f"{registry}/benchlock", env=checkout).stdout
+    reference = tomllib.loads((tmp_path / "images/pins.toml").read_text())["published"][stack.id]
+    assert line == f'"{stack.id}" = "{reference}"\n'
+    docker.client.images.remove(f"{registry}/benchlock:cpu-{stack.id[:12]}")
+    assert not docker.image(reference)
+
+    done = run("build", "cpu", "--engine", "ollama", "--verbose", env=checkout)
     record = json.loads(in_image(docker, done.stdout.strip(), "cat /opt/benchlock/stack.json"))
     docker.client.images.remove(done.stdout.strip())
-    assert f"FROM {image} AS stack" in done.stderr
+    assert f"Pulling {registry}/benchlock" in done.stderr
     assert "compile.sh" not in done.stderr
-    assert record["stack"]["id"] == stack.id
+    assert record["stack"] == stack.model_dump()

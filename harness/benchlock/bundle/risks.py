@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from benchlock.spec.duel import PATCH, Duel
-from benchlock.spec.ingredients import CMAKE_OPTIONS
 from benchlock.spec.manifest import Manifest
 from benchlock.spec.params import Params
 from benchlock.spec.released import is_released
@@ -39,7 +38,7 @@ def of_sides(duel: Duel) -> Iterator[str]:
         if revision := side.revision:
             source = f"{revision.start} from {revision.repository or 'llama.cpp'}"
             patch = f", with sides/{name}/{PATCH}" * (PATCH in side.files)
-            options = f", and {more}" if (more := side.arguments.get(CMAKE_OPTIONS)) else ""
+            options = f", and {side.options}" * bool(side.options)
             yield f"the {name}: {source}{patch}{options}, compiled by sides/{name}/images/steps/"
         elif side.engines:
             yield f"the {name}: an image that is built from sides/{name}/"

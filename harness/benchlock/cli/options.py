@@ -97,7 +97,8 @@ def build_options(
 ) -> "BuildOptions":
     from benchlock.host.stages import BuildOptions
 
-    values = {"BASE": base} if base else {}
+    defaults = {"BASE": base, "CMAKE_OPTIONS": os.environ.get("BENCHLOCK_CMAKE_OPTIONS")}
+    values = {name: value for name, value in defaults.items() if value}
     for argument in arguments or []:
         name, equals, values[argument.partition("=")[0]] = argument.partition("=")
         if not name or not equals:

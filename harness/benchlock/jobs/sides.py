@@ -16,7 +16,7 @@ from benchlock.host.side_builds import FromImage, FromSource, SideBuild
 from benchlock.host.stages import BuildOptions
 from benchlock.host.target import Target
 from benchlock.spec.catalog import catalog
-from benchlock.spec.duel import PATCH, Side, SideName
+from benchlock.spec.duel import CACHEABLE, PATCH, Side, SideName
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.ingredients import CMAKE_OPTIONS, Ingredients
@@ -100,7 +100,9 @@ def from_text(
         repo, _, rest = rest.partition("#")
     reference = rest or "HEAD"
     tree = Tree.find(repo, reference, with_uncommitted=(name, reference) == ("head", "HEAD"))
-    given = Ingredients(arguments={CMAKE_OPTIONS: toolchain.options(target)})
+    given = Ingredients(
+        arguments={CMAKE_OPTIONS: f"{CACHEABLE} {toolchain.options(target)}".strip()}
+    )
     return _from_tree(
         reference, tree, target.image, toolchain.architecture or target.architecture, given
     )

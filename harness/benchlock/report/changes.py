@@ -49,7 +49,7 @@ def _figures(change: Change) -> list[str]:
 
 def _units(changes: Sequence[Change]) -> str:
     names = dict.fromkeys(each.metric.removesuffix("_tok_s") for each in changes if each.metric)
-    return f"The means are tok/s of {' or '.join(names)}, whichever a test is for."
+    return f"The means are {' or '.join(names)} tok/s."
 
 
 def side_text(side: Side) -> str:

@@ -8,7 +8,6 @@ from benchlock.report import changes
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import number, tables
 from benchlock.spec.comparison import Ab, PairedChange, Reproduction
-from benchlock.spec.ingredients import CMAKE_OPTIONS
 from benchlock.spec.result import Cell, Result
 from benchlock.spec.samples import Evidence
 
@@ -79,7 +78,7 @@ def _heading(result: Result) -> Iterator[str]:
     ab = comparison.ab if isinstance(comparison, Reproduction) else comparison
     sides = ab.sides if ab else {}
     yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
-    options = {side.arguments.get(CMAKE_OPTIONS) for side in sides.values() if side.revision}
+    options = dict.fromkeys(side.options for side in sides.values() if side.revision)
     yield from (f"compiled with {each}" for each in options if each)
     compiled = [name for side in sides.values() if side.revision for name in side.engines]
     base = environment.stack.base

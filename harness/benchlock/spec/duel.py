@@ -4,11 +4,14 @@ from typing import Literal
 
 from pydantic import Field
 
+from benchlock.spec.ingredients import CMAKE_OPTIONS
 from benchlock.spec.models import Record, Sha256
 
 SideName = Literal["base", "head"]
 SIDES: tuple[SideName, SideName] = ("base", "head")
 PATCH = "changes.patch"
+# Without it, CMake's unity files name the build's temporary folder, and no compiler cache hits.
+CACHEABLE = "-DCMAKE_UNITY_BUILD_RELOCATABLE=ON"
 
 
 class Revision(Record):
@@ -36,6 +39,11 @@ class Side(Record):
     files: dict[str, Sha256] = Field(default_factory=dict)
     """That build's recipe and patch. A copy of each is in the run folder, under sides/."""
     arguments: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def options(self) -> str:
+        """Those for CMake that the user added."""
+        return self.arguments.get(CMAKE_OPTIONS, "").removeprefix(CACHEABLE).strip()
 
 
 class Pairing(Record):

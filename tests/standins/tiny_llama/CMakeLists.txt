@@ -1,0 +1,13 @@
+# Stands for a checkout of llama.cpp, with its targets, where a real compile would take too long.
+cmake_minimum_required(VERSION 3.20)
+project(tiny C)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(SLOWER 1 CACHE STRING "A factor on every time")
+file(GLOB kernels ggml/*.c)
+add_library(ggml SHARED ${kernels})
+foreach(name llama-bench llama-batched-bench llama-server llama-perplexity)
+  add_executable(${name} main.c)
+  target_compile_definitions(${name} PRIVATE SLOWER=${SLOWER})
+  target_link_libraries(${name} ggml)
+endforeach()
