@@ -124,7 +124,7 @@ def moved_on(tmp_path):
     )
     commit = TODAY.version("llama.cpp")
     for path in (tmp_path / "later/images").rglob("*"):
-        if path.is_file():
+        if path.is_file() and path.name != "released.toml":
             text = path.read_text().replace(commit, "0" * 40)
             if path.name == "ollama.json":
                 text = text.replace(TODAY.version("ollama"), "99.0")

@@ -10,7 +10,7 @@ import pytest
 
 from benchlock.host import dockerfiles, steps
 from benchlock.jobs import pins as pins_job
-from benchlock.spec import schemas, shipped
+from benchlock.spec import converters, schemas, shipped
 from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.ingredients import Ingredients
@@ -23,8 +23,8 @@ def test_the_schemas_are_those_of_the_models():
         assert (shipped.SCHEMAS / name).read_text() == text, "run ./nox -s schemas"
 
 
-def test_the_dockerfiles_are_those_of_the_template():
-    for path, text in dockerfiles.rendered(pins()).items():
+def test_the_dockerfiles_and_the_kept_converters_follow_the_pins():
+    for path, text in (dockerfiles.rendered(pins()) | converters.todays_copies()).items():
         assert path.read_text() == text, "run ./nox -s pins"
 
 

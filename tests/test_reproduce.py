@@ -106,7 +106,7 @@ def test_a_tampered_bundle_is_not_run_even_with_trust(published):
 def test_on_another_card_it_is_a_comparison_with_the_causes_in_order(nvidia, standin_llama, model):
     nvidia("3090ti")
     brief = {"workload": "decode", "launches": 1, "repeats": 1, "probe": False}
-    name = write_manifest(brief, engine=standin_llama())
+    name = write_manifest(brief, engine=standin_llama(REPEAT_S=0.2))
     run("run", name, "--out", "theirs", "--key", new_key("key"))
     nvidia("1080ti", driver="570.1")
     done = run("reproduce", "theirs.tar.gz", "--trust", "--search", ".", "--out", "out", code=1)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from benchlock.engines.ollama_server import WEIGHTS, serving
 from benchlock.host import cache, steps
+from benchlock.spec import converters
 from benchlock.spec.errors import BadInputError, LaunchError, nearest
 from benchlock.spec.files import sha256_of
-from benchlock.spec.ingredients import TODAY
+from benchlock.spec.ingredients import Ingredients
 from benchlock.spec.weights import File
 
 log = logging.getLogger(__name__)
@@ -40,33 +41,34 @@ def locks_for(safetensors: bool, quant: str) -> list[str]:
     return ["ollama"] * safetensors + ["quantizer"] * (quant != "F16" or not safetensors)
 
 
-def tools(safetensors: bool, quant: str) -> dict[str, str]:
-    packages = {"ollama": "ollama", "quantizer": "llama.cpp"}
-    return {
-        packages[lock]: str(TODAY.packages(lock)[packages[lock]]["version"])
-        for lock in locks_for(safetensors, quant)
-    }
+def tools(safetensors: bool, quant: str, given: Ingredients) -> dict[str, str]:
+    locks = locks_for(safetensors, quant)
+    return {converters.PACKAGES[lock]: converters.version(lock, given) for lock in locks}
 
 
-def converted(files: dict[File, Path], safetensors: bool, quant: str, models: Path) -> Path:
+def converted(
+    files: dict[File, Path], safetensors: bool, quant: str, given: Ingredients, models: Path
+) -> Path:
     """The GGUF that the tools make of `files`."""
-    key = sha256_of([[file.sha256 for file in files], quant, tools(safetensors, quant)])
+    key = sha256_of([[file.sha256 for file in files], quant, tools(safetensors, quant, given)])
     name = f"model-{quant}.gguf"
 
     def make(folder: Path) -> None:
         cache.require_space(folder, SPACE_FACTOR * sum(file.size for file in files), "converting")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            source = _to_gguf(files, Path(scratch)) if safetensors else next(iter(files.values()))
+            source = (
+                _to_gguf(files, Path(scratch), given) if safetensors else next(iter(files.values()))
+            )
             if "quantizer" in locks_for(safetensors, quant):
-                _quantize(source, folder / name, quant)
+                _quantize(source, folder / name, quant, given)
             else:
                 shutil.move(source, folder / name)
 
     return cache.made(models / "converted" / key[:16], make) / name
 
 
-def _to_gguf(files: dict[File, Path], scratch: Path) -> Path:
-    program = steps.installed("ollama") / "bin" / "ollama"
+def _to_gguf(files: dict[File, Path], scratch: Path, given: Ingredients) -> Path:
+    program = steps.installed("ollama", given) / "bin" / "ollama"
     log.info("Converting the safetensors to GGUF")
     try:
         with serving(program, scratch, {}, TIMEOUT_S) as server:
@@ -81,8 +83,8 @@ def _to_gguf(files: dict[File, Path], scratch: Path) -> Path:
     return server.blob(digest.removeprefix("sha256:"))
 
 
-def _quantize(source: Path, target: Path, quant: str) -> None:
-    program = steps.installed("quantizer") / "bin" / "llama-quantize"
+def _quantize(source: Path, target: Path, quant: str, given: Ingredients) -> None:
+    program = steps.installed("quantizer", given) / "bin" / "llama-quantize"
     log.info("Quantizing to %s", quant)
     done = subprocess.run(
         [program, source, target, quant], env={}, capture_output=True, check=False

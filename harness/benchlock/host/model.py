@@ -11,8 +11,10 @@ from typing import Self
 from benchlock.host import cache, convert, hub, local, ollama_tags, steps
 from benchlock.host.origin import Origin, Piece
 from benchlock.host.shape import shape_of
+from benchlock.spec import converters
 from benchlock.spec.document import Document
 from benchlock.spec.errors import BadInputError, BenchlockError
+from benchlock.spec.ingredients import TODAY, Ingredients
 from benchlock.spec.lock import Locked, key_of
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.units import size_text
@@ -48,6 +50,7 @@ class Model:
     locked: Locked | None
     folder: Path
     locked_by: str = "the lock"
+    tools: Ingredients = TODAY
 
     @classmethod
     def locate(
@@ -85,8 +88,9 @@ class Model:
     ) -> Self:
         """A bundle's weights: those that were found by hash, or else from their source."""
         where, locked = f"{document.path}, models.{name}", lock_entry(weights)
+        tools = converters.of_versions(weights.conversion.tools if weights.conversion else {})
         if found:
-            return cls(where, source, found, locked, folder, "the bundle")
+            return cls(where, source, found, locked, folder, "the bundle", tools)
         if source.path:
             files = weights.conversion.source_files if weights.conversion else weights.files
             largest = max(files, key=lambda file: file.size, default=None)
@@ -99,7 +103,9 @@ class Model:
                 f"{where}: the publisher's own {what} was not found. "
                 "Name a folder that holds it with --search."
             )
-        return replace(cls.locate(document, name, source, locked, folder), locked_by="the bundle")
+        return replace(
+            cls.locate(document, name, source, locked, folder), locked_by="the bundle", tools=tools
+        )
 
     @property
     def is_ready_made(self) -> bool:
@@ -115,10 +121,8 @@ class Model:
     def downloads(self) -> dict[str, int]:
         found = {str(self.source.hub or self.source.ollama): self.origin.missing_bytes}
         if self.origin.is_safetensors and not self._is_unconverted:
-            for lock in convert.locks_for(True, convert.checked_quant(self.source.quant)):
-                found[lock] = (
-                    0 if cache.is_made(steps.prefix_of(lock)) else steps.download_bytes(lock)
-                )
+            locks = convert.locks_for(True, convert.checked_quant(self.source.quant))
+            found |= {each.what: each.bytes or 0 for each in steps.pending(locks, self.tools)}
         return {name: size for name, size in found.items() if size}
 
     def _check_listed(self) -> str | None:
@@ -179,11 +183,11 @@ class Model:
             _sha256(files), self.locked.source_sha256 if self.locked else None, self.locked_by
         )
         quant = convert.checked_quant(self.source.quant)
-        product = convert.converted(files, safetensors, quant, self.folder)
+        product = convert.converted(files, safetensors, quant, self.tools, self.folder)
         conversion = Conversion(
             source_files=list(files),
             source_sha256=_sha256(files),
-            tools=convert.tools(safetensors, quant),
+            tools=convert.tools(safetensors, quant, self.tools),
         )
         return {Piece.local(product.name, product).fetch(): product}, conversion
 

@@ -14,7 +14,7 @@ from benchlock.host import dockerfiles, solvers, steps
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.doctor import Finding
 from benchlock.host.llama_build import fetch_command
-from benchlock.spec import released, shipped
+from benchlock.spec import converters, released, shipped
 from benchlock.spec.catalog import CratePin, ImagePin, pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.files import read_toml, sha256_of_file, write_whole
@@ -43,7 +43,7 @@ def refresh(upgrade: bool) -> list[Finding]:
                 Finding(name=name, outcome="warn", detail=f"not checked: {str(error)[:160]}")
             )
     pins.cache_clear()
-    for path, text in dockerfiles.rendered(pins()).items():
+    for path, text in (dockerfiles.rendered(pins()) | converters.todays_copies()).items():
         write_whole(path, text)
     write_whole(released.FILE, released.with_todays())
     return findings
