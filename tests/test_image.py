@@ -214,6 +214,7 @@ def test_the_files_belong_to_a_caller_whom_the_image_does_not_know(image, model)
     assert Path("out/result.json").stat().st_uid == uid
 
 
+@pytest.mark.builds
 def test_a_bundles_stack_is_rebuilt_from_its_recipe_after_the_pins_have_moved_on(
     docker, small, moved_on
 ):
@@ -227,6 +228,7 @@ def test_a_bundles_stack_is_rebuilt_from_its_recipe_after_the_pins_have_moved_on
     assert (ours.cells[0].status, ours.comparison.same_binaries) == ("ok", {"llama": True})
 
 
+@pytest.mark.builds
 def test_an_image_is_a_side_of_an_ab_and_is_built_again_to_reproduce_it(image, model):
     name = write_manifest({"workload": "prefill", "prompt_tokens": 8, "threads": 1, "repeats": 1})
     sides = ("--base", f"image:{image}", "--head", "set:ubatch=4")

@@ -67,9 +67,9 @@ COPY images/cpu /images/cpu
 
 FROM stack AS harness
 COPY --from=python /opt/benchlock/python /opt/benchlock/python
-COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
 ARG CMAKE_OPTIONS=
-RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cpu
 ENTRYPOINT ["python", "-m", "benchlock.measure"]
+COPY --from=harness-files / /opt/benchlock/
+RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cpu

@@ -85,11 +85,11 @@ COPY images/cuda-sm61 /images/cuda-sm61
 
 FROM stack AS harness
 COPY --from=python /opt/benchlock/python /opt/benchlock/python
-COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
 ARG CMAKE_OPTIONS=
 ARG OLLAMA_IMAGE
 ARG ARCHITECTURE=61
-RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cuda-sm61
 ENTRYPOINT ["python", "-m", "benchlock.measure"]
+COPY --from=harness-files / /opt/benchlock/
+RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record cuda-sm61

@@ -86,12 +86,12 @@ COPY images/rocm-gfx1151 /images/rocm-gfx1151
 
 FROM stack AS harness
 COPY --from=python /opt/benchlock/python /opt/benchlock/python
-COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
 ARG CMAKE_OPTIONS=
 ARG BUILDER
 ARG OLLAMA_IMAGE
 ARG ARCHITECTURE=gfx1151
-RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record rocm-gfx1151
 ENTRYPOINT ["python", "-m", "benchlock.measure"]
+COPY --from=harness-files / /opt/benchlock/
+RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record rocm-gfx1151

@@ -91,11 +91,11 @@ COPY images/vulkan /images/vulkan
 
 FROM stack AS harness
 COPY --from=python /opt/benchlock/python /opt/benchlock/python
-COPY --from=harness-files / /opt/benchlock/
 ENV PYTHONPATH=/opt/benchlock/harness PATH=/opt/benchlock/python/bin:${PATH}
 ARG BASE
 ARG CMAKE_OPTIONS=
 ARG BUILDER
 ARG OLLAMA_IMAGE
-RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record vulkan
 ENTRYPOINT ["python", "-m", "benchlock.measure"]
+COPY --from=harness-files / /opt/benchlock/
+RUN python -m compileall -q /opt/benchlock/harness && python -m benchlock.measure.record vulkan
