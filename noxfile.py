@@ -1,6 +1,7 @@
 """Sessions. Arguments after `--` reach the command."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -51,6 +52,8 @@ def command(name: str, about: str, *arguments: str, manifest: str = "", lock: st
     def call(session: nox.Session) -> None:
         install(lock)
         default = {"BENCHLOCK_MANIFEST": manifest} if manifest else {}
+        nox_script = os.path.relpath(ROOT / "nox", session.invoked_from)
+        default["BENCHLOCK_CALLED_AS"] = f"./{shlex.quote(nox_script)} -s benchlock --"
         words = [PYTHON, "-P", "-m", "benchlock", *arguments, *session.posargs]
         with subprocess.Popen(words, cwd=session.invoked_from, env=os.environ | default) as child:
             # Ctrl-C reaches benchlock too, which needs a moment to remove its container.
@@ -84,6 +87,7 @@ command("reproduce", "Rebuild a bundle's stack and run it again: -- BUNDLE", "re
 command("push", "Send an image to a registry: -- IMAGE REGISTRY/NAME", "push")
 command("build", "Build an image: -- IMAGE", "build")
 command("publish", "Verify a bundle and file it under results/: -- BUNDLE", "publish")
+command("site", "Build the leaderboard from results/.", "site")
 command("doctor", "List the GPUs and check the machine.", "doctor")
 command("benchlock", "Any benchlock command: -- show RUN")
 command("pins", "Check the pins; refresh the locks and Dockerfiles.", "pins", lock="dev")

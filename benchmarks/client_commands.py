@@ -49,8 +49,8 @@ def ours(load: Load) -> Client:
     def report() -> Report:
         [cell] = benchlock.load(load.folder / "out").cells
         itl = cell.metrics.get("itl_ms")
-        median = itl.median if itl else None
-        return Report(cell.metrics["ttft_ms"].median, median, cell.bounds.get("itl_ms"))
+        median = itl.typical if itl else None
+        return Report(cell.metrics["ttft_ms"].typical, median, cell.bounds.get("itl_ms"))
 
     return [sys.executable, "-m", "benchlock", "run", "m.toml", "--out", "out"], report
 

@@ -81,6 +81,7 @@ def test_the_result_says_what_the_image_was_built_from(small):
     assert result.cells[3].launches[0].evidence.version == stack.engines["ollama"].version
 
 
+@pytest.mark.skipif("BENCHLOCK_CMAKE_OPTIONS" in os.environ, reason="the build has other flags")
 def test_the_kernels_are_chosen_for_this_processor(small):
     _, result = small
     assert (

@@ -163,7 +163,7 @@ def edited(edit):
     plan = json.loads(members["plan.json"])
     edit(plan, members)
     members["plan.json"] = json.dumps(plan).encode()
-    members["result.json"] = contents.judged(members)[1].model_dump_json().encode()
+    members["result.json"] = contents.judged(members).result.model_dump_json().encode()
     Path("b.tar.gz").write_bytes(signed_again(members, new_key("key")))
     return job.Asked(Path("b.tar.gz"), Path("key.pub"))
 

@@ -91,7 +91,7 @@ def comparable(
     # Under load, the time of one request's prefill holds the work of others.
     further = () if workload == "serve" else ("prefill_tok_s", "output_tok_s")
     for name in dict.fromkeys((PRIMARY[workload], *further)):
-        if name in one and name in other and min(one[name].min, other[name].min) > 0:
+        if name in one and name in other and 0 not in (one[name].min, other[name].min):
             clocks = one[name].clock, other[name].clock
             if clocks[0] == clocks[1]:
                 names[name] = name

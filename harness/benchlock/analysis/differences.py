@@ -65,7 +65,7 @@ def _of_engine(base: EngineBuild, head: EngineBuild) -> Iterator[Difference]:
     elif base.version != head.version:
         versions = [build.version or "own build" for build in (base, head)]
         yield Difference(what=base.kind, base=versions[0], head=versions[1])
-    elif base.binaries != head.binaries:
+    elif base.binaries and head.binaries and base.binaries != head.binaries:
         hashes = [sha256_of(build.binaries)[:12] for build in (base, head)]
         yield Difference(what=f"{base.kind}'s binaries", base=hashes[0], head=hashes[1])
 
@@ -78,6 +78,9 @@ def between(
 ) -> list[Difference]:
     """`builds` are the engines whose cells were compared."""
     before, after = _facts(base, throttling[0]), _facts(head, throttling[1])
+    if "unknown" in (base.runtime.name, head.runtime.name):
+        # An imported run says no more than this.
+        after = {key: after[key] for key in ("card", "processor") if before[key] and after[key]}
     found = [
         Difference(what=what, base=str(before[what] or UNKNOWN), head=str(after[what] or UNKNOWN))
         for what in after

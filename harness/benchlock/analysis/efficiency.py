@@ -97,7 +97,7 @@ def most_passes_a_second(case: Case) -> float:
     if not (rate := case.metrics.get(_rate_name(case))):
         raise UnknownError("there is no rate to hold to the bandwidth")
     # A client that falls behind sees one stream's tokens come faster than they were made.
-    return _passes_a_second(case, rate.max if rate.clock == "engine" else rate.median)
+    return _passes_a_second(case, (rate.clock == "engine" and rate.max) or rate.typical)
 
 
 def _mbu(case: Case, rate: float) -> float:

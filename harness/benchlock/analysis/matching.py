@@ -1,95 +1,45 @@
 """The cells of two runs that were made apart, matched by weights and work and never by alias."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
 from benchlock.analysis import differences
 from benchlock.analysis.baseline import comparable, word
+from benchlock.analysis.entrant import Entrant
 from benchlock.analysis.statistics import ratio_of_summaries
 from benchlock.spec.comparison import Match, Unpaired
-from benchlock.spec.params import PROTOCOL, SETTINGS, is_streamed_batch
-from benchlock.spec.result import Cell, Result
-from benchlock.spec.stack import EngineBuild
+from benchlock.spec.params import is_streamed_batch
+from benchlock.spec.result import Result
 
-_HOW = ("device", *SETTINGS, "args")
-_NOT_THE_WORK = {"engine", "model", "prompt", "format", *_HOW, *PROTOCOL}
-
-
-@dataclass(frozen=True)
-class _Entrant:
-    run: Result
-    cell: Cell
-
-    @cached_property
-    def work(self) -> str:
-        params = self.cell.params.model_dump()
-        return json.dumps({k: v for k, v in params.items() if k not in _NOT_THE_WORK})
-
-    @property
-    def build(self) -> EngineBuild | None:
-        return self.run.environment.engines.get(self.cell.params.engine)
-
-    @property
-    def kind(self) -> str | None:
-        return self.build.kind if self.build else None
-
-    @property
-    def table(self) -> str:
-        """The engine as its manifest has it."""
-        return json.dumps(self.run.manifest.get("engines", {}).get(self.cell.params.engine))
-
-    @property
-    def how(self) -> dict[str, object]:
-        return {key: getattr(self.cell.params, key) for key in _HOW}
-
-    def _told(self, key: str) -> str | None:
-        return next(filter(None, (getattr(e.evidence, key) for e in self.cell.launches)), None)
-
-    @cached_property
-    def sha256(self) -> str | None:
-        if self.build and self.build.outside:
-            return self._told("weights_sha256")
-        weights = self.run.models.get(self.cell.params.model)
-        return weights.sha256 if weights else None
-
-    @property
-    def family(self) -> str | None:
-        source = self.run.manifest.get("models", {}).get(self.cell.params.model, {})
-        return str(source["family"]) if source.get("family") else None
-
-    @property
-    def served_as(self) -> str | None:
-        return None if self.sha256 else self._told("model")
-
-
-Key = Callable[[_Entrant], Hashable]
+Key = Callable[[Entrant], Hashable]
 # From sure to loose. What is left over after one is tried by the next.
 _WEIGHTS: list[Key] = [lambda e: e.sha256, lambda e: e.served_as, lambda e: e.family]
+# An imported row has no hash.
+_OF_IMPORTED: list[Key] = [lambda e: e.look and e.look.key]
 _MANNERS: list[Key] = [
     lambda e: (e.kind, str(e.how), e.table),
     lambda e: (e.kind, str(e.how)),
     # These follow from the machine.
     lambda e: (e.kind, str(e.how | dict.fromkeys(("threads", "device", "gpu_layers")))),
     lambda e: str(e.how | dict.fromkeys(("threads", "device", "gpu_layers"))),
+    # An imported row may not say the others.
+    lambda e: (e.kind, e.how["flash_attention"] is True),
     lambda e: e.kind,
     lambda _: None,
 ]
 
 
-def _partners(bases: list[_Entrant], heads: list[_Entrant]) -> dict[str, _Entrant]:
+def _partners(bases: list[Entrant], heads: list[Entrant], keys: list[Key]) -> dict[str, Entrant]:
     """By the head's cell. Two cells match only where no third fits as well."""
-    found: dict[str, _Entrant] = {}
-    for weights in _WEIGHTS:
+    found: dict[str, Entrant] = {}
+    for weights in keys:
         for manner in _MANNERS:
             taken = {each.cell.id for each in found.values()}
             free = (
                 [e for e in bases if e.cell.id not in taken],
                 [e for e in heads if e.cell.id not in found],
             )
-            groups: dict[Hashable, tuple[list[_Entrant], ...]] = defaultdict(lambda: ([], []))
+            groups: dict[Hashable, tuple[list[Entrant], ...]] = defaultdict(lambda: ([], []))
             for side, entrants in enumerate(free):
                 for each in filter(weights, entrants):
                     groups[weights(each), each.work, manner(each)][side].append(each)
@@ -97,16 +47,16 @@ def _partners(bases: list[_Entrant], heads: list[_Entrant]) -> dict[str, _Entran
     return found
 
 
-def _why_alone(head: _Entrant, bases: list[_Entrant]) -> str:
+def _why_alone(head: Entrant, bases: list[Entrant], keys: list[Key]) -> str:
     alike = [each for each in bases if each.work == head.work]
     if not alike:
         return "the first run has no cell with this workload"
-    if any(key(head) and key(head) == key(each) for each in alike for key in _WEIGHTS):
+    if any(key(head) and key(head) == key(each) for each in alike for key in keys):
         return "no one cell of the first run is its counterpart"
     return 'the first run did this with other weights; one "family" would let the two compare'
 
 
-def _remarks(base: _Entrant, head: _Entrant) -> Iterator[str]:
+def _remarks(base: Entrant, head: Entrant) -> Iterator[str]:
     if not base.sha256 or not head.sha256:
         yield "the weights are not known to be the same"
     elif base.sha256 != head.sha256:
@@ -116,11 +66,14 @@ def _remarks(base: _Entrant, head: _Entrant) -> Iterator[str]:
     if is_streamed_batch(base.cell.params) != is_streamed_batch(head.cell.params):
         yield "one is a batch, and the other served streams"
     for key, value in head.how.items():
-        if value != base.how[key]:
+        unsaid = (head.cell.imported and value is None) or (
+            base.cell.imported and base.how[key] is None
+        )
+        if value != base.how[key] and (key == "flash_attention" or not unsaid):
             yield f"{key} {word(value)} against {word(base.how[key])}"
 
 
-def _match(base: _Entrant, head: _Entrant) -> Match:
+def _match(base: Entrant, head: Entrant) -> Match:
     blank = Match(cell=head.cell.id, base=base.cell.id)
     for whose, each in (("this", head), ("the first run's", base)):
         if each.cell.status != "ok":
@@ -142,10 +95,11 @@ def _match(base: _Entrant, head: _Entrant) -> Match:
 
 def compare(base: Result, head: Result) -> Unpaired:
     bases, heads = (
-        [_Entrant(run, cell) for cell in run.cells if cell.status != "skipped"]
+        [Entrant(run, cell) for cell in run.cells if cell.status != "skipped"]
         for run in (base, head)
     )
-    partners = _partners(bases, heads)
+    keys = _OF_IMPORTED if "imported" in (base.origin, head.origin) else _WEIGHTS
+    partners = _partners(bases, heads, keys)
     matched = [(partners[each.cell.id], each) for each in heads if each.cell.id in partners]
     return Unpaired(
         base=base.run_id,
@@ -153,7 +107,7 @@ def compare(base: Result, head: Result) -> Unpaired:
         cells=[
             _match(partners[each.cell.id], each)
             if each.cell.id in partners
-            else Match(cell=each.cell.id, refused=_why_alone(each, bases))
+            else Match(cell=each.cell.id, refused=_why_alone(each, bases, keys))
             for each in heads
         ],
         differences=differences.between(

@@ -82,9 +82,8 @@ def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
     def spread(metric: Metric) -> Spread:
         if len(metric.launch_means) > 1:
             return Spread.of(metric.launch_means)
-        return Spread(
-            math.log(metric.mean), (metric.cv or 0) ** 2, metric.n if metric.cv is not None else 1
-        )
+        count = metric.n if metric.n and metric.cv is not None else 1
+        return Spread(math.log(metric.mean), (metric.cv or 0) ** 2, count)
 
     over_launches = min(len(one.launch_means), len(other.launch_means)) > 1
     return _ratio(spread(one), spread(other), over_launches)

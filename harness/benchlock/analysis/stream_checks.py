@@ -112,7 +112,7 @@ def timers(case: Case) -> Finding:
         return None
     if case.params.workload == "generate" and all(sample.prefill_ns for sample in case.samples):
         told = [(s.prefill_ns or 0) + (s.load_ns or s.queue_ns or 0) for s in case.samples]
-        explained, seen = statistics.median(told) / MILLISECOND, case.metrics["ttft_ms"].median
+        explained, seen = statistics.median(told) / MILLISECOND, case.metrics["ttft_ms"].typical
         if seen - explained > max(UNEXPLAINED_MS, MAX_CLOCK_GAP * seen):
             return "warn", (
                 f"the first token came after {seen:.0f} ms, and the engine accounts for "
@@ -120,8 +120,10 @@ def timers(case: Case) -> Finding:
             )
     if not client:
         raise UnknownError("the client has no decode rate to hold the engine's to")
-    agree = abs(client.median / engine.median - 1) <= MAX_CLOCK_GAP
-    detail = f"{engine.median:.1f} tok/s by the engine's clock, {client.median:.1f} by the client's"
+    agree = abs(client.typical / engine.typical - 1) <= MAX_CLOCK_GAP
+    detail = (
+        f"{engine.typical:.1f} tok/s by the engine's clock, {client.typical:.1f} by the client's"
+    )
     return "pass" if agree else "warn", detail
 
 
@@ -134,9 +136,9 @@ def loading_in_rate(case: Case) -> Finding:
     if None in singles:
         raise UnknownError("the command gave no time for one token, to tell its loading by")
     tokens = case.samples[0].output_tokens or case.params.output_tokens or 1
-    whole_ms, single_ms = 1000 * tokens / rate.median, min(n or 0 for n in singles) / MILLISECOND
+    whole_ms, single_ms = 1000 * tokens / rate.typical, min(n or 0 for n in singles) / MILLISECOND
     detail = f"the command claims {whole_ms:.0f} ms for {tokens} tokens, {single_ms:.0f} ms for one"
-    if single_ms - 1000 / rate.median > MAX_FIXED_SHARE * whole_ms:
+    if single_ms - 1000 / rate.typical > MAX_FIXED_SHARE * whole_ms:
         return "fail", f"{detail}, so its rate holds the loading or the prefill"
     return "pass", detail
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from benchlock.analysis.judge import METHOD, judge
@@ -51,12 +52,20 @@ def result_of(members: Mapping[str, bytes]) -> Result:
         raise FlawError(str(error)) from error
 
 
-def judged(members: Mapping[str, bytes]) -> tuple[Plan, Result]:
+@dataclass(frozen=True)
+class Judged:
+    plan: Plan
+    journal: list[Entry]
+    result: Result
     """By today's method."""
+
+
+def judged(members: Mapping[str, bytes]) -> Judged:
     names = sorted(name for name in members if name.startswith("journal/"))
     try:
         plan = parse(Plan, _json(members, "plan.json"), "plan.json")
-        return plan, judge(plan, [parse(Entry, _json(members, name), name) for name in names])
+        journal = [parse(Entry, _json(members, name), name) for name in names]
+        return Judged(plan, journal, judge(plan, journal))
     except (BadInputError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise FlawError(f"its samples cannot be judged: {error}") from error
 
@@ -65,16 +74,18 @@ def texts(members: Mapping[str, bytes], folder: str, names: Iterable[str]) -> di
     return {name: members[f"{folder}/{name}"].decode(errors="replace") for name in names}
 
 
-def corrections(members: Mapping[str, bytes], stated: Result) -> list[str]:
-    """Where today's method differs from an older one. Under the same method, nothing may."""
+def examined(members: Mapping[str, bytes], stated: Result) -> tuple[Judged, list[str]]:
+    """With today's corrections to an older method. Under the same one, nothing may differ."""
     if stated.method > METHOD:
         raise LackingError(f"Method {stated.method} needs a later benchlock. Upgrade it.")
-    plan, again = judged(members)
-    _check_recipes(members, plan)
-    found = list(_differences(stated.model_dump(mode="json"), again.model_dump(mode="json"), ()))
+    again = judged(members)
+    _check_recipes(members, again.plan)
+    found = list(
+        _differences(stated.model_dump(mode="json"), again.result.model_dump(mode="json"), ())
+    )
     if found and stated.method == METHOD:
         raise FlawError(f"the result does not follow from the samples: {found[0]}")
-    return found
+    return again, found
 
 
 def _check_recipes(members: Mapping[str, bytes], plan: Plan) -> None:

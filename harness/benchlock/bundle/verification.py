@@ -6,8 +6,9 @@ from typing import Literal
 
 from benchlock.bundle import archive, contents, openssh, sums
 from benchlock.bundle.archive import FlawError
+from benchlock.spec.files import sha256_of_file
 from benchlock.spec.models import Record
-from benchlock.spec.result import Check, Result
+from benchlock.spec.result import Check
 
 STEPS = ("archive", "signature", "signer", "hashes", "no other file", "schema", "figures")
 Verdict = Literal["trusted", "unknown signer", "unsigned", "tampered"]
@@ -27,7 +28,9 @@ class Verification(Record):
 @dataclass(frozen=True)
 class Opened:
     members: archive.Members
-    result: Result
+    judged: contents.Judged
+    sha256: str
+    """Of the bundle."""
 
 
 @dataclass
@@ -78,9 +81,9 @@ def _walk(path: Path, allowed: str, progress: _Progress) -> Opened:
     result = contents.result_of(members)
     progress.step(f"a valid result; cells: {len(result.cells)}")
 
-    progress.corrections = contents.corrections(members, result)
+    judged, progress.corrections = contents.examined(members, result)
     if progress.corrections:
         progress.step(f"judged by method {result.method}, which today's corrects", "warn")
     else:
         progress.step("every figure and check follows from the samples")
-    return Opened(members, result)
+    return Opened(members, judged, sha256_of_file(path))

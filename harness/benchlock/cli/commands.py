@@ -75,7 +75,9 @@ def validate(
 
 def show(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder or a bundle.")],
-    format_: Annotated[Literal["table", "md", "csv", "json"], Option("--format")] = "table",
+    format_: Annotated[
+        Literal["table", "md", "scoreboard", "csv", "json"], Option("--format")
+    ] = "table",
     _verbose: options.Verbose = False,
 ) -> None:
     """Print a run's result."""
@@ -83,6 +85,25 @@ def show(
     from benchlock.report.formats import FORMATS
 
     sys.stdout.write(FORMATS[format_](load(run)))
+
+
+def import_(
+    file: Annotated[Path, Argument(metavar="FILE", help="Markdown, JSON, JSON Lines or CSV.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The new run folder.")],
+    hardware: Annotated[
+        str | None, Option(metavar="NAME", help="The card, if the file does not say.")
+    ] = None,
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Make a run folder of what llama-bench printed."""
+    from benchlock.jobs.importing import import_file
+    from benchlock.report.formats import FORMATS
+
+    result = import_file(file, out, hardware)
+    print(FORMATS["json" if as_json else "table"](result), end="", flush=True)
+    options.suggest("compare", out, "YOUR_RUN")
+    raise Exit(0 if result.good else NOT_GOOD)
 
 
 def doctor(as_json: options.Json = False, _verbose: options.Verbose = False) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchlock import __version__
-from benchlock.cli import bundles, commands, comparisons, run
+from benchlock.cli import bundles, commands, comparisons, pages, run
 from benchlock.spec import errors
 
 log = logging.getLogger("benchlock")
@@ -31,12 +31,15 @@ for command in (
     commands.lock,
     commands.validate,
     commands.show,
+    pages.report,
+    pages.site,
     bundles.sign,
     bundles.verify,
     bundles.publish,
     commands.doctor,
 ):
     app.command()(command)
+app.command("import")(commands.import_)
 app.command(hidden=True)(commands.pins)
 
 
@@ -67,7 +70,13 @@ def main() -> None:
     verbose = "--verbose" in sys.argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler = logging.StreamHandler()
+    handler: logging.Handler = logging.StreamHandler()
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and "--help" not in sys.argv:
+        from benchlock.cli.bars import Bars
+        from benchlock.host import meter
+
+        handler = Bars()
+        meter.ticks.addHandler(handler)
     handler.setFormatter(_Plain())
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if verbose else logging.INFO)

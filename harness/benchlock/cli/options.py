@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import logging
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,6 +13,7 @@ from benchlock.spec.errors import BadInputError
 if TYPE_CHECKING:
     from benchlock.host.stages import BuildOptions
 
+log = logging.getLogger(__name__)
 KEY_HELP = "Sign with this private key, or the .pub of one in your agent."
 Verbose = Annotated[bool, Option("--verbose", help="Show build output, and tracebacks.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -90,6 +93,16 @@ BuildNetwork = Annotated[
         help="Docker network for a build, such as host.",
     ),
 ]
+
+
+def suggest(*words: str | Path) -> None:
+    """The next command to type. Under nox, benchlock itself is not on the path."""
+    program = os.environ.get("BENCHLOCK_CALLED_AS", "benchlock")
+    here = Path.cwd()
+    near = (
+        w.relative_to(here) if isinstance(w, Path) and w.is_relative_to(here) else w for w in words
+    )
+    log.info("Next: %s %s", program, shlex.join(map(str, near)))
 
 
 def build_options(

@@ -79,11 +79,20 @@ def carry_out(ready: "Job", dry_run: bool, as_json: bool) -> "Result | None":
     sys.stdout.write(formats.FORMATS["json" if as_json else "table"](result))
     sys.stdout.flush()
     log.info("The result is in %s", ready.folder.result_file)
+    bundle = None
     if key := ready.request.key:
         bundle = bundles.sign(ready.folder.path, key, None, anew=ready.request.resume)
         log.info("The signed bundle is %s", bundle)
     if advice := job.gpu_advice(result):
         log.info("%s", advice)
+    if any(cell.status == "failed" for cell in result.cells):
+        log.info("Next: mend the cause, and repeat the command with --resume.")
+    elif bundle:
+        options.suggest("publish", bundle)
+    elif result.kind == "ab":
+        options.suggest("show", ready.folder.path, "--format", "md")
+    else:
+        options.suggest("report", ready.folder.path, "--out", "report.html")
     return result
 
 

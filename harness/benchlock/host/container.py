@@ -12,7 +12,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 from docker.utils.socket import frames_iter
 
-from benchlock.host import image_files, passthrough, steps, upstream
+from benchlock.host import image_files, meter, passthrough, steps, upstream
 from benchlock.host.docker_engine import LABEL, DockerEngine, docker_errors
 from benchlock.host.image import ImageBuild
 from benchlock.host.runtime import Command, Prepared, follow
@@ -91,6 +91,7 @@ class DockerCarrier:
             "use_config_proxy": False,
         }
 
+    @meter.ending()
     def call(self, prepared: Prepared, command: Command) -> None:
         confined = self._confined(prepared.runtime)
         confined["environment"] |= command.env

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from benchlock.host import cache
+from benchlock.host import cache, meter
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.units import MIB, size_text
 
@@ -30,7 +30,7 @@ def bytes_held(target: Path) -> int:
 
 
 def download(url: str, headers: Mapping[str, str], target: Path, size: int) -> None:
-    with cache.exclusive(target):
+    with cache.exclusive(target), meter.ending():
         if target.exists():
             return
         if bytes_held(target) > size:
@@ -68,6 +68,8 @@ def _fetch(url: str, headers: Mapping[str, str], target: Path, size: int) -> Non
         with partial_of(target).open("ab" if resumed else "wb") as file:
             for block in answer.iter_content(MIB):
                 file.write(block)
+                meter.tick(target.name, file.tell(), size)
                 if time.monotonic() - reported > REPORT_EVERY_S:
                     reported = time.monotonic()
-                    log.info("  %s: %s of %s", target.name, size_text(file.tell()), size_text(size))
+                    sizes = size_text(file.tell()), size_text(size)
+                    log.info("  %s: %s of %s", target.name, *sizes, extra=meter.LINE)

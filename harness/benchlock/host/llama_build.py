@@ -59,14 +59,14 @@ class LlamaBuild:
         compiler_cache = Path(os.environ.get("CCACHE_DIR", cache.root() / "ccache")).absolute()
         compiler_cache.mkdir(parents=True, exist_ok=True)
         options = part.arguments.get("ARCHITECTURE", ""), part.arguments[CMAKE_OPTIONS]
-        with tempfile.TemporaryDirectory(dir=out) as scratch:
+        with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
             run(
                 Command(
                     ["bash", script, backend, tree, toolchain, out, *options],
                     f"Compiling llama.cpp for {backend}",
                     cwd=out,
                     reads=[script.parent, tree, toolchain],
-                    writes=[compiler_cache],
+                    writes=[compiler_cache, Path(scratch)],
                     env={"CCACHE_DIR": str(compiler_cache), "TMPDIR": scratch},
                 )
             )

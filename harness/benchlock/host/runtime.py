@@ -8,6 +8,7 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
+from benchlock.host import meter
 from benchlock.host.work import Work
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import BadInputError, BenchlockError, LackingError
@@ -59,9 +60,11 @@ class Carrier(Protocol):
         """Runs a program where the harness would run."""
 
 
+@meter.ending()
 def follow(lines: Iterable[bytes], order: Order) -> None:
     """Show the harness's progress, and raise what it reports."""
     stray = ""
+    meter.tick("Measuring")
     for line in lines:
         try:
             event = Event.model_validate_json(line)
@@ -70,7 +73,9 @@ def follow(lines: Iterable[bytes], order: Order) -> None:
             log.debug("%s", stray)
             continue
         if event.exit_code is None:
-            log.info("[%d/%d] %s", event.done, event.total, event.text)
+            meter.tick("Measuring", event.done, event.total)
+            kept = None if "failed" in event.text else meter.LINE
+            log.info("[%d/%d] %s", event.done, event.total, event.text, extra=kept)
         elif event.exit_code == 0:
             return
         else:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from benchlock.host import steps, upstream, work
+from benchlock.host import meter, steps, upstream, work
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec import shipped
 from benchlock.spec.catalog import pins
@@ -73,7 +73,11 @@ class Stages:
     def pending(self) -> list[work.Work]:
         recipe = self.at_hand()
         outside = (name for key, name in recipe.arguments.items() if key in IMAGE_ARGUMENTS)
-        todo = [work.pulling(name) for name in outside if not self.engine.image(name)]
+        todo = [
+            work.pulling(upstream.obtainable(self.engine, name))
+            for name in outside
+            if not self.engine.image(name)
+        ]
         for stage in self._missing(recipe):
             part = stage.removeprefix("compile-")
             locks = re.findall(r"locks/(\S+)\.json", "\n".join(recipe.stages[stage]))
@@ -92,12 +96,14 @@ class Stages:
             self._build_stage(recipe.up_to(stage), self._tag(recipe, stage))
         return self._tag(recipe, self.target)
 
+    @meter.ending()
     def _build_stage(self, recipe: Recipe, tag: str) -> None:
         network = {name: os.environ[name] for name in PROXIES if name in os.environ}
         for name, variable in MIRRORS.items():
             if value := self.options.arguments.get(name, os.environ.get(variable)):
                 network[name] = value
         output = steps.BuildOutput()
+        meter.tick(f"Building {recipe.image}")
         for event in self.engine.client.api.build(
             fileobj=self._context(recipe),
             custom_context=True,

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from benchlock.host import cache, work
+from benchlock.host import cache, meter, work
 from benchlock.spec import shipped
 from benchlock.spec.errors import LackingError
 from benchlock.spec.files import write_whole
@@ -39,9 +39,10 @@ class BuildOutput:
             if "is out of reach" in line or line.startswith(("cuobjdump lists", "code objects")):
                 log.info("  %s", line)
             if step := re.match(r"\[(\d+)/(\d\d+)] ", line):
+                meter.tick("Compiling", int(step[1]), int(step[2]))
                 tenth = 10 * int(step[1]) // int(step[2])
                 if tenth > self._tenth:
-                    log.info("  compiled %s of %s", step[1], step[2])
+                    log.info("  compiled %s of %s", step[1], step[2], extra=meter.LINE)
                 self._tenth = tenth
 
     def tail(self) -> str:
@@ -56,17 +57,21 @@ def run(
     env: Mapping[str, str] | None = None,
 ) -> None:
     output = BuildOutput()
-    with subprocess.Popen(
-        command,
-        cwd=cwd,
-        env={**os.environ, **(env or {})},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        process_group=0,
-    ) as process:
+    meter.tick(purpose)
+    with (
+        meter.ending(),
+        subprocess.Popen(
+            command,
+            cwd=cwd,
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=0,
+        ) as process,
+    ):
         try:
             for line in process.stdout or ():
                 output.add(line)

@@ -11,7 +11,7 @@ from pathlib import Path
 import requests
 from docker.errors import DockerException
 
-from benchlock.host import steps
+from benchlock.host import meter, steps
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec.catalog import pins
 from benchlock.spec.errors import LackingError
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 REPORT_EVERY_BYTES = 1 << 30
 
 
-def _obtainable(engine: DockerEngine, reference: str) -> str:
+def obtainable(engine: DockerEngine, reference: str) -> str:
     """Nobody can pull what another machine bootstrapped, so Debian's own image stands for it."""
     if not reference.startswith(BOOTSTRAPPED) or engine.image(reference):
         return reference
@@ -34,7 +34,7 @@ def _obtainable(engine: DockerEngine, reference: str) -> str:
 
 def at_hand(engine: DockerEngine, reference: str) -> str | None:
     """The name to build on, if that takes no download. A pulled tag gets its digest."""
-    reference = _obtainable(engine, reference)
+    reference = obtainable(engine, reference)
     if image := engine.image(reference):
         repository = reference.rpartition(":")[0] or reference
         digests = [
@@ -55,7 +55,7 @@ def at_hand(engine: DockerEngine, reference: str) -> str | None:
 
 
 def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
-    reference = _obtainable(engine, reference)
+    reference = obtainable(engine, reference)
     if not (name := at_hand(engine, reference)):
         problem = _pull(engine, reference)
         suite = debian_suite(reference)
@@ -81,6 +81,7 @@ def _say_unpinned(name: str) -> None:
     log.warning("The base is %s, not the pinned image. The result records that.", name)
 
 
+@meter.ending()
 def _pull(engine: DockerEngine, reference: str) -> str | None:
     """What went wrong, if anything. The SDK does not raise the errors inside the stream."""
     log.info("Pulling %s", reference.partition("@")[0])
@@ -95,9 +96,12 @@ def _pull(engine: DockerEngine, reference: str) -> str | None:
             ):
                 layers[event["id"]] = detail.get("current", 0), detail["total"]
                 done, total = map(sum, zip(*layers.values(), strict=True))
+                meter.tick("Pulling", done, total)
                 if done // REPORT_EVERY_BYTES > reported:
                     reported = done // REPORT_EVERY_BYTES
-                    log.info("  %s of at least %s", size_text(done), size_text(total))
+                    log.info(
+                        "  %s of at least %s", size_text(done), size_text(total), extra=meter.LINE
+                    )
     except (DockerException, requests.RequestException) as error:
         return str(getattr(error, "explanation", None) or error)
     return None

@@ -23,12 +23,12 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False) -> Path:
     folder, key = RunFolder(run.expanduser().resolve()), key.expanduser()
     out = out.expanduser() if out else folder.path.with_name(f"{folder.path.name}.tar.gz")
     if not folder.result_file.is_file() or not folder.plan_file.is_file():
-        raise BadInputError(f"{run} is no finished run's folder. Check the path, or --resume it.")
+        raise BadInputError(f"{run} is no finished, measured run. Check the path, or --resume it.")
     openssh.check_key(key)
     members = contents.of_folder(folder)
     try:
         result = contents.result_of(members)
-        contents.corrections(members, result)
+        contents.examined(members, result)
     except FlawError as flaw:
         raise BadInputError(f"{run}: {flaw}. Sign a run as benchlock wrote it.") from flaw
     members[sums.SUMS] = sums.text_for(members)
@@ -68,7 +68,7 @@ def publish(
     found, opened = verify(bundle, listed or (here if here.is_file() else None), name)
     if found.verdict != "trusted" or not opened:
         return found, None
-    result = opened.result
+    result = opened.judged.result
     stem = (
         f"{result.manifest.get('name')}"[:60] + f"-{result.created_at:%Y%m%d}-{result.run_id[:8]}"
     )

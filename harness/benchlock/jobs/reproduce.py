@@ -1,6 +1,5 @@
 """`benchlock reproduce`: a bundle's plan, on its stack and weights, on this machine."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -103,13 +102,10 @@ def _cells(
 def _target(plan: Plan, request: Request) -> Target:
     """The publisher's kind of card if it is here, and as many of it. Else whichever there is."""
     hardware, image = plan.environment.hardware, plan.environment.stack.image
-    if hardware.name in ("cpu", "vulkan") and not request.gpus:
-        known = image if image in catalog().images else None
-        return targets.resolve(
-            "cpu" if hardware.name == "cpu" else None,
-            (),
-            request.image if request.image in catalog().images else known,
-        )
+    if hardware.name in ("cpu", "vulkan"):
+        kind = "cpu" if hardware.name == "cpu" else None
+        named = request.image if request.image in catalog().images else image
+        return targets.resolve(kind, request.gpus, named)
     gpus = Survey.take().gpus
     if not gpus:
         raise LackingError(
@@ -146,7 +142,7 @@ def _original(judged: Result, opened: Opened, found: Verification, asked: Asked)
     return Original(
         provenance=Provenance(
             run_id=judged.run_id,
-            bundle_sha256=hashlib.sha256(asked.bundle.expanduser().read_bytes()).hexdigest(),
+            bundle_sha256=opened.sha256,
             fingerprint=found.fingerprint,
         ),
         tolerance_percent=asked.tolerance_percent,
@@ -184,7 +180,7 @@ def _with_sides(draft: Draft, duel: Duel, opened: Opened, request: Request, aske
 def prepare(request: Request, asked: Asked) -> tuple[run.Job, bool]:
     """The job, and whether the bundle is trusted."""
     found, opened = _verified(asked)
-    plan, judged = contents.judged(opened.members)
+    plan, judged = opened.judged.plan, opened.judged.result
     document = Document(asked.bundle, parse(Manifest, plan.manifest, asked.bundle))
     manifest, changes = _manifest(document, request.settings)
     cells = _cells(plan, judged, request, changes)

@@ -82,7 +82,7 @@ def from_text(
     text: str, name: SideName, repo: str, target: Target, toolchain: Toolchain
 ) -> Contender:
     kind, colon, rest = text.partition(":")
-    if not colon or kind not in ("git", "image", "dir", "set"):
+    if not colon or kind not in ("git", "image", "dir", "set") or revisions.is_url(text):
         kind, rest = "git", text
     if not rest:
         raise BadInputError(

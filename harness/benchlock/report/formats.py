@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from benchlock.bundle.verification import Verification
 from benchlock.host.doctor import Finding
 from benchlock.host.work import Work
-from benchlock.report import markdown, spreadsheet, terminal, unpaired
+from benchlock.report import markdown, scoreboard, spreadsheet, terminal, unpaired
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
@@ -16,6 +16,7 @@ from benchlock.spec.result import Result
 FORMATS: dict[str, Callable[[Result], str]] = {
     "table": lambda result: terminal.render(sheet_of(result)),
     "md": lambda result: markdown.render(sheet_of(result)),
+    "scoreboard": scoreboard.render,
     "csv": spreadsheet.render,
     "json": lambda result: result.model_dump_json(indent=1) + "\n",
 }

@@ -50,7 +50,7 @@ def _evidence(result: Result, key: str, name: str) -> Iterator[Evidence]:
     return (launch.evidence for cell in cells for launch in cell.launches)
 
 
-def _machine(result: Result) -> str:
+def machine(result: Result) -> str:
     environment = result.environment
     if (builds := environment.engines.values()) and all(
         cell.params.device == "server"
@@ -65,12 +65,18 @@ def _machine(result: Result) -> str:
 
 
 def title(result: Result) -> str:
-    return f"{result.manifest.get('name')} on {_machine(result)}"
+    return f"{result.manifest.get('name')} on {machine(result)}"
 
 
-def _heading(result: Result) -> Iterator[str]:
+def heading(result: Result) -> Iterator[str]:
     environment, comparison = result.environment, result.comparison
     yield title(result)
+    if result.origin == "imported":
+        yield "imported from llama-bench's output, and unverified"
+        yield from environment.engines
+        looks = {c.params.model: c.imported.look for c in result.cells if c.imported}
+        yield from (f"{name}: {look.parameters} parameters" for name, look in looks.items())
+        return
     if isinstance(comparison, Reproduction):
         relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
         theirs = comparison.original
@@ -161,10 +167,10 @@ def _of_reproduction(result: Result, found: Reproduction) -> tuple[list[Table], 
 
 
 def sheet_of(result: Result) -> Sheet:
-    heading = list(_heading(result))
+    lines = list(heading(result))
     if isinstance(result.comparison, Ab):
-        return Sheet(heading, *_of_ab(result, result.comparison))
+        return Sheet(lines, *_of_ab(result, result.comparison))
     if result.comparison:
-        return Sheet(heading, *_of_reproduction(result, result.comparison))
+        return Sheet(lines, *_of_reproduction(result, result.comparison))
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
-    return Sheet(heading, list(tables(result)), notes)
+    return Sheet(lines, list(tables(result)), notes)

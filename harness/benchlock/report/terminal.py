@@ -20,7 +20,7 @@ def render(sheet: Sheet) -> str:
         columns = [
             Column(name, justify="right", no_wrap=True)
             if name in table.figures
-            else Column(name, overflow="fold")
+            else Column(name, overflow="fold", no_wrap=name in ("status", "verdict"))
             for name in table.head
         ]
         grid = Table(

@@ -16,8 +16,10 @@ def _remarks(match: Match) -> Iterator[str]:
         yield f"not compared: {match.refused}"
     if match.differs:
         yield f"B differs from A: {'; '.join(match.differs)}"
-    if any(ratio.interval_over == "repeats" for ratio in match.ratios.values()):
+    if any(ratio.ci95 and ratio.interval_over == "repeats" for ratio in match.ratios.values()):
         yield "a side has one launch, so the interval covers only its repeats"
+    if not all(ratio.ci95 for ratio in match.ratios.values()):
+        yield "a side gives no count of its repeats, or has just one, so there is no interval"
 
 
 def _rows(place: int, label: list[str], match: Match) -> Iterator[list[str]]:
@@ -40,7 +42,11 @@ def sheet_of(base: Result, head: Result, found: Unpaired) -> Sheet:
     )
     legend = "In brackets is the 95% interval. The runs were not paired, so drift is not cancelled."
     return Sheet(
-        [f"{mark}: {title(run)}, run {run.run_id[:8]}" for mark, run in (("A", base), ("B", head))],
+        [
+            f"{mark}: {title(run)}, "
+            + ("imported and unverified" if run.origin == "imported" else f"run {run.run_id[:8]}")
+            for mark, run in (("A", base), ("B", head))
+        ],
         [table, *changes.differences_table(found.differences, "A", "B")],
         [
             legend,

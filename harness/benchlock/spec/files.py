@@ -11,7 +11,7 @@ from typing import Any
 from benchlock.spec.errors import BadInputError
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, fallback: str | None = None) -> str:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -19,6 +19,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise BadInputError(f"{path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
+        if fallback:
+            return data.decode(fallback)
         raise BadInputError(
             f"{path}: byte {error.start} is not UTF-8 text. Save the file as UTF-8."
         ) from error

@@ -57,14 +57,17 @@ def with_formulas(schema: dict[str, Any]) -> None:
 class Metric(Record):
     unit: str
     clock: Clock
-    n: int = Field(ge=1)
-    """The values that mean, median, stdev, cv, min and max are taken over."""
+    n: int | None = Field(ge=1)
+    """The values that mean, median, stdev, cv, min and max are taken over.
+
+    Only an imported summary lacks it, and then also median, min and max.
+    """
     mean: float
-    median: float
+    median: float | None
     stdev: float | None
     cv: float | None
-    min: float
-    max: float
+    min: float | None
+    max: float | None
     ci95: tuple[float, float] | None
     """Student's interval for the mean."""
     interval_over: Literal["launches", "repeats"]
@@ -73,6 +76,10 @@ class Metric(Record):
     p99: float | None = None
     method: Literal["counter", "integrated"] | None = None
     scope: Literal["board", "SoC", "package"] | None = None
+
+    @property
+    def typical(self) -> float:
+        return self.mean if self.median is None else self.median
 
 
 class Ratio(Record):

@@ -10,7 +10,7 @@ from benchlock.spec.metric import Metric, Ratio, with_formulas
 from benchlock.spec.models import Record
 from benchlock.spec.params import Params
 from benchlock.spec.samples import Launch, Sample
-from benchlock.spec.weights import Weights
+from benchlock.spec.weights import Look, Weights
 
 __all__ = ["Cell", "Check", "Environment", "Metric", "Result"]
 
@@ -45,6 +45,14 @@ class Against(Record):
     """Why there is no ratio."""
 
 
+class Imported(Record):
+    """What llama-bench printed. Each of its samples counts its instants from its own start."""
+
+    look: Look
+    backend: str
+    row: dict[str, Any]
+
+
 class Cell(Record):
     model_config = ConfigDict(
         json_schema_extra={
@@ -67,6 +75,7 @@ class Cell(Record):
     requests: Requests | None = None
     baseline: Against | None = None
     launches: list[Launch] = Field(default_factory=list)
+    imported: Imported | None = None
 
     @model_validator(mode="after")
     def _is_ok_only_without_failed_checks(self) -> Self:

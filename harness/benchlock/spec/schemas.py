@@ -1,6 +1,7 @@
 """The JSON schemas: writing them from the models, and holding a result to the shipped one."""
 
 import json
+from functools import cache
 from typing import Any
 
 import jsonschema_rs
@@ -22,15 +23,17 @@ def generated() -> dict[str, str]:
     }
 
 
+@cache
+def _validator() -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator(read_json(shipped.SCHEMAS / "result.schema.json"))
+
+
 def validate_result(data: Any, source: object) -> Result:
     if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise LackingError(
             f"{source}: schema {data['schema']} needs a later benchlock. Upgrade it."
         )
-    validator = jsonschema_rs.Draft202012Validator(
-        read_json(shipped.SCHEMAS / "result.schema.json")
-    )
-    if error := next(iter(validator.iter_errors(data)), None):
+    if error := next(iter(_validator().iter_errors(data)), None):
         where = place(tuple(error.instance_path)) or "top level"
         raise BadInputError(
             f"{source}, {where}: {error.message[:200]}. "

@@ -44,7 +44,8 @@ class Stack(Record):
     id: Sha256
     """The hash of `files` and `arguments`."""
     image: str
-    backend: Backend
+    backend: Backend | None
+    """Null in an imported run."""
     files: dict[str, Sha256]
     """The recipe. A copy of each file is in the run folder, under recipe/."""
     arguments: dict[str, str]
@@ -81,7 +82,7 @@ class ImageRecord(Record):
 
 
 class Runtime(Record):
-    name: Literal["docker", "native"]
+    name: Literal["docker", "native", "unknown"]
     version: str | None = None
     image_id: str | None = None
     """Informative only: it differs between Docker's image stores."""

@@ -1,10 +1,14 @@
 """A model's weights, identified by the hashes of their files."""
 
+import re
+from typing import Self
+
 from pydantic import Field
 
 from benchlock.spec.files import sha256_of
 from benchlock.spec.models import Record, Sha256
 from benchlock.spec.params import Format
+from benchlock.spec.units import GIB, MIB
 
 
 class File(Record):
@@ -59,6 +63,28 @@ class Weights(Record):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+class Look(Record):
+    """All that llama-bench's table says of weights, rounded as it rounds them."""
+
+    name: str
+    size: str
+    parameters: str
+
+    @classmethod
+    def of(cls, name: str, size: int, count: int) -> Self:
+        return cls(
+            name=name,
+            size=f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.2f} MiB",
+            parameters=f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.2f} M",
+        )
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        """Without the spelling of the name, which changes between builds."""
+        quant = re.search(r"\b(I?Q\d_\w|B?F16|F32|MXFP4)", self.name)
+        return self.size, self.parameters, quant[0] if quant else None
 
 
 def joint_sha256(hashes: list[str]) -> str:

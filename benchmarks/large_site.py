@@ -1,0 +1,78 @@
+"""`benchlock site` on 100 and on 1,000 bundles, each the example's first three rounds."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchlock.bundle import archive, contents, openssh, sums
+from benchlock.spec import shipped
+from benchlock.spec.files import write_whole
+
+COUNTS, LIMIT_S, LIMIT_MB, MOST_GROWTH = (100, 1000), 60, 1000, 12
+LAUNCHES = 3
+
+
+def of_default_size() -> archive.Members:
+    """As `bench-cpu` makes it when no launches are asked for."""
+    members = archive.unpacked(min(shipped.SIGNERS.parent.glob("cpu/*.tar.gz")))
+    for name in [name for name in members if name.startswith("journal/")]:
+        if (entry := json.loads(members[name]))["launch"] >= LAUNCHES:
+            del members[name], members[entry["log"]]
+    plan = json.loads(members["plan.json"])
+    for cell in plan["cells"]:
+        cell["params"]["launches"] = LAUNCHES
+    members["plan.json"] = json.dumps(plan | {"run_id": "RUN-ID"}).encode()
+    members["result.json"] = contents.judged(members).result.model_dump_json(indent=1).encode()
+    del members[sums.SUMS], members[sums.SIGNATURE]
+    return members
+
+
+def timed(results: Path, key: Path) -> tuple[float, float]:
+    """Seconds, and the most megabytes of all its processes."""
+    out = results.with_name(f"site-{results.name}")
+    words = ["site", "--results", str(results), "--out", str(out), "--signers", f"{key}.pub"]
+    start, most = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, "-m", "benchlock", *words])
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            most = max(most, sum(p.memory_info().rss for p in (process, *process.children(True))))
+        time.sleep(0.1)
+    if len(list(out.glob("runs/*"))) != int(results.name):
+        sys.exit("A bundle got no page.")
+    return time.monotonic() - start, most / 1e6
+
+
+def main() -> None:
+    usual = of_default_size()
+    with tempfile.TemporaryDirectory() as scratch:
+        key = Path(scratch, "key")
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+
+        def publish(number: int) -> None:
+            own = usual | {
+                n: usual[n].replace(b"RUN-ID", b"%08d" % number)
+                for n in ("plan.json", "result.json")
+            }
+            own[sums.SUMS] = sums.text_for(own)
+            packed = archive.packed(own | {sums.SIGNATURE: openssh.signature(own[sums.SUMS], key)})
+            for count in (count for count in COUNTS if number < count):
+                write_whole(Path(scratch, f"{count}/{number}.tar.gz"), packed)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(publish, range(max(COUNTS))))
+        (few, _), (many, megabytes) = (timed(Path(scratch, str(count)), key) for count in COUNTS)
+    print(
+        f"{COUNTS[1]} bundles: {many:.1f} s, {megabytes:.0f} MB, {many / few:.1f} times {COUNTS[0]}"
+    )
+    sys.exit(many > LIMIT_S or megabytes > LIMIT_MB or many > MOST_GROWTH * few)
+
+
+if __name__ == "__main__":
+    main()

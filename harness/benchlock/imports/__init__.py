@@ -1,0 +1,1 @@
+"""Reading what llama-bench printed, as people paste it."""

@@ -1,0 +1,39 @@
+"""`benchlock report`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchlock.jobs import bundles
+from benchlock.jobs.results import is_bundle, load
+from benchlock.pages import report
+from benchlock.pages.report import Shown
+from benchlock.spec.errors import BadInputError, NotTrustedError
+from benchlock.spec.files import write_whole
+from benchlock.spec.folder import RunFolder
+
+
+def _shown(run: Path, signers: Path | None, name: str | None) -> Shown:
+    path = run.expanduser().resolve()
+    if not is_bundle(path):
+        result, folder = load(run), path if path.is_dir() else path.parent
+        journal = RunFolder(folder).journal() if path.is_dir() or path.name == "result.json" else []
+        return Shown(folder.name or "run", result, journal)
+    found, opened = bundles.verify(path, signers, name)
+    if not opened:
+        raise NotTrustedError(f"{run} was tampered with: {found.steps[-1].detail}. Leave it out.")
+    return Shown(path.name, opened.judged.result, opened.judged.journal, found)
+
+
+def write_report(
+    runs: Sequence[Path], out: Path, charts: Path | None, signers: Path | None, name: str | None
+) -> None:
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise BadInputError(f"--out {out}: a report is one HTML file. End its name in .html.")
+    shown = [_shown(run, signers, name) for run in runs]
+    sections = report.sections(shown)
+    write_whole(out.expanduser(), report.render(shown, sections))
+    if charts:
+        for number, chart in enumerate((c for each in sections.values() for c in each), 1):
+            stem = re.sub(r"\W+", "-", chart.title.lower())
+            write_whole(charts.expanduser() / f"{number:02}-{stem}.svg", chart.svg + "\n")

@@ -1,0 +1,137 @@
+"""`benchlock site`."""
+
+import logging
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchlock.bundle import signers, verification
+from benchlock.host import meter
+from benchlock.pages import board, report
+from benchlock.pages.board import Listing
+from benchlock.report.sheet import machine
+from benchlock.spec import shipped
+from benchlock.spec.comparison import Reproduction
+from benchlock.spec.errors import BadInputError, BenchlockError
+
+log = logging.getLogger(__name__)
+MARK = ".benchlock-site"
+# Each takes about 100 MB.
+MOST_WORKERS = 6
+
+
+@dataclass(frozen=True)
+class _Writer:
+    allowed: str
+    folder: Path
+
+    def page(self, path: Path, repeats: Sequence[tuple[str, str]] = ()) -> Listing | str:
+        """Writes a bundle's page, or says why it gets none."""
+        try:
+            found, opened = verification.verify(path, self.allowed)
+        except BenchlockError as error:
+            return str(error)
+        if not opened or not found.signer:
+            return found.verdict
+        result = opened.judged.result
+        name = str(result.manifest.get("name"))
+        page = f"{re.sub(r'[^A-Za-z0-9]+', '-', name[:40])}-{opened.sha256[:12]}".lstrip("-")
+        shown = [report.Shown(f"{page}.tar.gz", result, opened.judged.journal, found)]
+        links = report.Links(f"../bundles/{page}.tar.gz", repeats)
+        text = report.render(shown, report.sections(shown), links)
+        (self.folder / f"runs/{page}.html").write_text(text, encoding="utf-8", errors="replace")
+        shutil.copyfile(path, self.folder / f"bundles/{page}.tar.gz")
+        return Listing(
+            sha256=opened.sha256,
+            run_id=result.run_id,
+            page=page,
+            name=name,
+            kind=result.kind,
+            card=machine(result),
+            date=f"{result.created_at:%Y-%m-%d}",
+            signer=found.signer,
+            fingerprint=str(found.fingerprint),
+            rows=list(board.rows_of(result)),
+            reproduction=result.comparison if isinstance(result.comparison, Reproduction) else None,
+        )
+
+
+def _link(attempt: Listing) -> tuple[str, str]:
+    counts = (
+        Counter(each.verdict for each in attempt.reproduction.cells) if attempt.reproduction else {}
+    )
+    return attempt.page, f"{attempt.signer}: {', '.join(f'{n} {v}' for v, n in counts.items())}"
+
+
+def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
+    listings: dict[str, tuple[Path, Listing]] = {}
+    workers = max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)), len(paths)))
+    start = multiprocessing.get_context("spawn")
+    with (
+        start.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool,
+        meter.ending(),
+    ):
+        for done, (path, found) in enumerate(
+            zip(paths, pool.imap(writer.page, paths), strict=True), 1
+        ):
+            meter.tick("Verifying", done, len(paths))
+            if isinstance(found, str):
+                log.warning("%s is left out: %s", path, found)
+            elif found.run_id in listings:
+                # Or one reproduction, signed by three, would count three times.
+                log.warning("%s is left out: it is the run of %s", path, listings[found.run_id][0])
+            else:
+                listings[found.run_id] = path, found
+        kept = [listing for _, listing in listings.values()]
+        attempts = board.repeats(kept)
+        again = [
+            (path, list(map(_link, attempts[each.sha256])))
+            for path, each in listings.values()
+            if each.sha256 in attempts
+        ]
+        pool.starmap(writer.page, again)
+    pages = {each.page for each in kept}
+    for file in writer.folder.glob("*/*"):
+        if file.name.partition(".")[0] not in pages:
+            file.unlink()
+    (writer.folder / "index.html").write_text(
+        board.render(kept, attempts), encoding="utf-8", errors="replace"
+    )
+    return len(kept)
+
+
+def build(results: Path, out: Path, listed: Path | None) -> int:
+    """Returns how many bundles it shows. An earlier site stays until the new one is whole."""
+    results, out = results.expanduser(), out.expanduser().resolve()
+    if not results.is_dir():
+        raise BadInputError(f"{results} is no folder. Name the published bundles' with --results.")
+    if out.exists() and not (out / MARK).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInputError(f"{out} holds something else than a site. Name another with --out.")
+    own = results / shipped.SIGNERS.name
+    allowed = signers.allowed(
+        (listed or (own if own.is_file() else shipped.SIGNERS)).expanduser(), None
+    )
+    skipped = ((results / "runs").resolve(), out)
+    paths = [
+        p
+        for p in sorted(results.rglob("*.tar.gz"))
+        if not any(map(p.resolve().is_relative_to, skipped))
+    ]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
+        new = Path(scratch, "new")
+        for name in ("runs", "bundles"):
+            (new / name).mkdir(parents=True)
+        (new / MARK).touch()
+        count = _fill(_Writer(allowed, new), paths)
+        if out.exists():
+            out.rename(Path(scratch, "old"))
+        new.rename(out)
+    return count

@@ -1,0 +1,1 @@
+"""Results as HTML: a report, and the site."""

@@ -1,0 +1,166 @@
+"""The site's front page. A board ranks the cells that did the same work on the same weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from benchlock.analysis.case import main_metric
+from benchlock.analysis.entrant import Entrant
+from benchlock.pages import template
+from benchlock.report.sheet import machine
+from benchlock.report.tables import TITLES, figure
+from benchlock.spec.comparison import Ab, Reproduction
+from benchlock.spec.params import manner, short_name
+from benchlock.spec.result import Result
+
+# A wider tolerance makes a reproduction too easy to count.
+MOST_TOLERANCE_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class Board:
+    weights: str
+    work: str
+    test: str
+    workload: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Row:
+    cell: str
+    board: Board
+    card: str
+    model: str
+    engine: str
+    setup: str
+    mean: float
+    text: str
+    warnings: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that the front page needs of one bundle."""
+
+    sha256: str
+    run_id: str
+    page: str
+    name: str
+    kind: str
+    card: str
+    date: str
+    signer: str
+    fingerprint: str
+    rows: list[Row]
+    reproduction: Reproduction | None
+
+
+def rows_of(result: Result) -> Iterator[Row]:
+    """An A/B's builds are not ranked, nor are weights without a hash."""
+    found = result.comparison
+    if isinstance(found, Ab) or (found and found.ab):
+        return
+    for cell in result.cells:
+        each, params = Entrant(result, cell), cell.params
+        name = main_metric(params.workload, cell.metrics)
+        if cell.status != "ok" or not name or not each.sha256 or not each.build:
+            continue
+        # A rounded cache makes other output, so it is other work.
+        caches = [
+            f"{k} cache {v}"
+            for k, v in (("K", params.cache_type_k), ("V", params.cache_type_v))
+            if v not in (None, "f16")
+        ]
+        test = " ".join([short_name(params), *manner(params), *caches])
+        metric, look = cell.metrics[name], each.look
+        attention = {True: "fa on", False: "fa off"}.get(params.flash_attention, "")  # type: ignore[arg-type]
+        setup = (
+            (each.build.version or "")[:9] + " unpinned" * (not each.build.pinned),
+            result.environment.stack.backend,
+            attention,
+            f"ub {params.ubatch}" * (params.ubatch not in (None, 512)),
+            f"{params.threads} threads" * (params.device == "cpu" and bool(params.threads)),
+            f"{params.gpu_layers} layers" * (params.device == "gpu" and params.gpu_layers != "all"),
+            "client's clock" * (metric.clock == "client" and name != "output_tok_s"),
+            " ".join(params.args),
+        )
+        yield Row(
+            cell=cell.id,
+            board=Board(each.sha256, each.work, test, params.workload, TITLES[name]),
+            model=f"{look.name}, {look.parameters}" if look else params.model,
+            engine=each.build.kind,
+            setup=", ".join(word.strip() for word in setup if word),
+            mean=metric.mean,
+            text=figure(metric, interval=True),
+            warnings=sum(check.outcome == "warn" for check in cell.checks),
+            card=device_of(each),
+        )
+
+
+def device_of(each: Entrant) -> str:
+    """A run on a card can have cells for the CPU, and for a server elsewhere."""
+    if each.cell.params.device == "server" or (each.build and each.build.outside == "remote"):
+        return "an outside server"
+    if each.cell.params.device == "cpu":
+        return f"CPU ({each.run.environment.host.cpu or 'unknown'})"
+    return machine(each.run)
+
+
+def repeats(listings: Sequence[Listing]) -> dict[str, list[Listing]]:
+    """By a bundle's hash, other signers' attempts on the same hardware."""
+    by_hash, found = {each.sha256: each for each in listings}, defaultdict(list)
+    for each in listings:
+        attempt = each.reproduction
+        original = attempt and by_hash.get(attempt.original.bundle_sha256)
+        if not attempt or not original or attempt.tolerance_percent > MOST_TOLERANCE_PERCENT:
+            continue
+        is_other = each.signer != original.signer and each.fingerprint != original.fingerprint
+        means = {row.cell: row.mean for row in original.rows}
+        # A reproduction carries its own copy of the original's figures.
+        is_faithful = all(
+            math.isclose(c.base_mean, means.get(c.cell, c.base_mean))
+            for c in attempt.cells
+            if c.base_mean
+        )
+        if is_other and is_faithful and attempt.same_hardware and each.card == original.card:
+            found[original.sha256].append(each)
+    return found
+
+
+def _tally(row: Row, attempts: Sequence[Listing]) -> tuple[int, int]:
+    """The signers who reproduced it, and those who tried."""
+    verdicts = [
+        (each.signer, change.verdict)
+        for each in attempts
+        if each.reproduction
+        for change in each.reproduction.cells
+        if change.cell == row.cell
+    ]
+    return len({who for who, verdict in verdicts if verdict == "reproduced"}), len(dict(verdicts))
+
+
+def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> str:
+    boards = defaultdict(list)
+    for listing in listings:
+        for row in listing.rows:
+            boards[row.board].append((row, listing, *_tally(row, attempts.get(listing.sha256, ()))))
+    for entries in boards.values():
+        entries.sort(key=lambda entry: -entry[0].mean)
+    rows = [row for listing in listings for row in listing.rows]
+    choices = {
+        "card": {row.card for row in rows},
+        "model": {row.model for row in rows},
+        "engine": {row.engine for row in rows},
+        "workload": {row.board.workload for row in rows},
+    }
+    return template.fill(
+        "site",
+        title="Verified benchmarks",
+        boards=sorted(
+            boards.items(), key=lambda item: (-len(item[1]), item[1][0][0].model, item[0].test)
+        ),
+        choices={name: sorted(values) for name, values in choices.items()},
+        listings=sorted(listings, key=lambda each: each.date, reverse=True),
+    )

@@ -1,0 +1,129 @@
+"""The page of one run or several."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from benchlock.bundle.verification import Verification
+from benchlock.pages import template, timeline, verdicts
+from benchlock.pages.charts import Chart
+from benchlock.pages.speeds import Speeds
+from benchlock.report import changes, sheet
+from benchlock.report.labels import labels
+from benchlock.spec.comparison import Ab
+from benchlock.spec.result import Result
+from benchlock.spec.samples import Entry
+
+
+@dataclass(frozen=True)
+class Shown:
+    name: str
+    """Of its bundle or folder."""
+    result: Result
+    journal: Sequence[Entry] = ()
+    verification: Verification | None = None
+
+    @property
+    def signer(self) -> str:
+        found = self.verification
+        if self.result.origin == "imported":
+            return "nobody: it is imported and unverified"
+        if not found or not found.fingerprint:
+            return "nobody: it is not signed"
+        return f"{found.signer or 'an unknown signer'}, key {found.fingerprint}"
+
+    @property
+    def command(self) -> str | None:
+        if self.result.origin == "imported":
+            return None
+        bundle = self.name if self.verification else f"{self.name}.tar.gz"
+        return f"benchlock reproduce {shlex.quote(f'./{bundle}' if bundle[0] == '-' else bundle)}"
+
+
+@dataclass(frozen=True)
+class Links:
+    """What a page of the site has besides."""
+
+    download: str
+    repeats: Sequence[tuple[str, str]] = ()
+    """Each other signer's page, and what that signer found."""
+
+
+def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
+    results = [each.result for each in runs]
+    # An A/B's answer is its changes.
+    speeds = Speeds([each for each in results if not isinstance(each.comparison, Ab)])
+    found = {
+        "The answer": [
+            *(chart for each in results for chart in verdicts.of(each)),
+            *speeds.answer(),
+        ],
+        "Context and batch size": list(speeds.scaling()),
+        "Latency against throughput": list(speeds.load()),
+        "Energy": list(speeds.energy()),
+        "Share of the card's limit": list(speeds.shares()),
+        "Power, clocks and temperature": [
+            chart for each in runs for chart in timeline.of(each.journal, sheet.title(each.result))
+        ],
+    }
+    return {title: charts for title, charts in found.items() if charts}
+
+
+def _set_apart(runs: Sequence[Shown]) -> Iterator[tuple[str, str, str]]:
+    for run in runs:
+        cells = run.result.cells
+        which = [sheet.machine(run.result)] * (len(runs) > 1)
+        for cell, name in zip(cells, labels([cell.params for cell in cells]).rows, strict=True):
+            if cell.status in ("invalid", "failed"):
+                yield cell.status, " · ".join([*which, *name]), cell.reason or ""
+
+
+def _facts(run: Shown) -> dict[str, str]:
+    environment = run.result.environment
+    host, stack = environment.host, environment.stack
+    gpus = (
+        gpu.name
+        + f", driver {gpu.driver}" * bool(gpu.driver)
+        + f", {gpu.power_limit_w or 0:g} W" * bool(gpu.power_limit_w)
+        for gpu in environment.hardware.gpus
+    )
+    memory = host.memory_mib and f"{host.memory_mib / 1024:.0f} GiB"
+    facts = {
+        "Measured": f"{run.result.created_at:%Y-%m-%d}" * (run.result.origin == "measured"),
+        "Card": "; ".join(gpus),
+        "Host": ", ".join(map(str, filter(None, (host.cpu, memory, host.os, host.kernel)))),
+        "Stack": f"{stack.image}, {stack.id}" * bool(stack.files),
+        "Base": stack.base.image if stack.base else "",
+        **{
+            f"Weights of {name}": f"{w.source}, sha256 {w.sha256}"
+            for name, w in run.result.models.items()
+        },
+        "Signed by": run.signer,
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def render(
+    runs: Sequence[Shown], charts: dict[str, list[Chart]], links: Links | None = None
+) -> str:
+    results = [each.result for each in runs]
+    names = dict.fromkeys(str(each.manifest.get("name")) for each in results)
+    machines = dict.fromkeys(map(sheet.machine, results))
+    lead = [
+        line
+        for each in results
+        if isinstance(each.comparison, Ab)
+        for line in changes.ab_legend(each.comparison)
+    ]
+    lead += ["Imported figures are unverified."] * any(
+        each.origin == "imported" for each in results
+    )
+    return template.fill(
+        "report",
+        title=f"{', '.join(names)} on {', '.join(machines)}",
+        lead=lead,
+        sections=charts,
+        set_apart=list(_set_apart(runs)),
+        runs=[(each, sheet.sheet_of(each.result), _facts(each)) for each in runs],
+        links=links,
+    )

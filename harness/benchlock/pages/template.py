@@ -1,0 +1,44 @@
+"""Filling a page. All text is escaped, and a page may load nothing and run only its own script."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from benchlock import __version__
+from benchlock.report.layout import printable
+
+
+def _shown(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("benchlock.pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+@cache
+def _inline(name: str) -> tuple[Markup, str]:
+    content = (resources.files(__package__) / "templates" / name).read_bytes()
+    return Markup(content.decode()), base64.b64encode(hashlib.sha256(content).digest()).decode()
+
+
+def fill(name: str, **values: object) -> str:
+    (style, style_hash), (script, script_hash) = _inline("style.css"), _inline(f"{name}.js")
+    policy = (
+        f"default-src 'none'; img-src data:; style-src 'sha256-{style_hash}'; "
+        f"script-src 'sha256-{script_hash}'"
+    )
+    own = {"style": style, "script": script, "policy": policy, "version": __version__}
+    return _environment().get_template(f"{name}.html").render(own | values)
