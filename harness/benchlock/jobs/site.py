@@ -8,8 +8,11 @@ import shutil
 import signal
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchlock.bundle import signers, verification
@@ -70,16 +73,22 @@ def _link(attempt: Listing) -> tuple[str, str]:
     return attempt.page, f"{attempt.signer}: {', '.join(f'{n} {v}' for v, n in counts.items())}"
 
 
+@contextmanager
+def _workers(tasks: int) -> Iterator[ProcessPoolExecutor]:
+    count = max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)), tasks))
+    deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), deaf)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
     listings: dict[str, tuple[Path, Listing]] = {}
-    workers = max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)), len(paths)))
-    start = multiprocessing.get_context("spawn")
-    with (
-        start.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool,
-        meter.ending(),
-    ):
+    with _workers(len(paths)) as pool, meter.ending():
         for done, (path, found) in enumerate(
-            zip(paths, pool.imap(writer.page, paths), strict=True), 1
+            zip(paths, pool.map(writer.page, paths), strict=True), 1
         ):
             meter.tick("Verifying", done, len(paths))
             if isinstance(found, str):
@@ -91,12 +100,8 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
                 listings[found.run_id] = path, found
         kept = [listing for _, listing in listings.values()]
         attempts = board.repeats(kept)
-        again = [
-            (path, list(map(_link, attempts[each.sha256])))
-            for path, each in listings.values()
-            if each.sha256 in attempts
-        ]
-        pool.starmap(writer.page, again)
+        again = {path: attempts[e.sha256] for path, e in listings.values() if e.sha256 in attempts}
+        list(pool.map(writer.page, again, (list(map(_link, each)) for each in again.values())))
     pages = {each.page for each in kept}
     for file in writer.folder.glob("*/*"):
         if file.name.partition(".")[0] not in pages:

@@ -75,7 +75,7 @@ def rows_of(result: Result) -> Iterator[Row]:
         ]
         test = " ".join([short_name(params), *manner(params), *caches])
         metric, look = cell.metrics[name], each.look
-        attention = {True: "fa on", False: "fa off"}.get(params.flash_attention, "")  # type: ignore[arg-type]
+        attention = {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention))
         setup = (
             (each.build.version or "")[:9] + " unpinned" * (not each.build.pinned),
             result.environment.stack.backend,
@@ -84,6 +84,7 @@ def rows_of(result: Result) -> Iterator[Row]:
             f"{params.threads} threads" * (params.device == "cpu" and bool(params.threads)),
             f"{params.gpu_layers} layers" * (params.device == "gpu" and params.gpu_layers != "all"),
             "client's clock" * (metric.clock == "client" and name != "output_tok_s"),
+            "one launch" * (metric.interval_over == "repeats"),
             " ".join(params.args),
         )
         yield Row(

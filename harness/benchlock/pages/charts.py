@@ -35,13 +35,17 @@ def _caption(drawing: Drawing, bar: Bar) -> None:
     drawing.text(WIDTH - EDGE, drawing.y, bar.text, text_anchor="end", font_weight=600)
 
 
-def bars(title: str, subtitle: str, rows: Sequence[Bar]) -> Chart:
+def reach_of(rows: Sequence[Bar]) -> float:
+    """A wild interval is cut at the edge, or it would shrink every bar."""
+    return max(min(bar.interval[1], 1.5 * bar.value) if bar.interval else bar.value for bar in rows)
+
+
+def bars(title: str, subtitle: str, rows: Sequence[Bar], most: float) -> Chart:
     drawing = Drawing(title, subtitle)
-    # A wild interval is cut at the edge, or it would shrink every bar.
-    most = max(min(bar.interval[1], 1.5 * bar.value) if bar.interval else bar.value for bar in rows)
     x = Scale(0, most, EDGE, WIDTH - EDGE)
     for bar in rows:
         _caption(drawing, bar)
+        drawing.line(EDGE, drawing.y + 12, WIDTH - EDGE, drawing.y + 12, "rule")
         drawing.add(
             "rect",
             x=EDGE,
@@ -60,8 +64,8 @@ def bars(title: str, subtitle: str, rows: Sequence[Bar]) -> Chart:
 def changes(title: str, subtitle: str, rows: Sequence[Bar], band: float) -> Chart:
     """Percentages round zero, over a band of ± so much."""
     drawing = Drawing(title, subtitle)
-    reach = max(1.5 * band, *(abs(end) for bar in rows for end in bar.interval or (bar.value,)))
-    marks = ticks(-reach, reach)
+    ends = [-1.5 * band, 1.5 * band, *(end for bar in rows for end in bar.interval or (bar.value,))]
+    marks = ticks(min(ends), max(ends))
     x = Scale(marks[0], marks[-1], 2 * EDGE, WIDTH - 2 * EDGE)
     for bar in rows:
         _caption(drawing, bar)
@@ -138,7 +142,8 @@ def _curve(drawing: Drawing, line: Curve, series: int, x: Scale, y: Scale) -> No
         stroke_width=2,
         stroke_linejoin="round",
     )
-    for at, value, interval in line.points[:: 1 + len(line.points) // 12]:
+    # A lone trace needs no shape to be told apart.
+    for at, value, interval in line.points[:: 1 + len(line.points) // 16] if line.label else ():
         if interval:
             drawing.line(x(at), y(interval[0]), x(at), y(interval[1]), stroke_width=1.5)
         drawing.mark(x(at), y(value), series)

@@ -108,6 +108,7 @@ def render(
 ) -> str:
     results = [each.result for each in runs]
     names = dict.fromkeys(str(each.manifest.get("name")) for each in results)
+    subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
     machines = dict.fromkeys(map(sheet.machine, results))
     lead = [
         line
@@ -120,7 +121,7 @@ def render(
     )
     return template.fill(
         "report",
-        title=f"{', '.join(names)} on {', '.join(machines)}",
+        title=f"{subject} on {', '.join(machines)}",
         lead=lead,
         sections=charts,
         set_apart=list(_set_apart(runs)),

@@ -82,8 +82,12 @@ class Speeds:
         tests = labels(
             [each.cell.params.model_copy(update=blank | dict.fromkeys(PROTOCOL)) for each in group]
         )
+        # The size that a curve runs along is blank in the test's name.
+        unset = ("Nonex", "N/s") if "rate" in without else ("None", "N")
         return [
-            f"{self._who(each)} · {row[-1]}" for each, row in zip(group, tests.rows, strict=True)
+            f"{self._who(each)} · {row[-1].replace(*unset, bool(without))}"
+            + " · one launch" * (each.cell.params.launches == 1 and not each.cell.imported)
+            for each, row in zip(group, tests.rows, strict=True)
         ]
 
     def _bars(
@@ -95,7 +99,11 @@ class Speeds:
             shown = [
                 each
                 for same in _grouped(shown, lambda e: e.work)
-                for each in sorted(same, key=lambda e: -e.cell.metrics[metric].mean)
+                for each in sorted(
+                    same,
+                    key=lambda e: e.cell.metrics[metric].mean,
+                    reverse=metric != "mj_per_token",
+                )
             ]
             rows = [
                 Bar(
@@ -108,10 +116,11 @@ class Speeds:
                 for label, each in zip(self._labels(shown), shown, strict=True)
                 for found in [each.cell.metrics[metric]]
             ]
+            most = max(charts.reach_of(rows), 1 if unit.startswith("share") else 0)
+            mixed = " The tests differ." * (len({each.work for each in shown}) > 1)
             for start in range(0, len(rows), MOST_BARS):
-                yield charts.bars(
-                    f"{title}, {unit}", f"{about} {INTERVALS}", rows[start : start + MOST_BARS]
-                )
+                part = rows[start : start + MOST_BARS]
+                yield charts.bars(f"{title}, {unit}", f"{about} {INTERVALS}{mixed}", part, most)
 
     def answer(self) -> Iterator[Chart]:
         for title, metric, workloads in _PHASES:
@@ -161,7 +170,7 @@ class Speeds:
             series = [each for each in _grouped(ordered, rest) if len(each) > 1]
             names = self._labels([each[0] for each in series], [key, *_FOLLOWERS]) if series else []
             lines = [
-                Curve(name.replace("None", "N"), list(map(point, each)))
+                Curve(name, list(map(point, each)))
                 for name, each in zip(names, series, strict=True)
             ]
             for start in range(0, len(lines), MOST_CURVES):
