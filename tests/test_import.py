@@ -111,7 +111,9 @@ def test_a_summary_gets_no_invented_sample_count_or_interval():
     [
         (f"load_backend: loaded\n{json.dumps([SAMPLED], indent=2)}", 2),
         (json.dumps(SAMPLED, sort_keys=True) + "\nllama-bench: done\n", 2),
+        (json.dumps({"results": [dict(reversed(SAMPLED.items()))]}), 2),
         (as_csv(ROW), 0),
+        ("title\n" + as_csv(dict(reversed(ROW.items()))) + "," * 15, 0),
         (as_csv(ROW | {"avg_ts": "37,5", "model_size": "3,825065984E+09"}, delimiter=";"), 0),
     ],
 )

@@ -16,7 +16,7 @@ from benchlock.spec.samples import Sample
 from benchlock.spec.units import SECOND
 from benchlock.spec.weights import Look
 
-_ON, _OFF = ("1", "true", "on"), ("0", "false", "off")
+_ON, _OFF = ("1", "1.0", "true", "on"), ("0", "0.0", "false", "off")
 # Every other field is a setting that benchlock has no key for.
 _KNOWN = set(
     "build_commit build_number cpu_info gpu_info backends model_filename model_type model_size "
@@ -122,7 +122,9 @@ def _settings(row: Row, varying: Collection[str]) -> dict[str, Any]:
 
 def _samples(row: Row, prompt: int, output: int) -> list[Sample]:
     lengths = row.values.get("samples_ns")
-    if not isinstance(lengths, list) or not all(type(n) is int and n > 0 for n in lengths):
+    if not isinstance(lengths, list) or not all(
+        re.fullmatch(r"[1-9]\d{0,17}(\.0)?", str(n)) for n in lengths
+    ):
         return []
 
     def counts(length: int) -> dict[str, Any]:
@@ -132,7 +134,7 @@ def _samples(row: Row, prompt: int, output: int) -> list[Sample]:
 
     return [
         Sample(launch=0, repeat=repeat, warmup=False, start_ns=0, end_ns=length, **counts(length))
-        for repeat, length in enumerate(lengths)
+        for repeat, length in enumerate(int(str(each).removesuffix(".0")) for each in lengths)
     ]
 
 

@@ -55,7 +55,7 @@ def _leave_out(source: object, line: int) -> None:
 def _json(text: str, source: object) -> Iterator[Row]:
     decoder = json.JSONDecoder(parse_constant=lambda _: None)
     line, counted, end, damaged = 1, 0, 0, 0
-    for found in re.finditer(r'\{\s*"(?:build_commit|avg_ns)"', text):
+    for found in re.finditer(r'\{\s*"\w+"\s*:', text):
         if found.start() < end:
             continue
         line, counted = line + text.count("\n", counted, found.start()), found.start()
@@ -68,7 +68,10 @@ def _json(text: str, source: object) -> Iterator[Row]:
                 ) from error
             _leave_out(source, line)
         else:
-            yield Row(line, values)
+            if "avg_ts" in values:
+                yield Row(line, values)
+            else:
+                end = 0  # the results may be inside it
 
 
 def _csv(lines: list[str], source: object) -> Iterator[Row]:
@@ -76,19 +79,26 @@ def _csv(lines: list[str], source: object) -> Iterator[Row]:
     delimiter = ","
     last = max((n for n, line in enumerate(lines, 1) if line.strip("` ")), default=0)
     for number, line in enumerate(lines, 1):
-        if found := re.match(r'"?build_commit"?([,;\t])', line):
-            delimiter = found[1]
-            head = [name.strip('" ') for name in line.split(delimiter)]
-        elif head and re.match(rf'"?[\w.+-]*"?{delimiter}"?\d+"?{delimiter}', line):
+        if "avg_ts" in line.lower() and re.fullmatch(r'[\w" ]+(?:[,;\t][\w" ]*)+', line):
+            delimiter = max(",;\t", key=line.count)
+            head = [name.strip('" ').lower() for name in line.split(delimiter)]
+        # A log's line has few delimiters, and a spreadsheet's empty row has nothing else.
+        elif (
+            head
+            and (line.startswith('"') or 2 * line.count(delimiter) > len(head))
+            and line.strip(f'{delimiter}" ')
+        ):
             try:
-                [values] = csv.reader([line.rstrip(" ")], delimiter=delimiter, strict=True)
+                [values] = csv.reader(
+                    [line.rstrip(" ")], delimiter=delimiter, strict=True, skipinitialspace=True
+                )
             except csv.Error:
                 _leave_out(source, number)
                 continue
-            if number == last and len(values) - (not values[-1]) < len(head):
+            if number == last and len(values) - bool(head[-1] and not values[-1]) < len(head):
                 _leave_out(source, number)
             elif len(values) == len(head):
-                yield Row(number, dict(zip(head, values, strict=True)))
+                yield Row(number, {k: v for k, v in zip(head, values, strict=True) if k})
             else:
                 raise BadInputError(
                     f"{source}, line {number}: {len(values)} values stand under {len(head)} "
