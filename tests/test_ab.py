@@ -34,7 +34,7 @@ from support import (
 )
 
 SERVED = {"served_as": "m"}
-FASTER = ("--head", "set:engines.e.env.SPEED='103'")
+FASTER = ("--head", "set:engines.e.env.SPEED=103")
 
 
 def ab(*words, code=0, benchmarks=(ONCE,), **env):
@@ -68,14 +68,14 @@ def test_a_gain_shows_through_a_drift_that_is_larger():
     again = json.loads(done.stdout)["comparison"]
     assert [each["verdict"] for each in again["cells"]] == ["reproduced"] * 2
     assert again["ab"]["cells"][0]["verdict"] == again["original_ab"]["cells"][0]["verdict"]
-    same = "--set=engines.e-head.env.SPEED='100'"
+    same = "--set=engines.e-head.env.SPEED=100"
     lost = run("reproduce", "out.tar.gz", "--trust", "--tolerance=50", same, code=1).stdout
     assert "faster, and this run does not show that" in " ".join(lost.split())
 
 
 @pytest.mark.parametrize(("limit", "code"), [(2, 1), (10, 0)])
 def test_a_regression_fails_ci_only_past_its_limit(limit, code):
-    slower = ("--head", "set:engines.e.env.SPEED='95'", "--pairs", 4)
+    slower = ("--head", "set:engines.e.env.SPEED=95", "--pairs", 4)
     result, _ = ab(*slower, "--fail-on-regression", limit, code=code)
     assert result.comparison.cells[0].verdict == "slower"
 

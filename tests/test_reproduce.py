@@ -81,7 +81,7 @@ def test_it_finds_weights_by_hash_reproduces_and_can_be_signed_in_turn(published
 @pytest.mark.parametrize(
     ("setting", "verdict", "words"),
     [
-        ("engines.e.env.SPEED='85'", "differs", "-15."),
+        ("engines.e.env.SPEED=85", "differs", "-15."),
         (
             "launches=2",
             "inconclusive",

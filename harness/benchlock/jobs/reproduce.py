@@ -15,7 +15,7 @@ from benchlock.jobs import bundles, run, sides
 from benchlock.jobs.draft import Draft, Request
 from benchlock.spec import matrix
 from benchlock.spec.catalog import catalog
-from benchlock.spec.comparison import Original, Provenance, Reproduction
+from benchlock.spec.comparison import Original, Provenance
 from benchlock.spec.document import Document
 from benchlock.spec.duel import Duel
 from benchlock.spec.errors import BadInputError, LackingError, NotTrustedError
@@ -138,7 +138,6 @@ def _require_trust(
 
 def _original(judged: Result, opened: Opened, found: Verification, asked: Asked) -> Original:
     rates = {*PRIMARY.values(), "output_tok_s"}
-    comparison = judged.comparison
     return Original(
         provenance=Provenance(
             run_id=judged.run_id,
@@ -153,7 +152,7 @@ def _original(judged: Result, opened: Opened, found: Verification, asked: Asked)
             for cell in judged.cells
             if cell.status == "ok"
         },
-        ab=comparison.ab if isinstance(comparison, Reproduction) else comparison,
+        ab=judged.ab,
     )
 
 

@@ -11,20 +11,18 @@ from benchlock.bundle import openssh
 from benchlock.engines.registry import ADAPTERS
 from benchlock.host import apr_files, doctor, fit, native, work
 from benchlock.host.by_hash import Search
-from benchlock.host.container import DockerCarrier
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.model import Fetched
 from benchlock.host.runtime import Carrier, Installed, Prepared
 from benchlock.host.target import Survey, name_of
-from benchlock.jobs import destination, planning
+from benchlock.jobs import destination, planning, runtimes
 from benchlock.jobs.draft import Draft, Request, models_folder
 from benchlock.jobs.results import load
 from benchlock.spec.catalog import catalog
 from benchlock.spec.document import open_manifest
 from benchlock.spec.engine import Engine
-from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.errors import LackingError
 from benchlock.spec.folder import RunFolder
-from benchlock.spec.ingredients import DOCKERFILE, TODAY
 from benchlock.spec.lock import Lock
 from benchlock.spec.params import Params
 from benchlock.spec.plan import Plan
@@ -81,63 +79,14 @@ def ready(request: Request, draft: Draft) -> Job:
             folder, "manifest", folder.plan().manifest, redactor.data(draft.manifest.as_written())
         )
         lock = lock.model_copy(update={"models": lock.models | Lock.read(folder.lock_file).models})
-    docker = _docker(request, draft)
-    is_of_this_runtime = (DOCKERFILE in draft.given.files) == bool(docker)
-    given = draft.given if is_of_this_runtime or draft.given == TODAY else draft.given.pins_only()
-    carrier: Carrier = native.NativeCarrier(target, given)
-    if docker:
-        carrier = DockerCarrier(docker, target, request.image, request.build, given)
-    else:
-        draft = draft.skipping(partial(_native_refusal, draft))
+    docker = runtimes.docker_for(request, draft)
+    carrier = runtimes.carrier_for(request, draft, docker)
+    if not docker:
+        draft = draft.skipping(partial(runtimes.native_refusal, draft))
     models = models_folder(request.models_dir)
     search = Search([*request.search, *[models] * bool(request.models_dir and models.exists())])
     draft = draft.with_models(lock, models, search)
     return Job(request, draft, folder, docker, carrier, redactor)
-
-
-def _docker(request: Request, draft: Draft) -> DockerEngine | None:
-    """The Docker engine, if the run is to use it."""
-    needs_docker = request.runtime == "docker" or request.image not in (None, *catalog().images)
-    outside = {engine.outside for engine in draft.engines.values()}
-    if request.runtime == "native" or draft.own_builds:
-        if needs_docker:
-            why = (
-                "An engine's own path or command runs natively"
-                if draft.own_builds
-                else "--runtime native takes no Docker image"
-            )
-            raise BadInputError(f"{why}. Drop --runtime docker and --image.")
-        return None
-    if not needs_docker and not draft.pinned_kinds and not draft.side_builds:
-        return None
-    try:
-        engine = DockerEngine.connect()
-    except LackingError:
-        if needs_docker:
-            raise
-        log.info("No Docker engine answers, so the engines run natively.")
-        return None
-    if engine.is_rootless and "loopback" in outside:
-        raise LackingError(
-            "A rootless Docker's containers cannot reach this machine's loopback. "
-            "Pass --runtime native, or name the server by another address."
-        )
-    return engine
-
-
-def _native_refusal(draft: Draft, params: Params) -> str | None:
-    engine = draft.manifest.engines[params.engine]
-    if (
-        engine.kind == "ollama"
-        and params.device == "gpu"
-        and engine.is_pinned
-        and params.engine not in draft.side_builds
-    ):
-        return (
-            "the pinned native Ollama has no GPU kernels; "
-            "use Docker, your own Ollama's path, or --hardware cpu"
-        )
-    return None
 
 
 def run(job: Job) -> Result:

@@ -19,7 +19,7 @@ from benchlock.bundle import signers, verification
 from benchlock.host import meter
 from benchlock.pages import board, report
 from benchlock.pages.board import Listing
-from benchlock.report.sheet import machine
+from benchlock.report.heading import machine
 from benchlock.spec import shipped
 from benchlock.spec.comparison import Reproduction
 from benchlock.spec.errors import BadInputError, BenchlockError

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from benchlock.analysis.case import main_metric
 from benchlock.analysis.entrant import Entrant
 from benchlock.pages import template
-from benchlock.report.sheet import machine
+from benchlock.report.heading import machine
 from benchlock.report.tables import TITLES, figure
-from benchlock.spec.comparison import Ab, Reproduction
+from benchlock.spec.comparison import Reproduction
 from benchlock.spec.params import manner, short_name
 from benchlock.spec.result import Result
 
@@ -59,8 +59,7 @@ class Listing:
 
 def rows_of(result: Result) -> Iterator[Row]:
     """An A/B's builds are not ranked, nor are weights without a hash."""
-    found = result.comparison
-    if isinstance(found, Ab) or (found and found.ab):
+    if result.ab:
         return
     for cell in result.cells:
         each, params = Entrant(result, cell), cell.params

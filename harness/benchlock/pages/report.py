@@ -9,6 +9,7 @@ from benchlock.pages import template, timeline, verdicts
 from benchlock.pages.charts import Chart
 from benchlock.pages.speeds import Speeds
 from benchlock.report import changes, sheet
+from benchlock.report.heading import machine, title
 from benchlock.report.labels import labels
 from benchlock.spec.comparison import Ab
 from benchlock.spec.result import Result
@@ -63,16 +64,16 @@ def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
         "Energy": list(speeds.energy()),
         "Share of the card's limit": list(speeds.shares()),
         "Power, clocks and temperature": [
-            chart for each in runs for chart in timeline.of(each.journal, sheet.title(each.result))
+            chart for each in runs for chart in timeline.of(each.journal, title(each.result))
         ],
     }
-    return {title: charts for title, charts in found.items() if charts}
+    return {name: charts for name, charts in found.items() if charts}
 
 
 def _set_apart(runs: Sequence[Shown]) -> Iterator[tuple[str, str, str]]:
     for run in runs:
         cells = run.result.cells
-        which = [sheet.machine(run.result)] * (len(runs) > 1)
+        which = [machine(run.result)] * (len(runs) > 1)
         for cell, name in zip(cells, labels([cell.params for cell in cells]).rows, strict=True):
             if cell.status in ("invalid", "failed"):
                 yield cell.status, " · ".join([*which, *name]), cell.reason or ""
@@ -109,7 +110,7 @@ def render(
     results = [each.result for each in runs]
     names = dict.fromkeys(str(each.manifest.get("name")) for each in results)
     subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
-    machines = dict.fromkeys(map(sheet.machine, results))
+    machines = dict.fromkeys(map(machine, results))
     lead = [
         line
         for each in results

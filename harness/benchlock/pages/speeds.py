@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from benchlock.analysis.entrant import Entrant
 from benchlock.pages import charts
 from benchlock.pages.charts import Bar, Chart, Curve
+from benchlock.report.heading import machine
 from benchlock.report.labels import labels
-from benchlock.report.sheet import machine
 from benchlock.report.tables import figure
 from benchlock.spec.params import PROTOCOL
 from benchlock.spec.result import Result

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from benchlock.pages import charts
 from benchlock.pages.charts import Bar, Chart
 from benchlock.report.changes import side_text, signed
+from benchlock.report.heading import machine
 from benchlock.report.labels import labels
-from benchlock.report.sheet import machine
 from benchlock.spec.comparison import Ab, PairedChange, RepeatedChange, Reproduction
 from benchlock.spec.result import Result
 
@@ -50,5 +50,5 @@ def of(result: Result) -> Iterator[Chart]:
         title = "Against the publisher's run" if found.same_hardware else "Against other hardware"
         about = f"On {machine(result)}. 90% intervals; the band is ±{found.tolerance_percent:g}%."
         yield charts.changes(title, about, rows, found.tolerance_percent)
-    if ab := found.ab if isinstance(found, Reproduction) else found:
-        yield from _of_ab(result, ab)
+    if result.ab:
+        yield from _of_ab(result, result.ab)

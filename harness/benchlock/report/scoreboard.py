@@ -2,8 +2,8 @@
 
 from benchlock.analysis.entrant import Entrant
 from benchlock.report import markdown
+from benchlock.report.heading import machine
 from benchlock.report.layout import Table
-from benchlock.report.sheet import machine
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.params import ALL_LAYERS, layer_count, short_name
 from benchlock.spec.result import Result

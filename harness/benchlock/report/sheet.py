@@ -1,15 +1,14 @@
 """A result as a heading, tables and notes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from benchlock.report import changes
+from benchlock.report.heading import heading
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import number, tables
 from benchlock.spec.comparison import Ab, PairedChange, Reproduction
 from benchlock.spec.result import Cell, Result
-from benchlock.spec.samples import Evidence
 
 
 def _doubts(cell: Cell) -> Iterator[str]:
@@ -43,73 +42,6 @@ def _remarks(cell: Cell) -> Iterator[str]:
     if itl := cell.bounds.get("itl_ms"):
         gap = number(cell.metrics["chunk_gap_ms"].mean)
         yield f"ITL is from {number(itl[0])} to {number(itl[1])} ms; chunks came {gap} ms apart"
-
-
-def _evidence(result: Result, key: str, name: str) -> Iterator[Evidence]:
-    cells = (cell for cell in result.cells if getattr(cell.params, key) == name)
-    return (launch.evidence for cell in cells for launch in cell.launches)
-
-
-def machine(result: Result) -> str:
-    environment = result.environment
-    if (builds := environment.engines.values()) and all(
-        cell.params.device == "server"
-        or environment.engines[cell.params.engine].outside == "remote"
-        for cell in result.cells
-        if cell.status != "skipped"
-    ):
-        return "outside servers" if len(builds) > 1 else "an outside server"
-    if environment.hardware.name == "cpu" and environment.host.cpu:
-        return f"CPU ({environment.host.cpu})"
-    return environment.hardware.title
-
-
-def title(result: Result) -> str:
-    return f"{result.manifest.get('name')} on {machine(result)}"
-
-
-def heading(result: Result) -> Iterator[str]:
-    environment, comparison = result.environment, result.comparison
-    yield title(result)
-    if result.origin == "imported":
-        yield "imported from llama-bench's output, and unverified"
-        yield from environment.engines
-        looks = {c.params.model: c.imported.look for c in result.cells if c.imported}
-        yield from (f"{name}: {look.parameters} parameters" for name, look in looks.items())
-        return
-    if isinstance(comparison, Reproduction):
-        relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
-        theirs = comparison.original
-        yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
-    ab = comparison.ab if isinstance(comparison, Reproduction) else comparison
-    sides = ab.sides if ab else {}
-    yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
-    options = dict.fromkeys(side.options for side in sides.values() if side.revision)
-    yield from (f"compiled with {each}" for each in options if each)
-    compiled = [name for side in sides.values() if side.revision for name in side.engines]
-    base = environment.stack.base
-    unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""
-    stack = f", stack {environment.stack.id[:12]}{unpinned}" if environment.stack.engines else ""
-    yield f"{environment.runtime.name} runtime{stack}"
-    for name, build in environment.engines.items():
-        if name in compiled:
-            continue
-        version = re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", build.version or "your own build")
-        if build.outside:
-            told = next(
-                (f"{e.version} " for e in _evidence(result, "engine", name) if e.version), ""
-            )
-            version = f"{told}at a {build.outside} URL"
-        yield f"{name}: {build.kind} {version}{'' if build.pinned else ', unpinned'}"
-    for name, weights in result.models.items():
-        what: str = weights.format
-        if shape := weights.shape:
-            what = f"{shape.architecture} {shape.parameters / 1e9:.3g}B {shape.quant or ''}".strip()
-        yield f"{name}: {what}, sha256 {weights.sha256[:12]}"
-    for name in dict.fromkeys(cell.params.model for cell in result.cells):
-        served = {(e.model, e.weights_sha256) for e in _evidence(result, "model", name) if e.model}
-        for model, sha256 in sorted(served, key=str):
-            yield f"{name}: served as {model}" + (f", sha256 {sha256[:12]}" if sha256 else "")
 
 
 def _legend(result: Result) -> Iterator[str]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from benchlock.report import changes
+from benchlock.report.heading import title
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
-from benchlock.report.sheet import title
 from benchlock.report.tables import number, times
 from benchlock.spec.comparison import Match, Unpaired
 from benchlock.spec.result import Result

@@ -33,7 +33,9 @@ def parse_setting(setting: str) -> Change:
         raise BadInputError(f"--set {setting}: expected KEY=VALUE, such as --set repeats=10.")
     if path[-1] == "flash_attention" and value in ("on", "off"):
         return path, value == "on"  # as llama.cpp spells it
-    return path, parse_value(value)
+    parsed = parse_value(value)
+    is_variable = path[::2] == ("engines", "env") and len(path) == 4
+    return path, value if is_variable and not isinstance(parsed, str) else parsed
 
 
 def flatten(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Change]:

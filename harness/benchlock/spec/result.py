@@ -104,6 +104,12 @@ class Result(Record):
     comparison: Ab | Reproduction | None = None
 
     @property
+    def ab(self) -> Ab | None:
+        """Its A/B, also where that repeats another's."""
+        found = self.comparison
+        return found.ab if isinstance(found, Reproduction) else found
+
+    @property
     def good(self) -> bool:
         statuses = {cell.status for cell in self.cells}
         confirmed = not isinstance(self.comparison, Reproduction) or self.comparison.confirms

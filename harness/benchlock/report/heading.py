@@ -1,0 +1,85 @@
+"""What ran, and on what."""
+
+import re
+from collections.abc import Iterator
+
+from benchlock.report import changes
+from benchlock.spec.comparison import Reproduction
+from benchlock.spec.result import Result
+from benchlock.spec.samples import Evidence
+
+
+def _evidence(result: Result, key: str, name: str) -> Iterator[Evidence]:
+    cells = (cell for cell in result.cells if getattr(cell.params, key) == name)
+    return (launch.evidence for cell in cells for launch in cell.launches)
+
+
+def machine(result: Result) -> str:
+    environment = result.environment
+    if (builds := environment.engines.values()) and all(
+        cell.params.device == "server"
+        or environment.engines[cell.params.engine].outside == "remote"
+        for cell in result.cells
+        if cell.status != "skipped"
+    ):
+        return "outside servers" if len(builds) > 1 else "an outside server"
+    if environment.hardware.name == "cpu" and environment.host.cpu:
+        return f"CPU ({environment.host.cpu})"
+    return environment.hardware.title
+
+
+def title(result: Result) -> str:
+    return f"{result.manifest.get('name')} on {machine(result)}"
+
+
+def heading(result: Result) -> Iterator[str]:
+    environment = result.environment
+    yield title(result)
+    if result.origin == "imported":
+        yield "imported from llama-bench's output, and unverified"
+        yield from environment.engines
+        looks = {c.params.model: c.imported.look for c in result.cells if c.imported}
+        yield from (f"{name}: {look.parameters} parameters" for name, look in looks.items())
+    else:
+        yield from _comparison(result)
+        yield from _stack(result)
+
+
+def _comparison(result: Result) -> Iterator[str]:
+    comparison = result.comparison
+    if isinstance(comparison, Reproduction):
+        relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
+        theirs = comparison.original
+        yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
+    sides = result.ab.sides if result.ab else {}
+    yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
+    options = dict.fromkeys(side.options for side in sides.values() if side.revision)
+    yield from (f"compiled with {each}" for each in options if each)
+
+
+def _stack(result: Result) -> Iterator[str]:
+    environment, sides = result.environment, result.ab.sides if result.ab else {}
+    compiled = [name for side in sides.values() if side.revision for name in side.engines]
+    base = environment.stack.base
+    unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""
+    stack = f", stack {environment.stack.id[:12]}{unpinned}" if environment.stack.engines else ""
+    yield f"{environment.runtime.name} runtime{stack}"
+    for name, build in environment.engines.items():
+        if name in compiled:
+            continue
+        version = re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", build.version or "your own build")
+        if build.outside:
+            told = next(
+                (f"{e.version} " for e in _evidence(result, "engine", name) if e.version), ""
+            )
+            version = f"{told}at a {build.outside} URL"
+        yield f"{name}: {build.kind} {version}{'' if build.pinned else ', unpinned'}"
+    for name, weights in result.models.items():
+        what: str = weights.format
+        if shape := weights.shape:
+            what = f"{shape.architecture} {shape.parameters / 1e9:.3g}B {shape.quant or ''}".strip()
+        yield f"{name}: {what}, sha256 {weights.sha256[:12]}"
+    for name in dict.fromkeys(cell.params.model for cell in result.cells):
+        served = {(e.model, e.weights_sha256) for e in _evidence(result, "model", name) if e.model}
+        for model, sha256 in sorted(served, key=str):
+            yield f"{name}: served as {model}" + (f", sha256 {sha256[:12]}" if sha256 else "")
