@@ -135,4 +135,4 @@ def gpu_check(session: nox.Session) -> None:
 @nox.session
 def schemas(session: nox.Session) -> None:
     """Write schemas/ from the models."""
-    tool(session, "python", "-m", "benchlock.spec.schemas")
+    tool(session, "python", "-m", "benchlock.spec.write_schemas")

@@ -5,12 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from benchlock.host import dockerfiles, steps
 from benchlock.jobs import pins as pins_job
-from benchlock.spec import converters, schemas, shipped
+from benchlock.spec import converters, shipped
 from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.errors import LackingError
 from benchlock.spec.ingredients import Ingredients
@@ -19,8 +20,9 @@ from support import NOX, ROOT, run
 
 
 def test_the_schemas_are_those_of_the_models():
-    for name, text in schemas.generated().items():
-        assert (shipped.SCHEMAS / name).read_text() == text, "run ./nox -s schemas"
+    run("-m", "benchlock.spec.write_schemas", ".", program=[sys.executable])
+    for path in shipped.SCHEMAS.iterdir():
+        assert path.read_text() == Path(path.name).read_text(), "run ./nox -s schemas"
 
 
 def test_the_dockerfiles_and_the_kept_converters_follow_the_pins():

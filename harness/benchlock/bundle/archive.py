@@ -4,9 +4,10 @@ import gzip
 import io
 import re
 import tarfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
+
+from zlib_ng import gzip_ng, zlib_ng
 
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.units import MIB, size_text
@@ -43,20 +44,36 @@ def packed(members: Mapping[str, bytes]) -> bytes:
     return zipped.getvalue()
 
 
+def is_gzip(path: Path) -> bool:
+    """By its content, since a browser may have renamed it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
 def unpacked(path: Path) -> Members:
     if not path.is_file():
         raise BadInputError(f"{path} is no file. Name a bundle, which `benchlock sign` makes.")
+    if not is_gzip(path):
+        raise FlawError("it is no whole tar.gz; download it again")
     try:
         return _members(_inflated(path))
     except EOFError as error:
         raise FlawError("the archive is cut off; download it again") from error
-    except (gzip.BadGzipFile, zlib.error, tarfile.TarError, ValueError, RecursionError) as error:
+    except (
+        gzip_ng.BadGzipFile,
+        zlib_ng.error,
+        tarfile.TarError,
+        ValueError,
+        RecursionError,
+    ) as error:
         raise FlawError(f"it is no whole tar.gz ({error}); download it again") from error
 
 
 def _inflated(path: Path) -> bytes:
     """It is measured first, so that one past the limit takes no memory."""
-    with gzip.open(path) as file:
+    with gzip_ng.GzipNGFile(path) as file:  # several times as fast as zlib
         while file.read(MIB):
             if file.tell() > MAX_BYTES:
                 raise FlawError(f"it unpacks past the limit of {size_text(MAX_BYTES)}")

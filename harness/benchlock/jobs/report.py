@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchlock.bundle.archive import is_gzip
 from benchlock.jobs import bundles
-from benchlock.jobs.results import is_bundle, load
+from benchlock.jobs.results import load
 from benchlock.pages import report
 from benchlock.pages.report import Shown
 from benchlock.spec.errors import BadInputError, NotTrustedError
@@ -15,7 +16,7 @@ from benchlock.spec.folder import RunFolder
 
 def _shown(run: Path, signers: Path | None, name: str | None) -> Shown:
     path = run.expanduser().resolve()
-    if not is_bundle(path):
+    if not is_gzip(path):
         result, folder = load(run), path if path.is_dir() else path.parent
         journal = RunFolder(folder).journal() if path.is_dir() or path.name == "result.json" else []
         return Shown(folder.name or "run", result, journal)

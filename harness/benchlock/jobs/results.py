@@ -18,7 +18,7 @@ def load(run: str | os.PathLike[str]) -> Result:
     A run that was cut short is judged from its journal; its unfinished cells are `failed`.
     """
     path = Path(run).expanduser()
-    if is_bundle(path):
+    if archive.is_gzip(path):
         return _from_bundle(path)
     folder = RunFolder(path)
     file = path if path.is_file() else folder.result_file
@@ -27,14 +27,6 @@ def load(run: str | os.PathLike[str]) -> Result:
     if folder.plan_file.is_file():
         return judge(folder.plan(), folder.journal())
     raise BadInputError(f"{path} is not a run folder: it has no result.json. Check the path.")
-
-
-def is_bundle(path: Path) -> bool:
-    """By its content, since a browser may have renamed it."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
 
 
 def _from_bundle(path: Path) -> Result:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from benchlock.jobs.results import is_bundle, load
+from benchlock.bundle.archive import is_gzip
+from benchlock.jobs.results import load
 from benchlock.spec import matrix
 from benchlock.spec.document import open_manifest
 from benchlock.spec.lock import Lock
@@ -11,7 +12,7 @@ from benchlock.spec.lock import Lock
 def validate(file: str) -> str:
     """Says what the file is, or raises."""
     path = Path(file).expanduser()
-    if path.suffix.lower() == ".json" or path.is_dir() or is_bundle(path):
+    if path.suffix.lower() == ".json" or path.is_dir() or is_gzip(path):
         result = load(path)
         state = (
             "a valid result"

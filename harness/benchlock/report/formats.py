@@ -1,9 +1,9 @@
 """The text of a result in each format, of a dry run, and of the doctor's findings."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from benchlock.bundle.verification import Verification
-from benchlock.host.doctor import Finding
 from benchlock.host.work import Work
 from benchlock.report import markdown, scoreboard, spreadsheet, terminal, unpaired
 from benchlock.report.labels import labels
@@ -12,6 +12,9 @@ from benchlock.report.sheet import sheet_of
 from benchlock.spec.comparison import Unpaired
 from benchlock.spec.plan import PlannedCell
 from benchlock.spec.result import Result
+
+if TYPE_CHECKING:
+    from benchlock.host.doctor import Finding  # it brings in the Docker SDK
 
 FORMATS: dict[str, Callable[[Result], str]] = {
     "table": lambda result: terminal.render(sheet_of(result)),
@@ -40,7 +43,7 @@ def dry_run(heading: str, cells: Sequence[PlannedCell], todo: Sequence[Work]) ->
     return terminal.render(Sheet([heading], [table], [*skips, *work]))
 
 
-def findings(heading: list[str], checks: Sequence[Finding]) -> str:
+def findings(heading: list[str], checks: Sequence["Finding"]) -> str:
     rows = [[each.name, each.outcome, each.detail] for each in checks]
     fixes = [f"{each.name}: {each.fix}" for each in checks if each.fix]
     return terminal.render(Sheet(heading, [Table(["check", "outcome", "detail"], rows)], fixes))

@@ -1,6 +1,5 @@
-"""The JSON schemas: writing them from the models, and holding a result to the shipped one."""
+"""Holding a result to the shipped JSON schema."""
 
-import json
 from functools import cache
 from typing import Any
 
@@ -9,18 +8,8 @@ import jsonschema_rs
 from benchlock.spec import shipped
 from benchlock.spec.errors import BadInputError, LackingError
 from benchlock.spec.files import read_json
-from benchlock.spec.manifest import Manifest
 from benchlock.spec.result import SCHEMA, Result
 from benchlock.spec.validation import parse, place
-
-
-def generated() -> dict[str, str]:
-    """The text of each schema, by file name."""
-    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return {
-        f"{name}.schema.json": json.dumps(dialect | model.model_json_schema(), indent=2) + "\n"
-        for name, model in (("manifest", Manifest), ("result", Result))
-    }
 
 
 @cache
@@ -40,8 +29,3 @@ def validate_result(data: Any, source: object) -> Result:
             "It is not a valid result; get the file again from the run that wrote it."
         )
     return parse(Result, data, source)
-
-
-if __name__ == "__main__":
-    for name, text in generated().items():
-        (shipped.SCHEMAS / name).write_text(text, encoding="utf-8")
