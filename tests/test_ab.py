@@ -171,6 +171,16 @@ def test_real_programs_as_folders_with_a_model_that_is_missing(real_llama, model
     assert (found["same_text"], found["perplexity"]) == ("pass", "pass")
 
 
+def test_a_perplexity_that_was_lost_on_exit_is_taken_again(standin_llama, model, tmp_path):
+    engine = standin_llama()
+    program = Path(engine["path"], "llama-perplexity")
+    lost = f'[ -e "{tmp_path}/lost" ] && echo "[1]9.5,"; touch "{tmp_path}/lost"'
+    program.write_text(f'#!/bin/sh\n[ "$1" = --help ] && exit\n{lost}\n')
+    program.chmod(0o755)
+    run("ab", write_manifest(engine=engine), "--head=set:threads=1", "--pairs=1", "--out=out")
+    assert "9.5 against" in details(benchlock.load("out").cells[1])["perplexity"]
+
+
 def test_each_launch_waits_for_the_card_to_cool(nvidia, standin_llama, model):
     nvidia("1080ti")
     brief = {"workload": "decode", "launches": 1, "repeats": 1, "probe": False, "timeout_s": 2}

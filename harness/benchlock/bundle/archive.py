@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from zlib_ng import gzip_ng, zlib_ng
 
@@ -17,6 +18,8 @@ MAX_BYTES = 256 * MIB
 MAX_MEMBERS = 20_000
 # No part of a name starts with a dot, so none is ".." either.
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
+
+_DAMAGED: Any = (gzip_ng.BadGzipFile, zlib_ng.error, tarfile.TarError, ValueError, RecursionError)
 
 Members = dict[str, bytes]
 
@@ -61,19 +64,14 @@ def unpacked(path: Path) -> Members:
         return _members(_inflated(path))
     except EOFError as error:
         raise FlawError("the archive is cut off; download it again") from error
-    except (
-        gzip_ng.BadGzipFile,
-        zlib_ng.error,
-        tarfile.TarError,
-        ValueError,
-        RecursionError,
-    ) as error:
+    except _DAMAGED as error:
         raise FlawError(f"it is no whole tar.gz ({error}); download it again") from error
 
 
 def _inflated(path: Path) -> bytes:
     """It is measured first, so that one past the limit takes no memory."""
-    with gzip_ng.GzipNGFile(path) as file:  # several times as fast as zlib
+    # Several times as fast as zlib.
+    with gzip_ng.GzipNGFile(path) as file:  # type: ignore[no-untyped-call]
         while file.read(MIB):
             if file.tell() > MAX_BYTES:
                 raise FlawError(f"it unpacks past the limit of {size_text(MAX_BYTES)}")

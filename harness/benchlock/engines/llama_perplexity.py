@@ -14,6 +14,8 @@ from benchlock.spec.samples import Score
 PROGRAM = "llama-perplexity"
 # The text has a little over this many tokens. The program scores the second half.
 CONTEXT = 512
+# On a busy machine it can exit before its logger's thread has printed the figure.
+TRIES = 5
 
 
 def _pass_sizes(params: Params) -> list[int]:
@@ -25,6 +27,14 @@ def _pass_sizes(params: Params) -> list[int]:
     return [together] if params.workload == "decode" else list(dict.fromkeys((together, prompt)))
 
 
+def _figure(task: Task, command: list[str]) -> float:
+    for _ in range(TRIES):
+        printed = "\n".join(line.text for line in process.run(task, command).lines)
+        if found := re.search(r"\[1](-?nan|-?inf|[0-9.]+),", printed):
+            return float(found[1])
+    raise LaunchError(f"{PROGRAM} printed no figure")
+
+
 def _score(task: Task, ubatch: int) -> Score:
     usage, text = llama_flags.usage(task, PROGRAM), task.scratch / "text.txt"
     # It wants twice the context, and reads only the first.
@@ -34,10 +44,7 @@ def _score(task: Task, ubatch: int) -> Score:
     theirs = llama_flags.known_to(usage, task.params.args)
     own = ["-f", str(text), "-c", str(CONTEXT), "--chunks", "1", *trial.params.args]
     command = [str(task.program(PROGRAM)), *llama_flags.settings(trial, usage), *theirs, *own]
-    printed = "\n".join(line.text for line in process.run(trial, command).lines)
-    if not (found := re.search(r"\[1](-?nan|-?inf|[0-9.]+),", printed)):
-        raise LaunchError(f"{PROGRAM} printed no figure")
-    value = float(found[1])
+    value = _figure(trial, command)
     if math.isfinite(value) and value > 0:
         return Score(ubatch=ubatch, perplexity=value)
     return Score(ubatch=ubatch, not_finite=True)
