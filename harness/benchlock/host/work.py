@@ -9,7 +9,7 @@ from benchlock.spec.models import Record
 from benchlock.spec.units import size_text
 
 # Rough minutes on one core of a server of 2021. CUDA ranges from 40 for Pascal to over 100 for
-# Ampere. Those for hip and the crates are guesses.
+# Ampere. Those for the crates are guesses.
 CORE_MINUTES = {"cpu": 35, "cuda": 80, "hip": 70, "vulkan": 20, "apr": 90, "realizar": 20}
 # The source package; a fetch from the repository is smaller.
 LLAMA_CPP_SOURCE_BYTES = 80_000_000
