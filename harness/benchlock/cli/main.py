@@ -1,5 +1,6 @@
 """The `benchlock` program: its commands, and the one place where an error becomes an exit code."""
 
+import atexit
 import gc
 import io
 import logging
@@ -71,6 +72,7 @@ def main() -> None:
     verbose = "--verbose" in sys.argv
     # A journal is many small objects without cycles, which the collector would keep walking.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     handler: logging.Handler = logging.StreamHandler()
