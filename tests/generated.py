@@ -1,5 +1,6 @@
-"""GGUF models with random weights, which real engines load."""
+"""GGUF models with random weights, and configs, which real engines load."""
 
+import json
 from dataclasses import dataclass
 
 import gguf
@@ -19,6 +20,35 @@ class Llama:
 
 
 LLAMA_2_7B = Llama(layers=32, width=4096, hidden=11008, heads=32, vocabulary=32000)
+
+TINY_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    # With the usual 0.02, it would say one token over and over.
+    "initializer_range": 0.2,
+}
+QWEN3_4B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+def write_config(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_model(path, shape=None, quant="F16", seed=0, tensors_a_part=0):

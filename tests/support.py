@@ -16,6 +16,7 @@ import tomli_w
 import benchlock
 from benchlock.analysis.judge import judge
 from benchlock.bundle import archive, openssh, sums
+from benchlock.host import steps
 from benchlock.spec.params import DEFAULTS, Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.samples import Entry, Evidence, Reading, Sample, Trace
@@ -35,6 +36,11 @@ def run(*words, code=0, program=BENCHLOCK, env=None):
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def torch_tool(*words):
+    program = [steps.installed("pytorch-cpu") / "bin/python", "-P", STANDINS / "torch_tools.py"]
+    return run(*words, program=program, env={"PYTHONPATH": str(ROOT / "harness")}).stdout
 
 
 def start(*words):
@@ -131,6 +137,7 @@ STACK = {"id": "0" * 64, "image": "cpu", "backend": "cpu", "files": {}, "argumen
 def make_params(workload="decode", **values):
     names = {"engine": "e", "model": "m", "format": "gguf", "device": "gpu", "launches": 1}
     names |= {"slots": 1} if workload in ("generate", "serve") else {}
+    names |= dict.fromkeys(("dtype", "attention", "batch_size")) if workload == "generate" else {}
     return Params(**(DEFAULTS[workload] | names | {"workload": workload} | values))
 
 

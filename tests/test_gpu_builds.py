@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 
 import benchlock
+from benchlock.engines.torch_worker import choices
 from benchlock.host import steps
 from benchlock.host.target import Target
 from benchlock.jobs import run as job
 from benchlock.jobs.draft import Request
-from benchlock.spec.catalog import pins
+from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.machine import Hardware
 from support import in_image, outcomes, run, write_manifest
 
@@ -129,3 +130,31 @@ def test_realizar_is_compiled_into_the_image(docker):
     assert pins().crates["realizar"].version in in_image(
         docker, image, "/opt/benchlock/realizar/bin/realizar --version"
     )
+
+
+def test_the_locked_pytorch_has_kernels_for_every_cuda_image():
+    python = steps.installed("pytorch-cuda") / "bin/python"
+    script = "import torch; print(torch._C._cuda_getArchFlags(), torch.backends.cudnn.version())"
+    *built_for, cudnn = run("-c", script, program=[python]).stdout.split()
+    for image in (each for each in catalog().images.values() if each.backend == "cuda"):
+        assert choices.covers(built_for, image.architecture)
+    assert int(cudnn) < 91100
+
+
+def test_rocms_pytorch_is_layered_in_from_an_image(docker):
+    """The stand-in for AMD's image has the CPU build, laid out as a wheel is."""
+    cpu, prefix = build("cpu", "--engine", "pytorch"), "/opt/benchlock/pytorch"
+    recipe = f"""FROM {cpu}
+        RUN cd {prefix}/lib/python3.12/site-packages && rm -r transformers* torch/include \
+          && cp -rL torch /tmp && rm -r torch && mv /tmp/torch . && cp -an ../../*.so* torch/lib
+        ENV PATH={prefix}/bin:$PATH"""
+    tag = "benchlock-standin:pytorch"
+    docker.client.images.build(fileobj=io.BytesIO(recipe.encode()), tag=tag, rm=True)
+    record = json.loads(in_image(docker, cpu, "cat /opt/benchlock/stack.json"))
+    base = record["stack"]["base"]["image"]
+    images = (f"--build-arg=PYTORCH_IMAGE={tag}", f"--build-arg=BUILDER={base}", f"--base={base}")
+    image = build("rocm-gfx1151", "--engine", "pytorch", *images)
+    record = json.loads(in_image(docker, image, "cat /opt/benchlock/stack.json"))
+    engine = record["stack"]["engines"]["pytorch"]
+    assert (engine["version"], engine["pinned"]) == (tag, False)
+    assert "lib/rocm/torch/lib/libtorch_cpu.so" in engine["binaries"]

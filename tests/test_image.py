@@ -281,3 +281,21 @@ def test_a_pushed_image_is_pulled_by_its_digest_and_not_built(
     assert f"Pulling {registry}/benchlock" in done.stderr
     assert "compile.sh" not in done.stderr
     assert record["stack"] == stack.model_dump()
+
+
+def test_pytorch_trains_and_generates_in_the_image(docker, tmp_path):
+    brief = {"launches": 1, "threads": 1, "repeats": 2, "batch_size": 2}
+    result, table = run_in(
+        tmp_path,
+        brief | {"workload": "train", "sequence_length": 32},
+        brief | {"workload": "generate", "prompt_tokens": 32, "output_tokens": 8},
+        models={"smol": {"hub": "HuggingFaceTB/SmolLM2-135M-Instruct"}},
+        engines={"torch": {"kind": "pytorch"}},
+        words=IN_DOCKER[:4],
+        code=0,
+    )
+    print(table)
+    trained, generated = result.cells
+    assert trained.samples[-1].step.loss < trained.samples[0].step.loss - 1
+    assert outcomes(generated)["output_text"] == "pass"
+    assert list(result.environment.stack.engines) == ["pytorch"]

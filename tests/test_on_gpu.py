@@ -1,7 +1,7 @@
-"""`./nox -s gpu-check`: real llama.cpp, sensors and energy on the card that is present.
+"""`./nox -s gpu-check`: real llama.cpp, PyTorch, sensors and energy on the card that is present.
 
-The model is generated, in Llama 2 7B's shape. $BENCHLOCK_LLAMA_CPP names a folder with a GPU build
-of llama.cpp to use; without it, the pinned one is compiled.
+The models are generated. $BENCHLOCK_LLAMA_CPP names a folder with a GPU build of llama.cpp to use,
+and $BENCHLOCK_PYTORCH an environment with torch and transformers; else the pinned ones are taken.
 """
 
 import os
@@ -11,7 +11,7 @@ import pytest
 import benchlock
 from benchlock.host.target import Survey
 from benchlock.report.formats import FORMATS
-from generated import LLAMA_2_7B, write_model
+from generated import LLAMA_2_7B, QWEN3_4B, write_config, write_model
 from support import outcomes, run, write_manifest
 
 pytestmark = pytest.mark.gpu
@@ -19,11 +19,15 @@ pytestmark = pytest.mark.gpu
 ON_CARD = ("--hardware", "gpu", "--runtime", "native", "--set=probe=false")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _card():
+    if not Survey.take().gpus:
+        pytest.exit("No GPU was found, so nothing was proved. See `./nox -s doctor`.", 3)
+
+
 @pytest.fixture(scope="module")
 def setting(tmp_path_factory):
     """The model and engine tables of a manifest."""
-    if not Survey.take().gpus:
-        pytest.exit("No GPU was found, so nothing was proved. See `./nox -s doctor`.", 3)
     model = write_model(tmp_path_factory.mktemp("model") / "7b.gguf", LLAMA_2_7B, "Q4_0")
     own = os.environ.get("BENCHLOCK_LLAMA_CPP")
     return {
@@ -95,3 +99,23 @@ def test_a_hidden_card_gives_no_figure(setting, proved):
     run("run", name, *ON_CARD, "--out", "out", code=1)
     assert outcomes(benchlock.load("out").cells[0])["device_used"] == "fail"
     proved("a fall back to the CPU is invalid")
+
+
+def test_pytorch_trains_and_generates_on_the_card(tmp_path, proved):
+    own = os.environ.get("BENCHLOCK_PYTORCH")
+    if not own and Survey.take().gpus[0].facts.vendor == "amd":
+        pytest.skip("name a ROCm PyTorch in $BENCHLOCK_PYTORCH")
+    # Two of its layers and a smaller vocabulary, so that its training fits every card.
+    config = write_config(tmp_path / "m", QWEN3_4B | {"num_hidden_layers": 2, "vocab_size": 16384})
+    name = write_manifest(
+        {"workload": ["train", "generate"], "batch_size": 2, "launches": 1},
+        model={"path": str(config), "config_only": True},
+        engine={"kind": "pytorch"} | ({"path": own} if own else {}),
+    )
+    run("run", name, *ON_CARD, "--out", "out")
+    result = benchlock.load("out")
+    for cell, last in zip(result.cells, ("backward_j", "prefill_j"), strict=True):
+        assert (cell.status, outcomes(cell)["device_used"]) == ("ok", "pass")
+        assert 0 < cell.metrics[last].mean < cell.metrics["energy_j"].mean
+    assert outcomes(result.cells[0])["loss"] == "pass"
+    proved(f"PyTorch trained and generated on the card\n{FORMATS['table'](result)}")

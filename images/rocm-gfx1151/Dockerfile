@@ -79,7 +79,7 @@ RUN /opt/benchlock/python/bin/python -m pip install --quiet --root-user-action=i
 FROM scratch AS harness-files
 COPY harness/benchlock /harness/benchlock
 COPY schemas /schemas
-COPY images/hardware.toml images/pins.toml images/crate.stages /images/
+COPY images/hardware.toml images/pins.toml images/crate.stages images/pytorch.stages /images/
 COPY images/steps /images/steps
 COPY images/locks /images/locks
 COPY images/rocm-gfx1151 /images/rocm-gfx1151
@@ -91,6 +91,7 @@ ARG BASE
 ARG CMAKE_OPTIONS=
 ARG BUILDER
 ARG OLLAMA_IMAGE
+ARG PYTORCH_IMAGE
 ARG ARCHITECTURE=gfx1151
 ENTRYPOINT ["python", "-m", "benchlock.measure"]
 COPY --from=harness-files / /opt/benchlock/

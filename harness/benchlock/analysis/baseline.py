@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from benchlock.analysis.case import PRIMARY, Case
 from benchlock.analysis.statistics import ratio
 from benchlock.spec.metric import Metric
-from benchlock.spec.params import is_streamed_batch
+from benchlock.spec.params import TORCH_SETTINGS, Params, is_streamed_batch
 from benchlock.spec.plan import PlannedCell
 from benchlock.spec.result import Against
-from benchlock.spec.rivals import work_of
+from benchlock.spec.rivals import shared_work
 
 # Files of one model differ a little in their count: some store a tied table twice.
 MAX_PARAMETER_FACTOR = 1.5
@@ -22,13 +22,13 @@ def against(cells: Sequence[PlannedCell], sound: Mapping[str, Case]) -> dict[str
     peers = defaultdict(list)
     for cell in cells:
         if not cell.skipped:
-            peers[cell.params.engine, work_of(cell.params)].append(cell)
+            peers[cell.params.engine, shared_work(cell.params, loosely=True)].append(cell)
     found = {}
     for cell in cells:
         engine, case = cell.baseline, sound.get(cell.id)
         if not engine or not case or engine == cell.params.engine:
             continue
-        partners = _partners(case, peers[engine, work_of(cell.params)], sound)
+        partners = _partners(case, peers[engine, shared_work(cell.params, loosely=True)], sound)
         if len(partners) != 1:
             many = 'several models fit; give the two one "family"'
             found[cell.id] = Against(
@@ -52,12 +52,21 @@ def _partners(
 ) -> list[PlannedCell]:
     """The same model, else one of its family, else whichever the baseline ran."""
     own = case.params
+
+    def is_set_alike(other: Params) -> bool:
+        if bool(own.dtype) != bool(other.dtype):
+            return {own.gpu_layers, other.gpu_layers} <= {None, 0, "all"}
+        return shared_work(own) == shared_work(other)
+
+    candidates = [each for each in candidates if is_set_alike(each.params)]
     alike = [
         each
         for each in candidates
         if "server" in (own.device, each.params.device)
-        or (own.device, own.gpu_layers, own.threads)
-        == (each.params.device, each.params.gpu_layers, each.params.threads)
+        or (
+            (own.device, own.threads) == (each.params.device, each.params.threads)
+            and (own.gpu_layers == each.params.gpu_layers or own.dtype or each.params.dtype)
+        )
         or (own.device == each.params.device and None in (own.threads, each.params.threads))
     ]
     same = [each for each in alike if each.params.model == own.model]
@@ -134,6 +143,8 @@ def _differences(case: Case, base: Case) -> Iterator[str]:
         kinds = ["a batch", f"{case.params.batch_size} served streams"]
         yield " against ".join(reversed(kinds) if is_streamed_batch(case.params) else kinds)
         keys: tuple[str, ...] = ("device", "threads", "flash_attention")
+    elif case.is_torch or base.is_torch:
+        keys = ("device", "threads", *TORCH_SETTINGS * (case.is_torch and base.is_torch))
     else:
         keys = ("device", "context", "slots", "threads", "flash_attention")
     for key in keys:

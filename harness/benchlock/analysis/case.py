@@ -69,6 +69,10 @@ class Case:
         return bool(self.build and self.build.kind == "command")
 
     @property
+    def is_torch(self) -> bool:
+        return self.params.dtype is not None
+
+    @property
     def is_outside(self) -> bool:
         return bool(self.build and self.build.outside)
 
@@ -79,9 +83,9 @@ class Case:
 
     @property
     def shape(self) -> Shape:
-        if not self.weights or not self.weights.shape:
-            raise UnknownError("the model's shape is known only from a GGUF file")
-        return self.weights.shape
+        if shape := (self.weights and self.weights.shape) or self.entries[0].evidence.shape:
+            return shape
+        raise UnknownError("the model's shape is known only from a GGUF file")
 
     @property
     def parameters(self) -> int | None:

@@ -9,6 +9,7 @@ from benchlock.analysis import (
     gpu_checks,
     prompt_checks,
     stream_checks,
+    torch_checks,
 )
 from benchlock.analysis.case import PRIMARY, Case, CheckFunction, Finding, UnknownError, main_metric
 from benchlock.analysis.statistics import trend
@@ -81,6 +82,7 @@ CHECKS: list[CheckFunction] = [
     coherence.output_text,
     *duel_checks.CHECKS,
     *engine_checks.CHECKS,
+    *torch_checks.CHECKS,
     variation,
     drift,
     target_interval,

@@ -5,6 +5,9 @@ import unicodedata
 
 from benchlock.analysis.case import Case, Finding, UnknownError
 
+# Long enough to go through the kernels for prompts, which are not those for single tokens.
+COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
+PROBE_TOKENS = 20
 _COMMON = set("the to a and of is in it that you i we this for are be with as on".split())
 _NO_TEXT = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<(?:unk|pad|unused\d+)>|\[PAD\d*]")
 # The probe is in English. Tokens drawn by chance come from all over the vocabulary.
@@ -36,6 +39,8 @@ def _is_salad(text: str) -> bool:
 
 
 def output_text(case: Case) -> Finding:
+    if case.params.workload == "train" or (case.source and case.source.config_only):
+        return None
     probes = [entry.evidence.probe for entry in case.finished if entry.evidence.probe]
     if not probes:
         why = "the engine takes no prompt" if case.params.probe else "probe = false"

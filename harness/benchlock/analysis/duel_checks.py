@@ -13,7 +13,7 @@ def _text(case: Case) -> str | None:
 
 
 def same_text(case: Case) -> Finding:
-    if case.side != "head" or not case.rival:
+    if case.side != "head" or not case.rival or case.params.workload == "train":
         return None
     own, other = _text(case), _text(case.rival)
     if own is None or other is None:

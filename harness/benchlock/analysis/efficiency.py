@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from benchlock.analysis import energy
-from benchlock.analysis.case import Case, UnknownError
+from benchlock.analysis import energy, torch_metrics
+from benchlock.analysis.case import PRIMARY, Case, UnknownError
 from benchlock.spec.metric import Clock
 from benchlock.spec.samples import Entry
+from benchlock.spec.units import MIB
 
 PerLaunch = Callable[[Entry], list[list[float]]]
 
@@ -20,13 +21,18 @@ def formulas(case: Case) -> Iterator[tuple[str, Clock, PerLaunch]]:
     yield "power_w", "sensor", once(_power_w)
     yield "energy_j", "sensor", once(_energy_j)
     yield "mj_per_token", "sensor", once(_mj_per_token)
+    if case.is_torch:
+        held, longest = torch_metrics.PHASES[case.params.workload]
+        for phase in (*held, longest):
+            yield f"{phase}_j", "sensor", once(partial(_phase_j, phase))
+        yield "peak_tensor_mib" if case.on_gpu else "peak_memory_mib", "engine", once(_told_mib)
     if not case.on_gpu:
         return
     yield "peak_memory_mib", "sensor", once(_peak_memory_mib)
     # Under load, prefill and decode share the card and neither rate is the card's own.
     if case.params.workload != "serve" and (rate := case.metrics.get(_rate_name(case))):
         yield "mfu", rate.clock, partial(_of_each_rate, case, _mfu)
-        if case.params.workload != "prefill":
+        if case.params.workload not in ("prefill", "train"):
             yield "mbu", rate.clock, partial(_of_each_rate, case, _mbu)
 
 
@@ -47,9 +53,25 @@ def _energy_j(case: Case, entry: Entry) -> float:
     return _joules(case, entry) / len(entry.repeats)
 
 
+def _phase_j(phase: str, case: Case, entry: Entry) -> float:
+    joules = torch_metrics.phase_joules(case, entry, _joules(case, entry))
+    if phase not in joules:
+        raise UnknownError(f"the {phase} takes too small a part of the energy to be told apart")
+    return joules[phase] / len(entry.repeats)
+
+
+def _told_mib(_case: Case, entry: Entry) -> float:
+    if not entry.evidence.peak_bytes:
+        raise UnknownError("the engine did not say how much memory it took")
+    return entry.evidence.peak_bytes / MIB
+
+
 def _mj_per_token(case: Case, entry: Entry) -> float:
     joules, prefill = _joules(case, entry), case.params.workload == "prefill"
-    counts = [s.prompt_tokens if prefill else s.output_tokens for s in entry.measured]
+    counts = [
+        s.step.tokens if s.step else s.prompt_tokens if prefill else s.output_tokens
+        for s in entry.measured
+    ]
     if not all(counts):
         raise UnknownError("the engine did not count the tokens")
     return 1000 * joules / sum(filter(None, counts))
@@ -65,7 +87,7 @@ def _peak_memory_mib(case: Case, entry: Entry) -> float:
 
 
 def _rate_name(case: Case) -> str:
-    return "prefill_tok_s" if case.params.workload == "prefill" else "decode_tok_s"
+    return "decode_tok_s" if case.params.workload == "serve" else PRIMARY[case.params.workload]
 
 
 def _of_each_rate(
@@ -108,4 +130,6 @@ def _mbu(case: Case, rate: float) -> float:
 def _mfu(case: Case, rate: float) -> float:
     peak, shape = _limit(case, case.environment.hardware.peak_tflops) * 1e12, case.shape
     unused = shape.output_parameters if case.params.workload == "prefill" else 0
-    return rate * 2 * (shape.pass_parameters - unused) / peak
+    # A backward pass multiplies each weight twice.
+    passes = 3 if case.params.workload == "train" else 1
+    return rate * passes * 2 * (shape.pass_parameters - unused) / peak

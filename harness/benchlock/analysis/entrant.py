@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
-from benchlock.spec.params import PROTOCOL, SETTINGS
+from benchlock.spec.params import PROTOCOL, SETTINGS, TORCH_SETTINGS, work_of
 from benchlock.spec.result import Cell, Result
 from benchlock.spec.stack import EngineBuild
 from benchlock.spec.weights import Look
 
-_HOW = ("device", *SETTINGS, "args")
+_HOW = ("device", *SETTINGS, *TORCH_SETTINGS, "args")
 _NOT_THE_WORK = {"engine", "model", "prompt", "format", *_HOW, *PROTOCOL}
 
 
@@ -20,8 +20,7 @@ class Entrant:
 
     @cached_property
     def work(self) -> str:
-        params = self.cell.params.model_dump()
-        return json.dumps({k: v for k, v in params.items() if k not in _NOT_THE_WORK})
+        return work_of(self.cell.params, _NOT_THE_WORK)
 
     @property
     def build(self) -> EngineBuild | None:
@@ -38,7 +37,9 @@ class Entrant:
 
     @property
     def how(self) -> dict[str, object]:
-        return {key: getattr(self.cell.params, key) for key in _HOW}
+        """With what `auto` came to, for PyTorch."""
+        ran = {key: told for key in TORCH_SETTINGS if (told := self._told(key))}
+        return {key: getattr(self.cell.params, key) for key in _HOW} | ran
 
     def _told(self, key: str) -> str | None:
         return next(filter(None, (getattr(e.evidence, key) for e in self.cell.launches)), None)

@@ -11,8 +11,7 @@ from benchlock.spec.units import MIB, size_text
 
 SOFTWARE_DEVICE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 SPECULATION = re.compile(r"draft|spec|^-md$")
-# Allows for overclocked memory.
-BANDWIDTH_MARGIN = 1.15
+OVERCLOCK_MARGIN = 1.15
 # No card's last-level cache is larger. Weights of a few times this size say nothing about memory.
 CACHE_BYTES = 128 * MIB
 CACHE_SIZED_BYTES = 4 * CACHE_BYTES
@@ -133,6 +132,11 @@ def physics(case: Case) -> Finding:
     bandwidth, shape = case.environment.hardware.bandwidth_gb_s, case.shape
     if bandwidth is None:
         raise UnknownError("the card is not in the hardware table")
+    if case.params.workload == "train":
+        if not (share := case.metrics.get("mfu")):
+            raise UnknownError("there is no share of the card's FLOP/s")
+        detail = f"the steps need {share.max or share.mean:.0%} of the card's FLOP/s"
+        return "fail" if (share.max or share.mean) > OVERCLOCK_MARGIN else "pass", detail
     words = (*case.params.args, *case.entries[0].evidence.command)
     if any(SPECULATION.search(word) for word in words if word.startswith("-")):
         raise UnknownError("with speculation, one pass makes several tokens")
@@ -145,7 +149,7 @@ def physics(case: Case) -> Finding:
     passes = most_passes_a_second(case)
     implied = passes * (fewest - CACHE_BYTES) / 1e9
     detail = f"{passes:.1f} passes a second need {implied:.0f} GB/s of the card's {bandwidth:.0f}"
-    return "fail" if implied > BANDWIDTH_MARGIN * bandwidth else "pass", detail
+    return "fail" if implied > OVERCLOCK_MARGIN * bandwidth else "pass", detail
 
 
 def throttling(case: Case) -> Finding:

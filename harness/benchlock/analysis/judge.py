@@ -105,6 +105,8 @@ def _status(progress: Progress, cell: PlannedCell, found: list[Check]) -> tuple[
     tried = done | {entry.launch for entry in failures if not entry.pilot}
     # An A/B can do without some of its pairs.
     enough = cell.id in progress.pairings and len(tried) >= wanted and len(done) >= FEWEST_LAUNCHES
+    if failures and not done and (lack := failures[-1].evidence.lacks):
+        return "skipped", lack
     if failures and not enough:
         whose = "" if failures[-1].cell == cell.id else "the other side failed: "
         return "failed", f"{whose}{failures[-1].error}"

@@ -69,6 +69,8 @@ def _remarks(base: Entrant, head: Entrant) -> Iterator[str]:
         unsaid = (head.cell.imported and value is None) or (
             base.cell.imported and base.how[key] is None
         )
+        if bool(head.how["dtype"]) != bool(base.how["dtype"]) and None in (value, base.how[key]):
+            continue  # only one of the two engines has this setting
         if value != base.how[key] and (key == "flash_attention" or not unsaid):
             yield f"{key} {word(value)} against {word(base.how[key])}"
 

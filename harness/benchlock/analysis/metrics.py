@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from benchlock.analysis import efficiency, energy, speed, throughput
+from benchlock.analysis import efficiency, energy, speed, throughput, torch_metrics
 from benchlock.analysis.case import Case, UnknownError
 from benchlock.analysis.statistics import summarize
 from benchlock.analysis.throughput import Repeat
@@ -31,7 +31,7 @@ def computed(case: Case) -> tuple[Case, dict[str, str]]:
     case = _with(case, efficiency.formulas(case), unknown)
     if traces := list(case.all_traces()):
         label = {"method": energy.method_of(traces), "scope": traces[0].scope}
-        for name in case.metrics.keys() & {"power_w", "energy_j", "mj_per_token"}:
+        for name in [n for n in case.metrics if n.endswith(("_w", "_j", "mj_per_token"))]:
             case.metrics[name] = case.metrics[name].model_copy(update=label)
     return case, unknown
 
@@ -104,6 +104,12 @@ def _live(case: Case, name: str, values: PerLaunch) -> Formulas:
 
 def _speeds(case: Case) -> Formulas:
     params = case.params
+    if case.is_torch:
+        yield from _phases(case, streamed=False) if params.workload == "generate" else ()
+        for name, formula in torch_metrics.speeds(case).items():
+            yield name, "engine", _each(formula)
+        yield "load_ms", "engine", _load_ms
+        return
     streamed = case.sends_requests or any(sample.chunks for sample in case.samples)
     if is_streamed_batch(params):
         yield from _live(case, "decode_tok_s", _whole(throughput.joint_decode_tok_s))

@@ -108,7 +108,7 @@ def client_load(case: Case) -> Finding:
 
 def timers(case: Case) -> Finding:
     engine, client = map(case.metrics.get, ("decode_tok_s", "client_decode_tok_s"))
-    if not engine or engine.clock != "engine" or "ttft_ms" not in case.metrics:
+    if not engine or engine.clock != "engine" or "ttft_ms" not in case.metrics or case.is_torch:
         return None
     if case.params.workload == "generate" and all(sample.prefill_ns for sample in case.samples):
         told = [(s.prefill_ns or 0) + (s.load_ns or s.queue_ns or 0) for s in case.samples]

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchlock.spec import placeholders
 from benchlock.spec.engine import Engine
+from benchlock.spec.machine import Gpu
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.params import SETTINGS, Params
 from benchlock.spec.plan import EngineSite
@@ -53,7 +54,9 @@ class Task:
     artifacts: Path
     clock: Callable[[], int]
     """Nanoseconds since the launch began."""
-    avoid_mmap: bool = False
+    gpus: Sequence[Gpu] = ()
+    """Those that the cell is to use."""
+    has_sensor: bool = False
     log: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
     samples: list[Sample] = field(default_factory=list)
@@ -61,6 +64,11 @@ class Task:
     @property
     def engine(self) -> Engine:
         return self.site.engine
+
+    @property
+    def avoid_mmap(self) -> bool:
+        """ROCm crawls when it pins mapped pages, and shared memory would hold them twice."""
+        return any(gpu.integrated for gpu in self.gpus)
 
     def note(self, **facts: Any) -> None:
         self.evidence = self.evidence.model_copy(update=facts)
@@ -161,7 +169,8 @@ Refusal = Callable[[Params, Engine, ModelSource], str | None]
 class Adapter:
     refusal: Refusal
     """Why the engine cannot run a cell."""
-    generator: Callable[[Task], AbstractContextManager[Generator]]
+    generator: Callable[[Task], AbstractContextManager[Generator]] | None
+    """Null for an engine that runs all its workloads by itself."""
     workloads: tuple[str, ...] = ("generate", "serve", "batch")
     benches: dict[str, Callable[[Task], None]] = field(default_factory=dict)
     """The workloads that the engine runs and times by itself, when benchlock starts it."""

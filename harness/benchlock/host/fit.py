@@ -27,9 +27,11 @@ def too_large(params: Params, hardware: Hardware, model: Shape | int) -> str | N
     ):
         return None
     if isinstance(model, int):
-        if params.gpu_layers != "all":
+        if params.gpu_layers not in ("all", None):
             return None
-        needed, parts = model * (1 - LOOKUP_ALLOWANCE), f"the weights are {size_text(model)}"
+        # PyTorch may load float32 weights in half their size.
+        kept = 0.5 if params.dtype else 1 - LOOKUP_ALLOWANCE
+        needed, parts = model * kept, f"the weights are {size_text(model)}"
     else:
         # llama.cpp counts the output as one more layer.
         layers = params.gpu_layers if isinstance(params.gpu_layers, int) else model.layers + 1
@@ -44,6 +46,5 @@ def too_large(params: Params, hardware: Hardware, model: Shape | int) -> str | N
     if needed <= available:
         return None
     pools = " (VRAM and GTT)" if any(gpu.integrated for gpu in hardware.gpus) else ""
-    return (
-        f"{parts}, and the GPU has {size_text(available)}{pools}; lower gpu_layers or the context"
-    )
+    advice = "; lower gpu_layers or the context" * (not params.dtype)
+    return f"{parts}, and the GPU has {size_text(available)}{pools}{advice}"

@@ -9,7 +9,7 @@ import huggingface_hub as hf
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from benchlock.host.origin import Origin, Piece, parts_of, safetensors_among
+from benchlock.host.origin import CONFIG, Origin, Piece, parts_of, safetensors_among
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.files import read_json, sha256_of, write_whole
 from benchlock.spec.manifest import ModelSource
@@ -117,6 +117,10 @@ def _hash_in_name(blob: Path) -> str | None:
 
 def _choose(source: ModelSource, names: list[str]) -> list[str]:
     ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    if source.config_only:
+        if CONFIG not in names:
+            raise BadInputError(f"{source.hub} has no {CONFIG}. Name another repository.")
+        return [CONFIG]
     if source.format == "safetensors" and (safetensors := safetensors_among(names, True)):
         return safetensors
     if source.file:

@@ -11,7 +11,7 @@ from benchlock.host.stages import FINAL, MIRRORS, BuildOptions, Stages
 from benchlock.spec.catalog import pins
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.ingredients import TODAY, Ingredients
-from benchlock.spec.recipe import ENGINE_STAGES, Recipe
+from benchlock.spec.recipe import ENGINE_STAGES, Recipe, engine_kinds
 from benchlock.spec.stack import GIVEN, PREFIX
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class ImageBuild:
     ) -> None:
         self._engine, self._options, self._image = engine, options, image
         whole = Recipe.read(image, ENGINE_STAGES, options.arguments)
-        known = [*whole.arguments, *MIRRORS]
+        known = [*Recipe.read(image, engine_kinds(), {}).arguments, *MIRRORS]
         for name in options.arguments.keys() - known:
             raise BadInputError(
                 f"--build-arg {name}: {image} has no such argument. {nearest(name, known)}"

@@ -2,8 +2,15 @@
 
 from pathlib import Path
 
-from benchlock.host.origin import Origin, Piece, parts_of, safetensors_among
+from benchlock.host.origin import CONFIG, Origin, Piece, parts_of, safetensors_among
 from benchlock.spec.errors import BadInputError, nearest
+
+
+def config(path: Path) -> Origin:
+    file = path / CONFIG if path.is_dir() else path
+    if not file.is_file() or file.suffix.lower() != ".json":
+        raise BadInputError(f"{file} is no model's {CONFIG}. Name one, or its folder.")
+    return Origin([Piece.local(CONFIG, file)])
 
 
 def locate(path: Path, as_they_are: bool) -> Origin:

@@ -64,13 +64,14 @@ class Model:
             elif source.path:
                 path = document.resolve(source.path)
                 elsewhere = folder / source.path
-                origin = local.locate(
-                    elsewhere if elsewhere.exists() and not path.exists() else path,
-                    as_they_are=source.format == "safetensors",
+                path = elsewhere if elsewhere.exists() and not path.exists() else path
+                as_they_are = source.format == "safetensors"
+                origin = (
+                    local.config(path) if source.config_only else local.locate(path, as_they_are)
                 )
             else:
                 origin = ollama_tags.locate(source.names, folder)
-            if source.format == "safetensors" and not origin.is_safetensors:
+            if source.format == "safetensors" and not (origin.is_safetensors or source.config_only):
                 raise BadInputError('these are no safetensors. Remove "format".')
             if origin.is_safetensors:
                 convert.checked_quant(source.quant)

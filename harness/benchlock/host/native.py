@@ -42,7 +42,7 @@ class NativeCarrier:
         _run(Command(words, f"Compiling {kind}", prefix))
 
     def pending(self, engines: set[str]) -> list[work.Work]:
-        todo = steps.pending(engines & {"ollama"}, self._given)
+        todo = steps.pending(filter(None, map(self._recipe.lock_of, sorted(engines))), self._given)
         if "llama.cpp" in engines and (parts := LlamaBuild(self._recipe).pending()):
             todo += [work.SOURCE] * (not cache.is_made(llama_build.source_folder(self._given)))
             todo += parts
@@ -53,8 +53,8 @@ class NativeCarrier:
         return todo
 
     def _prefix(self, kind: str) -> Path:
-        if kind == "ollama":
-            return steps.installed(kind, self._given)
+        if lock := self._recipe.lock_of(kind):
+            return steps.installed(lock, self._given)
         if kind == "llama.cpp":
             source = partial(llama_build.pinned_source, self._given)
             return LlamaBuild(self._recipe).made(source, _run)

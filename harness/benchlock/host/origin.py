@@ -9,10 +9,11 @@ from benchlock.host import download, hashes
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.weights import File
 
+CONFIG = "config.json"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # What the converter reads, besides the weights.
 _CONVERTER_INPUTS = {
-    "config.json",
+    CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -88,7 +89,7 @@ def parts_of(name: str) -> list[str]:
 def safetensors_among(names: list[str], as_they_are: bool) -> list[str]:
     """The files that are needed; none unless there are weights and a config."""
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
-    if not weights or "config.json" not in names:
+    if not weights or CONFIG not in names:
         return []
     wanted = _CONVERTER_INPUTS | _SERVER_INPUTS if as_they_are else _CONVERTER_INPUTS
     return sorted([*weights, *wanted.intersection(names)])

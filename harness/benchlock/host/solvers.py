@@ -19,7 +19,7 @@ from benchlock.spec.errors import LackingError
 
 CHANNEL = "conda-forge"
 # The oldest system that the native runtime serves.
-SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
+SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0", "__cuda": "12.9"}
 OLDEST_PYTHON = "3.11"
 
 

@@ -67,7 +67,11 @@ class Stages:
         """Costly stages get a tag, which keeps them through `docker image prune`."""
         if self.engine.image(self._tag(recipe, self.target)):
             return []
-        kept = (n for n in recipe.stages if re.fullmatch(r"compile-\w+|llama-cpp|ollama|python", n))
+        kept = (
+            n
+            for n in recipe.stages
+            if re.fullmatch(r"compile-\w+|llama-cpp|ollama|python|pytorch", n)
+        )
         return [*(n for n in kept if not self.engine.image(self._tag(recipe, n))), self.target]
 
     def pending(self) -> list[work.Work]:

@@ -21,6 +21,8 @@ def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
         raise BadInputError(f'unknown image "{name}". {nearest(name, [*images, *cards])}')
     for engine in set(engines) - set(engine_kinds()):
         raise BadInputError(f"--engine {engine}: unknown engine. {nearest(engine, engine_kinds())}")
+    if "pytorch" in engines and not images[image].pytorch:
+        raise BadInputError(f"--engine pytorch: there is none for {image}. Name another image.")
     image_build = ImageBuild(DockerEngine.connect(), image, engines or list(ENGINE_STAGES), options)
     with docker_errors("list its images"):
         for each in image_build.pending():

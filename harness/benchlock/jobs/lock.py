@@ -13,7 +13,7 @@ def write_lock(manifest: str, models_dir: Path | None) -> tuple[Path, Lock]:
     """Pins every model as it is today, those of the hardware overrides too."""
     document = open_manifest(manifest)
     variants = [
-        document.manifest,
+        document.variant([]),
         *(document.variant([name]) for name in document.manifest.hardware),
     ]
     sources = {

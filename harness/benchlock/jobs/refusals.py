@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from benchlock.engines.registry import ADAPTERS
+from benchlock.engines.torch_worker import choices
 from benchlock.host.target import Target
 from benchlock.spec import placeholders
-from benchlock.spec.catalog import pins
+from benchlock.spec.catalog import catalog, pins
 from benchlock.spec.engine import Engine
+from benchlock.spec.ingredients import TODAY
 from benchlock.spec.manifest import Manifest, ModelSource
 from benchlock.spec.params import Params
 from benchlock.spec.units import MIB, size_text
@@ -18,13 +20,13 @@ def is_given_weights(engine: Engine, source: ModelSource) -> bool:
 
 def refusal(params: Params, manifest: Manifest, target: Target, memory_mib: int) -> str | None:
     engine, source = manifest.engines[params.engine], manifest.models[params.model]
-    if not (adapter := ADAPTERS.get(engine.kind)):
-        return f"this release has no {engine.kind} engine"
+    adapter = ADAPTERS[engine.kind]
     if params.workload not in adapter.workloads:
         return f"{engine.kind} does not run {params.workload}"
     reasons = (
         *_of_model(params, engine, source),
         *_of_device(params, engine, target),
+        *(_of_pytorch(params, engine, target) if engine.kind == "pytorch" else ()),
         *_of_sizes(params),
         *([] if engine.outside else _of_memory(params, source, target, memory_mib)),
     )
@@ -40,8 +42,11 @@ def _of_model(params: Params, engine: Engine, source: ModelSource) -> Iterator[s
             yield f"{engine.kind} needs weights, and this model is only served"
     elif engine.command and "model" not in engine.placeholders:
         yield 'the command takes no {model}; name the one that it loads with "served_as"'
-    elif params.format not in ADAPTERS[engine.kind].formats:
-        yield f"{engine.kind} does not read {params.format}"
+    elif source.config_only and engine.kind != "pytorch":
+        yield f"{engine.kind} needs weights, and this model is only a config"
+    elif params.format not in (formats := ADAPTERS[engine.kind].formats):
+        advice = f'; give it a model with format = "{formats[0]}"' * (engine.kind == "pytorch")
+        yield f"{engine.kind} does not read {params.format}{advice}"
     values = {"output_tokens", *placeholders.of_params(params)}
     for name in sorted(engine.placeholders.intersection(placeholders.OF_PARAMS) - values):
         yield f"the command takes {{{name}}}, which this {params.workload} cell does not have"
@@ -62,7 +67,24 @@ def _of_device(params: Params, engine: Engine, target: Target) -> Iterator[str]:
         yield f"the pinned {engine.kind} has kernels for NVIDIA's cards only"
 
 
+def _of_pytorch(params: Params, engine: Engine, target: Target) -> Iterator[str]:
+    """Of the user's own PyTorch, only its process can tell what it has."""
+    lock, gpus = catalog().images[target.image].pytorch, target.hardware.gpus
+    if engine.is_pinned and not lock:
+        yield f"the {target.image} image has no PyTorch"
+    if params.device == "gpu" and len(gpus) > 1:
+        yield "PyTorch is measured on one card; choose it with --gpu"
+    architecture = (target.architecture or "unknown") if params.device == "gpu" else None
+    if reason := choices.card_lacks(str(params.dtype), str(params.attention), architecture):
+        yield reason
+    package = choices.PACKAGES.get(str(params.attention))
+    if package and lock and engine.is_pinned and package[0] not in TODAY.packages(lock):
+        yield f"the pinned PyTorch has no {package[0]}; docs/pytorch.md says how to add it"
+
+
 def _of_sizes(params: Params) -> Iterator[str]:
+    if params.workload == "generate" and params.batch_size and not params.dtype:
+        yield 'this engine takes one request at a time; use the workload "batch"'
     if (
         params.context
         and (params.prompt_tokens or 0) + (params.output_tokens or 0) > params.context

@@ -47,15 +47,16 @@ def docker_for(request: Request, draft: Draft) -> DockerEngine | None:
 
 def native_refusal(draft: Draft, params: Params) -> str | None:
     engine = draft.manifest.engines[params.engine]
+    on_cpu_only = {"ollama", *["pytorch"] * (draft.target.backend != "cuda")}
     if (
-        engine.kind == "ollama"
+        engine.kind in on_cpu_only
         and params.device == "gpu"
         and engine.is_pinned
         and params.engine not in draft.side_builds
     ):
         return (
-            "the pinned native Ollama has no GPU kernels; "
-            "use Docker, your own Ollama's path, or --hardware cpu"
+            f"the pinned native {engine.kind} has no GPU kernels for this card; "
+            "use Docker, your own build's path, or --hardware cpu"
         )
     return None
 

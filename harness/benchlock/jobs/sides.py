@@ -69,7 +69,7 @@ class Contender:
             return engine
         given = engine.model_dump(exclude_defaults=True, exclude={"path", "build", "cwd"})
         if self.folder:
-            programs = ADAPTERS[engine.kind].programs if engine.kind in ADAPTERS else ()
+            programs = ADAPTERS[engine.kind].programs
             places = (self.folder / each / name for each in ("", "bin") for name in programs)
             holds = bool(engine.command) or any(map(Path.is_file, places))
             given |= {"path": str(self.folder)} | ({"cwd": engine.cwd} if engine.cwd else {})

@@ -43,10 +43,13 @@ def launch(
         # This machine's sensors say nothing of a server that may be elsewhere.
         elsewhere = params.device == "server" or task.engine.outside == "remote"
         with sampling([] if elsewhere else sources, task.clock) as traces:
+            own = (each for each in sources if (each.blank.sensor != "rapl") == bool(task.gpus))
+            task.has_sensor = any(each.has_answered for each in own)
             try:
                 if bench:
                     bench(task)
                 else:
+                    assert adapter.generator
                     salt, own_text = f"{order.plan.salt}/{number}", params.prompt
                     with adapter.generator(task) as generator:
                         traffic.measure(task, generator, salt, own_text and order.prompts[own_text])
@@ -61,7 +64,7 @@ def launch(
         # In an A/B, nothing may come between the two launches of a pair.
         is_due = step.warmup if order.plan.duel else step.launch == params.launches - 1
         if params.probe and is_due and not error:
-            if bench:
+            if bench and adapter.generator:
                 _probe_bench(task)
             if order.plan.duel and not task.engine.outside:
                 _score(task, adapter, prose)
@@ -101,8 +104,7 @@ def _task(order: Order, cell: PlannedCell, index: int, repeats: int, scratch: Pa
         scratch=scratch,
         artifacts=scratch / "artifacts",
         clock=lambda: time.monotonic_ns() - origin,
-        # ROCm crawls when it pins mapped pages, and shared memory would hold them twice.
-        avoid_mmap=on_gpu and any(gpu.integrated for gpu in order.plan.environment.hardware.gpus),
+        gpus=order.plan.environment.hardware.gpus if on_gpu else (),
     )
     task.artifacts.mkdir()
     if not engine.outside:

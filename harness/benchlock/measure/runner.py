@@ -56,11 +56,10 @@ class Runner:
             cell = self._progress.cells[step.cell]
             entry = self._last = self._launch(cell, step)
             if entry.error:
-                hopeless = entry.error.startswith(OUT_OF_MEMORY)
+                hopeless = entry.evidence.lacks or entry.error.startswith(OUT_OF_MEMORY)
                 self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
             # No figure is shown before it has been judged.
-            outcome = f"failed: {entry.error}" if entry.error else _count(entry)
-            text = f"{describe(cell.params)}: {outcome}"
+            text = f"{describe(cell.params)}: {_outcome(entry)}"
             self._tell(Event(text=text, done=position, total=len(schedule)))
         self._write_result()
 
@@ -130,7 +129,9 @@ class Runner:
         write_whole(self._folder.result_file, json.dumps(data, indent=1) + "\n")
 
 
-def _count(entry: Entry) -> str:
+def _outcome(entry: Entry) -> str:
+    if entry.error:
+        return f"{'skipped' if entry.evidence.lacks else 'failed'}: {entry.error}"
     if entry.pilot:
         return "warmed up"
     failed = sum(bool(sample.error) for sample in entry.measured)

@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-from benchlock.analysis import coherence
+from benchlock.analysis.coherence import COUNTING, PROBE_TOKENS, counts_on
 from benchlock.engines.adapter import Generator, Pace, Reply, Task
 from benchlock.spec.errors import LaunchError
 from benchlock.spec.samples import Probe
 
-# Long enough to go through the kernels for prompts, which are not those for single tokens.
-COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
 PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
-PROBE_TOKENS = 20
 KEPT_CHARACTERS = 1000
 
 
@@ -52,7 +49,7 @@ class Setup:
         short = self.ask(PROBES[chat], 1, chat)
         reply = self.ask(PROBES[chat], PROBE_TOKENS, chat)
         texts, fields = [_written(reply)], reply.fields
-        if self.generator.chats and not reply.error and not coherence.counts_on(texts[0]):
+        if self.generator.chats and not reply.error and not counts_on(texts[0]):
             [other] = self.generator.send([PROBES[not chat]], PROBE_TOKENS, not chat, Pace())
             texts += [] if other.error else [_written(other)]
         times = {}

@@ -11,7 +11,7 @@ from benchlock.pages import template
 from benchlock.report.heading import machine
 from benchlock.report.tables import TITLES, figure
 from benchlock.spec.comparison import Reproduction
-from benchlock.spec.params import manner, short_name
+from benchlock.spec.params import TORCH_SETTINGS, manner, short_name
 from benchlock.spec.result import Result
 
 # A wider tolerance makes a reproduction too easy to count.
@@ -79,9 +79,10 @@ def rows_of(result: Result) -> Iterator[Row]:
             (each.build.version or "")[:9] + " unpinned" * (not each.build.pinned),
             result.environment.stack.backend,
             attention,
+            *(str(each.how[key] or "") for key in TORCH_SETTINGS),
             f"ub {params.ubatch}" * (params.ubatch not in (None, 512)),
             f"{params.threads} threads" * (params.device == "cpu" and bool(params.threads)),
-            f"{params.gpu_layers} layers" * (params.device == "gpu" and params.gpu_layers != "all"),
+            f"{params.gpu_layers} layers" * (params.gpu_layers not in (None, 0, "all")),
             "client's clock" * (metric.clock == "client" and name != "output_tok_s"),
             "one launch" * (metric.interval_over == "repeats"),
             " ".join(params.args),

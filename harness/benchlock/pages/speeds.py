@@ -10,7 +10,7 @@ from benchlock.pages.charts import Bar, Chart, Curve
 from benchlock.report.heading import machine
 from benchlock.report.labels import labels
 from benchlock.report.tables import figure
-from benchlock.spec.params import PROTOCOL
+from benchlock.spec.params import PROTOCOL, TORCH_SETTINGS
 from benchlock.spec.result import Result
 
 MOST_BARS, MOST_CURVES = 12, 5
@@ -20,6 +20,7 @@ _PHASES = (
     ("Prefill", "prefill_tok_s", ("prefill", "generate")),
     ("Batched decode, all sequences", "decode_tok_s", ("batch",)),
     ("Under load, all streams", "output_tok_s", ("serve",)),
+    ("Training", "train_tok_s", ("train",)),
 )
 # They follow from the key that a curve runs along.
 _FOLLOWERS = ("context", "slots", "requests", *PROTOCOL)
@@ -79,8 +80,10 @@ class Speeds:
             blank |= dict.fromkeys(
                 ("threads", "ubatch", "cache_type_k", "cache_type_v")[: 4 if self._by_look else 1]
             )
+        blank |= dict.fromkeys(PROTOCOL)
+        ran = ({key: each.how[key] for key in TORCH_SETTINGS} | blank for each in group)
         tests = labels(
-            [each.cell.params.model_copy(update=blank | dict.fromkeys(PROTOCOL)) for each in group]
+            [e.cell.params.model_copy(update=r) for e, r in zip(group, ran, strict=True)]
         )
         # The size that a curve runs along is blank in the test's name.
         unset = ("Nonex", "N/s") if "rate" in without else ("None", "N")
@@ -134,12 +137,14 @@ class Speeds:
             "mJ",
         )
         yield from self._bars("Energy a prompt token", "mj_per_token", ("prefill",), "mJ")
+        yield from self._bars("Energy a token trained on", "mj_per_token", ("train",), "mJ")
 
     def shares(self) -> Iterator[Chart]:
         yield from self._bars(
             "Decode", "mbu", ("decode", "generate", "batch"), "share of memory bandwidth"
         )
         yield from self._bars("Prefill", "mfu", ("prefill",), "share of FLOP/s")
+        yield from self._bars("Training", "mfu", ("train",), "share of FLOP/s")
 
     def _curves(
         self,

@@ -75,7 +75,11 @@ def _stack(result: Result) -> Iterator[str]:
             version = f"{told}at a {build.outside} URL"
         yield f"{name}: {build.kind} {version}{'' if build.pinned else ', unpinned'}"
     for name, weights in result.models.items():
-        what: str = weights.format
+        what = (
+            "a config, with random weights"
+            if weights.source.endswith("#config")
+            else weights.format
+        )
         if shape := weights.shape:
             what = f"{shape.architecture} {shape.parameters / 1e9:.3g}B {shape.quant or ''}".strip()
         yield f"{name}: {what}, sha256 {weights.sha256[:12]}"

@@ -20,6 +20,8 @@ _IN_NAME = {
     "chat",
     "start",
     "shared_prefix_tokens",
+    "gradient_checkpointing",
+    "optimizer",
 }
 # These mostly follow from other keys, and are shown only where nothing else tells cells apart.
 _LAST_RESORT = ("context", "slots", "requests", "gpu_layers", "format", *PROTOCOL)

@@ -28,6 +28,7 @@ def _remarks(cell: Cell) -> Iterator[str]:
     phases = (cell.metrics.get(f"{phase}_tok_s") for phase in ("prefill", "decode"))
     if cell.params.workload != "serve" and any(m and m.clock == "client" for m in phases):
         yield "timed by the client's clock"
+    yield from (f"ran in {c.detail}" for c in cell.checks if c.name == "dtype_and_attention")
     if against := cell.baseline:
         if against.refused:
             yield f"not compared with {against.engine}: {against.refused}"

@@ -13,6 +13,9 @@ TITLES = {
     "prefill_tok_s": "prefill tok/s",
     "decode_tok_s": "decode tok/s",
     "output_tok_s": "output tok/s",
+    "train_tok_s": "train tok/s",
+    "step_ms": "step ms",
+    "peak_memory_mib": "peak MiB",
     "ttft_ms": "TTFT ms",
     "itl_ms": "ITL ms",
     "e2e_ms": "e2e ms",
@@ -49,6 +52,14 @@ def _of_metric(name: str, text: Callable[[Metric], str]) -> Column:
 
 def _means(*names: str, interval: bool = True) -> dict[str, Column]:
     return {TITLES[n]: _of_metric(n, lambda metric: figure(metric, interval)) for n in names}
+
+
+def _phases(*phases: str) -> dict[str, Column]:
+    return {
+        f"{phase} {unit}": _of_metric(f"{phase}_{unit.lower()}", lambda each: number(each.mean))
+        for phase in phases
+        for unit in ("ms", "J")
+    }
 
 
 def _percentiles(metric: Metric) -> str:
@@ -98,14 +109,21 @@ def tables(result: Result) -> Iterator[Table]:
 
     status: dict[str, Column] = {"status": lambda cell: cell.status}
     served = [cell for cell in result.cells if cell.params.workload == "serve"]
-    others = [cell for cell in result.cells if cell.params.workload != "serve"]
+    trained = [cell for cell in result.cells if cell.params.workload == "train"]
+    others = [cell for cell in result.cells if cell.params.workload not in ("serve", "train")]
+    steps = _means("train_tok_s") | _means("step_ms", "peak_memory_mib", interval=False)
+    yield from table(trained, steps | status, labelled=True)
+    yield from table(trained, _phases("forward", "backward", "optimizer"), labelled=False)
     speeds = _means("prefill_tok_s", "decode_tok_s") | {"output tok/s": _whole_rate}
     yield from table(others, speeds | _means("ttft_ms") | status, labelled=True)
+    in_torch = [cell for cell in others if cell.params.dtype]
+    whole = _means("itl_ms", "output_tok_s", "peak_memory_mib", interval=False)
+    yield from table(in_torch, whole | _phases("prefill", "decode"), labelled=False)
     load = _means("output_tok_s", "goodput_s") | {"succeeded": _requests}
     yield from table(served, load | status, labelled=True)
     latencies = {TITLES[n]: _of_metric(n, _percentiles) for n in ("ttft_ms", "itl_ms", "e2e_ms")}
     yield from table(served, latencies, labelled=False)
-    ratios = {TITLES[n]: _ratio(n) for n in ("prefill_tok_s", "decode_tok_s", "output_tok_s")}
+    ratios = {TITLES[n]: _ratio(n) for n in TITLES if n.endswith("_tok_s")}
     yield from table(result.cells, {"against": baseline} | ratios, labelled=False)
     efficiency = _means("power_w", "energy_j", "mj_per_token", "mbu", "mfu", interval=False)
     yield from table(result.cells, efficiency, labelled=True)

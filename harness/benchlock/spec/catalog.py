@@ -22,6 +22,11 @@ class Image(Typed):
     ollama: str | None = None
 
     @property
+    def pytorch(self) -> str | None:
+        """The lock of its PyTorch layer."""
+        return None if self.backend == "vulkan" else f"pytorch-{self.backend}"
+
+    @property
     def libraries(self) -> str:
         """The lock of what llama.cpp needs at run time."""
         return "libraries-cuda" if self.backend == "cuda" else "libraries-cpu"

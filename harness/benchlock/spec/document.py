@@ -45,11 +45,11 @@ class Document:
             data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
         changes = [_from_here(*overrides.parse_setting(setting)) for setting in settings]
         data = overrides.changed(data, changes, "--set")
-        return self._with_prompt_texts(parse(Manifest, data, f"{self.path} with --set"))
+        return self._completed(parse(Manifest, data, f"{self.path} with --set"))
 
-    def _with_prompt_texts(self, manifest: Manifest) -> Manifest:
-        """A run keeps the text itself, so that its folder is whole."""
-        data = manifest.as_written()
+    def _completed(self, manifest: Manifest) -> Manifest:
+        """A run keeps a prompt's text itself, so that its folder is whole."""
+        data = overrides.with_formats(manifest)
         for name, prompt in manifest.prompts.items():
             if prompt.file:
                 text = read_text(self.resolve(prompt.file)).replace("\r\n", "\n").rstrip()

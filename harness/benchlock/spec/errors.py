@@ -7,6 +7,8 @@ from difflib import get_close_matches
 NOT_GOOD = 1
 BUG = 70
 INTERRUPTED = 130
+# What other tools call a key.
+_OTHER_NAMES = {"steps": "repeats", "warmup_steps": "warmup", "ngl": "gpu_layers"}
 
 
 class BenchlockError(Exception):
@@ -49,6 +51,7 @@ def explain(error: OSError) -> BenchlockError:
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from an unknown word to the known ones."""
     choices = {choice.lower(): choice for choice in sorted(known)}
+    word = meant if (meant := _OTHER_NAMES.get(word, word)) in choices else word
     if close := get_close_matches(word.lower(), choices, n=1):
         return f'Did you mean "{choices[close[0]]}"?'
     return f"Known: {', '.join(choices.values())}." if choices else "None is defined."

@@ -62,13 +62,16 @@ class Ingredients:
         return [kind, crate.name, crate.version, crate.sha256]
 
     def version(self, kind: str) -> str:
-        if kind == "ollama":
-            return self.arguments.get("OLLAMA_IMAGE") or str(self.packages(kind)[kind]["version"])
+        if image := self.arguments.get(f"{kind.upper()}_IMAGE"):
+            return image
+        if kind in ("ollama", "pytorch"):
+            own = (n for n in pins().conda if n.startswith(kind) and lock_file(n) in self.files)
+            return str(self.packages(next(own, kind))[kind]["version"])
         return self.source(kind)[1 if kind == "llama.cpp" else 2]
 
     def is_pinned(self, kind: str) -> bool:
-        if kind == "ollama":
-            return "@sha256:" in self.arguments.get("OLLAMA_IMAGE", "@sha256:")
+        if image := self.arguments.get(f"{kind.upper()}_IMAGE"):
+            return "@sha256:" in image
         return kind != "llama.cpp" or not self.arguments.get(CMAKE_OPTIONS)
 
     def pins_only(self) -> Self:

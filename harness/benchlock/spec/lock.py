@@ -39,6 +39,8 @@ def key_of(source: ModelSource) -> str:
         key += f"@{source.revision}" if source.revision else ""
     else:
         key = f"path:{source.path}" if source.path else f"ollama:{source.ollama}"
+    if source.config_only:
+        return f"{key}#config"
     if source.format == "safetensors":
         return f"{key}#safetensors"
     return f"{key}#{source.quant.upper()}" if source.quant else key

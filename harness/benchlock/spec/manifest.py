@@ -7,7 +7,15 @@ from pydantic import Field, create_model, model_validator
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import nearest
 from benchlock.spec.models import Sha256, Text, Typed
-from benchlock.spec.params import DERIVED, FEWEST_LAUNCHES, PROTOCOL, Format, Params, applies
+from benchlock.spec.params import (
+    DERIVED,
+    FEWEST_LAUNCHES,
+    PROTOCOL,
+    Format,
+    Params,
+    applies,
+    reaches,
+)
 
 SCHEMA = 1
 SOURCES = ("hub", "path", "ollama", "served_as")
@@ -35,6 +43,8 @@ class ModelSource(Typed):
     """The hash that the weights must have."""
     format: Format = "gguf"
     """What the engines get. Weights in another format are converted."""
+    config_only: bool = False
+    """PyTorch builds the model from its config.json, with random weights; none are downloaded."""
     min_memory_gb: Annotated[float, Field(gt=0)] | None = None
     """On a device with less, its cells are skipped before any download."""
     family: Text | None = None
@@ -63,6 +73,8 @@ class ModelSource(Typed):
             raise ValueError('"file" and "revision" go with "hub". Remove them')
         if self.also_tagged and not (self.ollama or self.served_as):
             raise ValueError('"also_tagged" goes with "ollama" or "served_as". Remove it')
+        if self.config_only and (self.file or self.quant or not (self.hub or self.path)):
+            raise ValueError('"config_only" goes with just "hub" or "path". Remove the other keys')
         if self.quant and (self.is_apr_file or self.format == "safetensors"):
             raise ValueError(f'{self.given_as} weights are taken as they are. Remove "quant"')
         return self
@@ -179,6 +191,19 @@ class Manifest(Typed):
                         if name is not None and str(name) not in tables[key]:
                             hint = nearest(str(name), tables[key])
                             raise ValueError(f'benchmarks[{index}]: unknown {key} "{name}". {hint}')
+        return self
+
+    @model_validator(mode="after")
+    def _has_an_engine_for_each_setting(self) -> Self:
+        kinds = sorted({engine.kind for engine in self.engines.values()})
+        for index, benchmark in enumerate(self.benchmarks):
+            for key in benchmark.axes():
+                if not any(reaches(key, kind) for kind in kinds):
+                    other = {"flash_attention": "attention", "attention": "flash_attention"}
+                    advice = f'Use "{other[key]}"' if key in other else "Remove it"
+                    raise ValueError(
+                        f'benchmarks[{index}]: {" or ".join(kinds)} has no "{key}". {advice}'
+                    )
         return self
 
     def as_written(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from benchlock.spec.errors import BadInputError, nearest
 from benchlock.spec.files import sha256_of
 from benchlock.spec.manifest import Benchmark, Manifest, as_list
 from benchlock.spec.overrides import parse_value
-from benchlock.spec.params import DEFAULTS, Params, applies, context_for
+from benchlock.spec.params import DEFAULTS, Params, applies, context_for, reaches
 
 MAX_CELLS = 100_000
 # An open loop has no number of streams to take these from.
@@ -93,6 +93,7 @@ def _resolved(
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
         **given,
     }
+    values = {key: value for key, value in values.items() if reaches(key, engine.kind)}
     if "target_ci_percent" in given:
         limit = values.setdefault("max_launches", max(MAX_LAUNCHES, given.get("launches", 0)))
         values.setdefault("launches", min(limit, max(FIRST_STAGE, machine.launches)))
@@ -104,8 +105,8 @@ def _resolved(
         values["device"] = "cpu"
     if workload == "serve":
         values |= _load(values)
-    elif workload == "generate":
-        values["slots"] = 1
+    elif workload == "generate" and engine.kind != "pytorch":
+        values |= {"slots": 1} | ({"batch_size": None} if values["batch_size"] == 1 else {})
     elif workload == "batch" and engine.serves_batches:
         values["slots"] = values["batch_size"]
     prompt_tokens = values.get("prompt_tokens", 0)

@@ -29,13 +29,30 @@ METRICS = {
     "goodput_s": ("req/s", "Requests that succeeded within every stated limit / wall time."),
     "in_flight": ("requests", "The summed time of a repeat's requests / its wall time."),
     "dispatch_ms": ("ms", "From when a request could have been sent until it was."),
+    "train_tok_s": ("tok/s", "batch_size x sequence_length / the time of one step."),
+    "step_ms": ("ms", "forward_ms + backward_ms + optimizer_ms."),
+    "forward_ms": ("ms", "The forward pass of one step, with its loss."),
+    "backward_ms": ("ms", "The backward pass of one step, with what checkpointing computes again."),
+    "optimizer_ms": ("ms", "The optimizer's update, and the clearing of the gradients."),
     "load_ms": ("ms", "The time to load the model, once for each launch or cold start."),
-    "peak_memory_mib": ("MiB", "The most GPU memory in use (VRAM and GTT) less the least."),
+    "peak_memory_mib": (
+        "MiB",
+        "The most GPU memory in use (VRAM and GTT) less the least. "
+        "For PyTorch on a CPU, the most that its process held.",
+    ),
+    "peak_tensor_mib": ("MiB", "The most that PyTorch's tensors took on the GPU."),
     "power_w": ("W", "Mean power between the first and last reading in the measured window."),
     "energy_j": ("J", "power_w x the length of one repeat's measured window."),
+    **{
+        f"{phase}_j": ("J", f"The power while only the {phase} ran x its time in one repeat.")
+        for phase in ("forward", "optimizer", "prefill")
+    },
+    "backward_j": ("J", "energy_j - forward_j - optimizer_j."),
+    "decode_j": ("J", "energy_j - prefill_j."),
     "mj_per_token": (
         "mJ/token",
-        "1000 x energy_j / one repeat's tokens: the prompt's for prefill, else the output's.",
+        "1000 x energy_j / one repeat's tokens: the prompt's for prefill, those trained on for "
+        "train, else the output's.",
     ),
     "mbu": (
         "share",
@@ -44,7 +61,7 @@ METRICS = {
     "mfu": (
         "share",
         "Tokens a second x 2 x weights that a token multiplies / the cards' dense FLOP/s. "
-        "Integer kernels can pass 1.",
+        "Three times that for train. Integer kernels can pass 1.",
     ),
 }
 

@@ -41,9 +41,14 @@ class NativeRecipe:
             arguments["ARCHITECTURE"] = self.architecture
         return Ingredients(self.given.texts(*steps, lock_file(f"toolchain-{backend}")), arguments)
 
+    def lock_of(self, kind: str) -> str | None:
+        """Of an engine that comes ready built. ROCm's PyTorch is to be had in an image only."""
+        pytorch = "pytorch-cuda" if "cuda" in self.backends else "pytorch-cpu"
+        return {"ollama": "ollama", "pytorch": pytorch}.get(kind)
+
     def engine(self, kind: str) -> Ingredients:
-        if kind == "ollama":
-            return Ingredients(self.given.texts(lock_file(kind)))
+        if lock := self.lock_of(kind):
+            return Ingredients(self.given.texts(lock_file(lock)))
         libraries = Ingredients(self.given.texts(lock_file(self.libraries)))
         if kind == "llama.cpp":
             return sum_of([libraries, *map(self.part, self.backends)])

@@ -129,3 +129,23 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
         if "exclude" in benchmark:
             benchmark["exclude"] = [rule for rule in benchmark["exclude"] if "model" not in rule]
     return data
+
+
+def with_formats(manifest: Manifest) -> dict[str, Any]:
+    """A model that only PyTorch runs need not say that it is to stay in safetensors."""
+    data = manifest.as_written()
+    others = {name for name, engine in manifest.engines.items() if engine.kind != "pytorch"}
+    for_others = {
+        name
+        for axes in map(Benchmark.axes, manifest.benchmarks)
+        if others.intersection(axes.get("engine", others)) and axes["workload"] != ["train"]
+        for name in axes.get("model", manifest.models)
+    }
+    for name, source in manifest.models.items():
+        is_folder = source.hub or (source.path and not source.path.lower().endswith(FILES))
+        is_open = is_folder and not {"format", "quant", "file"} & data["models"][name].keys()
+        if source.config_only or (
+            is_open and name not in for_others and others != manifest.engines.keys()
+        ):
+            data["models"][name]["format"] = "safetensors"
+    return data

@@ -1,6 +1,8 @@
 """The parameters of one cell: their types, their defaults and the workloads that they apply to."""
 
+import json
 import math
+from collections.abc import Container
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -10,6 +12,8 @@ from benchlock.spec.models import Record, Sha256
 Workload = Literal["prefill", "decode", "batch", "generate", "serve", "train"]
 Format = Literal["gguf", "safetensors", "apr"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Attention = Literal["auto", "eager", "sdpa", "flash_attention_2", "flash_attention_3"]
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 Positive = Annotated[int, Field(ge=1, le=1 << 24)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
@@ -71,6 +75,10 @@ class Params(Record):
     """Tokens in one forward pass of a prompt."""
     cache_type_k: CacheType | None = None
     cache_type_v: CacheType | None = None
+    dtype: Dtype | None = None
+    attention: Attention | None = None
+    gradient_checkpointing: bool | None = None
+    optimizer: Literal["adamw", "adafactor", "sgd"] | None = None
     args: list[str] = Field(default_factory=list)
     """Further arguments for the engine."""
 
@@ -116,6 +124,8 @@ SETTINGS = (
     "cache_type_k",
     "cache_type_v",
 )
+# PyTorch is told these, and of the others only the threads.
+TORCH_SETTINGS = ("dtype", "attention")
 LIMITS = ("max_ttft_ms", "max_itl_ms", "max_e2e_ms")
 
 # None stands for no default, or for one that depends on the machine or on other keys.
@@ -136,19 +146,37 @@ _REQUESTS = _INFERENCE | {
     "prompt": None,
     "shared_prefix_tokens": None,
 }
+_TORCH = dict.fromkeys(TORCH_SETTINGS, "auto")
 DEFAULTS: dict[str, dict[str, Any]] = {
     "prefill": _INFERENCE | {"prompt_tokens": 512, "depth": 0},
     "decode": _INFERENCE | {"output_tokens": 128, "depth": 0},
     "batch": _INFERENCE | {"prompt_tokens": 128, "output_tokens": 128, "batch_size": 8},
-    "generate": _REQUESTS,
+    "generate": _REQUESTS | _TORCH | {"batch_size": 1},
     "serve": _REQUESTS
     | dict.fromkeys(("concurrency", "rate", "arrival", "requests", "slots", *LIMITS)),
-    "train": {"threads": None, "batch_size": 1, "sequence_length": 512},
+    "train": _TORCH
+    | {"threads": None, "batch_size": 1, "sequence_length": 512}
+    | {"gradient_checkpointing": False, "optimizer": "adamw"},
 }
 
 
 def applies(key: str, workload: str) -> bool:
     return key in _IDENTITY or key in PROTOCOL or key in DEFAULTS.get(workload, ())
+
+
+def reaches(key: str, kind: str) -> bool:
+    """Whether an engine of this kind has such a setting."""
+    if kind == "pytorch":
+        return key == "threads" or key not in SETTINGS
+    return key not in TORCH_SETTINGS
+
+
+def work_of(params: Params, ignored: Container[str]) -> str:
+    """Equal for cells that differ only in the ignored keys."""
+    work = {key: value for key, value in params.model_dump().items() if key not in ignored}
+    if params.workload == "generate" and params.batch_size == 1:
+        del work["batch_size"]  # other engines have no batch here
+    return json.dumps(work, sort_keys=True)
 
 
 def context_tokens(params: Params) -> int:
@@ -177,13 +205,15 @@ def short_name(params: Params) -> str:
     sizes = f"{params.prompt or params.prompt_tokens}+{params.output_tokens}"
     streams = f" as {params.batch_size} streams" if is_streamed_batch(params) else ""
     load = f"{params.rate:g}/s" if params.rate else f"{params.concurrency}x"
+    together = f"{params.batch_size}x " * (params.batch_size not in (None, 1))
     return {
+        "generate": f"generate {together}{sizes}",
         "serve": f"serve {load} {sizes}",
         "prefill": f"pp{params.prompt_tokens}{depth}",
         "decode": f"tg{params.output_tokens}{depth}",
         "batch": f"batch {params.batch_size}x {sizes}{streams}",
         "train": f"train {params.batch_size}x {params.sequence_length}",
-    }.get(params.workload, f"{params.workload} {sizes}")
+    }[params.workload]
 
 
 def describe(params: Params) -> str:
@@ -196,5 +226,7 @@ def manner(params: Params) -> list[str]:
         "chat": params.chat,
         "cold": params.start == "cold",
         f"shared={params.shared_prefix_tokens}": params.shared_prefix_tokens,
+        "checkpointed": params.gradient_checkpointing,
+        str(params.optimizer): params.optimizer not in (None, "adamw"),
     }
     return [word for word, holds in words.items() if holds]

@@ -16,7 +16,7 @@ from benchlock.spec.errors import BadInputError
 from benchlock.spec.ingredients import DOCKERFILE, TODAY, Ingredients
 
 ENGINE_STAGES = {"llama.cpp": "llama-cpp", "ollama": "ollama"}
-IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE")
+IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE", "PYTORCH_IMAGE")
 CA_FOLDER = "images/ca"
 _DEFAULT = re.compile(r"^ARG (\w+)=(.*)", re.MULTILINE)
 
@@ -95,7 +95,7 @@ class Recipe:
 
 def engine_kinds() -> list[str]:
     """Those that a stack can hold."""
-    return [*ENGINE_STAGES, *pins().crates]
+    return [*ENGINE_STAGES, "pytorch", *pins().crates]
 
 
 def crate_features(backend: str) -> str:
@@ -105,12 +105,20 @@ def crate_features(backend: str) -> str:
 def _shipped_dockerfile(image: str, engines: Collection[str], given: Ingredients) -> str:
     text = (shipped.IMAGES / image / DOCKERFILE).read_text(encoding="utf-8")
     entry = catalog().images[image]
-    # These stages are not in the Dockerfiles, or a plain `docker build` would compile them.
+
+    # These stages are not in the Dockerfiles, or a plain `docker build` would build them.
+    def layered(text: str, name: str, **values: str) -> str:
+        stages = (shipped.IMAGES / f"{name}.stages").read_text(encoding="utf-8").format(**values)
+        stages = stages.replace(f"\n#{entry.backend} ", "\n")
+        return text.replace("FROM ${BASE} AS stack\n", stages, 1)
+
     for kind in sorted(pins().crates.keys() & set(engines)):
-        stages = (shipped.IMAGES / "crate.stages").read_text(encoding="utf-8")
         values = {"arguments": " ".join(given.source(kind)), "libraries": entry.libraries}
-        stages = stages.format(kind=kind, features=crate_features(entry.backend), **values)
-        text = text.replace("FROM ${BASE} AS stack\n", stages, 1)
+        text = layered(text, "crate", kind=kind, features=crate_features(entry.backend), **values)
+    if "pytorch" in engines and entry.pytorch:
+        text = layered(text, "pytorch", lock=entry.pytorch)
+        if entry.backend == "hip":
+            text = f"ARG PYTORCH_IMAGE={pins().images['pytorch_rocm'].reference}\n{text}"
     pinned, wanted = (" ".join(each.source("llama.cpp")) for each in (TODAY, given))
     return re.sub(r"\\\n\s*", "", text).replace(pinned, wanted)
 

@@ -43,8 +43,11 @@ def with_todays() -> str:
     """The file's text, as it should be."""
     listed = _read()
     stacks = dict(listed.stacks)
-    for image, size in itertools.product(catalog().images, range(len(ENGINE_STAGES) + 1)):
-        for kinds in itertools.combinations(ENGINE_STAGES, size):
+    for image, entry in catalog().images.items():
+        each = [*ENGINE_STAGES, *["pytorch"] * bool(entry.pytorch)]
+        for kinds in (
+            c for size in range(len(each) + 1) for c in itertools.combinations(each, size)
+        ):
             stacks |= {k: v for k, v in _todays(image, kinds).items() if k not in stacks}
     debian = (pin.reference for pin in pins().images.values() if debian_suite(pin.tag))
     return _HEAD + tomli_w.dumps(

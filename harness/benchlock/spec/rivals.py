@@ -1,22 +1,22 @@
 """Which cells do the same work on different engines, and the order that is fair to them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 
 from benchlock.spec.duel import Duel
-from benchlock.spec.params import PROTOCOL, Params
+from benchlock.spec.params import PROTOCOL, SETTINGS, TORCH_SETTINGS, Params, work_of
 from benchlock.spec.plan import PlannedCell, Step
 
 # Those that an engine or an outside server may have its own way.
 _NOT_THE_WORK = {"engine", "model", "format", "args", "device", "gpu_layers", "threads", *PROTOCOL}
 
 
-def work_of(params: Params) -> str:
+def shared_work(params: Params, loosely: bool = False) -> str:
+    """Loosely, it is without the settings, of which PyTorch has none in common with the others."""
     # A batch has these only where it runs as streams.
     streams = {"slots", "context"} if params.workload == "batch" else set()
-    work = {k: v for k, v in params.model_dump().items() if k not in _NOT_THE_WORK | streams}
-    return json.dumps(work, sort_keys=True)
+    settings = {*SETTINGS, *TORCH_SETTINGS} if loosely else set()
+    return work_of(params, _NOT_THE_WORK | streams | settings)
 
 
 def schedule(cells: Sequence[PlannedCell], families: dict[str, str]) -> list[Step]:
@@ -25,9 +25,10 @@ def schedule(cells: Sequence[PlannedCell], families: dict[str, str]) -> list[Ste
     Cells that share a baseline run next to each other, and take turns at going first.
     """
     groups = defaultdict(list)
+    loosely = any(cell.baseline and cell.params.dtype for cell in cells)
     for cell in cells:
         params = cell.params
-        rivalry = (work_of(params), params.device, families[params.model])
+        rivalry = (shared_work(params, loosely), params.device, families[params.model])
         if not cell.skipped:
             groups[rivalry if cell.baseline else (cell.id,)].append(cell)
     return [

@@ -7,8 +7,22 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field
 
 from benchlock.spec.models import Record
+from benchlock.spec.weights import Shape
 
 Natural = Annotated[int, Field(ge=0)]
+
+
+class TrainingStep(Record):
+    """One step of training. Its phases follow each other without a gap."""
+
+    tokens: Natural
+    forward_ns: Natural
+    backward_ns: Natural
+    optimizer_ns: Natural
+    loss: float | None = None
+    """Null where it was not finite."""
+    applied: bool = True
+    """False where float16 overflowed, so that the optimizer did nothing."""
 
 
 class Sample(Record):
@@ -66,6 +80,7 @@ class Sample(Record):
     counted_by: Literal["tokenizer", "chunks"] | None = None
     """Where `output_tokens` is from, if not from the engine."""
     finish_reason: str | None = None
+    step: TrainingStep | None = None
 
 
 def by_repeat(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -106,6 +121,18 @@ class Evidence(Record):
     gpu_layers: Natural | None = None
     layers: Natural | None = None
     flash_attention: bool | None = None
+    dtype: str | None = None
+    attention: str | None = None
+    attention_kernel: str | None = None
+    """The one that PyTorch's sdpa chose."""
+    shape: Shape | None = None
+    """Of a model that is no GGUF, as the engine loaded it."""
+    peak_bytes: Natural | None = None
+    """The most that PyTorch's tensors took on a GPU, or its process in system memory."""
+    holds: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """When each of the short phases was run over and over, for its power to be read."""
+    lacks: str | None = None
+    """What the device or the build turned out to lack for this cell, which is then skipped."""
     cpu_kernels: str | None = None
     cpu_features: list[str] = Field(default_factory=list)
     """The instructions that the CPU kernels were compiled for."""

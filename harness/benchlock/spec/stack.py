@@ -18,6 +18,8 @@ RECORD = PREFIX / "stack.json"
 GIVEN = PREFIX / "ingredients.json"
 BOOTSTRAPPED = "benchlock-base:debootstrap"
 _BINARIES = ("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*", "ollama", "apr", "realizar")
+# Where conda-forge's packages, wheels and AMD's image have PyTorch's libraries.
+_TORCH = ("", "python3.??/site-packages/torch/lib/", "rocm/torch/lib/")
 
 
 class EngineBuild(Record):
@@ -99,6 +101,7 @@ def binaries_in(programs: Path) -> dict[str, Path]:
     libraries = programs.parent / "lib"
     found = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
     found += libraries.glob("ollama/**/libggml*.so*")
+    found += (p for at in _TORCH for p in libraries.glob(f"{at}libtorch*.so") if not p.is_symlink())
     return {
         str(path.relative_to(programs.parent)): path
         for path in sorted(found)

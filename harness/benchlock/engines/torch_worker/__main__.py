@@ -1,0 +1,128 @@
+"""One launch: python -m torch_worker JOB.json"""
+
+import gc
+import json
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import generation, loading
+from .device import Device, is_out_of_memory, opened
+from .job import Job, LacksError, tell
+from .training import Training
+
+SHORTEST = 16
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def _work(job: Job, device: Device, model: Any) -> Training | generation.Generation:
+    return (Training if job.trains else generation.Generation)(job, device, model)
+
+
+def _measure(job: Job, device: Device, model: Any) -> None:
+    work, measured_ns = _work(job, device, model), 0
+    for index in range(job.warmup + job.repeats):
+        sample = work.repeat(index)
+        tell(sample=sample)
+        measured_ns += (sample["end_ns"] - sample["start_ns"]) * (index >= job.warmup)
+    tell(peak_bytes=device.peak_bytes())
+    if 0 < job.hold_s * 1e9 <= measured_ns:
+        tell(holds=work.holds())
+
+
+def _smaller(job: Job) -> Iterator[Job]:
+    """The least change first."""
+    while job.batch_size > 1:
+        yield (job := replace(job, batch_size=job.batch_size // 2))
+    if job.trains and not job.checkpointing:
+        yield (job := replace(job, checkpointing=True))
+    while job.length >= 2 * SHORTEST:
+        yield (job := replace(job, length=job.length // 2))
+
+
+def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
+    """Unless it is `whole`, a trial: two steps, since the first makes the optimizer's state."""
+    model.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        if whole:
+            _measure(job, device, model)
+        else:
+            work = _work(job, device, model)
+            for index in range(1 + job.trains):
+                work.repeat(index)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(error, file=sys.stderr, flush=True)
+        return False
+    return True
+
+
+def _advice(job: Job, device: Device, model: Any) -> str:
+    found = next((each for each in _smaller(job) if _fits(each, device, model, False)), None)
+    if not found:
+        return "no smaller batch or length fits; take a smaller model, dtype or optimizer"
+    length = "sequence_length" if job.trains else "prompt_tokens"
+    changes = [f"batch_size = {found.batch_size}"] * (found.batch_size != job.batch_size)
+    changes += ["gradient_checkpointing = true"] * (found.checkpointing != job.checkpointing)
+    changes += [f"{length} = {found.length}"] * (found.length != job.length)
+    return f"it was tried with {' and '.join(changes)}, and that fits"
+
+
+def _attention_kernel(job: Job, device: Device, model: Any) -> str | None:
+    """sdpa picks one of several by the card and dtype, and says nothing of it."""
+    short = replace(job, batch_size=1, length=min(job.length, SHORTEST), output_tokens=1)
+    work = _work(replace(short, optimizer="sgd"), device, model)
+    with torch.autograd.profiler.profile() as profile:
+        work.repeat(0)
+    names = " ".join(event.name for event in profile.function_events)
+    found = re.search(r"_scaled_dot_product_(?:attention_)?(flash|efficient|cudnn|math)", names)
+    return found[1] if found else None
+
+
+def _probe(job: Job, model: Any, text: str, tokens: int) -> dict[str, Any]:
+    if not any(Path(job.model, name).exists() for name in TOKENIZERS):
+        return {"error": "the model has no tokenizer"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, trust_remote_code=False)
+    return {"texts": [generation.written(model, tokenizer, text, tokens)]}
+
+
+def run(asked: Job) -> None:
+    versions = {"transformers": transformers.__version__, "cuda": torch.version.cuda}
+    tell(version=torch.__version__, report=versions | {"hip": torch.version.hip})
+    device = opened(asked)
+    job = loading.planned(loading.settled(asked, device.architecture), asked.attention == "auto")
+    model = loading.loaded(job, device)
+    if not _fits(job, device, model, whole=True):
+        # Said first, since the search may itself be killed.
+        print("out of memory", file=sys.stderr, flush=True)
+        tell(out_of_memory=_advice(job, device, model))
+        return
+    if job.attention == "sdpa":
+        model.zero_grad()
+        gc.collect()
+        tell(attention_kernel=_attention_kernel(job, device, model))
+    if job.probe and not job.trains and not job.config_only:
+        tell(probe=_probe(job, model, *job.probe))
+
+
+if __name__ == "__main__":
+    try:
+        run(Job(**json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))))
+    except LacksError as lack:
+        tell(lacks=str(lack))
+    except Exception as failure:  # noqa: BLE001
+        traceback.print_exc()
+        if is_out_of_memory(failure):
+            tell(out_of_memory="the weights do not fit; take a smaller model or dtype")
+        else:
+            tell(error=f"{type(failure).__name__}: {str(failure).strip()}".splitlines()[0][:300])

@@ -1,0 +1,63 @@
+"""What a device can do. An architecture is "86", "gfx1151", or null for the CPU."""
+
+import re
+from collections.abc import Iterable
+
+# The package that each needs, and its module.
+PACKAGES = {
+    "flash_attention_2": ("flash-attn", "flash_attn"),
+    "flash_attention_3": ("flash-attn-3", "flash_attn_interface"),
+}
+VOLTA, AMPERE, HOPPER = 70, 80, 90
+
+
+def _capability(architecture: str | None) -> int | None:
+    return int(architecture) if architecture and architecture.isdecimal() else None
+
+
+def dtype_for(asked: str, attention: str, architecture: str | None) -> str:
+    """Pascal computes float16 at 1/64 of its speed, and bfloat16 is emulated before Ampere."""
+    if asked != "auto":
+        return asked
+    capability = _capability(architecture) or AMPERE
+    if attention not in PACKAGES and (not architecture or capability < VOLTA):
+        return "float32"
+    return "float16" if capability < AMPERE else "bfloat16"
+
+
+def card_lacks(dtype: str, attention: str, architecture: str | None) -> str | None:
+    capability = _capability(architecture)
+    this = f"sm_{capability}" if capability else architecture or "a CPU"
+    if dtype == "bfloat16" and capability and capability < AMPERE:
+        return f"bfloat16 needs Ampere or later, and {this} would only emulate it"
+    if attention == "flash_attention_2" and (not architecture or (capability or AMPERE) < AMPERE):
+        return f"FlashAttention-2 needs Ampere or later, not {this}"
+    if attention == "flash_attention_3" and capability != HOPPER:
+        return f"FlashAttention-3 needs Hopper, not {this}"
+    if attention in PACKAGES and dtype == "float32":
+        return "FlashAttention has no float32"
+    return None
+
+
+def attention_for(asked: str, dtype: str, architecture: str | None, modules: set[str]) -> str:
+    """`modules` are those of PACKAGES that the build has."""
+    if asked != "auto":
+        return asked
+    usable = (
+        name
+        for name, (_, module) in reversed(PACKAGES.items())
+        if module in modules and not card_lacks(dtype, name, architecture)
+    )
+    return next(usable, "sdpa")
+
+
+def covers(built_for: Iterable[str], architecture: str) -> bool:
+    """NVIDIA's machine code runs on later cards of its generation, and PTX on all later ones."""
+    if not (card := _capability(architecture)):
+        return any(name == architecture or "generic" in name for name in built_for)
+    found = (re.fullmatch(r"(sm|compute)_(\d+)[a-z]?", name) for name in built_for)
+    return any(
+        int(each[2]) <= card and (each[1] == "compute" or int(each[2]) // 10 == card // 10)
+        for each in found
+        if each
+    )

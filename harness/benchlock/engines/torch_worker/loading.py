@@ -1,0 +1,91 @@
+"""The model, loaded just as the job asks or not at all."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+
+from . import choices, sizes
+from .device import Device
+from .job import Job, LacksError, tell
+
+
+def settled(job: Job, architecture: str | None) -> Job:
+    """Without `auto`."""
+    dtype = choices.dtype_for(job.dtype, job.attention, architecture)
+    modules = {module for _, module in choices.PACKAGES.values() if find_spec(module)}
+    if reason := choices.card_lacks(dtype, job.attention, architecture):
+        raise LacksError(reason)
+    # transformers would fetch a kernel of another's in its place.
+    if (package := choices.PACKAGES.get(job.attention)) and package[1] not in modules:
+        raise LacksError(f"this PyTorch has no {package[0]}")
+    attention = choices.attention_for(job.attention, dtype, architecture, modules)
+    return replace(job, dtype=dtype, attention=attention)
+
+
+def _options(job: Job) -> dict[str, Any]:
+    # Updates would vanish in float16 weights, so there only the passes use it.
+    dtype = "float32" if job.trains and job.dtype == "float16" else job.dtype
+    return {
+        "dtype": getattr(torch, dtype),
+        "attn_implementation": job.attention,
+        "trust_remote_code": False,
+    }
+
+
+def _built(job: Job, device: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise LacksError("these weights are quantized; name the model's unquantized ones")
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, **_options(job))
+
+
+def planned(job: Job, is_auto: bool) -> Job:
+    """Tries the job on a model without values. Only `auto` gives way to another attention."""
+    try:
+        hollow = _built(job, "meta")
+    except ValueError as error:
+        if job.attention == "eager" or "does not support" not in str(error):
+            raise
+        if not is_auto:
+            raise LacksError(f"transformers has no {job.attention} for this model") from error
+        return planned(replace(job, attention="eager" if job.attention == "sdpa" else "sdpa"), True)
+    config = hollow.config.get_text_config()
+    # Rotary positions go on past this limit, and a table of positions does not.
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and not hasattr(config, "rope_parameters") and job.length + job.output_tokens > limit:
+        raise LacksError(f"the model has {limit} positions")
+    if reason := sizes.too_large(job, hollow):
+        raise LacksError(reason)
+    return job
+
+
+def loaded(job: Job, device: Device) -> Any:
+    torch.manual_seed(0)
+    start = device.now()
+    if job.config_only:
+        model = _built(job, device.name)
+    else:
+        model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
+            job.model, use_safetensors=True, output_loading_info=True, **_options(job)
+        )
+        if missing := outcome["missing_keys"]:
+            raise RuntimeError(f"the weights lack {min(missing)}, so they are not this config's")
+        model.to(device.name)
+    load_ns, shape = device.now() - start, sizes.shape_of(model)
+    on_gpu = sum(each.nbytes for each in model.parameters() if each.is_cuda)
+    tell(
+        load_ns=load_ns,
+        load_clock="engine",
+        dtype=job.dtype if job.trains and job.dtype == "float16" else shape["quant"],
+        attention=model.config._attn_implementation,  # noqa: SLF001
+        shape=shape,
+        parameters=shape["parameters"],
+        gpu_weight_bytes=on_gpu,
+        layers=shape["layers"],
+        gpu_layers=shape["layers"] if on_gpu == shape["tensor_bytes"] else 0,
+    )
+    return model
