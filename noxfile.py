@@ -46,12 +46,12 @@ def tool(session: nox.Session, name: str, *arguments: str) -> None:
     session.run(str(ENVIRONMENT / "bin" / name), *arguments, env={"PATH": path})
 
 
-def command(name: str, about: str, *arguments: str, manifest: str = "", lock: str = "run") -> None:
+def command(name: str, about: str, *arguments: str, lock: str = "run", **defaults: str) -> None:
     """A session that is one call of benchlock, in the caller's folder and with its exit code."""
 
     def call(session: nox.Session) -> None:
         install(lock)
-        default = {"BENCHLOCK_MANIFEST": manifest} if manifest else {}
+        default = {f"BENCHLOCK_{key.upper()}": value for key, value in defaults.items()}
         nox_script = os.path.relpath(ROOT / "nox", session.invoked_from)
         default["BENCHLOCK_CALLED_AS"] = f"./{shlex.quote(nox_script)} -s benchlock --"
         words = [PYTHON, "-P", "-m", "benchlock", *arguments, *session.posargs]
@@ -82,6 +82,13 @@ for card, entry in CARDS.items():
     command(
         f"bench-{card}", f"Benchmark a {entry['title']}, in Docker.", *on_card, manifest="standard"
     )
+command(
+    "bench-fleet",
+    "Every host of fleet.toml, in one table.",
+    "run",
+    manifest="standard",
+    fleet="fleet.toml",
+)
 command("ab", "A paired A/B of two builds: -- --repo DIR", "ab", manifest="pascal-ab")
 command("reproduce", "Rebuild a bundle's stack and run it again: -- BUNDLE", "reproduce")
 command("push", "Send an image to a registry: -- IMAGE REGISTRY/NAME", "push")

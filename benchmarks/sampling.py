@@ -6,8 +6,8 @@ It samples each GPU that is present, ten times a second, and does nothing else.
 import sys
 import time
 
-from benchlock.host.target import Survey
 from benchlock.telemetry import sampler
+from benchlock.telemetry.survey import Survey
 
 MAX_CORE_SHARE = 0.01
 

@@ -77,9 +77,7 @@ def main() -> int:
             found = {each: each(Path(name), model) for each in order}
             ratios.append(found[bare][0] / found[harnessed][0])
             same_loss &= math.isclose(found[bare][1], found[harnessed][1], rel_tol=1e-4)
-            print(
-                f"bare {found[bare][0]:.2f} tok/s, harnessed {found[harnessed][0]:.2f}", flush=True
-            )
+            print(f"bare {found[bare][0]:.2f} tok/s, harnessed {found[harnessed][0]:.2f}")
     slowdown = Spread.of(ratios).estimate()
     low, high = slowdown.percents()
     print(f"slowdown {math.expm1(slowdown.value):+.1%} ({low:+.1f}% to {high:+.1f}%)")

@@ -14,6 +14,12 @@ from standins import servers
 from support import ROOT, STANDINS, lacking
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_turns(tmp_path_factory):
+    """So that the tests neither wait for a benchmark on this machine, nor hold one up."""
+    os.environ["BENCHLOCK_HOST_LOCK"] = str(tmp_path_factory.mktemp("turn"))
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

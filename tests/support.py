@@ -43,12 +43,13 @@ def torch_tool(*words):
     return run(*words, program=program, env={"PYTHONPATH": str(ROOT / "harness")}).stdout
 
 
-def start(*words):
+def start(*words, env=None):
     command = [str(word) for word in (*BENCHLOCK, *words)]
     return subprocess.Popen(
         command,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
+        env=os.environ | (env or {}),
         # A shell starts its background jobs with Ctrl-C ignored, and these tests may be one.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
     )

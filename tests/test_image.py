@@ -199,6 +199,7 @@ def test_the_container_is_confined_and_goes_when_the_host_does(docker, image, mo
     assert (host["NetworkMode"], host["Privileged"], host["CapDrop"]) == ("none", False, ["ALL"])
     assert {each["Source"]: each["RW"] for each in found["Mounts"]} == {
         str(model): False,
+        os.environ["BENCHLOCK_HOST_LOCK"]: False,
         str(Path("out").absolute()): True,
     }
     run(*words, "--resume")

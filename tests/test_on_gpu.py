@@ -9,8 +9,8 @@ import os
 import pytest
 
 import benchlock
-from benchlock.host.target import Survey
 from benchlock.report.formats import FORMATS
+from benchlock.telemetry.survey import Survey
 from generated import LLAMA_2_7B, QWEN3_4B, write_config, write_model
 from support import outcomes, run, write_manifest
 

@@ -185,7 +185,7 @@ def test_what_cannot_run_is_skipped_with_its_reason(real_llama, model):
     )
     cells = json.loads(run("run", name, *NATIVE, *BRIEFLY, "--json").stdout)["cells"]
     assert [cell["status"] for cell in cells] == ["ok"] + ["skipped"] * 5
-    words = ["not run decode", "no pytorch", "no GPU", "needs flash", '"output_tokens"']
+    words = ["not run decode", "not run decode", "no GPU", "needs flash", '"output_tokens"']
     assert all(word in cell["reason"] for word, cell in zip(words, cells[1:], strict=True))
 
 

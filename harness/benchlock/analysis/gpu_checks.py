@@ -126,6 +126,13 @@ def gpu_present(case: Case) -> Finding:
     return "pass", "the GPU answered throughout"
 
 
+def same_card(case: Case) -> Finding:
+    cards = {frozenset(trace.device for trace in case.traces(entry)) for entry in case.entries}
+    if case.on_gpu and len(cards) > 1:
+        return "warn", f"its launches ran on {len(cards)} cards of one kind, as the scheduler chose"
+    return None
+
+
 def physics(case: Case) -> Finding:
     if not case.on_gpu:
         return None
@@ -207,6 +214,7 @@ CHECKS: list[CheckFunction] = [
     device_used,
     offload,
     gpu_present,
+    same_card,
     physics,
     throttling,
     other_programs,

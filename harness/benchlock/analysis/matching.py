@@ -1,7 +1,8 @@
 """The cells of two runs that were made apart, matched by weights and work and never by alias."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from benchlock.analysis import differences
 from benchlock.analysis.baseline import comparable, word
@@ -119,3 +120,16 @@ def compare(base: Result, head: Result) -> Unpaired:
             [(a.build, b.build) for a, b in matched],
         ),
     )
+
+
+def across(runs: Sequence[Result]) -> list[Unpaired]:
+    """Each run of one manifest against every earlier one.
+
+    There a model's name stands for one model, even where a host has it under its own tag.
+    """
+
+    def with_families(run: Result) -> Result:
+        models = {n: {"family": n} | each for n, each in run.manifest.get("models", {}).items()}
+        return run.model_copy(update={"manifest": run.manifest | {"models": models}})
+
+    return [compare(*pair) for pair in itertools.combinations(map(with_families, runs), 2)]

@@ -3,51 +3,45 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from benchlock.cli import options
+from benchlock.cli import groups, options
 from benchlock.spec.errors import NOT_GOOD, LackingError
+
+if TYPE_CHECKING:
+    from benchlock.host.stages import BuildOptions
 
 log = logging.getLogger(__name__)
 
 
+@groups.taking("how", groups.building)
 def build(
     image: options.ImageName,
     *,
     engine: options.Engines = None,
-    base: options.Base = None,
-    build_args: options.BuildArgs = None,
-    ca_bundle: options.CaBundle = None,
-    build_network: options.BuildNetwork = None,
+    how: "BuildOptions",
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image and print its tag."""
     from benchlock.jobs import build as job
 
-    print(
-        job.build(
-            image, engine or (), options.build_options(base, build_args, ca_bundle, build_network)
-        )
-    )
+    print(job.build(image, engine or (), how))
 
 
+@groups.taking("how", groups.building)
 def push(
     image: options.ImageName,
     repository: Annotated[str, Argument(metavar="REGISTRY/NAME")],
     *,
     engine: options.Engines = None,
-    base: options.Base = None,
-    build_args: options.BuildArgs = None,
-    ca_bundle: options.CaBundle = None,
-    build_network: options.BuildNetwork = None,
+    how: "BuildOptions",
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image, send it to a registry, and record its digest."""
     from benchlock.jobs import push as job
 
-    how = options.build_options(base, build_args, ca_bundle, build_network)
     sys.stdout.write(job.push(image, repository, engine or (), how))
 
 

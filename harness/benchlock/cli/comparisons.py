@@ -3,12 +3,13 @@
 import json
 import logging
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from benchlock.cli import bundles, options
+from benchlock.cli import bundles, groups, options
 from benchlock.cli.run import carry_out
 from benchlock.spec.errors import NOT_GOOD, BadInputError
 
@@ -22,8 +23,9 @@ def _percent(value: float | None) -> float | None:
     return value
 
 
+# Here --base is a side.
+@groups.taking("how", groups.choosing, base_image=groups.BaseImage)
 def ab(
-    manifest: options.ManifestName,
     *,
     base: Annotated[str | None, Option(metavar="SIDE", help=f"{_SIDE} Default: HEAD~1.")] = None,
     head: Annotated[
@@ -53,55 +55,22 @@ def ab(
     cmake: Annotated[
         list[str] | None, Option(metavar="-DNAME=VALUE", help="A CMake option for both sides.")
     ] = None,
-    hardware: options.Hardware = None,
-    gpu: options.Gpus = None,
-    image: options.Image = None,
-    runtime: options.Runtime = "auto",
-    settings: options.Settings = None,
-    model: options.Model = None,
-    only: options.Only = None,
-    out: options.Out = None,
-    models_dir: options.ModelsDir = None,
-    dry_run: options.DryRun = False,
-    resume: options.Resume = False,
-    key: options.Key = None,
-    as_json: options.Json = False,
-    base_image: options.BaseImage = None,
-    build_args: options.BuildArgs = None,
-    ca_bundle: options.CaBundle = None,
-    build_network: options.BuildNetwork = None,
-    _verbose: options.Verbose = False,
+    how: groups.Running,
 ) -> None:
     """Run two builds or settings in alternating pairs, and say which is faster."""
     from benchlock.jobs import ab as job
-    from benchlock.jobs.draft import Request
     from benchlock.jobs.sides import Toolchain
 
-    request = Request(
-        manifest=manifest,
-        hardware=hardware,
-        gpus=gpu or (),
-        image=image,
-        runtime=runtime,
-        settings=settings or (),
-        model=model,
-        only=only or (),
-        out=out,
-        models_dir=models_dir,
-        resume=resume,
-        key=key,
-        build=options.build_options(base_image, build_args, ca_bundle, build_network),
-    )
     toolchain = Toolchain(architecture, host_compiler, tuple(cmake or ()))
     asked = job.Asked(base, head, repo, pairs, margin, toolchain)
-    if not (result := carry_out(job.prepare(request, asked), dry_run, as_json)):
-        return
-    slower = [] if fail_on_regression is None else job.regressions(result, fail_on_regression)
-    if slower:
-        log.info("Slower by more than %g%%: %d of the cells.", fail_on_regression, len(slower))
-    raise Exit(0 if result.good and not slower else NOT_GOOD)
+    result = carry_out(partial(job.prepare, asked=asked), how)
+    if result and fail_on_regression is not None:
+        if slower := job.regressions(result, fail_on_regression):
+            log.info("Slower by more than %g%%: %d of the cells.", fail_on_regression, len(slower))
+        raise Exit(NOT_GOOD if slower else 0)
 
 
+@groups.taking("how", groups.running)
 def reproduce(
     bundle: bundles.Bundle,
     *,
@@ -123,46 +92,17 @@ def reproduce(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="launches, or engines.NAME.KEY."),
     ] = None,
-    gpu: options.Gpus = None,
-    image: options.Image = None,
-    runtime: options.Runtime = "auto",
-    only: options.Only = None,
-    out: options.Out = None,
-    models_dir: options.ModelsDir = None,
-    dry_run: options.DryRun = False,
-    resume: options.Resume = False,
-    key: options.Key = None,
-    as_json: options.Json = False,
-    base: options.Base = None,
-    build_args: options.BuildArgs = None,
-    ca_bundle: options.CaBundle = None,
-    build_network: options.BuildNetwork = None,
-    _verbose: options.Verbose = False,
+    how: groups.Running,
 ) -> None:
     """Verify a bundle, rebuild its stack, run its plan here, and give a verdict for each cell."""
     from benchlock.jobs import reproduce as job
-    from benchlock.jobs.draft import Request
 
     if not tolerance:
         raise BadInputError("--tolerance 0: no two runs agree exactly. Give more.")
-    request = Request(
-        gpus=gpu or (),
-        image=image,
-        runtime=runtime,
-        settings=settings or (),
-        only=only or (),
-        out=out,
-        models_dir=models_dir,
-        search=search or (),
-        resume=resume,
-        key=key,
-        build=options.build_options(base, build_args, ca_bundle, build_network),
+    asked = job.Asked(bundle, signers, name, tolerance, trust, repo)
+    carry_out(
+        partial(job.prepare, asked=asked), how.with_(settings=settings or (), search=search or ())
     )
-    ready, trusted = job.prepare(request, job.Asked(bundle, signers, name, tolerance, trust, repo))
-    if result := carry_out(ready, dry_run, as_json):
-        if not trusted:
-            log.info("The bundle's signer is not trusted, so the exit code is 1.")
-        raise Exit(0 if result.good and trusted else NOT_GOOD)
 
 
 def compare(

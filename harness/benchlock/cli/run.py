@@ -1,116 +1,96 @@
 """`benchlock run`, and the end that it shares with `ab` and `reproduce`."""
 
-import json
 import logging
+import os
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit
+from typer import Exit, Option
 
-from benchlock.cli import options
-from benchlock.spec.errors import NOT_GOOD
+from benchlock.cli import groups, options
+from benchlock.spec.errors import NOT_GOOD, BadInputError
 
 if TYPE_CHECKING:
+    from benchlock.jobs.batch import Prepare
     from benchlock.jobs.run import Job
     from benchlock.spec.result import Result
 
 log = logging.getLogger(__name__)
 
 
+@groups.taking("how", groups.choosing)
 def run(
-    manifest: options.ManifestName,
     *,
-    hardware: options.Hardware = None,
-    gpu: options.Gpus = None,
-    image: options.Image = None,
-    runtime: options.Runtime = "auto",
-    settings: options.Settings = None,
-    model: options.Model = None,
-    only: options.Only = None,
-    out: options.Out = None,
-    models_dir: options.ModelsDir = None,
-    dry_run: options.DryRun = False,
-    resume: options.Resume = False,
-    key: options.Key = None,
-    as_json: options.Json = False,
-    base: options.Base = None,
-    build_args: options.BuildArgs = None,
-    ca_bundle: options.CaBundle = None,
-    build_network: options.BuildNetwork = None,
-    _verbose: options.Verbose = False,
+    how: groups.Running,
+    host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]HOST", help="ssh://HOST, a Docker context, a server's URL, or local."
+        ),
+    ] = None,
+    fleet: Annotated[Path | None, Option(metavar="FILE", help="A file of hosts.")] = None,
 ) -> None:
     """Run a manifest and collect its validated result."""
     from benchlock.jobs import run as job
-    from benchlock.jobs.draft import Request
+    from benchlock.spec.fleet import members
 
-    request = Request(
-        manifest=manifest,
-        hardware=hardware,
-        gpus=gpu or (),
-        image=image,
-        runtime=runtime,
-        settings=settings or (),
-        model=model,
-        only=only or (),
-        out=out,
-        models_dir=models_dir,
-        resume=resume,
-        key=key,
-        build=options.build_options(base, build_args, ca_bundle, build_network),
-    )
-    if result := carry_out(job.prepare(request), dry_run, as_json):
-        raise Exit(0 if result.good else NOT_GOOD)
+    if not host and not fleet and (default := os.environ.get("BENCHLOCK_FLEET")):
+        fleet = Path(default)
+        if not fleet.expanduser().exists():
+            raise BadInputError(f"There is no {fleet}. Write it (docs/fleets.md), or pass --host.")
+    if host or fleet or how.allocations[1:]:
+        from benchlock.cli.fleet import run_fleet
+
+        run_fleet(how, members(host or (), fleet, how.allocations))
+    else:
+        carry_out(job.prepare, how)
 
 
-def carry_out(ready: "Job", dry_run: bool, as_json: bool) -> "Result | None":
-    from benchlock.jobs import bundles
-    from benchlock.jobs import run as job
+def carry_out(prepare: "Prepare", how: groups.Running) -> "Result | None":
+    """Returns only from a dry run, or with a good result."""
+    from benchlock.jobs import batch
     from benchlock.report import formats
 
-    if dry_run:
-        sys.stdout.write(_dry_run(ready, as_json))
+    if how.allocations[1:]:
+        raise BadInputError("Both sides of a comparison run on one card. Give one --gres.")
+    job = batch.prepared(prepare, how.request)
+    if how.dry_run:
+        preview = job.preview()
+        text = preview.model_dump_json(indent=1) + "\n" if how.as_json else formats.dry_run(preview)
+        sys.stdout.write(text)
         return None
     try:
-        result = job.run(ready)
+        result = batch.finished(prepare, job)
     except KeyboardInterrupt:
-        if ready.folder.plan_file.exists():
-            log.info("The finished launches are in %s. Add --resume to go on.", ready.folder.path)
+        if job.folder.plan_file.exists():
+            log.info("The finished launches are in %s. Add --resume to go on.", job.folder.path)
         raise
-    sys.stdout.write(formats.FORMATS["json" if as_json else "table"](result))
-    sys.stdout.flush()
-    log.info("The result is in %s", ready.folder.result_file)
+    print(formats.FORMATS["json" if how.as_json else "table"](result), end="", flush=True)
+    _close(job, result)
+    if not job.trusted:
+        log.info("The bundle's signer is not trusted, so the exit code is 1.")
+    if not result.good or not job.trusted:
+        raise Exit(NOT_GOOD)
+    return result
+
+
+def _close(job: "Job", result: "Result") -> None:
+    from benchlock.jobs import bundles
+    from benchlock.jobs.run import gpu_advice
+
+    log.info("The result is in %s", job.folder.result_file)
     bundle = None
-    if key := ready.request.key:
-        bundle = bundles.sign(ready.folder.path, key, None, anew=ready.request.resume)
+    if key := job.request.key:
+        bundle = bundles.sign(job.folder.path, key, None, anew=job.request.resume)
         log.info("The signed bundle is %s", bundle)
-    if advice := job.gpu_advice(result):
+    if advice := gpu_advice(result, job.draft.target.survey):
         log.info("%s", advice)
     if any(cell.status == "failed" for cell in result.cells):
         log.info("Next: mend the cause, and repeat the command with --resume.")
     elif bundle:
         options.suggest("publish", bundle)
     elif result.kind == "ab":
-        options.suggest("show", ready.folder.path, "--format", "md")
+        options.suggest("show", job.folder.path, "--format", "md")
     else:
-        options.suggest("report", ready.folder.path, "--out", "report.html")
-    return result
-
-
-def _dry_run(job: "Job", as_json: bool) -> str:
-    from benchlock.report import formats
-
-    draft, runtime = job.draft, "docker" if job.docker else "native"
-    if not as_json:
-        target = draft.target
-        heading = (
-            f"{draft.manifest.name} on {target.hardware.title}, {runtime}, {target.image} image"
-        )
-        return formats.dry_run(heading, draft.cells, job.pending())
-    content = {
-        "hardware": draft.target.hardware.name,
-        "image": draft.target.image,
-        "runtime": runtime,
-        "cells": [cell.model_dump(mode="json") for cell in draft.cells],
-        "work": [each.model_dump() for each in job.pending()],
-    }
-    return json.dumps(content, indent=1) + "\n"
+        options.suggest("report", job.folder.path, "--out", "report.html")

@@ -46,6 +46,10 @@ class Output:
         return "\n".join(line.text for line in self.lines if line.stdout)
 
 
+def on_parents_death(sent: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, sent)
+
+
 @contextmanager
 def started(
     command: Sequence[str],
@@ -64,7 +68,7 @@ def started(
             stderr=output,
             start_new_session=True,
             # SIGTERM, since Ollama must stop its own children.
-            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
+            preexec_fn=lambda: on_parents_death(signal.SIGTERM),  # noqa: PLW1509
         )
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)

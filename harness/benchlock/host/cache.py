@@ -4,12 +4,14 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import filelock
 import platformdirs
 
+from benchlock.measure import turn
 from benchlock.spec.errors import LackingError
 from benchlock.spec.files import write_whole
 from benchlock.spec.units import MIB, size_text
@@ -42,6 +44,12 @@ def exclusive(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def busy() -> AbstractContextManager[None]:
+    """For work that would slow a benchmark on this machine."""
+    waiting = partial(log.info, "Waiting for another benchmark on this machine to end")
+    return turn.held(turn.place(), waiting, alone=False)
+
+
 def is_made(folder: Path) -> bool:
     return (folder / ".complete").exists()
 
@@ -53,13 +61,18 @@ def made(folder: Path, make: Callable[[Path], None]) -> Path:
             if not is_made(folder):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
-                make(folder)
+                with busy():
+                    make(folder)
                 (folder / ".complete").touch()
     return folder
 
 
+def note(kind: str, key: str) -> Path:
+    return root() / "notes" / kind / key
+
+
 def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
-    path = root() / "notes" / kind / key
+    path = note(kind, key)
     if not path.exists():
         write_whole(path, compute())
     return path.read_text(encoding="utf-8")

@@ -14,6 +14,7 @@ from benchlock.spec.errors import LackingError
 
 # Committing a layer of several gigabytes answers nothing for minutes.
 TIMEOUT_S = 1800
+ANSWER_S = 20
 LABEL = "benchlock.run"
 
 
@@ -22,12 +23,18 @@ class DockerEngine:
     client: docker.DockerClient
     info: dict[str, Any]
     is_podman: bool
+    is_remote: bool = False
+
+    @classmethod
+    def of(cls, client: docker.DockerClient, is_remote: bool = False) -> Self:
+        info, version = client.info(), client.version()
+        client.api.timeout = TIMEOUT_S
+        return cls(client, info, "podman" in str(version.get("Components")).lower(), is_remote)
 
     @classmethod
     def connect(cls) -> Self:
         try:
-            client = docker.from_env(timeout=20)
-            info, version = client.info(), client.version()
+            engine = cls.of(docker.from_env(timeout=ANSWER_S))
         except (DockerException, requests.RequestException) as error:
             fix = "Install and start Docker (sudo systemctl start docker)"
             if "Permission denied" in str(error):
@@ -35,13 +42,12 @@ class DockerEngine:
             raise LackingError(
                 f"No Docker engine answers. {fix}, or pass --runtime native."
             ) from error
-        if not client.api.base_url.startswith("http+docker://localhost"):
+        if not engine.client.api.base_url.startswith("http+docker://localhost"):
             raise LackingError(
                 "The Docker engine is not on a local socket, so it may have other files and GPUs. "
-                "Unset $DOCKER_HOST or switch the Docker context, or run benchlock on that machine."
+                "Unset $DOCKER_HOST or switch the Docker context, and name it with --host."
             )
-        client.api.timeout = TIMEOUT_S
-        return cls(client, info, "podman" in str(version.get("Components")).lower())
+        return engine
 
     @property
     def is_rootless(self) -> bool:

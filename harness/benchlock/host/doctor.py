@@ -1,21 +1,17 @@
 """Checks of the machine, each with its fix. A run makes them before any long build or download."""
 
-import os
 import re
-import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from benchlock.host import cache, passthrough
 from benchlock.host.docker_engine import DockerEngine
-from benchlock.host.target import Survey, Target
+from benchlock.host.target import Target
 from benchlock.spec.machine import Gpu, Host
 from benchlock.spec.models import Record
 from benchlock.spec.units import GIB, MIB, size_text
-from benchlock.telemetry.sensor import system_path, text_of
+from benchlock.telemetry.survey import Node, Survey
 
 CUDA_12_DRIVER = 525
 # Ollama's own minimum is 531, but its compressed kernels need 550, and those for Pascal 570.
@@ -48,11 +44,7 @@ def _numbers(version: str | None) -> tuple[int, ...]:
 
 
 def unseen_cards(survey: Survey) -> Iterator[Finding]:
-    on_bus = sum(
-        text_of(device / "vendor") == "0x10de"
-        and (text_of(device / "class") or "").startswith("0x03")
-        for device in system_path("/sys/bus/pci/devices").glob("*")
-    )
+    on_bus = survey.nvidia_on_bus
     seen = sum(gpu.facts.vendor == "nvidia" for gpu in survey.gpus)
     if on_bus > seen:
         yield Finding(
@@ -66,8 +58,9 @@ def unseen_cards(survey: Survey) -> Iterator[Finding]:
 
 
 def for_target(
-    target: Target, host: Host, docker: DockerEngine | None, engines: Collection[str]
+    target: Target, docker: DockerEngine | None, engines: Collection[str]
 ) -> Iterator[Finding]:
+    host = target.survey.host
     for gpu in target.hardware.gpus:
         yield from _nvidia(gpu, engines) if gpu.vendor == "nvidia" else _amd(gpu, host, target)
     if docker and target.gpus and docker.is_podman:
@@ -78,9 +71,7 @@ def for_target(
             "Use Docker, or --runtime native.",
         )
     elif docker and target.gpus and target.backend == "cuda":
-        route = passthrough.nvidia_route(docker, list(target.addresses.values())) or (
-            host.wsl and "WSL"
-        )
+        route = passthrough.nvidia_route(docker, target) or (host.wsl and "WSL")
         yield _judged(
             "toolkit",
             bool(route),
@@ -91,7 +82,9 @@ def for_target(
             "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker",
         )
     for node in passthrough.device_nodes(target):
-        yield _permission(node, by_group=bool(docker and not docker.is_rootless))
+        yield _permission(
+            node, target.survey.nodes.get(node), by_group=bool(docker and not docker.is_rootless)
+        )
     if target.gpus:
         others = target.hardware.other_programs
         detail = (
@@ -146,27 +139,25 @@ def _amd(gpu: Gpu, host: Host, target: Target) -> Iterator[Finding]:
         )
 
 
-def _permission(node: str, by_group: bool) -> Finding:
-    path = system_path(node)
-    if not path.exists():
+def _permission(node: str, status: Node | None, by_group: bool) -> Finding:
+    if not status:
         return _judged(
             "permissions", False, f"{node} is missing", "Load the driver: sudo modprobe amdgpu"
         )
-    status = path.stat()
-    usable = os.access(path, os.R_OK | os.W_OK) or (
-        by_group and bool(status.st_mode & stat.S_IWGRP)
-    )
+    usable = status.usable or (by_group and status.usable_by_group)
     return _judged(
         "permissions",
         usable,
-        f"{node} belongs to group {status.st_gid}",
-        f"Join that group (sudo usermod -aG {status.st_gid} $USER) and log in again.",
+        f"{node} belongs to group {status.gid}",
+        f"Join that group (sudo usermod -aG {status.gid} $USER) and log in again.",
     )
 
 
-def resources(models: Path, docker: DockerEngine | None, building: str | None) -> Iterator[Finding]:
+def resources(
+    survey: Survey, models: Path, docker: DockerEngine | None, building: str | None
+) -> Iterator[Finding]:
     """`building` is the backend that is about to be compiled."""
-    available = psutil.virtual_memory().available
+    available = survey.free_memory
     detail = f"{size_text(available)} of memory is free"
     yield _judged(
         "memory", available > LOW_MEMORY_GIB * GIB, detail, "Close other programs.", "warn"
@@ -178,7 +169,7 @@ def resources(models: Path, docker: DockerEngine | None, building: str | None) -
     )
     if building:
         store = Path(docker.info.get("DockerRootDir", "/")) if docker else cache.root()
-        free = cache.free_bytes(store)
+        free = cache.free_bytes(store) if survey.free_disk is None else survey.free_disk
         detail = (
             f"{size_text(free)} is free in {store}; a build takes about {BUILD_GIB[building]} GiB"
         )

@@ -1,14 +1,12 @@
 """The native runtime: the images' locks and build steps, run into the cache folder."""
 
-import subprocess
 import sys
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from benchlock.host import cache, hashes, llama_build, steps, work
 from benchlock.host.llama_build import LlamaBuild
-from benchlock.host.runtime import Command, Prepared, follow
+from benchlock.host.runtime import Command, Prepared, run_harness
 from benchlock.host.target import Target
 from benchlock.spec.catalog import pins
 from benchlock.spec.ingredients import TODAY, Ingredients, step_file
@@ -16,10 +14,10 @@ from benchlock.spec.native_recipe import NativeRecipe
 from benchlock.spec.plan import Order
 from benchlock.spec.stack import Runtime, Stack, hash_binaries
 
-STOP_WITHIN_S = 20
-
 
 class NativeCarrier:
+    name = "native"
+
     def __init__(self, target: Target, given: Ingredients = TODAY) -> None:
         self._recipe = NativeRecipe(target.image, target.architecture, given)
         self._given = given
@@ -71,24 +69,7 @@ class NativeCarrier:
         _run(command)
 
     def execute(self, order: Order) -> None:
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "benchlock.measure"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # Ctrl-C reaches the harness one way only: its stdin closes.
-            start_new_session=True,
-        ) as harness:
-            assert harness.stdin and harness.stdout  # noqa: PT018
-            try:
-                with suppress(BrokenPipeError):
-                    harness.stdin.write(f"{order.model_dump_json()}\n".encode())
-                    harness.stdin.flush()
-                follow(harness.stdout, order)
-            finally:
-                with suppress(subprocess.TimeoutExpired):
-                    harness.communicate(timeout=STOP_WITHIN_S)
-                harness.kill()
+        run_harness([sys.executable, "-P", "-m", "benchlock.measure"], order, order.folder)
 
 
 def _run(command: Command) -> None:

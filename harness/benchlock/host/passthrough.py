@@ -18,8 +18,11 @@ START_FAILURES = {
 }
 
 
-def nvidia_route(engine: DockerEngine, uuids: list[str]) -> str | None:
+def nvidia_route(engine: DockerEngine, target: Target) -> str | None:
     """The toolkit's hook if it is installed, or else CDI if a spec names the cards."""
+    if engine.is_remote:
+        return target.survey.nvidia_route
+    uuids = target.addresses.values()
     if "nvidia" in (engine.info.get("Runtimes") or {}) or shutil.which(
         "nvidia-container-runtime-hook"
     ):
@@ -34,27 +37,28 @@ def nvidia_route(engine: DockerEngine, uuids: list[str]) -> str | None:
 def device_nodes(target: Target) -> list[str]:
     if target.device == "cpu" or target.backend == "cuda":
         return []
-    names = [gpu.render_node for gpu in target.gpus if gpu.render_node]
+    nodes = [f"/dev/dri/{gpu.render_node}" for gpu in target.gpus if gpu.render_node]
     if not target.gpus:
-        names = sorted(path.name for path in system_path("/dev/dri").glob("renderD*"))
-    return ["/dev/kfd"] * (target.backend == "hip") + [f"/dev/dri/{name}" for name in names]
+        nodes = [node for node in target.survey.nodes if "render" in node]
+    return ["/dev/kfd"] * (target.backend == "hip") + nodes
+
+
+def nvidia_request(route: str | None, uuids: list[str] | None) -> DeviceRequest:
+    """For those cards, or else for all."""
+    if route == "cdi":
+        names = [f"nvidia.com/gpu={each}" for each in uuids or ["all"]]
+        return DeviceRequest(driver="cdi", device_ids=names)
+    which: dict[str, Any] = {"device_ids": uuids} if uuids else {"count": -1}
+    return DeviceRequest(driver="nvidia", capabilities=[["gpu"]], **which)
 
 
 def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
     """Arguments for `containers.create`."""
     if target.device == "gpu" and target.backend == "cuda":
-        uuids = list(target.addresses.values())
-        if system_path("/dev/dxg").exists():
-            # WSL passes all cards or none. CUDA_VISIBLE_DEVICES then picks among them.
-            request = DeviceRequest(driver="nvidia", count=-1, capabilities=[["gpu"]])
-        elif nvidia_route(engine, uuids) == "cdi":
-            request = DeviceRequest(
-                driver="cdi", device_ids=[f"nvidia.com/gpu={each}" for each in uuids]
-            )
-        else:
-            request = DeviceRequest(driver="nvidia", device_ids=uuids, capabilities=[["gpu"]])
-        return {"device_requests": [request]}
+        # WSL passes all cards or none. CUDA_VISIBLE_DEVICES then picks among them.
+        uuids = None if target.survey.host.wsl else list(target.addresses.values())
+        return {"device_requests": [nvidia_request(nvidia_route(engine, target), uuids)]}
     nodes = device_nodes(target)
     # By number: the image has no `render` group, and its id differs between hosts.
-    groups = sorted({str(system_path(node).stat().st_gid) for node in nodes})
+    groups = sorted({str(target.survey.nodes[node].gid) for node in nodes})
     return {"devices": [f"{node}:{node}:rw" for node in nodes], "group_add": groups}

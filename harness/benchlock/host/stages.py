@@ -7,11 +7,12 @@ import os
 import re
 import tarfile
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from benchlock.host import meter, steps, upstream, work
+from benchlock.host import cache, meter, steps, upstream, work
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.spec import shipped
 from benchlock.spec.catalog import pins
@@ -97,7 +98,8 @@ class Stages:
         recipe = self._with_images(lambda name, key: upstream.obtain(self.engine, name, key))
         for stage in self._missing(recipe):
             log.info("Building %s: %s", recipe.image, stage)
-            self._build_stage(recipe.up_to(stage), self._tag(recipe, stage))
+            with nullcontext() if self.engine.is_remote else cache.busy():
+                self._build_stage(recipe.up_to(stage), self._tag(recipe, stage))
         return self._tag(recipe, self.target)
 
     @meter.ending()

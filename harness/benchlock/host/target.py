@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 from benchlock.host import cache
 from benchlock.spec.catalog import Backend, Card, catalog
@@ -10,32 +9,12 @@ from benchlock.spec.document import UNLISTED_CARD
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.machine import Gpu, Hardware
 from benchlock.spec.stack import Stack
-from benchlock.telemetry import amdgpu, nvml, sampler
-from benchlock.telemetry.sensor import FoundGpu, SensorError
+from benchlock.telemetry.sensor import FoundGpu
+from benchlock.telemetry.survey import Survey
 
 CUDA_RECIPE, HIP_RECIPE = "cuda-sm86", "rocm-gfx1151"
 # CUDA 12 compiles for nothing older.
 OLDEST_CUDA = 50
-
-
-@dataclass(frozen=True)
-class Survey:
-    gpus: list[FoundGpu]
-    nvml_error: str | None
-
-    @classmethod
-    def take(cls) -> Self:
-        try:
-            return cls([*nvml.discover(), *amdgpu.discover()], None)
-        except SensorError as error:
-            return cls(amdgpu.discover(), str(error))
-
-    def listing(self) -> str:
-        names = (
-            f"{index}: {gpu.facts.name} ({name_of(gpu.facts)})"
-            for index, gpu in enumerate(self.gpus)
-        )
-        return ", ".join(names) or "no GPU"
 
 
 @dataclass(frozen=True)
@@ -44,6 +23,7 @@ class Target:
     image: str
     architecture: str | None = None
     gpus: list[FoundGpu] = field(default_factory=list)
+    survey: Survey = field(default_factory=Survey.take)
 
     @property
     def backend(self) -> Backend:
@@ -76,7 +56,9 @@ class Target:
         if self.backend == "cuda":
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.addresses.values())
             # An engine that ships PTX would otherwise compile it again in every launch.
-            env["CUDA_CACHE_PATH"] = "/tmp/cuda" if in_container else str(cache.root() / "cuda")
+            env["CUDA_CACHE_PATH"] = (
+                "/tmp/cuda" if in_container or self.survey.scheduler else str(cache.root() / "cuda")
+            )
         elif self.backend == "hip" and not in_container:
             env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.runtime_index) for gpu in self.gpus)
         elif len(self.gpus) == 1 and not in_container:
@@ -116,36 +98,42 @@ def image_for(gpu: Gpu) -> tuple[str, str | None]:
     return "vulkan", None
 
 
-def resolve(hardware: str | None, selectors: Sequence[str], image: str | None) -> Target:
+def resolve(
+    hardware: str | None, selectors: Sequence[str], image: str | None, survey: Survey | None = None
+) -> Target:
     """`image` counts only if it is one of the project's. Nothing is built or fetched here."""
     known = ["cpu", "gpu", *catalog().cards]
     hardware = hardware and hardware.lower()
     if hardware and hardware not in known and not UNLISTED_CARD.fullmatch(hardware):
         raise BadInputError(f"--hardware {hardware}: unknown card. {nearest(hardware, known)}")
     image = image if image in catalog().images else None
-    survey = Survey.take()
+    survey = survey or Survey.take()
     if hardware == "cpu" or (image == "cpu" and not hardware):
         if selectors:
             raise BadInputError("--gpu names a GPU, but this run is for the CPU. Drop one of them.")
-        return _cpu(image)
+        return _cpu(image, survey)
     gpus = _select(survey, selectors, hardware)
     if gpus:
-        return _for_gpus(gpus, image)
+        return _for_gpus(gpus, image, survey)
     if image == "vulkan" and hardware in (None, "gpu"):
-        return Target(Hardware(name="vulkan", title="a Vulkan device without telemetry"), image)
+        return Target(
+            Hardware(name="vulkan", title="a Vulkan device without telemetry"), image, survey=survey
+        )
     if hardware or image:
         why = f" ({survey.nvml_error})" if survey.nvml_error and not survey.gpus else ""
         session = "bench" if survey.gpus else "bench-cpu"
         raise LackingError(
-            f"This run is for {hardware or image}, but this machine has {survey.listing()}{why}. "
+            f"This run is for {hardware or image}, but this machine has {_listing(survey)}{why}. "
             f"Run `./nox -s {session}`, or `benchlock doctor` if a card is missing."
         )
-    return _cpu(None)
+    return _cpu(None, survey)
 
 
-def _cpu(image: str | None) -> Target:
+def _cpu(image: str | None, survey: Survey) -> Target:
     name = image or "cpu"
-    return Target(Hardware(name="cpu", title="CPU"), name, catalog().images[name].architecture)
+    return Target(
+        Hardware(name="cpu", title="CPU"), name, catalog().images[name].architecture, survey=survey
+    )
 
 
 def _select(survey: Survey, selectors: Sequence[str], hardware: str | None) -> list[FoundGpu]:
@@ -153,7 +141,11 @@ def _select(survey: Survey, selectors: Sequence[str], hardware: str | None) -> l
     words = [word.strip() for selector in selectors for word in selector.split(",")]
     if not words or words == ["all"]:
         # A desktop processor's small GPU may come first on the bus.
-        return wanted if words else sorted(wanted, key=lambda gpu: gpu.facts.integrated)[:1]
+        return (
+            wanted
+            if words or survey.scheduler
+            else sorted(wanted, key=lambda gpu: gpu.facts.integrated)[:1]
+        )
     chosen = {}
     for word in words:
         matches = [
@@ -164,12 +156,12 @@ def _select(survey: Survey, selectors: Sequence[str], hardware: str | None) -> l
         ]
         if len(matches) != 1 or matches[0] not in wanted:
             what = f"not a {hardware}" if len(matches) == 1 else "not one of this machine's GPUs"
-            raise LackingError(f"--gpu {word}: that is {what}. Choose from {survey.listing()}.")
+            raise LackingError(f"--gpu {word}: that is {what}. Choose from {_listing(survey)}.")
         chosen[matches[0].address] = matches[0]
     return list(chosen.values())
 
 
-def _for_gpus(gpus: list[FoundGpu], image: str | None) -> Target:
+def _for_gpus(gpus: list[FoundGpu], image: str | None, survey: Survey) -> Target:
     first = gpus[0].facts
     fitting = {image_for(gpu.facts) for gpu in gpus}
     if image == "vulkan" and all(gpu.facts.vendor == "amd" for gpu in gpus):
@@ -191,14 +183,11 @@ def _for_gpus(gpus: list[FoundGpu], image: str | None) -> Target:
         gpus=[gpu.facts for gpu in gpus],
         bandwidth_gb_s=sum(card.bandwidth_gb_s for card in cards) if all_listed else None,
         peak_tflops=sum(card.peak_tflops for card in cards) if all_listed else None,
-        other_programs=[name for gpu in gpus for name in programs_on(gpu)],
+        other_programs=[name for gpu in gpus for name in gpu.programs],
     )
-    return Target(hardware, name, architecture, gpus)
+    return Target(hardware, name, architecture, gpus, survey)
 
 
-def programs_on(gpu: FoundGpu) -> list[str]:
-    """Asked on the host, since a container sees no other's processes."""
-    try:
-        return sampler.gpu_source(gpu.facts, gpu.address).open().programs()
-    except SensorError:
-        return []
+def _listing(survey: Survey) -> str:
+    names = (f"{n}: {gpu.facts.name} ({name_of(gpu.facts)})" for n, gpu in enumerate(survey.gpus))
+    return ", ".join(names) or "no GPU"

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, field, replace
 
-from benchlock.host import target as targets
 from benchlock.host.target import Target
 from benchlock.jobs import run, sides
 from benchlock.jobs.draft import Draft, Request, defaults_for
@@ -98,7 +97,7 @@ def _paired(base: list[Params], head: list[Params]) -> list[tuple[Params, Params
 
 
 def _draft(request: Request, asked: Asked, document: Document) -> Draft:
-    target = targets.resolve(request.hardware, request.gpus, request.image)
+    target = request.target()
     contenders, machine = _contenders(asked, target), replace(defaults_for(target), launches=PAIRS)
     settings = [*request.settings, *[f"launches={asked.pairs}"] * bool(asked.pairs)]
     manifests = {

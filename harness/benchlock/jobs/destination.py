@@ -23,7 +23,10 @@ RUNS = Path("results/runs")
 _STAMP = "%Y%m%d-%H%M%S"
 
 
-def choose(out: Path | None, name: str, hardware: str, resume: bool) -> RunFolder:
+def choose(
+    out: Path | None, name: str, hardware: str, resume: bool, mark: str = "plan.json"
+) -> RunFolder:
+    """`mark` is the file that a folder has once its run has begun."""
     stem = re.sub(r"[^\w.-]+", "-", f"{name[:80]}-{hardware}").strip("-.")
     if not resume:
         folder = RunFolder(
@@ -36,9 +39,9 @@ def choose(out: Path | None, name: str, hardware: str, resume: bool) -> RunFolde
                 f"{parent} is no folder that you may write in. Name one with --out."
             )
         return folder
-    latest = max((plan.parent for plan in RUNS.glob(f"{stem}-[0-9]*/plan.json")), default=RUNS)
+    latest = max((plan.parent for plan in RUNS.glob(f"{stem}-[0-9]*/{mark}")), default=RUNS)
     folder = RunFolder((out or latest).expanduser().absolute())
-    if not folder.plan_file.is_file():
+    if not (folder.path / mark).is_file():
         raise BadInputError(
             f"--resume: {folder.path} holds no run of {name}. Name it with --out, or drop --resume."
         )
@@ -98,7 +101,15 @@ def _identity(plan: Plan) -> dict[str, Any]:
         "machine": (
             environment.host.cpu,
             environment.host.kernel,
-            [(gpu.id, gpu.driver, gpu.power_limit_w) for gpu in environment.hardware.gpus],
+            # A scheduler may give another card of the kind, of which a check then warns.
+            [
+                (
+                    gpu.pci_id if environment.runtime.scheduler else gpu.id,
+                    gpu.driver,
+                    gpu.power_limit_w,
+                )
+                for gpu in environment.hardware.gpus
+            ],
         ),
     }
 

@@ -8,7 +8,7 @@ from benchlock.spec.errors import LackingError
 from benchlock.spec.machine import Gpu, Host
 from benchlock.spec.models import Record
 from benchlock.spec.recipe import ENGINE_STAGES
-from benchlock.telemetry.facts import host_facts
+from benchlock.telemetry.survey import Survey
 
 
 class ListedGpu(Record):
@@ -25,7 +25,7 @@ class Diagnosis(Record):
 
 
 def diagnose() -> Diagnosis:
-    survey, host = target.Survey.take(), host_facts()
+    survey = Survey.take()
     checks = list(doctor.unseen_cards(survey))
     docker = None
     try:
@@ -48,13 +48,13 @@ def diagnose() -> Diagnosis:
             ListedGpu(index=index, hardware=target.name_of(gpu.facts), image=image, facts=gpu.facts)
         )
         try:
-            chosen = target.resolve(None, [str(index)], None)
+            chosen = target.resolve(None, [str(index)], None, survey)
         except LackingError as error:
             checks.append(
                 Finding(name="card", outcome="fail", detail=gpu.facts.name, fix=str(error))
             )
         else:
-            checks += doctor.for_target(chosen, host, docker, ENGINE_STAGES)
+            checks += doctor.for_target(chosen, docker, ENGINE_STAGES)
             backend = max(backend, chosen.backend, key=doctor.BUILD_GIB.__getitem__)
-    checks += doctor.resources(models_folder(None), docker, backend)
-    return Diagnosis(gpus=gpus, host=host, checks=list(dict.fromkeys(checks)))
+    checks += doctor.resources(survey, models_folder(None), docker, backend)
+    return Diagnosis(gpus=gpus, host=survey.host, checks=list(dict.fromkeys(checks)))

@@ -11,6 +11,7 @@ from benchlock.host import cache, fit, own_build, target
 from benchlock.host.by_hash import Search
 from benchlock.host.model import Model
 from benchlock.host.own_build import OwnBuild
+from benchlock.host.remote import Remote
 from benchlock.host.side_builds import SideBuild
 from benchlock.host.stages import BuildOptions
 from benchlock.host.target import Target
@@ -22,13 +23,14 @@ from benchlock.spec.document import Document
 from benchlock.spec.duel import Duel, SideName
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.fleet import Allocation, Member
 from benchlock.spec.ingredients import TODAY, Ingredients
 from benchlock.spec.lock import Lock, key_of
 from benchlock.spec.manifest import Manifest
 from benchlock.spec.params import Params
 from benchlock.spec.plan import PlannedCell
 from benchlock.spec.weights import Weights
-from benchlock.telemetry.facts import default_threads, host_facts
+from benchlock.telemetry.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class Request:
     resume: bool = False
     key: Path | None = None
     build: BuildOptions = field(default_factory=BuildOptions)
+    allocation: Allocation | None = None
+    """Where it is to run as a job of Slurm's."""
+    host: tuple[str, Member] | None = None
+    """In a fleet, with its name."""
+    remote: Remote | None = None
+    survey: Survey | None = None
+    """Of the machine that does the work, if that is another."""
+
+    def target(self) -> Target:
+        return target.resolve(self.hardware, self.gpus, self.image, self.survey)
 
 
 def models_folder(given: Path | None) -> Path:
@@ -55,7 +67,7 @@ def models_folder(given: Path | None) -> Path:
 
 def defaults_for(chosen: Target) -> matrix.MachineDefaults:
     return matrix.MachineDefaults(
-        chosen.device, default_threads(), MIN_MEASURED_S if chosen.gpus else 0
+        chosen.device, chosen.survey.threads, MIN_MEASURED_S if chosen.gpus else 0
     )
 
 
@@ -75,8 +87,10 @@ class Draft:
 
     @classmethod
     def make(cls, request: Request, document: Document) -> Self:
-        chosen = target.resolve(request.hardware, request.gpus, request.image)
-        manifest = document.variant(chosen.names, request.settings, request.model)
+        chosen, (host, member) = request.target(), request.host or (None, None)
+        manifest = document.variant(chosen.names, request.settings, request.model, host)
+        if member and member.way == "server":
+            manifest = member.served(manifest)
         machine = defaults_for(chosen)
         cells = matrix.select(matrix.expand(manifest, machine), request.only)
         return cls.of(document, manifest, chosen, cells, matrix.baselines(manifest, machine))
@@ -90,7 +104,7 @@ class Draft:
         cells: Mapping[str, Params],
         baselines: Mapping[str, str | None] | None = None,
     ) -> Self:
-        memory_mib = host_facts().memory_mib or 0
+        memory_mib = chosen.survey.host.memory_mib or 0
         planned = [
             PlannedCell(
                 id=name,

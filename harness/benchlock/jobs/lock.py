@@ -10,11 +10,12 @@ from benchlock.spec.lock import Lock, key_of
 
 
 def write_lock(manifest: str, models_dir: Path | None) -> tuple[Path, Lock]:
-    """Pins every model as it is today, those of the hardware overrides too."""
+    """Pins every model as it is today, those for single cards and hosts too."""
     document = open_manifest(manifest)
     variants = [
         document.variant([]),
         *(document.variant([name]) for name in document.manifest.hardware),
+        *(document.variant([], host=name) for name in document.manifest.hosts),
     ]
     sources = {
         key_of(source): (name, source)

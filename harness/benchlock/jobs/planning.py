@@ -8,13 +8,13 @@ from pathlib import Path
 
 from benchlock.host.runtime import Installed, Prepared
 from benchlock.jobs.draft import Draft
+from benchlock.measure import turn
 from benchlock.spec import rivals
 from benchlock.spec.environment import Environment
 from benchlock.spec.plan import EngineSite, Order, Plan
 from benchlock.spec.redaction import Redactor
 from benchlock.spec.stack import EngineBuild
 from benchlock.spec.weights import Weights
-from benchlock.telemetry.facts import host_facts
 
 
 def own_engines(draft: Draft) -> dict[str, Installed]:
@@ -47,7 +47,7 @@ def order(
     folder: Path,
     redactor: Redactor,
 ) -> Order:
-    manifest = draft.manifest
+    manifest, survey = draft.manifest, draft.target.survey
     engines = {name: _installed(draft, name, prepared, own) for name in draft.engines}
     families = {name: source.family or name for name, source in manifest.models.items()}
     plan = Plan(
@@ -58,8 +58,8 @@ def order(
         manifest=manifest.as_written(),
         environment=Environment(
             hardware=draft.target.hardware,
-            host=host_facts(),
-            runtime=prepared.runtime,
+            host=survey.host,
+            runtime=prepared.runtime.model_copy(update={"scheduler": survey.scheduler}),
             stack=prepared.stack,
             engines={name: each.build for name, each in engines.items()},
         ),
@@ -72,6 +72,8 @@ def order(
         original=draft.original,
     )
     keys = draft.api_keys
+    # A scheduler gives out the turns itself, and an outside server does not use this machine.
+    takes_turns = not survey.scheduler and any(each.device != "server" for each in draft.runnable)
     return Order(
         plan=plan,
         folder=folder,
@@ -82,6 +84,7 @@ def order(
         models=manifest.models,
         prompts={name: prompt.text or "" for name, prompt in manifest.prompts.items()},
         gpu_addresses=draft.target.addresses,
-        gpu_env=draft.target.gpu_env(in_container=prepared.runtime.name != "native"),
+        gpu_env=draft.target.gpu_env(in_container=prepared.runtime.name == "docker"),
         redactor=redactor,
+        turn=turn.place() if takes_turns else None,
     )

@@ -10,7 +10,7 @@ from benchlock.analysis.case import PRIMARY
 from benchlock.bundle import contents, risks
 from benchlock.bundle.verification import Opened, Verification
 from benchlock.host import target as targets
-from benchlock.host.target import Survey, Target
+from benchlock.host.target import Target
 from benchlock.jobs import bundles, run, sides
 from benchlock.jobs.draft import Draft, Request
 from benchlock.spec import matrix
@@ -26,7 +26,7 @@ from benchlock.spec.params import Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.result import Result
 from benchlock.spec.validation import parse
-from benchlock.telemetry.facts import host_facts
+from benchlock.telemetry.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -102,11 +102,12 @@ def _cells(
 def _target(plan: Plan, request: Request) -> Target:
     """The publisher's kind of card if it is here, and as many of it. Else whichever there is."""
     hardware, image = plan.environment.hardware, plan.environment.stack.image
+    survey = request.survey or Survey.take()
     if hardware.name in ("cpu", "vulkan"):
         kind = "cpu" if hardware.name == "cpu" else None
         named = request.image if request.image in catalog().images else image
-        return targets.resolve(kind, request.gpus, named)
-    gpus = Survey.take().gpus
+        return targets.resolve(kind, request.gpus, named, survey)
+    gpus = survey.gpus
     if not gpus:
         raise LackingError(
             f"The bundle is from a {hardware.title}, and this machine has no GPU. "
@@ -114,9 +115,9 @@ def _target(plan: Plan, request: Request) -> Target:
         )
     alike = [str(n) for n, gpu in enumerate(gpus) if targets.name_of(gpu.facts) == hardware.name]
     selectors = request.gpus or alike[: len(hardware.gpus)]
-    target = targets.resolve("gpu", selectors, request.image)
+    target = targets.resolve("gpu", selectors, request.image, survey)
     if image == "vulkan" and target.backend == "hip" and not request.image:
-        return targets.resolve("gpu", selectors, image)
+        return targets.resolve("gpu", selectors, image, survey)
     return target
 
 
@@ -176,8 +177,7 @@ def _with_sides(draft: Draft, duel: Duel, opened: Opened, request: Request, aske
     return replace(draft, duel=duel.model_copy(update=kept), contenders=contenders)
 
 
-def prepare(request: Request, asked: Asked) -> tuple[run.Job, bool]:
-    """The job, and whether the bundle is trusted."""
+def prepare(request: Request, asked: Asked) -> run.Job:
     found, opened = _verified(asked)
     plan, judged = opened.judged.plan, opened.judged.result
     document = Document(asked.bundle, parse(Manifest, plan.manifest, asked.bundle))
@@ -206,7 +206,7 @@ def prepare(request: Request, asked: Asked) -> tuple[run.Job, bool]:
     )
     if plan.duel:
         draft = _with_sides(draft, plan.duel, opened, request, asked)
-    cores = host_facts().threads
+    cores = target.survey.host.threads
     if cores and (most := max(params.threads or 0 for params in cells.values())) > cores:
         log.warning("The plan uses %d threads, and this machine has %d.", most, cores)
     if (
@@ -215,4 +215,4 @@ def prepare(request: Request, asked: Asked) -> tuple[run.Job, bool]:
         and not request.image
     ):
         request = replace(request, runtime="native")
-    return run.ready(request, draft), bool(found.signer or asked.trust)
+    return replace(run.ready(request, draft), trusted=bool(found.signer or asked.trust))

@@ -26,6 +26,8 @@ def load(run: str | os.PathLike[str]) -> Result:
         return validate_result(read_json(file), file)
     if folder.plan_file.is_file():
         return judge(folder.plan(), folder.journal())
+    if runs := sorted(str(plan.parent) for plan in path.glob("*/plan.json")):
+        raise BadInputError(f"{path} is a folder of runs. Name one, such as {runs[-1]}.")
     raise BadInputError(f"{path} is not a run folder: it has no result.json. Check the path.")
 
 

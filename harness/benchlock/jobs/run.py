@@ -13,8 +13,9 @@ from benchlock.host import apr_files, doctor, fit, native, work
 from benchlock.host.by_hash import Search
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.model import Fetched
+from benchlock.host.preview import Preview
 from benchlock.host.runtime import Carrier, Installed, Prepared
-from benchlock.host.target import Survey, name_of
+from benchlock.host.target import name_of
 from benchlock.jobs import destination, planning, runtimes
 from benchlock.jobs.draft import Draft, Request, models_folder
 from benchlock.jobs.results import load
@@ -28,7 +29,7 @@ from benchlock.spec.params import Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.redaction import Redactor
 from benchlock.spec.result import Result
-from benchlock.telemetry.facts import host_facts
+from benchlock.telemetry.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,19 @@ class Job:
     docker: DockerEngine | None
     carrier: Carrier
     redactor: Redactor
+    trusted: bool = True
+    """False where it repeats a bundle whose signer is not."""
+
+    def preview(self) -> Preview:
+        target = self.draft.target
+        return Preview(
+            title=f"{self.draft.manifest.name} on {target.hardware.title}",
+            hardware=target.hardware.name,
+            image=target.image,
+            runtime="slurm" if self.request.allocation else self.carrier.name,
+            cells=self.draft.cells,
+            work=self.pending(),
+        )
 
     def pending(self) -> list[work.Work]:
         models = self.draft.needed_models.values()
@@ -70,9 +84,6 @@ def ready(request: Request, draft: Draft) -> Job:
     )
     remote = (urlsplit(e.url).hostname for e in engines.values() if e.url and e.outside == "remote")
     redactor = redactor.model_copy(update={"servers": list(dict.fromkeys(remote))})
-    for each in draft.own_builds.values():
-        if not each.engine.build:
-            each.site()  # a wrong path shows before any download
     lock = Lock(schema=1) if draft.original else Lock.read(draft.document.lock_path)
     if request.resume:
         destination.refuse_changed(
@@ -81,25 +92,46 @@ def ready(request: Request, draft: Draft) -> Job:
         lock = lock.model_copy(update={"models": lock.models | Lock.read(folder.lock_file).models})
     docker = runtimes.docker_for(request, draft)
     carrier = runtimes.carrier_for(request, draft, docker)
-    if not docker:
-        draft = draft.skipping(partial(runtimes.native_refusal, draft))
+    draft = draft.skipping(partial(runtimes.refusal, carrier, draft))
+    # A wrong path shows before any download. A node may have programs that this machine lacks.
+    for each in () if request.allocation else draft.own_builds.values():
+        if not each.engine.build:
+            each.site()
     models = models_folder(request.models_dir)
     search = Search([*request.search, *[models] * bool(request.models_dir and models.exists())])
     draft = draft.with_models(lock, models, search)
     return Job(request, draft, folder, docker, carrier, redactor)
 
 
-def run(job: Job) -> Result:
-    _announce(job)
-    own = planning.own_engines(job.draft)
+@dataclass(frozen=True)
+class Stock:
+    """All that a run needs, fetched and built."""
+
+    draft: Draft
+    carrier: Carrier
+    prepared: Prepared
+    fetched: dict[str, Fetched]
+    sides: dict[str, Installed]
+
+
+def stocked(job: Job) -> Stock:
     fetched = {name: model.fetch() for name, model in job.draft.needed_models.items()}
     draft = job.draft.skipping(partial(_unfit, job.draft, fetched))
     carrier = job.carrier if draft.runnable else native.NativeCarrier(draft.target)
     prepared = carrier.prepare(draft.pinned_kinds)
+    sides = {}
     for name, build in draft.side_builds.items():
         began = time.monotonic()
-        own[name] = build.install(draft.manifest.engines[name], carrier, prepared)
+        sides[name] = build.install(draft.manifest.engines[name], carrier, prepared)
         log.info("%s is ready after %.0f s", name, time.monotonic() - began)
+    return Stock(draft, carrier, prepared, fetched, sides)
+
+
+def run(job: Job) -> Result:
+    _heed(doctor.for_target(job.draft.target, job.docker, job.draft.pinned_kinds))
+    announce(job)
+    own, stock = planning.own_engines(job.draft), stocked(job)
+    draft, prepared, fetched, own = stock.draft, stock.prepared, stock.fetched, own | stock.sides
     for name in draft.made_into_apr:
         fetched[name] = _as_apr(job, fetched[name], prepared, own.get(draft.own_apr or ""))
     order = planning.order(
@@ -129,7 +161,7 @@ def run(job: Job) -> Result:
         destination.fill(job.folder, stored, texts)
         limit = "up to " * any(params.target_ci_percent for params in draft.runnable)
         log.info("Running %s%d launches into %s", limit, len(plan.schedule), job.folder.path)
-        carrier.execute(order.model_copy(update={"plan": plan}))
+        stock.carrier.execute(order.model_copy(update={"plan": plan}))
         return load(job.folder.result_file)
 
 
@@ -151,11 +183,11 @@ def _as_apr(job: Job, gguf: Fetched, prepared: Prepared, own: Installed | None) 
     return apr_files.converted(weights, paths[weights.sha256], apr, call, folder)
 
 
-def _announce(job: Job) -> None:
+def announce(job: Job) -> None:
     draft, todo = job.draft, job.pending()
     building = draft.target.backend if any(each.kind == "compile" for each in todo) else None
-    _heed(doctor.for_target(draft.target, host_facts(), job.docker, draft.pinned_kinds))
-    _heed(doctor.resources(models_folder(job.request.models_dir), job.docker, building))
+    models = models_folder(job.request.models_dir)
+    _heed(doctor.resources(draft.target.survey, models, job.docker, building))
     for each in todo:
         log.info("To do: %s", each)
 
@@ -169,7 +201,7 @@ def _heed(findings: Iterable[doctor.Finding]) -> None:
             log.warning("%s", text)
 
 
-def gpu_advice(result: Result) -> str | None:
+def gpu_advice(result: Result, survey: Survey) -> str | None:
     """What to tell the owner of a GPU who has measured the CPU."""
     builds = result.environment.engines.values()
     if (
@@ -178,7 +210,6 @@ def gpu_advice(result: Result) -> str | None:
         or (builds and all(b.outside for b in builds))
     ):
         return None
-    survey = Survey.take()
     if not survey.gpus:
         unseen = (
             f"This measured the CPU. {f.detail}; see `benchlock doctor`."

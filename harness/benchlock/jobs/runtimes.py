@@ -2,9 +2,12 @@
 
 import logging
 
-from benchlock.host.container import DockerCarrier
+from benchlock.host import apptainer
+from benchlock.host.apptainer import ApptainerCarrier
+from benchlock.host.docker_carrier import DockerCarrier
 from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.native import NativeCarrier
+from benchlock.host.remote_carrier import RemoteCarrier
 from benchlock.host.runtime import Carrier
 from benchlock.jobs.draft import Draft, Request
 from benchlock.spec.catalog import catalog
@@ -17,16 +20,22 @@ log = logging.getLogger(__name__)
 
 def docker_for(request: Request, draft: Draft) -> DockerEngine | None:
     """The Docker engine, if the run is to use it."""
-    needs_docker = request.runtime == "docker" or request.image not in (None, *catalog().images)
-    outside = {engine.outside for engine in draft.engines.values()}
+    if request.remote:
+        return request.remote.engine
+    names_image = request.image not in (None, *catalog().images)
+    needs_docker = request.runtime == "docker" or names_image
+    if draft.own_builds and needs_docker:
+        raise BadInputError(
+            "An engine's own path or command runs natively. Drop --runtime docker and --image."
+        )
+    if apptainer.takes(request.image) and request.runtime != "docker":
+        return None
+    if request.runtime == "native" and names_image:
+        raise BadInputError(
+            f"--image {request.image}: a Docker image runs only in Docker. Drop --runtime, or name "
+            "a .sif file or a docker:// address for Apptainer."
+        )
     if request.runtime == "native" or draft.own_builds:
-        if needs_docker:
-            why = (
-                "An engine's own path or command runs natively"
-                if draft.own_builds
-                else "--runtime native takes no Docker image"
-            )
-            raise BadInputError(f"{why}. Drop --runtime docker and --image.")
         return None
     if not needs_docker and not draft.pinned_kinds and not draft.side_builds:
         return None
@@ -37,7 +46,7 @@ def docker_for(request: Request, draft: Draft) -> DockerEngine | None:
             raise
         log.info("No Docker engine answers, so the engines run natively.")
         return None
-    if engine.is_rootless and "loopback" in outside:
+    if engine.is_rootless and "loopback" in {each.outside for each in draft.engines.values()}:
         raise LackingError(
             "A rootless Docker's containers cannot reach this machine's loopback. "
             "Pass --runtime native, or name the server by another address."
@@ -45,11 +54,13 @@ def docker_for(request: Request, draft: Draft) -> DockerEngine | None:
     return engine
 
 
-def native_refusal(draft: Draft, params: Params) -> str | None:
+def refusal(carrier: Carrier, draft: Draft, params: Params) -> str | None:
+    """What only this runtime cannot do."""
     engine = draft.manifest.engines[params.engine]
     on_cpu_only = {"ollama", *["pytorch"] * (draft.target.backend != "cuda")}
     if (
-        engine.kind in on_cpu_only
+        isinstance(carrier, NativeCarrier)
+        and engine.kind in on_cpu_only
         and params.device == "gpu"
         and engine.is_pinned
         and params.engine not in draft.side_builds
@@ -58,12 +69,20 @@ def native_refusal(draft: Draft, params: Params) -> str | None:
             f"the pinned native {engine.kind} has no GPU kernels for this card; "
             "use Docker, your own build's path, or --hardware cpu"
         )
+    if isinstance(carrier, RemoteCarrier) and (engine.path or engine.command):
+        return "your own build is on this machine, and a remote host runs only images"
+    if isinstance(carrier, RemoteCarrier) and params.model in draft.made_into_apr:
+        return "a remote host does not convert to APR; name an .apr file"
     return None
 
 
 def carrier_for(request: Request, draft: Draft, docker: DockerEngine | None) -> Carrier:
+    if request.remote:
+        return RemoteCarrier(request.remote, draft.target, request.image, request.build)
     is_of_this_runtime = (DOCKERFILE in draft.given.files) == bool(docker)
     given = draft.given if is_of_this_runtime or draft.given == TODAY else draft.given.pins_only()
     if docker:
         return DockerCarrier(docker, draft.target, request.image, request.build, given)
+    if request.image and apptainer.takes(request.image):
+        return ApptainerCarrier(draft.target, request.image)
     return NativeCarrier(draft.target, given)

@@ -1,16 +1,16 @@
 """The harness, and the images' entry point.
 
 It reads one line from stdin, an Order, and writes Events to stdout. When stdin closes, the host
-has gone or has been interrupted, and the harness stops its engine and ends.
+has gone or has been interrupted, and the harness stops its engine and ends, unless it is detached.
 """
 
 import os
 import signal
 import sys
 import threading
-import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from benchlock.measure import turn
 from benchlock.measure.runner import Runner
 from benchlock.spec import errors
 from benchlock.spec.plan import Event, Order
@@ -35,15 +35,18 @@ def _run() -> Event:
                 "Start it with: benchlock run MANIFEST --image IMAGE"
             )
         order = Order.model_validate_json(line)
-        threading.Thread(target=_stop_with_host, args=[threading.get_ident()], daemon=True).start()
-        Runner(order, _tell).run()
-    except KeyboardInterrupt:
-        return Event(text="The harness was stopped.", exit_code=errors.INTERRUPTED)
-    except (errors.BenchlockError, OSError) as error:
-        known = errors.explain(error) if isinstance(error, OSError) else error
-        return Event(text=str(known), exit_code=known.exit_code)
-    except Exception:  # noqa: BLE001
-        return Event(text=traceback.format_exc(), exit_code=errors.BUG)
+        if not order.detached:
+            ident = threading.get_ident()
+            threading.Thread(target=_stop_with_host, args=[ident], daemon=True).start()
+        waiting = Event(text="Waiting for another benchmark or build on the machine to end")
+        with ExitStack() as locks:
+            # The second keeps out the harness of a killed run, which may still be stopping.
+            for folder in filter(None, (order.turn, order.folder / "logs")):
+                locks.enter_context(turn.held(folder, lambda: _tell(waiting)))
+            Runner(order, _tell).run()
+    except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001
+        code, text = errors.ending_of(error)
+        return Event(text=text, exit_code=code)
     return Event(text="", exit_code=0)
 
 

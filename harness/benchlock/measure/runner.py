@@ -41,7 +41,7 @@ class Runner:
         environment = order.plan.environment
         self._sources = [
             *(sampler.gpu_source(g, order.gpu_addresses[g.id]) for g in environment.hardware.gpus),
-            sampler.cpu_source(in_container=environment.runtime.name != "native"),
+            sampler.cpu_source(in_container=environment.runtime.name == "docker"),
         ]
         self._idle: list[Trace] = []
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from benchlock.bundle.verification import Verification
-from benchlock.host.work import Work
+from benchlock.host.preview import Preview
 from benchlock.report import markdown, scoreboard, spreadsheet, terminal, unpaired
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
 from benchlock.spec.comparison import Unpaired
-from benchlock.spec.plan import PlannedCell
 from benchlock.spec.result import Result
 
 if TYPE_CHECKING:
@@ -31,7 +30,9 @@ def comparisons(runs: Sequence[Result], found: Sequence[Unpaired], format_: str)
     return "\n".join(render(unpaired.sheet_of(runs[0], *pair)) for pair in pairs)
 
 
-def dry_run(heading: str, cells: Sequence[PlannedCell], todo: Sequence[Work]) -> str:
+def dry_run(preview: Preview) -> str:
+    heading = f"{preview.title}, {preview.runtime}, {preview.image} image"
+    cells, todo = preview.cells, preview.work
     names = labels([cell.params for cell in cells])
     rows = [
         [str(number), *label, "skipped" if cell.skipped else str(cell.params.launches)]

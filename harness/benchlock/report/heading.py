@@ -63,7 +63,8 @@ def _stack(result: Result) -> Iterator[str]:
     base = environment.stack.base
     unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""
     stack = f", stack {environment.stack.id[:12]}{unpinned}" if environment.stack.engines else ""
-    yield f"{environment.runtime.name} runtime{stack}"
+    scheduled = " under Slurm" * bool(environment.runtime.scheduler)
+    yield f"{environment.runtime.name} runtime{scheduled}{stack}"
     for name, build in environment.engines.items():
         if name in compiled:
             continue
@@ -75,7 +76,7 @@ def _stack(result: Result) -> Iterator[str]:
             version = f"{told}at a {build.outside} URL"
         yield f"{name}: {build.kind} {version}{'' if build.pinned else ', unpinned'}"
     for name, weights in result.models.items():
-        what = (
+        what: str = (
             "a config, with random weights"
             if weights.source.endswith("#config")
             else weights.format

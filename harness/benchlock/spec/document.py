@@ -29,15 +29,20 @@ class Document:
         return (self.path.parent / Path(text).expanduser()).absolute()
 
     def variant(
-        self, hardware: Sequence[str], settings: Sequence[str] = (), model: str | None = None
+        self,
+        hardware: Sequence[str],
+        settings: Sequence[str] = (),
+        model: str | None = None,
+        host: str | None = None,
     ) -> Manifest:
-        """The manifest as it runs. Later changes win: hardware, `--model`, then `--set`."""
+        """The manifest as it runs. Later changes win: hardware, host, `--model`, then `--set`."""
         data = self.manifest.as_written()
-        tables = data.pop("hardware", {})
+        tables = {key: data.pop(key, {}) for key in ("hardware", "hosts")}
+        named = [*(("hardware", name) for name in dict.fromkeys(hardware)), ("hosts", host)]
         steps = [
-            (f"{self.path}, [hardware.{name}]", list(overrides.flatten(tables[name])))
-            for name in dict.fromkeys(hardware)
-            if name in tables
+            (f"{self.path}, [{key}.{name}]", list(overrides.flatten(tables[key][name])))
+            for key, name in named
+            if name in tables[key]
         ]
         for source, changes in steps:
             data = parse(Manifest, overrides.changed(data, changes, source), source).as_written()
@@ -86,4 +91,6 @@ def open_manifest(name: str) -> Document:
                 f'{path}, hardware: unknown card or image "{hardware}". {nearest(hardware, known)}'
             )
         document.variant([hardware])
+    for host in document.manifest.hosts:
+        document.variant([], host=host)
     return document

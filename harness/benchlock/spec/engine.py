@@ -97,7 +97,7 @@ class Engine(Typed):
 
     @field_validator("url")
     @classmethod
-    def _is_http(cls, url: str | None) -> str | None:
+    def checked_url(cls, url: str | None) -> str | None:
         if url is None:
             return None
         parts = urlsplit(url)

@@ -1,6 +1,7 @@
 """One error for each exit code. A message says what happened, where, and what to do."""
 
 import errno
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -46,6 +47,21 @@ def explain(error: OSError) -> BenchlockError:
             "add --resume if the run had begun."
         )
     return LackingError(f"{where}{error.strerror or error}.")
+
+
+def ending_of(error: BaseException) -> tuple[int, str]:
+    """The exit code and the message, for the process that waits for this one."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, "It was stopped."
+    known = explain(error) if isinstance(error, OSError) else error
+    if isinstance(known, BenchlockError):
+        return known.exit_code, str(known)
+    return BUG, "".join(traceback.format_exception(error))
+
+
+def error_for(exit_code: int, message: str) -> BenchlockError:
+    kinds = {kind.exit_code: kind for kind in (BadInputError, NotTrustedError, BenchlockError)}
+    return kinds.get(exit_code, LackingError)(message)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -173,7 +173,7 @@ class Manifest(Typed):
     hardware: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Changes for one card or image, with the same keys as `--set`."""
     hosts: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Changes for one remote host."""
+    """The same for one host of a fleet, by its name there."""
 
     @model_validator(mode="after")
     def _names_what_exists(self) -> Self:

@@ -86,6 +86,10 @@ class Order(Record):
     gpu_env: dict[str, str]
     """Makes engines see just those GPUs."""
     redactor: Redactor
+    turn: Path | None = None
+    """The lock that one benchmark of a machine holds at a time."""
+    detached: bool = False
+    """The harness goes on when its stdin closes."""
 
 
 class Event(Record):

@@ -84,8 +84,9 @@ class ImageRecord(Record):
 
 
 class Runtime(Record):
-    name: Literal["docker", "native", "unknown"]
+    name: Literal["docker", "native", "apptainer", "unknown"]
     version: str | None = None
+    scheduler: Literal["slurm"] | None = None
     image_id: str | None = None
     """Informative only: it differs between Docker's image stores."""
 

@@ -33,6 +33,8 @@ class FoundGpu:
     render_node: str | None = None
     runtime_index: int | None = None
     """Its place among the GPUs that ROCm lists."""
+    programs: tuple[str, ...] = ()
+    """What held its memory when it was found."""
 
 
 Scope = Literal["board", "SoC", "package"]

@@ -1,0 +1,196 @@
+"""Options that come as a group: a function takes them all, and makes one value of them."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from benchlock.cli import options
+from benchlock.spec.errors import BadInputError
+
+if TYPE_CHECKING:
+    from benchlock.host.stages import BuildOptions
+    from benchlock.jobs.draft import Request
+    from benchlock.spec.fleet import Allocation
+
+Command = Callable[..., Any]
+_BASE: dict[str, Any] = {
+    "metavar": "IMAGE",
+    "envvar": "BENCHLOCK_BASE",
+    "help": "Build on this image, not the pinned one.",
+}
+BaseImage = Annotated[str | None, Option("--base-image", **_BASE)]
+
+
+def taking(name: str, group: Command, **annotations: object) -> Callable[[Command], Command]:
+    """The command gets the group's options, and as its parameter `name` what the group returns."""
+    theirs = [
+        each.replace(kind=each.KEYWORD_ONLY, annotation=annotations.get(key, each.annotation))
+        for key, each in inspect.signature(group).parameters.items()
+    ]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def call(**given: Any) -> Any:
+            value = group(**{each.name: given.pop(each.name) for each in theirs})
+            return command(**given, **{name: value})
+
+        own = inspect.signature(command).parameters.values()
+        merged = [new for each in own for new in (theirs if each.name == name else [each])]
+        call.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in merged}
+        return call
+
+    return decorate
+
+
+def building(
+    *,
+    base_image: Annotated[str | None, Option("--base", "--base-image", **_BASE)] = None,
+    build_args: Annotated[
+        list[str] | None,
+        Option("--build-arg", metavar="NAME=VALUE", help="Set one of the Dockerfile's arguments."),
+    ] = None,
+    ca_bundle: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            envvar="BENCHLOCK_CA_BUNDLE",
+            help="Certificates that a build trusts. Default: $SSL_CERT_FILE.",
+        ),
+    ] = None,
+    build_network: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            envvar="BENCHLOCK_BUILD_NETWORK",
+            help="Docker network for a build, such as host.",
+        ),
+    ] = None,
+) -> "BuildOptions":
+    from benchlock.host.stages import BuildOptions
+
+    defaults = {"BASE": base_image, "CMAKE_OPTIONS": os.environ.get("BENCHLOCK_CMAKE_OPTIONS")}
+    values = {name: value for name, value in defaults.items() if value}
+    for argument in build_args or []:
+        name, equals, value = argument.partition("=")
+        if not name or not equals:
+            raise BadInputError(f"--build-arg {argument}: expected NAME=VALUE.")
+        values[name] = value
+    if ca_bundle and not ca_bundle.expanduser().is_file():
+        raise BadInputError(f"--ca-bundle {ca_bundle}: no such file. Check the path.")
+    usual = (Path(os.environ.get(name, "")) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
+    bundle = ca_bundle.expanduser() if ca_bundle else next(filter(Path.is_file, usual), None)
+    return BuildOptions(values, bundle, build_network)
+
+
+@dataclass(frozen=True)
+class Running:
+    request: "Request"
+    allocations: "list[Allocation]"
+    """One for each job that Slurm is asked for."""
+    dry_run: bool
+    as_json: bool
+
+    def with_(self, **fields: Any) -> "Running":
+        return replace(self, request=replace(self.request, **fields))
+
+
+@taking("build", building)
+def running(
+    *,
+    gpu: Annotated[
+        list[str] | None, Option(metavar="INDEX|UUID", help="Which cards: one, a list, or all.")
+    ] = None,
+    image: Annotated[
+        str | None,
+        Option(metavar="NAME", help="One of images/, a built Docker image, or one for Apptainer."),
+    ] = None,
+    runtime: Annotated[
+        Literal["auto", "docker", "native", "slurm"],
+        Option(help="auto is Docker where one answers."),
+    ] = "auto",
+    only: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE[,VALUE]", help="Keep just these cells.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The run folder. Default: a new one in results/runs."),
+    ] = None,
+    models_dir: options.ModelsDir = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the cells, downloads and builds, and stop.")
+    ] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish the run in --out, or the latest one.")
+    ] = False,
+    key: Annotated[Path | None, Option(metavar="SSH_KEY", help=options.KEY_HELP)] = None,
+    as_json: options.Json = False,
+    partition: Annotated[str | None, Option(metavar="NAME", help="For Slurm.")] = None,
+    gres: Annotated[
+        list[str] | None, Option(metavar="gpu:TYPE:1", help="For Slurm: a job for each.")
+    ] = None,
+    time_limit: Annotated[str | None, Option(metavar="H:MM:SS", help="For Slurm.")] = None,
+    sbatch: Annotated[
+        list[str] | None, Option(metavar="--NAME=VALUE", help="Any other option of sbatch.")
+    ] = None,
+    build: "BuildOptions",
+    _verbose: options.Verbose = False,
+) -> Running:
+    from benchlock.jobs.draft import Request
+    from benchlock.spec.fleet import Allocation
+    from benchlock.spec.validation import parse
+
+    if runtime != "slurm" and (partition or gres or time_limit or sbatch):
+        raise BadInputError("--partition, --gres, --time-limit and --sbatch need --runtime slurm.")
+    shared = {"partition": partition, "time_limit": time_limit, "sbatch": sbatch or []}
+    asked = [shared | {"gres": each} for each in gres or ()] or [shared]
+    allocations = [
+        parse(Allocation, each, "--runtime slurm") for each in asked if runtime == "slurm"
+    ]
+    request = Request(
+        gpus=gpu or (),
+        image=image,
+        runtime="auto" if allocations else runtime,
+        only=only or (),
+        out=out,
+        models_dir=models_dir,
+        resume=resume,
+        key=key,
+        build=build,
+        allocation=next(iter(allocations), None),
+    )
+    return Running(request, allocations, dry_run, as_json)
+
+
+@taking("how", running)
+def choosing(
+    manifest: Annotated[
+        str,
+        Argument(
+            metavar="MANIFEST",
+            envvar="BENCHLOCK_MANIFEST",
+            help="A file, or a ready one such as quick or standard.",
+        ),
+    ],
+    *,
+    hardware: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A card, cpu, or gpu for any card. Default: detected."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change the manifest for this run."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="PATH|TAG", help="Run this model only; hf:OWNER/NAME:QUANT works too."),
+    ] = None,
+    how: Running,
+) -> Running:
+    return how.with_(manifest=manifest, hardware=hardware, settings=settings or (), model=model)

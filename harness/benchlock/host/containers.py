@@ -1,0 +1,76 @@
+"""Creating, talking to and removing a container."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from docker.errors import APIError, NotFound
+from docker.models.containers import Container
+from docker.utils.socket import frames_iter
+
+from benchlock.host import passthrough
+from benchlock.host.docker_engine import DockerEngine
+from benchlock.spec.errors import LackingError
+from benchlock.spec.plan import Order
+
+
+def confined(engine: DockerEngine, image: str) -> dict[str, Any]:
+    """Arguments for `containers.create`."""
+    # In rootless Docker the container's root is the caller, and on another host there is no caller.
+    as_root = engine.is_rootless or engine.is_remote
+    return {
+        "image": image,
+        "user": "0:0" if as_root else f"{os.getuid()}:{os.getgid()}",
+        "environment": {"HOME": "/tmp", "USER": "benchlock"},
+        "hostname": "benchlock",
+        "tmpfs": {"/tmp": "mode=1777"},
+        "shm_size": "1g",
+        "read_only": True,
+        "network_mode": "none",
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        "use_config_proxy": False,
+    }
+
+
+def lines_of(frames: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
+    rest: dict[int, bytes] = {}
+    for stream, data in frames:
+        *whole, rest[stream] = (rest.get(stream, b"") + data).split(b"\n")
+        yield from whole
+
+
+@contextmanager
+def started(container: Container, order: Order | None = None) -> Iterator[Iterator[bytes]]:
+    """What it prints. Its stdin gets the order, and closes with the block."""
+    streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+    with closing(container.attach_socket(params=streams)) as attached:
+        # With TLS, the SDK gives the socket itself.
+        wire: Any = getattr(attached, "_sock", attached)
+        wire.settimeout(None)
+        with closing(wire):
+            _start(container)
+            if order:
+                wire.sendall(f"{order.model_dump_json()}\n".encode())
+            yield lines_of(frames_iter(attached, tty=False))  # type: ignore[no-untyped-call]
+
+
+def _start(container: Container) -> None:
+    try:
+        container.start()
+    except APIError as error:
+        for words, fix in passthrough.START_FAILURES.items():
+            if words in str(error.explanation):
+                raise LackingError(
+                    f"Docker cannot pass the GPU: {error.explanation}. {fix}."
+                ) from error
+        raise
+
+
+def remove(container: Container) -> None:
+    with suppress(NotFound):
+        try:
+            container.remove(force=True, v=True)
+        except APIError:
+            container.wait(condition="removed", timeout=60)  # it was already removing itself

@@ -1,0 +1,16 @@
+"""What a run would do."""
+
+from pydantic import Field
+
+from benchlock.host.work import Work
+from benchlock.spec.models import Record
+from benchlock.spec.plan import PlannedCell
+
+
+class Preview(Record):
+    title: str = Field(exclude=True)
+    hardware: str
+    image: str
+    runtime: str
+    cells: list[PlannedCell]
+    work: list[Work]

@@ -1,0 +1,165 @@
+"""Another machine's Docker engine, and the visit that surveys the machine and brings it weights."""
+
+import logging
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import docker
+import requests
+from docker.context import ContextAPI
+from docker.errors import APIError, DockerException
+from docker.models.containers import Container
+
+from benchlock.host import cache, containers, passthrough, ssh, transfer
+from benchlock.host.docker_engine import ANSWER_S, LABEL, DockerEngine, docker_errors
+from benchlock.host.image import ImageBuild
+from benchlock.host.runtime import MODELS, TURN
+from benchlock.host.stages import MIRRORS, BuildOptions
+from benchlock.measure import turn
+from benchlock.spec.errors import BadInputError, LackingError, nearest
+from benchlock.spec.units import size_text
+from benchlock.telemetry.survey import Survey
+
+log = logging.getLogger(__name__)
+VOLUME = "benchlock-models"
+# It holds off other benchmarks, as a build on this machine would, until its stdin closes.
+_VISIT = f"""
+exec 9< {TURN}
+flock --shared --nonblock 9 || {{ echo waiting; flock --shared 9; }}
+python -m benchlock.telemetry.survey /host/dev {MODELS} && exec cat
+"""
+
+
+def _with_one_pool(client: docker.DockerClient) -> docker.DockerClient:
+    """The SDK keeps a connection for each URL, and here each would be an ssh process."""
+    adapter: Any = client.api.get_adapter(client.api.base_url)
+    pool = partial(adapter.get_connection, client.api.base_url)
+    adapter.get_connection = lambda *_: pool()
+    return client
+
+
+@contextmanager
+def connected(address: str) -> Iterator[DockerEngine]:
+    """`address` is an ssh:// URL or the name of a Docker context."""
+    settings: dict[str, Any] = {"base_url": address}
+    if "://" not in address:
+        if not (context := ContextAPI.get_context(address)):
+            hint = nearest(address, (each.Name for each in ContextAPI.contexts()))
+            raise BadInputError(
+                f'Docker has no context "{address}"; for SSH, write ssh://{address}. {hint}'
+            )
+        settings = {"base_url": context.Host, "tls": context.TLSConfig}
+    with ExitStack() as stack:
+        url, bridge = settings["base_url"], None
+        if url.startswith("ssh://"):
+            bridge = stack.enter_context(ssh.bridged(url))
+            settings = {"base_url": bridge.url}
+        try:
+            client = docker.DockerClient(**settings, timeout=2 * ANSWER_S)
+            stack.callback(client.close)
+            engine = DockerEngine.of(_with_one_pool(client) if bridge else client, is_remote=True)
+        except (DockerException, requests.RequestException) as error:
+            said = (bridge and bridge.complaint()) or type(error).__name__
+            trial = f"ssh {url} docker info" if bridge else f"docker --context {address} info"
+            raise LackingError(
+                f"Its Docker engine does not answer: {said}. `{trial}` must work, and ask nothing."
+            ) from error
+        yield engine
+
+
+def shared_volumes() -> dict[str, dict[str, str]]:
+    return {
+        VOLUME: {"bind": str(MODELS), "mode": "ro"},
+        str(turn.place()): {"bind": str(TURN), "mode": "ro"},
+    }
+
+
+@dataclass(frozen=True)
+class Remote:
+    engine: DockerEngine
+    survey: Survey
+    visitor: Container
+    visit: ExitStack
+    """To be closed before the measuring."""
+
+    def _lacking(self, token: str, hashes: list[str]) -> list[str]:
+        command = ["python", "-m", "benchlock.measure.store", str(MODELS), token, *hashes]
+        code, printed = self.visitor.exec_run(command)
+        words = bytes(printed).decode(errors="replace")  # type: ignore[arg-type]
+        if code != 0:
+            raise LackingError(f"Its weights cannot be checked: {words[-200:]}. Try again.")
+        return words.split()
+
+    def bring(self, files: Mapping[str, Path]) -> None:
+        """Sends the weights that the host lacks, and has it check them."""
+        token = secrets.token_hex(8)
+        if not files or not (lacking := self._lacking(token, list(files))):
+            return
+        size, free = sum(files[each].stat().st_size for each in lacking), self.survey.free_disk or 0
+        if size > free:
+            raise LackingError(
+                f"The weights need {size_text(size)}, and its Docker has {size_text(free)} free. "
+                f"Free some space there; `docker volume rm {VOLUME}` removes earlier weights."
+            )
+        log.info("Sending %s of weights, once", size_text(size))
+        with cache.busy():
+            for sha256 in lacking:
+                transfer.send(self.visitor, MODELS, {f"{sha256}.{token}.part": files[sha256]})
+                if self._lacking(token, [sha256]):
+                    raise LackingError(f"{files[sha256]} arrived with another hash. Try again.")
+
+
+def _visit(engine: DockerEngine, image: str, route: str | None, stack: ExitStack) -> Remote:
+    volumes = shared_volumes() | {"/dev": {"bind": "/host/dev", "mode": "ro"}}
+    volumes[VOLUME]["mode"] = "rw"
+    visitor = engine.client.containers.create(
+        **containers.confined(engine, image),
+        entrypoint=["sh", "-c", _VISIT],
+        volumes=volumes,
+        # For the names of the programs on its cards.
+        pid_mode="host",
+        device_requests=[passthrough.nvidia_request(route, None)] if route else None,
+        labels={LABEL: "visit"},
+        stdin_open=True,
+        auto_remove=True,
+    )
+    stack.callback(_dismiss, visitor)
+    line = b""
+    for line in stack.enter_context(containers.started(visitor)):
+        if line == b"waiting":
+            log.info("Waiting for another benchmark on it to end")
+        elif line.startswith(b"{"):
+            survey = Survey.model_validate_json(line)
+            # A container sees its own system's name.
+            host = survey.host.model_copy(update={"os": engine.info.get("OperatingSystem")})
+            survey = survey.model_copy(update={"host": host, "nvidia_route": route})
+            return Remote(engine, survey, visitor, stack)
+    raise LackingError(f"It could not be surveyed: {line.decode(errors='replace')}. Try again.")
+
+
+def _dismiss(visitor: Container) -> None:
+    with suppress(DockerException, requests.RequestException):  # it also ends with its connection
+        containers.remove(visitor)
+
+
+@contextmanager
+def visiting(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
+    """It takes the image without any engine, whose layers the others share."""
+    own = {k: v for k, v in options.arguments.items() if k in ("BASE", *MIRRORS)}
+    image = ImageBuild(engine, "cpu", (), replace(options, arguments=own)).build()
+    with ExitStack() as stack:
+        with docker_errors("survey it"):
+            remote = _visit(engine, image, None, stack)
+            # NVML is there only in a container that has been given the cards.
+            has_cards = remote.survey.nvidia_on_bus or remote.survey.host.wsl
+            for route in ("nvidia", "cdi") if has_cards else ():
+                with suppress(APIError, LackingError):
+                    if (given := _visit(engine, image, route, stack)).survey.gpus:
+                        remote = given
+                        break
+        yield remote

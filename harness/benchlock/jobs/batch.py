@@ -1,0 +1,123 @@
+"""`--runtime slurm`: this machine fetches and builds, and a job makes the run on its node.
+
+So the card, its sensors and the host's facts are those of whichever node Slurm picks.
+"""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from benchlock.host import cache
+from benchlock.host.slurm import BatchJob
+from benchlock.jobs import run
+from benchlock.jobs.draft import Request
+from benchlock.jobs.results import load
+from benchlock.spec import errors
+from benchlock.spec.errors import BadInputError, LackingError
+from benchlock.spec.files import read_json, sha256_of, write_whole
+from benchlock.spec.fleet import Allocation
+from benchlock.spec.folder import RunFolder
+from benchlock.spec.result import Result
+from benchlock.telemetry.survey import Survey
+
+log = logging.getLogger("benchlock.jobs.batch")
+Prepare = Callable[[Request], run.Job]
+RESUMED = ("TIMEOUT", "PREEMPTED", "NODE_FAIL")
+# Jobs in a row that may end without a finished launch.
+MAX_IN_VAIN = 3
+_PYTHON = [sys.executable, "-P", "-m"]
+_SHARED = "The nodes must see benchlock, its cache and the run folder where this machine does."
+
+
+def _survey(allocation: Allocation) -> str:
+    log.info("Asking a node what it has, once")
+    (cache.root() / "jobs").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache.root() / "jobs") as folder:
+        brief = allocation.model_copy(update={"time_limit": "2"})
+        job = BatchJob.submit([*_PYTHON, "benchlock.telemetry.survey"], brief, Path(folder))
+        lines: list[str] = []
+        state = job.follow(lines.append, lambda: bool(lines))
+    if not (found := next((line for line in lines if line.startswith("{")), None)):
+        raise LackingError(f"Job {job.id} ended as {state}: {' '.join(lines[-2:])}. {_SHARED}")
+    return found
+
+
+def prepared(prepare: Prepare, request: Request) -> run.Job:
+    """For any runtime."""
+    if not (allocation := request.allocation):
+        return prepare(request)
+    if request.gpus:
+        raise BadInputError("--gpu: Slurm picks the card. Ask for one with --gres.")
+    key = sha256_of([allocation.model_dump(include=set(Allocation.model_fields) - {"time_limit"})])
+    # What a node had last time only decides what is fetched beforehand.
+    is_old = cache.note("nodes", key).exists()
+    survey = Survey.model_validate_json(cache.remembered("nodes", key, lambda: _survey(allocation)))
+    try:
+        return prepare(replace(request, runtime="native", survey=survey))
+    except LackingError:
+        if not is_old:
+            raise
+        cache.note("nodes", key).unlink(missing_ok=True)
+        return prepared(prepare, request)
+
+
+def finished(prepare: Prepare, job: run.Job) -> Result:
+    """For any runtime."""
+    if not (allocation := job.request.allocation):
+        return run.run(job)
+    run.announce(job)
+    run.stocked(job)
+    folder = job.folder
+    control = cache.root() / "jobs" / sha256_of(str(folder.path))[:16]
+    request = replace(job.request, out=folder.path, survey=None, allocation=None)
+    ending, in_vain = control / "ending.json", 0
+    while True:
+        before = folder.next_number()
+        if not (batch := BatchJob.left_in(control)):
+            ending.unlink(missing_ok=True)
+            control.mkdir(parents=True, exist_ok=True, mode=0o700)
+            write_whole(control / "request", pickle.dumps((prepare, request, Path.cwd())))
+            batch = BatchJob.submit([*_PYTHON, log.name, str(control)], allocation, control)
+        log.info("Following job %s", batch.id)
+        state = batch.follow(lambda line: log.info("%s", line), ending.exists)
+        code, text = read_json(ending) if ending.exists() else (None, "")
+        if code == 0:
+            return load(folder.result_file)
+        if code and state not in RESUMED:
+            raise errors.error_for(code, text)
+        in_vain = 0 if folder.next_number() > before else in_vain + 1
+        if state not in RESUMED or in_vain >= (1 if state == "TIMEOUT" else MAX_IN_VAIN):
+            advice = {"TIMEOUT": "Not one launch fitted; raise --time-limit.", "FAILED": _SHARED}
+            raise LackingError(
+                f"Job {batch.id} ended as {state}. {advice.get(state, '--resume goes on.')}"
+            )
+        log.info("Job %s ended as %s. Another goes on from its journal.", batch.id, state)
+
+
+def _on_node(control: Path) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("benchlock").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Written by the same user a moment ago, into a folder of that user's alone.
+    prepare, request, cwd = pickle.loads((control / "request").read_bytes())
+    try:
+        os.chdir(cwd)
+        # Slurm itself starts a pre-empted job again, where it is set to.
+        run.run(prepare(replace(request, resume=RunFolder(request.out).plan_file.exists())))
+        ending = 0, ""
+    except KeyboardInterrupt:
+        sys.exit(errors.INTERRUPTED)
+    except Exception as error:  # noqa: BLE001
+        ending = errors.ending_of(error)
+    write_whole(control / "ending.json", json.dumps(ending))
+
+
+if __name__ == "__main__":
+    _on_node(Path(sys.argv[1]))

@@ -1,0 +1,148 @@
+"""`benchlock run --host`: one manifest on several hosts, with a run folder for each."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from benchlock.bundle import openssh
+from benchlock.host import remote, remote_carrier
+from benchlock.host.preview import Preview
+from benchlock.jobs import batch, destination, parallel, run
+from benchlock.jobs.draft import Request
+from benchlock.jobs.results import load
+from benchlock.spec.document import open_manifest
+from benchlock.spec.errors import BadInputError, BenchlockError, LackingError
+from benchlock.spec.files import read_json, sha256_of, write_whole
+from benchlock.spec.fleet import Member
+from benchlock.spec.folder import RunFolder
+from benchlock.spec.result import Result
+
+log = logging.getLogger(__name__)
+MARK = "fleet.json"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    result: Result | None
+    """Also of a run that was cut short."""
+    error: BenchlockError | None
+
+
+def _request_for(request: Request, name: str, member: Member, folder: RunFolder) -> Request:
+    own = replace(
+        request,
+        host=(name, member),
+        out=folder.path,
+        resume=folder.plan_file.exists(),
+        hardware=member.hardware or request.hardware,
+        gpus=request.gpus if member.gpu is None else [str(member.gpu)],
+        image=member.image or request.image,
+        allocation=member if member.way == "slurm" else None,
+    )
+    if member.way != "server":
+        return own
+    # Its server stands for whichever engine is asked for.
+    only = [each for each in request.only if not each.startswith(("engine=", "device="))]
+    return replace(own, hardware="cpu", gpus=(), image=None, runtime="native", only=only)
+
+
+def _is_whole(folder: RunFolder) -> bool:
+    return folder.result_file.exists() and all(
+        cell.status != "failed" for cell in load(folder.path).cells
+    )
+
+
+@contextmanager
+def _reached(
+    request: Request, member: Member, rejoin: RunFolder | None
+) -> Iterator[Request | None]:
+    """The request, with what a remote host has. Null if its earlier run needed only collecting."""
+    if member.way != "docker":
+        yield request
+        return
+    with ExitStack() as stack:
+        engine = stack.enter_context(remote.connected(member.address))
+        if rejoin:
+            remote_carrier.rejoin(engine, rejoin)
+        if rejoin and _is_whole(rejoin):
+            yield None
+            return
+        visit = stack.enter_context(remote.visiting(engine, request.build))
+        survey = visit.survey
+        if survey.nvidia_on_bus and not survey.gpus and request.hardware != "cpu":
+            raise LackingError(
+                "It has an NVIDIA card that its Docker cannot pass. Install the driver and the "
+                'NVIDIA Container Toolkit there, or give the host hardware = "cpu".'
+            )
+        yield replace(request, remote=visit, survey=survey)
+
+
+def _preview(request: Request, member: Member) -> Preview:
+    with _reached(request, member, None) as reached:
+        return batch.prepared(run.prepare, reached or request).preview()
+
+
+def _run(request: Request, member: Member, folder: RunFolder) -> None:
+    if _is_whole(folder):
+        return
+    with _reached(request, member, folder if request.resume else None) as reached:
+        if reached:
+            batch.finished(run.prepare, batch.prepared(run.prepare, reached))
+
+
+def _folder_for(request: Request) -> tuple[RunFolder, str]:
+    """With the hash of what all hosts are asked. Bad input shows here, before any is reached."""
+    document = open_manifest(request.manifest)
+    name = document.variant([], request.settings, request.model).name
+    if request.key:
+        openssh.check_key(request.key.expanduser())
+    asked = [
+        document.manifest.as_written(),
+        list(request.settings),
+        request.model,
+        list(request.only),
+    ]
+    return destination.choose(request.out, name, "fleet", request.resume, MARK), sha256_of(asked)
+
+
+def _each(
+    request: Request, members: Mapping[str, Member], top: RunFolder
+) -> Iterator[tuple[str, Request, Member, RunFolder]]:
+    for name, member in members.items():
+        if member.way == "docker" and request.runtime == "native":
+            raise BadInputError(f"{name} is a Docker host. Drop --runtime {request.runtime}.")
+        folder = RunFolder(top.path / name)
+        yield name, _request_for(request, name, member, folder), member, folder
+
+
+def previews(
+    request: Request, members: Mapping[str, Member]
+) -> dict[str, Preview | BenchlockError]:
+    hosts = _each(request, members, _folder_for(request)[0])
+    return parallel.each({name: partial(_preview, own, member) for name, own, member, _ in hosts})
+
+
+def run_all(request: Request, members: Mapping[str, Member]) -> tuple[Path, dict[str, Outcome]]:
+    top, asked = _folder_for(request)
+    hosts = list(_each(request, members, top))
+    with destination.claimed(top):
+        if request.resume:
+            before = read_json(top.path / MARK)["asked_sha256"]
+            destination.refuse_changed(top, "manifest or choice of cells", before, asked)
+        write_whole(top.path / MARK, json.dumps({"schema": 1, "asked_sha256": asked}) + "\n")
+        try:
+            ended = parallel.each(
+                {name: partial(_run, own, member, at) for name, own, member, at in hosts}
+            )
+        except KeyboardInterrupt:
+            log.info("The finished launches are in %s. Add --resume to go on.", top.path)
+            raise
+    return top.path, {
+        name: Outcome(each.path, load(each.path) if each.plan_file.exists() else None, ended[name])
+        for name, _, _, each in hosts
+    }

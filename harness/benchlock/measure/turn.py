@@ -1,0 +1,33 @@
+"""One benchmark at a time on a machine, and no build beside it, whoever starts them."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def place() -> Path:
+    """A folder, since Docker makes one where a mount is missing, and any user can lock one."""
+    return Path(os.environ.get("BENCHLOCK_HOST_LOCK", "/tmp/benchlock.lock"))
+
+
+def made(folder: Path) -> Path:
+    with suppress(FileExistsError):
+        folder.mkdir()
+        folder.chmod(0o755)
+    return folder
+
+
+@contextmanager
+def held(folder: Path, on_wait: Callable[[], object], alone: bool = True) -> Iterator[None]:
+    descriptor, kind = os.open(made(folder), os.O_RDONLY), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    try:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        os.close(descriptor)
