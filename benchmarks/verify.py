@@ -2,12 +2,9 @@
 
 import gzip
 import json
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchlock.analysis.judge import judge
@@ -19,6 +16,7 @@ from benchlock.spec.folder import RunFolder
 from benchlock.spec.plan import Plan
 from benchlock.spec.samples import Entry, Reading, Trace
 from benchlock.spec.units import SECOND
+from timing import timed
 
 CELLS, LIMIT_S, LIMIT_MB = 100, 2, 200
 # A launch of about eight seconds on a card.
@@ -53,19 +51,6 @@ def grown(members: archive.Members, folder: RunFolder) -> None:
     ).encode()
     for name, data in files.items():
         write_whole(folder.path / name, data)
-
-
-def timed(code: int, *words: str | Path) -> tuple[float, float]:
-    """The median seconds, and the megabytes."""
-    seconds = []
-    for _ in range(5):
-        start = time.monotonic()
-        process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds.append(time.monotonic() - start)
-        if os.waitstatus_to_exitcode(status) != code:
-            sys.exit(f"{words} did not exit with {code}")
-    return statistics.median(seconds), usage.ru_maxrss * 1024 / 1e6
 
 
 def main() -> None:

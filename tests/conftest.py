@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from hypothesis import settings
 
 from benchlock.host import cache, steps
 from benchlock.host.docker_engine import DockerEngine
@@ -12,6 +13,9 @@ from benchlock.spec.ingredients import TODAY
 from generated import write_model
 from standins import servers
 from support import ROOT, STANDINS, lacking
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

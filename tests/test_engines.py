@@ -5,7 +5,7 @@ import json
 from array import array
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from benchlock.engines import ggml_log, llama_flags
@@ -41,7 +41,6 @@ def arriving(data, cuts=()):
     return Exchange(b"", body=bytearray(data), stamps=ends, lengths=ends)
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     st.lists(st.text(), min_size=2, max_size=5),
     st.sampled_from(["data: {}\n\n", "data:{}\r\n\r\n", ": hi\nid: 1\ndata: {}\r\r", "{}\n"]),

@@ -11,11 +11,9 @@ from typing import Any
 from zlib_ng import gzip_ng, zlib_ng
 
 from benchlock.spec.errors import BadInputError
+from benchlock.spec.limits import BUNDLE_BYTES, BUNDLE_MEMBERS
 from benchlock.spec.units import MIB, size_text
 
-# An hour of one card's telemetry takes about 10 MiB.
-MAX_BYTES = 256 * MIB
-MAX_MEMBERS = 20_000
 # No part of a name starts with a dot, so none is ".." either.
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
@@ -36,10 +34,10 @@ def packed(members: Mapping[str, bytes]) -> bytes:
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
-    if plain.tell() > MAX_BYTES or len(members) > MAX_MEMBERS:
+    if plain.tell() > BUNDLE_BYTES or len(members) > BUNDLE_MEMBERS:
         raise BadInputError(
             f"The run has {size_text(plain.tell())} in {len(members)} files, and a bundle may have "
-            f"{size_text(MAX_BYTES)} in {MAX_MEMBERS}. Split the run with --only."
+            f"{size_text(BUNDLE_BYTES)} in {BUNDLE_MEMBERS}. Split the run with --only."
         )
     zipped = io.BytesIO()
     with gzip.GzipFile(fileobj=zipped, mode="wb", mtime=0) as file:
@@ -73,8 +71,8 @@ def _inflated(path: Path) -> bytes:
     # Several times as fast as zlib.
     with gzip_ng.GzipNGFile(path) as file:  # type: ignore[no-untyped-call]
         while file.read(MIB):
-            if file.tell() > MAX_BYTES:
-                raise FlawError(f"it unpacks past the limit of {size_text(MAX_BYTES)}")
+            if file.tell() > BUNDLE_BYTES:
+                raise FlawError(f"it unpacks past the limit of {size_text(BUNDLE_BYTES)}")
         size = file.tell()
         file.rewind()
         return file.read(size)
@@ -85,8 +83,8 @@ def _members(data: bytes) -> Members:
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
         for count, member in enumerate(archive):
             name = member.name.removeprefix("./")
-            if count >= MAX_MEMBERS:
-                raise FlawError(f"it has more than the limit of {MAX_MEMBERS} members")
+            if count >= BUNDLE_MEMBERS:
+                raise FlawError(f"it has more than the limit of {BUNDLE_MEMBERS} members")
             if not _PLAIN_NAME.fullmatch(name) and not (member.isdir() and name == "."):
                 raise FlawError(f"the path {name[:100]} leaves the folder, or is no plain name")
             if member.isdir():

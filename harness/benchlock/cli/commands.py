@@ -1,5 +1,6 @@
 """The small commands. Each imports its job when it is called, so that --help stays quick."""
 
+import json
 import logging
 import sys
 from pathlib import Path
@@ -116,6 +117,29 @@ def doctor(as_json: options.Json = False, _verbose: options.Verbose = False) -> 
         sys.stdout.write(formats.findings(gpus or ["No GPU was found."], found.checks))
     if any(check.outcome == "fail" for check in found.checks):
         raise Exit(LackingError.exit_code)
+
+
+def cache(
+    free: Annotated[
+        list[str] | None,
+        Option(metavar="KIND|NAME|all", help="Kinds: models, tools, builds, images, stages."),
+    ] = None,
+    models_dir: options.ModelsDir = None,
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Show what benchlock keeps on the disk, and free it."""
+    from benchlock.host.cache import root
+    from benchlock.jobs.cache import tend
+    from benchlock.report import formats
+
+    kept, freed = tend(free or (), models_dir)
+    if as_json:
+        lists = {"kept": kept, "freed": freed}
+        items = {key: [e.model_dump(mode="json") for e in each] for key, each in lists.items()}
+        print(json.dumps({"folder": str(root()), **items}, indent=1))
+    else:
+        sys.stdout.write(formats.cache(root(), kept, freed))
 
 
 def pins(

@@ -39,6 +39,7 @@ for command in (
     bundles.verify,
     bundles.publish,
     commands.doctor,
+    commands.cache,
 ):
     app.command()(command)
 app.command("import")(commands.import_)

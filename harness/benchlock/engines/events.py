@@ -14,6 +14,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from benchlock.engines.transport import Exchange
+from benchlock.spec.files import without_halves
+from benchlock.spec.limits import EVENT_BYTES
+from benchlock.spec.units import size_text
 
 DONE: dict[str, Any] = {}
 """Stands for `[DONE]`."""
@@ -28,13 +31,16 @@ class StreamError(Exception):
 
 
 def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
-    body, stamps, lengths = bytes(exchange.body), exchange.stamps, exchange.lengths
-    if body.lstrip().startswith(b"{") and (whole := _parsed(body)) is not None:
+    body, stamps, lengths = exchange.body, exchange.stamps, exchange.lengths
+    is_one = len(body) <= EVENT_BYTES and body.lstrip().startswith(b"{")
+    if is_one and (whole := _parsed(bytes(body))) is not None:
         yield stamps[-1], whole
         return
     pending: list[bytes] = []
     failing = False
     for line in _LINE.finditer(body, len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0):
+        if line.end() - line.start() + sum(map(len, pending)) > EVENT_BYTES:
+            raise StreamError(f"an event is past the limit of {size_text(EVENT_BYTES)}")
         name, value = line.groups()
         if name == b"event":
             failing = value.strip() == b"error"
@@ -48,7 +54,7 @@ def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield stamps[bisect_left(lengths, line.end())], event
             elif len(pending) > _MAX_LINES:
                 break
-    if any(map(bytes.strip, pending)):
+    if any(each.strip() for each in pending):
         raise StreamError(f"an event is not whole JSON: {_shown(pending[0])}")
 
 
@@ -64,7 +70,7 @@ def _parsed(data: bytes) -> dict[str, Any] | None:
             return DONE
     # The slower parser also takes a character that was split between two tokens.
     with suppress(ValueError, RecursionError):
-        return _checked(json.loads(data.decode(errors="replace")))
+        return _checked(json.loads(without_halves(data.decode(errors="replace"))))
     return None
 
 
@@ -101,8 +107,7 @@ class Transcript:
     def add(self, at_ns: int, text: str) -> None:
         if text:
             self.times.append(at_ns)
-            # Half of a surrogate pair could not be stored.
-            self.texts.append(text if text.isascii() else text.encode(errors="replace").decode())
+            self.texts.append(text)
 
     def set(self, **fields: Any) -> None:
         self.fields |= {name: value for name, value in fields.items() if value is not None}

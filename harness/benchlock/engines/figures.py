@@ -9,6 +9,7 @@ from typing import Any
 from benchlock.engines.process import Output
 from benchlock.spec.engine import FIGURES, Engine
 from benchlock.spec.errors import LaunchError
+from benchlock.spec.files import without_halves
 from benchlock.spec.units import MILLISECOND, SECOND
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -24,7 +25,7 @@ def read(engine: Engine, output: Output) -> dict[str, Any]:
         if not matches:
             raise LaunchError(f"nothing that the command printed matches {pattern}")
         found |= {name: text for name, text in matches[-1].groupdict().items() if text is not None}
-    objects = list(_objects(output.stdout))[::-1]
+    objects = list(_objects(without_halves(output.stdout)))[::-1]
     for name, path in engine.json_.items():
         values = (value for each in objects if (value := _at(each, path)) is not None)
         if (value := next(values, None)) is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from benchlock.spec.units import MIB
 
+_NUMBER = r"(\d{1,15}(?:\.\d+)?)"
 UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -15,9 +16,9 @@ def last(pattern: str, log: str) -> re.Match[str] | None:
 def read(log: str) -> dict[str, Any]:
     """Fields of an Evidence, for what the log shows."""
     facts: dict[str, Any] = {}
-    if layers := last(r"offloaded (\d+)/(\d+) layers to GPU", log):
+    if layers := last(r"offloaded (\d{1,9})/(\d{1,9}) layers to GPU", log):
         facts |= {"gpu_layers": int(layers[1]), "layers": int(layers[2])}
-    if buffers := dict(re.findall(r"(\S+) model buffer size = +([\d.]+) MiB", log)):
+    if buffers := dict(re.findall(rf"(?<!\S)(\S+) model buffer size = +{_NUMBER} MiB", log)):
         # CUDA_Host and the like are system memory that is pinned for a GPU.
         on_gpu = (size for name, size in buffers.items() if not re.match(r"CPU|AMX|.*_Host", name))
         facts["gpu_weight_bytes"] = int(sum(map(float, on_gpu)) * MIB)
@@ -40,12 +41,12 @@ def read_ollama(log: str) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     found = re.findall(r'"inference compute" .*library=(\w+) .*description=("[^"]*"|\S+)', log)
     facts["devices"] = [name.strip('"') for library, name in found if library != "cpu"]
-    weights = re.findall(r'"model weights" device=(\S+) size="([\d.]+) (\w+)"', log)
+    weights = re.findall(rf'"model weights" device=(\S+) size="{_NUMBER} (\w+)"', log)
     if sizes := {device: float(size) * UNITS.get(unit, 0) for device, size, unit in weights}:
         facts["gpu_weight_bytes"] = int(sum(size for on, size in sizes.items() if on != "CPU"))
     if asked := last(r"FlashAttention:(Enabled|Disabled)", log):
         facts["flash_attention"] = asked[1] == "Enabled"
-    if slots := last(r"Parallel:(\d+)", log):
+    if slots := last(r"Parallel:(\d{1,9})", log):
         facts["slots"] = int(slots[1])
     if features := re.findall(r" CPU\.\d\.(\w+)=1", log):
         facts["cpu_features"] = list(dict.fromkeys(features))

@@ -69,7 +69,7 @@ class _Realizar(_Server):
 
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
         if made := natural(event.get("num_generated")):
-            transcript.set(prompt_tokens=len(event["token_ids"]) - made or None)
+            transcript.set(prompt_tokens=natural(len(event["token_ids"]) - made) or None)
             event = {"text": event["text"], "tokens_generated": made}
         super().read(at_ns, event, transcript)
 

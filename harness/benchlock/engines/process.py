@@ -14,6 +14,8 @@ from typing import IO, Any
 
 from benchlock.engines.adapter import Task, environment
 from benchlock.spec.errors import LaunchError
+from benchlock.spec.limits import OUTPUT_BYTES
+from benchlock.spec.units import size_text
 
 _PR_SET_PDEATHSIG = 1
 # Time to write out a trace.
@@ -90,6 +92,7 @@ def run(task: Task, command: Sequence[str]) -> Output:
     """Run a program to its end. The harness sleeps, but for stamping what the program prints."""
     name, limit = Path(command[0]).name, task.params.timeout_s
     chunks: list[tuple[int, bool, bytes]] = []
+    size = 0
     with (
         started(command, task.scratch, task.env, subprocess.PIPE, task.site.cwd) as process,
         selectors.DefaultSelector() as selector,
@@ -101,8 +104,11 @@ def run(task: Task, command: Sequence[str]) -> Output:
             for key, _ in ready:
                 if data := os.read(key.fd, 1 << 16):
                     chunks.append((now, key.data, data))
+                    size += len(data)
                 else:
                     selector.unregister(key.fileobj)
+            if size > OUTPUT_BYTES:
+                raise LaunchError(f"{name} printed past the limit of {size_text(OUTPUT_BYTES)}")
         code = None
         with suppress(subprocess.TimeoutExpired):
             code = process.wait(0 if selector.get_map() else limit)

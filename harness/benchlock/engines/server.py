@@ -13,6 +13,7 @@ from benchlock.engines.adapter import Generator, Pace, Reply, Task
 from benchlock.engines.endpoint import Endpoint
 from benchlock.engines.events import StreamError, Transcript, complaint, events
 from benchlock.engines.transport import Exchange, Wire
+from benchlock.spec.files import without_halves
 
 
 class Server(Generator):
@@ -63,7 +64,7 @@ class Server(Generator):
         if exchange.status and exchange.status != HTTPStatus.OK:
             content: Any = exchange.body[:10_000].decode(errors="replace")
             with suppress(ValueError, RecursionError):
-                content = json.loads(content)
+                content = json.loads(without_halves(content))
             return f"HTTP {exchange.status}: {complaint(content)}"
         try:
             for at_ns, event in events(exchange):

@@ -18,9 +18,9 @@ import httptools
 import uvloop
 
 from benchlock.engines.adapter import Pace
-from benchlock.spec.units import MIB, MILLISECOND, SECOND, size_text
+from benchlock.spec.limits import ANSWER_BYTES
+from benchlock.spec.units import MILLISECOND, SECOND, size_text
 
-MAX_ANSWER_BYTES = 64 * MIB
 # A request with a due time connects this much earlier, so that a handshake is not in its latency.
 CONNECT_AHEAD_NS = 100 * MILLISECOND
 # The event loop wakes up to a millisecond late. This last stretch is waited out awake.
@@ -61,8 +61,8 @@ class _Receiver(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.end(f"the answer is not HTTP ({error})")
         exchange.lengths.append(len(exchange.body))
-        if len(exchange.body) > MAX_ANSWER_BYTES:
-            self.end(f"the answer is longer than {size_text(MAX_ANSWER_BYTES)}")
+        if len(exchange.body) > ANSWER_BYTES:
+            self.end(f"the answer is longer than {size_text(ANSWER_BYTES)}")
 
     def on_header(self, name: bytes, _value: bytes) -> None:
         self._framed |= name.lower() in (b"content-length", b"transfer-encoding")

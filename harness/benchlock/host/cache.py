@@ -19,6 +19,7 @@ from benchlock.spec.units import MIB, size_text
 log = logging.getLogger(__name__)
 # Left free for the run's own files.
 SPARE_BYTES = 64 * MIB
+COMPLETE = ".complete"
 
 
 def root() -> Path:
@@ -44,6 +45,12 @@ def exclusive(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def in_use(on_wait: Callable[[], object], alone: bool = False) -> AbstractContextManager[None]:
+    """Runs share this lock, and whoever frees the cache holds it alone."""
+    root().mkdir(parents=True, exist_ok=True)
+    return turn.held(root(), on_wait, alone)
+
+
 def busy() -> AbstractContextManager[None]:
     """For work that would slow a benchmark on this machine."""
     waiting = partial(log.info, "Waiting for another benchmark on this machine to end")
@@ -51,7 +58,7 @@ def busy() -> AbstractContextManager[None]:
 
 
 def is_made(folder: Path) -> bool:
-    return (folder / ".complete").exists()
+    return (folder / COMPLETE).exists()
 
 
 def made(folder: Path, make: Callable[[Path], None]) -> Path:
@@ -63,7 +70,7 @@ def made(folder: Path, make: Callable[[Path], None]) -> Path:
                 folder.mkdir()
                 with busy():
                     make(folder)
-                (folder / ".complete").touch()
+                (folder / COMPLETE).touch()
     return folder
 
 

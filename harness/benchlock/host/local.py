@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchlock.host.origin import CONFIG, Origin, Piece, parts_of, safetensors_among
 from benchlock.spec.errors import BadInputError, nearest
+from benchlock.spec.files import path_advice
 
 
 def config(path: Path) -> Origin:
@@ -30,6 +31,6 @@ def locate(path: Path, as_they_are: bool) -> Origin:
     for part in parts:
         if not part.is_file():
             others = [each.name for each in path.parent.glob("*.gguf") if each not in parts]
-            advice = nearest(part.name, others) if others else "Check the path."
+            advice = nearest(part.name, others) if others else path_advice(part)
             raise BadInputError(f"{part} does not exist. {advice}")
     return Origin([Piece.local(part.name, part) for part in parts])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchlock.spec.errors import BadInputError
+from benchlock.spec.files import without_halves
 
 log = logging.getLogger(__name__)
 MOST_DAMAGED = 100
@@ -39,7 +40,7 @@ def read(text: str, source: object) -> list[Row]:
     text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
     text = _QUOTING.sub("", _ESCAPE.sub("", text))
     lines = text.split("\n")
-    rows = [*_json(text, source), *_csv(lines, source), *_markdown(lines, source)]
+    rows = [*_json(without_halves(text), source), *_csv(lines, source), *_markdown(lines, source)]
     if not rows:
         raise BadInputError(
             f"{source} holds no whole result of llama-bench. "

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchlock.host import cache
@@ -70,8 +71,12 @@ def prepared(prepare: Prepare, request: Request) -> run.Job:
 
 def finished(prepare: Prepare, job: run.Job) -> Result:
     """For any runtime."""
-    if not (allocation := job.request.allocation):
-        return run.run(job)
+    with cache.in_use(partial(log.info, "Waiting for `benchlock cache` to end")):
+        allocation = job.request.allocation
+        return _as_jobs(prepare, job, allocation) if allocation else run.run(job)
+
+
+def _as_jobs(prepare: Prepare, job: run.Job, allocation: Allocation) -> Result:
     run.announce(job)
     run.stocked(job)
     folder = job.folder

@@ -12,7 +12,7 @@ from benchlock.host.runtime import Carrier
 from benchlock.jobs.draft import Draft, Request
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, LackingError
-from benchlock.spec.ingredients import DOCKERFILE, TODAY
+from benchlock.spec.ingredients import CMAKE_OPTIONS, DOCKERFILE, TODAY, Ingredients
 from benchlock.spec.params import Params
 
 log = logging.getLogger(__name__)
@@ -85,4 +85,6 @@ def carrier_for(request: Request, draft: Draft, docker: DockerEngine | None) -> 
         return DockerCarrier(docker, draft.target, request.image, request.build, given)
     if request.image and apptainer.takes(request.image):
         return ApptainerCarrier(draft.target, request.image)
-    return NativeCarrier(draft.target, given)
+    # The other arguments are those of images.
+    options = {k: v for k, v in request.build.arguments.items() if k == CMAKE_OPTIONS}
+    return NativeCarrier(draft.target, given | Ingredients(arguments=options))

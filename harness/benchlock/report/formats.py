@@ -1,6 +1,7 @@
 """The text of a result in each format, of a dry run, and of the doctor's findings."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchlock.bundle.verification import Verification
@@ -11,9 +12,11 @@ from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
 from benchlock.spec.comparison import Unpaired
 from benchlock.spec.result import Result
+from benchlock.spec.units import size_text
 
 if TYPE_CHECKING:
-    from benchlock.host.doctor import Finding  # it brings in the Docker SDK
+    from benchlock.host.doctor import Finding  # these bring in the Docker SDK
+    from benchlock.host.stores import Item
 
 FORMATS: dict[str, Callable[[Result], str]] = {
     "table": lambda result: terminal.render(sheet_of(result)),
@@ -61,3 +64,18 @@ def verification(found: Verification) -> str:
     notes = [*found.corrections, f"{found.verdict}: {meaning[found.verdict]}"]
     table = Table(["#", "step", "outcome", "detail"], rows, frozenset("#"))
     return terminal.render(Sheet([], [table], notes)).lstrip("\n")
+
+
+def cache(folder: Path, kept: Sequence["Item"], freed: Sequence["Item"]) -> str:
+    def total(items: Sequence["Item"]) -> str:
+        in_docker = sum(not item.path for item in items)
+        size = size_text(sum(item.bytes or 0 for item in items if item.path))
+        return size + f", and {in_docker} of Docker's images and volumes" * bool(in_docker)
+
+    ordered = sorted(kept, key=lambda item: (item.kind, -(item.bytes or 0)))
+    rows = [[e.kind, e.name, "" if e.bytes is None else size_text(e.bytes)] for e in ordered]
+    notes = [f"Freed: {total(freed)}."] * bool(freed) + [f"Kept: {total(kept)}."]
+    notes += ["Images share layers, so their sizes do not add up."] * any(not e.path for e in kept)
+    notes += ["--free takes a kind, a name or all."] * bool(kept and not freed)
+    tables = [Table(["kind", "name", "size"], rows, frozenset({"size"}))] * bool(rows)
+    return terminal.render(Sheet([str(folder)], tables, notes))

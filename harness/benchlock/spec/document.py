@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchlock.spec import overrides, shipped
+from benchlock.spec import limits, overrides, shipped
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, LackingError, nearest
 from benchlock.spec.files import read_text, read_toml
@@ -57,7 +57,8 @@ class Document:
         data = overrides.with_formats(manifest)
         for name, prompt in manifest.prompts.items():
             if prompt.file:
-                text = read_text(self.resolve(prompt.file)).replace("\r\n", "\n").rstrip()
+                text = read_text(self.resolve(prompt.file), limits.PROMPT_BYTES)
+                text = text.replace("\r\n", "\n").rstrip()
                 data["prompts"][name] = {"text": text}
         return parse(Manifest, data, self.path)
 
@@ -75,11 +76,11 @@ def open_manifest(name: str) -> Document:
     ready = {path.stem: path for path in shipped.MANIFESTS.glob("*.toml")}
     path = Path(name).expanduser()
     if not path.is_file() and not path.suffix and "/" not in name:
-        if name not in ready:
+        if name.lower() not in ready:
             raise BadInputError(
                 f'no file or ready manifest is named "{name}". {nearest(name, ready)}'
             )
-        path = ready[name]
+        path = ready[name.lower()]
     data = read_toml(path)
     if isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise LackingError(f"{path}: schema {data['schema']} needs a later benchlock. Upgrade it.")

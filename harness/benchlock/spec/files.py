@@ -4,20 +4,38 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import tomllib
+import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from benchlock.spec import limits
 from benchlock.spec.errors import BadInputError
+from benchlock.spec.units import size_text
+
+# tomllib's time and memory grow with the square of a dotted key's length.
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])[ \t]*+(?:{_KEY_PART}){{{limits.NESTING}}}")
+_ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+_TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
 
 
-def read_text(path: Path, fallback: str | None = None) -> str:
+def read_text(path: Path, limit: int = limits.TYPED_BYTES, fallback: str | None = None) -> str:
     try:
-        data = path.read_bytes()
+        # A pipe has no size to ask for.
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > limit else file.read(size or limit + 1)
+        if max(size, len(data)) > limit:
+            raise BadInputError(
+                f"{path} is past the limit of {size_text(limit)}. Is it the right file?"
+            )
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
-        raise BadInputError(f"{path}: {error.strerror}. Check the path.") from error
+        raise BadInputError(f"{path}: {error.strerror}. {path_advice(path)}") from error
     except UnicodeDecodeError as error:
         if fallback:
             return data.decode(fallback)
@@ -26,17 +44,73 @@ def read_text(path: Path, fallback: str | None = None) -> str:
         ) from error
 
 
+def path_advice(path: Path) -> str:
+    """For a path that does not exist, and may have been typed for another system."""
+    if "\\" in path.name:
+        return "Write the path with / in place of \\."
+    found = Path(path.anchor)
+    with suppress(OSError, KeyError):
+        for part in path.parts[bool(path.anchor) :]:
+            names = {_folded(each.name): each for each in found.iterdir()}
+            found = found / part if (found / part).exists() else names[_folded(part)]
+        if found != path:
+            return f"Did you mean {found}? Letter case and the coding of accents count here."
+    return "Check the path."
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError."""
+    with suppress(RecursionError):
+        if not _DEEP_KEY.search(text) and _depth(data := tomllib.loads(text)) <= limits.NESTING:
+            return data
+    raise ValueError(_TOO_DEEP)
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInputError(f"{path}: not valid TOML: {error}. Mend that line.") from error
+        return parse_toml(text)
+    except ValueError as error:
+        raise BadInputError(
+            f"{path}: not valid TOML: {error}. {_toml_advice(text, error)}"
+        ) from error
+
+
+def _toml_advice(text: str, error: ValueError) -> str:
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    causes = {
+        "[\u201c\u201d\u2018\u2019]": "It has curly quotes; type straight ones.",
+        "[\xa0\u200b\u202f\ufeff]": "It has a no-break or invisible space; type it again.",
+        "\0": "It is UTF-16 without its mark; save it as UTF-8.",
+        "\r(?!$)": "Its lines end in a bare CR; save it with LF or CRLF.",
+        r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",
+        r"= *(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+    }
+    return next((cause for sign, cause in causes.items() if re.search(sign, line)), "Mend it.")
+
+
+def without_halves(text: str) -> str:
+    """JSON may hold half of a surrogate pair, which no UTF-8 can store. The length is kept."""
+    return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        return json.loads(without_halves(read_text(path, limits.JSON_BYTES)))
+    except RecursionError as error:
+        raise BadInputError(f"{path}: {_TOO_DEEP}. Is it the right file?") from error
+    except ValueError as error:
         raise BadInputError(f"{path}: not valid JSON: {error}. Is the file whole?") from error
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from benchlock.spec.errors import BadInputError, nearest
 from benchlock.spec.files import sha256_of
+from benchlock.spec.limits import CELLS, LAUNCHES
 from benchlock.spec.manifest import Benchmark, Manifest, as_list
 from benchlock.spec.overrides import parse_value
 from benchlock.spec.params import DEFAULTS, Params, applies, context_for, reaches
 
-MAX_CELLS = 100_000
 # An open loop has no number of streams to take these from.
 RATE_SLOTS = 8
 RATE_REPEAT_S = 5
@@ -54,30 +54,44 @@ def controls(manifest: Manifest, machine: MachineDefaults) -> set[str]:
 
 
 def cell_id(params: Params) -> str:
-    return f"{params.workload}-{sha256_of(params.model_dump())[:10]}"
+    return _id_of(params.model_dump())
+
+
+def _id_of(values: dict[str, Any]) -> str:
+    return f"{values['workload']}-{sha256_of(values)[:10]}"
 
 
 def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, Params, Benchmark]]:
-    for index, benchmark in enumerate(manifest.benchmarks):
-        for values in _combinations(manifest, benchmark, index):
-            params = Params.model_validate(_resolved(values, manifest, machine))
+    for benchmark, axes in _matrices(manifest):
+        for values in itertools.product(*axes.values()):
+            given = dict(zip(axes, values, strict=True))
+            params = Params.model_validate(_resolved(given, manifest, machine))
             resolved = params.model_dump()
             if not any(_matches(resolved, rule) for rule in benchmark.exclude):
-                yield cell_id(params), params, benchmark
+                yield _id_of(resolved), params, benchmark
 
 
-def _combinations(manifest: Manifest, benchmark: Benchmark, index: int) -> Iterator[dict[str, Any]]:
-    axes = {"engine": list(manifest.engines), "model": list(manifest.models)} | benchmark.axes()
-    count = math.prod(map(len, axes.values()))
-    if count > MAX_CELLS:
-        raise BadInputError(
-            f"{manifest.name}, benchmarks[{index}]: {count:,} cells is past the limit of "
-            f"{MAX_CELLS:,}. Shorten an axis."
-        )
-    for workload in axes.pop("workload"):
-        used = {key: values for key, values in axes.items() if applies(key, workload)}
-        for values in itertools.product(*used.values()):
-            yield {"workload": workload, **dict(zip(used, values, strict=True))}
+def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]]:
+    """The axes of each workload of each benchmark. They are counted before any cell is made."""
+    found, cells, launches = [], 0, 0
+    for index, benchmark in enumerate(manifest.benchmarks):
+        axes: dict[str, list[Any]] = {
+            "engine": list(manifest.engines),
+            "model": list(manifest.models),
+        } | benchmark.axes()
+        for workload in dict.fromkeys(axes["workload"]):
+            used = {key: values for key, values in axes.items() if applies(key, workload)}
+            found.append((benchmark, used | {"workload": [workload]}))
+            count = math.prod(map(len, found[-1][1].values()))
+            cells += count
+            launches += count * max(axes.get("launches", [1]) + axes.get("max_launches", []))
+        for what, total, limit in [("cells", cells, CELLS), ("launches", launches, LAUNCHES)]:
+            if total > limit:
+                raise BadInputError(
+                    f"{manifest.name}, benchmarks[{index}]: {total:,} {what} is past the limit of "
+                    f"{limit:,}. Shorten an axis."
+                )
+    return found
 
 
 def _resolved(

@@ -2,12 +2,12 @@
 
 import copy
 import re
-import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchlock.spec.errors import BadInputError, nearest
+from benchlock.spec.files import parse_toml
 from benchlock.spec.manifest import RIVAL_KEYS, SOURCES, Benchmark, Manifest, as_list
 from benchlock.spec.params import Params, applies
 
@@ -18,15 +18,15 @@ FILES = (".gguf", ".apr")
 def parse_value(text: str) -> Any:
     """A TOML value, or else the text itself."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        return parse_toml(f"value = {text}")["value"]
+    except ValueError:
         return text
 
 
 def parse_setting(setting: str) -> Change:
     key, equals, value = setting.partition("=")
     try:
-        [(path, _)] = flatten(tomllib.loads(re.sub(r"\[(\d+)]", r".\1", key) + " = 0"))
+        [(path, _)] = flatten(parse_toml(re.sub(r"\[(\d+)]", r".\1", key) + " = 0"))
     except ValueError:
         equals = ""
     if not equals:

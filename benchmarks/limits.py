@@ -1,0 +1,108 @@
+"""Refusals past each limit, planning 10,000 cells, and how judging grows with the samples."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchlock.bundle import archive
+from benchlock.spec import limits, shipped
+from benchlock.spec.files import write_whole
+from benchlock.spec.samples import Entry
+from timing import timed
+
+LIMIT_S, LIMIT_MB = 2, 200
+# For ten times the samples.
+MOST_GROWTH = 12
+BENCHLOCK = ("-m", "benchlock")
+HEAD = 'schema = 1\nname = "n"\nmodels.m.served_as = "m"\n'
+HEAD += 'engines.e = {kind = "openai", url = "http://127.0.0.1:9"}\n[[benchmarks]]\n'
+LONG_EVENT = f"""
+from array import array
+from benchlock.engines.events import events, StreamError
+from benchlock.engines.transport import Exchange
+body = bytearray(b"x") * {limits.ANSWER_BYTES}
+body[:7] = b'data: "'
+try:
+    list(events(Exchange(b"", body=body, stamps=array("q", [0]), lengths=array("q", [len(body)]))))
+except StreamError:
+    raise SystemExit(2)
+"""
+
+
+def matrix(*lengths: int) -> str:
+    keys = ("prompt_tokens", "output_tokens", "context")
+    axes = (f"{k} = {list(range(900, 900 + n))}\n" for k, n in zip(keys, lengths, strict=False))
+    return f'{HEAD}workload = "generate"\n{"".join(axes)}'
+
+
+def refusals(scratch: Path) -> dict[str, tuple[float, float]]:
+    texts = {
+        "a key of 500,000 parts": "a." * 500_000 + "a = 1",
+        "arrays nested 400,000 deep": "a = " + "[" * 400_000 + "]" * 400_000,
+        "a billion cells": matrix(1000, 1000, 1000),
+        "1,000 benchmarks of 900 cells": matrix(30, 30)
+        + ("[[benchmarks]]\n" + matrix(30, 30).removeprefix(HEAD)) * 999,
+        "ten million launches": matrix(100, 100) + "launches = 1000",
+    }
+    found = {}
+    for name, text in texts.items():
+        write_whole(scratch / "m.toml", text)
+        found[name] = timed(2, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run")
+    write_whole(scratch / "deep.json", "[" * 1_000_000)
+    found["JSON nested a million deep"] = timed(2, *BENCHLOCK, "show", scratch / "deep.json")
+    with (huge := scratch / "huge").open("wb") as file:
+        file.truncate(10 << 30)
+    for command in (["run"], ["show"], ["import", "--out=none"], ["verify", "b", "--signers"]):
+        found[f"{command[0]} on 10 GiB"] = timed(2, *BENCHLOCK, *command, huge)
+    return found | {"an event of 64 MiB": timed(2, "-c", LONG_EVENT)}
+
+
+def grown(folder: Path, times: int) -> int:
+    """The published run, unjudged, with each repeat so many times. Returns its samples."""
+    count = 0
+    for name, data in archive.unpacked(min(shipped.SIGNERS.parent.glob("cpu/*.tar.gz"))).items():
+        if name.startswith("journal/"):
+            entry = Entry.model_validate_json(data)
+            many = enumerate(entry.measured * times)
+            samples = [each.model_copy(update={"repeat": n}) for n, each in many]
+            count += len(samples)
+            write_whole(
+                folder / name, entry.model_copy(update={"samples": samples}).model_dump_json()
+            )
+        elif name == "plan.json":
+            write_whole(folder / name, data)
+    return count
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        scratch, (empty, _) = Path(name), timed(0, "-c", "pass")
+        found = refusals(scratch)
+        missed = any(s > LIMIT_S or mb > LIMIT_MB for s, mb in found.values())
+        write_whole(scratch / "m.toml", matrix(100, 100))
+        for words in (["--json"], []):
+            plan = timed(0, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run", *words)
+            found[" ".join(["planning 10,000 cells", *words])] = plan
+            missed |= plan[0] > LIMIT_S
+        sizes = []
+        for times in (100, 1000):
+            # In a process of its own, since a child's peak memory starts at its parent's.
+            words = [sys.executable, __file__, str(scratch / str(times)), str(times)]
+            count = int(subprocess.check_output(words))
+            sizes.append(
+                timed(0, *BENCHLOCK, "show", scratch / str(times), "--format=json", runs=1)
+            )
+            found[f"judging {count:,} samples"] = sizes[-1]
+    for what, (seconds, megabytes) in found.items():
+        print(f"{what}: {seconds:.2f} s ({seconds / empty:.0f} empty Pythons), {megabytes:.0f} MB")
+    growth = [large / small for small, large in zip(*sizes, strict=True)]
+    print("ten times the samples: {:.1f} times the time, {:.1f} times the memory".format(*growth))
+    return int(missed or max(growth) > MOST_GROWTH)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(grown(Path(sys.argv[1]), int(sys.argv[2])))
+    else:
+        sys.exit(main())

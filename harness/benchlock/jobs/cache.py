@@ -1,0 +1,51 @@
+"""`benchlock cache`."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, get_args
+
+from benchlock.host import cache, stores
+from benchlock.host.docker_engine import DockerEngine, docker_errors
+from benchlock.host.stores import Item
+from benchlock.jobs.draft import models_folder
+from benchlock.spec.errors import BadInputError, LackingError, nearest
+
+log = logging.getLogger(__name__)
+
+
+def _refuse() -> NoReturn:
+    raise LackingError(f"A run is using {cache.root()}. Let it end, and repeat the command.")
+
+
+def _chosen(items: Sequence[Item], words: Sequence[str]) -> list[Item]:
+    def names(item: Item) -> set[str]:
+        return {"all", item.kind, item.name.partition(" ")[0].lower()}
+
+    known = {"all", *get_args(stores.Kind)}.union(*map(names, items))
+    for word in words:
+        if word.lower() not in known:
+            raise BadInputError(
+                f"--free {word}: the cache has no such thing. {nearest(word, known)}"
+            )
+    return [item for item in items if names(item).intersection(map(str.lower, words))]
+
+
+def tend(free: Sequence[str], models_dir: Path | None) -> tuple[list[Item], list[Item]]:
+    """What is kept, and what was freed."""
+    engine, items = None, stores.on_disk(models_folder(models_dir))
+    with suppress(LackingError):
+        engine = DockerEngine.connect()
+    with docker_errors("list its images"):
+        items += stores.in_docker(engine) if engine else ()
+    freed = []
+    if chosen := _chosen(items, free):
+        with cache.in_use(_refuse, alone=True), docker_errors("remove an image"):
+            for item in chosen:
+                try:
+                    stores.remove(item, engine)
+                    freed.append(item)
+                except LackingError as error:
+                    log.warning("%s", error)
+    return [item for item in items if item not in freed], freed
