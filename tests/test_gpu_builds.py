@@ -142,12 +142,12 @@ def test_the_locked_pytorch_has_kernels_for_every_cuda_image():
 
 
 def test_rocms_pytorch_is_layered_in_from_an_image(docker):
-    """The stand-in for AMD's image has the CPU build, laid out as a wheel is."""
-    cpu, prefix = build("cpu", "--engine", "pytorch"), "/opt/benchlock/pytorch"
+    """The stand-in for AMD's image has a hollow torch, where its Python finds it."""
+    cpu = build("cpu", "--engine", "llama.cpp")
     recipe = f"""FROM {cpu}
-        RUN cd {prefix}/lib/python3.12/site-packages && rm -r transformers* torch/include \
-          && cp -rL torch /tmp && rm -r torch && mv /tmp/torch . && cp -an ../../*.so* torch/lib
-        ENV PATH={prefix}/bin:$PATH"""
+        ENV PYTHONPATH=/venv/packages
+        WORKDIR /venv/packages/torch
+        RUN mkdir lib && touch __init__.py _dynamo.py lib/libtorch_cpu.so"""
     tag = "benchlock-standin:pytorch"
     docker.client.images.build(fileobj=io.BytesIO(recipe.encode()), tag=tag, rm=True)
     record = json.loads(in_image(docker, cpu, "cat /opt/benchlock/stack.json"))

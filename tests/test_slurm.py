@@ -10,6 +10,7 @@ import pytest
 
 import benchlock
 import clusters
+from benchlock.host import image_files, steps
 from support import ONCE, new_key, paced, run, start, wait_until, write_manifest
 
 RUN = ("run", "mine.toml", "--runtime", "slurm", "--out", "out")
@@ -134,3 +135,17 @@ def test_a_job_that_slurm_ends_goes_on_from_its_journal(state):
     assert process.returncode == 0
     assert all(path.read_bytes() == data for path, data in kept.items())
     assert_whole()
+
+
+@pytest.mark.builds
+def test_the_image_runs_under_apptainer(docker, model, monkeypatch):
+    apptainer = steps.installed("apptainer") / "bin"
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{apptainer}")
+    tag = run("build", "cpu", "--engine", "llama.cpp").stdout.strip()
+    subprocess.run(["docker", "save", "--output", "image.tar", tag], check=True)
+    write_manifest({"workload": "decode", "output_tokens": 4, "threads": 1, "probe": False})
+    out = "a run, é: 1"
+    run(*RUN[:-1], out, "--image", "docker-archive:image.tar")
+    environment = benchlock.load(out).environment
+    assert (environment.runtime.name, environment.runtime.scheduler) == ("apptainer", "slurm")
+    assert environment.stack == image_files.record(docker, tag).stack

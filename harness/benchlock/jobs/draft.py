@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -130,16 +131,16 @@ class Draft:
         used, contenders = self.engines, self.contenders.values()
         return {n: c.build for c in contenders for n in c.side.engines if c.build and n in used}
 
-    @property
+    @cached_property
     def runnable(self) -> list[Params]:
         return [cell.params for cell in self.cells if not cell.skipped]
 
-    @property
+    @cached_property
     def engines(self) -> dict[str, Engine]:
         """Those that have a cell to run."""
         return {params.engine: self.manifest.engines[params.engine] for params in self.runnable}
 
-    @property
+    @cached_property
     def _weighed(self) -> list[str]:
         """The models whose files some engine is to get."""
         cells = (cell for cell in self.cells if cell.given_weights and not cell.skipped)
@@ -186,9 +187,13 @@ class Draft:
             reasons |= dict.fromkeys(
                 pairing.order(0), reasons[pairing.head] or reasons[pairing.base]
             )
-        return replace(
-            self, cells=[c.model_copy(update={"skipped": reasons[c.id]}) for c in self.cells]
-        )
+        cells = [
+            each
+            if each.skipped == reasons[each.id]
+            else each.model_copy(update={"skipped": reasons[each.id]})
+            for each in self.cells
+        ]
+        return replace(self, cells=cells)
 
     def _locate(self, name: str, lock: Lock, folder: Path, search: Search) -> Model:
         source = self.manifest.models[name]

@@ -47,9 +47,9 @@ def _of_model(params: Params, engine: Engine, source: ModelSource) -> Iterator[s
     elif params.format not in (formats := ADAPTERS[engine.kind].formats):
         advice = f'; give it a model with format = "{formats[0]}"' * (engine.kind == "pytorch")
         yield f"{engine.kind} does not read {params.format}{advice}"
-    values = {"output_tokens", *placeholders.of_params(params)}
-    for name in sorted(engine.placeholders.intersection(placeholders.OF_PARAMS) - values):
-        yield f"the command takes {{{name}}}, which this {params.workload} cell does not have"
+    for name in sorted(engine.placeholders.intersection(placeholders.OF_PARAMS)):
+        if name != "output_tokens" and getattr(params, name) is None:
+            yield f"the command takes {{{name}}}, which this {params.workload} cell does not have"
 
 
 def _of_device(params: Params, engine: Engine, target: Target) -> Iterator[str]:

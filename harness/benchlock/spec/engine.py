@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import cached_property
 from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
@@ -70,7 +71,7 @@ class Engine(Typed):
     streams: bool = False
     """The command's stdout is the generated text alone, written as it is made."""
 
-    @property
+    @cached_property
     def outside(self) -> Literal["loopback", "remote"] | None:
         """Where the server is, if benchlock does not start it."""
         if not self.url or self.command:
@@ -91,7 +92,7 @@ class Engine(Typed):
         """Whether a batch can only be measured as so many streams."""
         return self.kind in _SERVERS and bool(self.kind != "llama.cpp" or self.url)
 
-    @property
+    @cached_property
     def placeholders(self) -> set[str]:
         return placeholders.used([*(self.command or ()), *self.env.values()])
 

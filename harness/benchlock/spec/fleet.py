@@ -13,7 +13,7 @@ from benchlock.spec.errors import BadInputError, nearest
 from benchlock.spec.files import read_toml
 from benchlock.spec.manifest import Manifest, as_list
 from benchlock.spec.models import Text, Typed
-from benchlock.spec.params import reaches
+from benchlock.spec.params import out_of_reach
 from benchlock.spec.validation import parse
 
 Way = Literal["local", "docker", "server", "slurm"]
@@ -94,8 +94,8 @@ class Member(Allocation):
 
 
 def _for_server(benchmark: dict[str, Any], kind: str) -> dict[str, Any]:
-    of_engines = ("engine", "baseline", "args")
-    kept = {k: v for k, v in benchmark.items() if k not in of_engines and reaches(k, kind)}
+    of_engines = ("engine", "baseline", "args", *out_of_reach(kind))
+    kept = {k: v for k, v in benchmark.items() if k not in of_engines}
     rules = benchmark.get("exclude", [])
     # A rule that spares some engine must not take the server's only cell.
     engines = set(as_list(benchmark.get("engine", [None])))

@@ -14,7 +14,6 @@ from benchlock.spec.params import (
     Format,
     Params,
     applies,
-    reaches,
 )
 
 SCHEMA = 1
@@ -198,7 +197,7 @@ class Manifest(Typed):
         kinds = sorted({engine.kind for engine in self.engines.values()})
         for index, benchmark in enumerate(self.benchmarks):
             for key in benchmark.axes():
-                if not any(reaches(key, kind) for kind in kinds):
+                if all(key in out_of_reach(kind) for kind in kinds):
                     other = {"flash_attention": "attention", "attention": "flash_attention"}
                     advice = f'Use "{other[key]}"' if key in other else "Remove it"
                     raise ValueError(

@@ -13,7 +13,7 @@ from benchlock.spec.files import sha256_of
 from benchlock.spec.limits import CELLS, LAUNCHES
 from benchlock.spec.manifest import Benchmark, Manifest, as_list
 from benchlock.spec.overrides import parse_value
-from benchlock.spec.params import DEFAULTS, Params, applies, context_for, reaches
+from benchlock.spec.params import DEFAULTS, Params, applies, context_for, out_of_reach
 
 # An open loop has no number of streams to take these from.
 RATE_SLOTS = 8
@@ -107,7 +107,8 @@ def _resolved(
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
         **given,
     }
-    values = {key: value for key, value in values.items() if reaches(key, engine.kind)}
+    for key in out_of_reach(engine.kind):
+        values.pop(key, None)
     if "target_ci_percent" in given:
         limit = values.setdefault("max_launches", max(MAX_LAUNCHES, given.get("launches", 0)))
         values.setdefault("launches", min(limit, max(FIRST_STAGE, machine.launches)))

@@ -164,11 +164,9 @@ def applies(key: str, workload: str) -> bool:
     return key in _IDENTITY or key in PROTOCOL or key in DEFAULTS.get(workload, ())
 
 
-def reaches(key: str, kind: str) -> bool:
-    """Whether an engine of this kind has such a setting."""
-    if kind == "pytorch":
-        return key == "threads" or key not in SETTINGS
-    return key not in TORCH_SETTINGS
+def out_of_reach(kind: str) -> tuple[str, ...]:
+    """The settings that an engine of this kind does not have."""
+    return tuple(k for k in SETTINGS if k != "threads") if kind == "pytorch" else TORCH_SETTINGS
 
 
 def work_of(params: Params, ignored: Container[str]) -> str:
