@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from benchlock.host import cache, convert, hub, local, ollama_tags, steps
+from benchlock.host import cache, convert, local, ollama_tags, steps
 from benchlock.host.origin import Origin, Piece
 from benchlock.host.shape import shape_of
 from benchlock.spec import converters
@@ -59,6 +59,8 @@ class Model:
         where = f"{document.path}, models.{name}"
         with _about(where):
             if source.hub:
+                from benchlock.host import hub  # slow to import
+
                 revision = (locked and locked.revision) or source.revision or "main"
                 origin = hub.locate(source, source.hub, revision, folder)
             elif source.path:

@@ -57,13 +57,16 @@ def labels(cells: Sequence[Params]) -> Table:
             for params, dump in zip(cells, dumps, strict=True)
         ]
 
-    for key in _LAST_RESORT:
-        before = len(set(map(tuple, rows())))
-        if key in varying and key not in extra and before < len(cells):
-            extra.append(key)
-            if len(set(map(tuple, rows()))) == before:
-                extra.pop()
-    return Table([*own, "test"], rows())
+    found = rows()
+    for key in (each for each in _LAST_RESORT if each in varying and each not in extra):
+        if (distinct := len(set(map(tuple, found)))) == len(cells):
+            break
+        extra.append(key)
+        if len(set(map(tuple, longer := rows()))) > distinct:
+            found = longer
+        else:
+            extra.pop()
+    return Table([*own, "test"], found)
 
 
 def _settings(dump: dict[str, object], keys: list[str]) -> Iterator[str]:

@@ -2,13 +2,27 @@
 
 import io
 import shutil
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from benchlock.report import layout
 from benchlock.report.layout import Sheet, printable
+
+# rich takes a millisecond a row.
+MOST_WRAPPED_ROWS = 300
+
+
+def _unwrapped(table: layout.Table) -> Iterator[str]:
+    rows = [table.head, *([printable(value) for value in row] for row in table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.rjust if name in table.figures else str.ljust for name in table.head]
+    for row in ([], *rows):
+        cells = zip(pads, row, widths, strict=False)
+        yield "  ".join(pad(value, width) for pad, value, width in cells) + "\n"
 
 
 def render(sheet: Sheet) -> str:
@@ -17,6 +31,9 @@ def render(sheet: Sheet) -> str:
     for line in sheet.heading:
         console.print(Text(printable(line)))
     for table in sheet.tables:
+        if len(table.rows) > MOST_WRAPPED_ROWS:
+            text.writelines(_unwrapped(table))
+            continue
         columns = [
             Column(name, justify="right", no_wrap=True)
             if name in table.figures

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from functools import cached_property
+from functools import lru_cache
 from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
@@ -45,6 +45,16 @@ _KINDS_OF_KEY = {
 _ONLY_WHEN_STARTED = ("path", "cwd", "build", "env", "collect")
 
 
+@lru_cache
+def _place(url: str) -> Literal["loopback", "remote"]:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return "loopback" if host == "localhost" else "remote"
+    return "loopback" if address.is_loopback or address.is_unspecified else "remote"
+
+
 class Engine(Typed):
     kind: EngineKind
     path: Text | None = None
@@ -71,17 +81,10 @@ class Engine(Typed):
     streams: bool = False
     """The command's stdout is the generated text alone, written as it is made."""
 
-    @cached_property
+    @property
     def outside(self) -> Literal["loopback", "remote"] | None:
         """Where the server is, if benchlock does not start it."""
-        if not self.url or self.command:
-            return None
-        host = urlsplit(self.url).hostname or ""
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return "loopback" if host == "localhost" else "remote"
-        return "loopback" if address.is_loopback or address.is_unspecified else "remote"
+        return _place(self.url) if self.url and not self.command else None
 
     @property
     def is_pinned(self) -> bool:
@@ -92,7 +95,7 @@ class Engine(Typed):
         """Whether a batch can only be measured as so many streams."""
         return self.kind in _SERVERS and bool(self.kind != "llama.cpp" or self.url)
 
-    @cached_property
+    @property
     def placeholders(self) -> set[str]:
         return placeholders.used([*(self.command or ()), *self.env.values()])
 

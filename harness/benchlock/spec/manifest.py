@@ -14,6 +14,7 @@ from benchlock.spec.params import (
     Format,
     Params,
     applies,
+    out_of_reach,
 )
 
 SCHEMA = 1
