@@ -1,6 +1,5 @@
 """The charts of some runs' ok cells. One chart holds one model, so that like stands by like."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
@@ -10,7 +9,7 @@ from benchlock.pages.charts import Bar, Chart, Curve
 from benchlock.report.heading import machine
 from benchlock.report.labels import labels
 from benchlock.report.tables import figure
-from benchlock.spec.params import PROTOCOL, TORCH_SETTINGS
+from benchlock.spec.params import PROTOCOL, TORCH_SETTINGS, work_of
 from benchlock.spec.result import Result
 
 MOST_BARS, MOST_CURVES = 12, 5
@@ -156,8 +155,7 @@ class Speeds:
         x_metric: str | None = None,
     ) -> Iterator[Chart]:
         def rest(each: Entrant) -> Hashable:
-            params = each.cell.params.model_dump(exclude={key, *_FOLLOWERS})
-            return id(each.run), json.dumps(params)
+            return id(each.run), work_of(each.cell.params, {key, *_FOLLOWERS})
 
         def point(each: Entrant) -> tuple[float, float, charts.Interval]:
             metrics = each.cell.metrics

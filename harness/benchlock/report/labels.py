@@ -36,11 +36,13 @@ _BRIEF = {
 
 def labels(cells: Sequence[Params]) -> Table:
     """Engine and model if there are several, and the test."""
-    dumps = [params.model_dump() for params in cells]
+    dumps = [params.used() for params in cells]
     values = defaultdict(set)
-    for dump in dumps:
-        for key, value in dump.items():
-            values[key].add(str(value))
+    # Most cells share most values, so each distinct one is made text once.
+    for key, value in dict.fromkeys(
+        pair for dump in dumps for pair in (dump | {"args": tuple(dump["args"])}).items()
+    ):
+        values[key].add(str(value))
     varying = [key for key in values if len(values[key]) > 1 and key not in _IN_NAME]
     own = [key for key in ("engine", "model") if key in varying]
     named = (*own, *_LAST_RESORT)

@@ -54,7 +54,7 @@ def controls(manifest: Manifest, machine: MachineDefaults) -> set[str]:
 
 
 def cell_id(params: Params) -> str:
-    return _id_of(params.model_dump())
+    return _id_of(params.used())
 
 
 def _id_of(values: dict[str, Any]) -> str:
@@ -66,7 +66,7 @@ def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, 
         for values in itertools.product(*axes.values()):
             given = dict(zip(axes, values, strict=True))
             params = Params.model_validate(_resolved(given, manifest, machine))
-            resolved = params.model_dump()
+            resolved = params.used()
             if not any(_matches(resolved, rule) for rule in benchmark.exclude):
                 yield _id_of(resolved), params, benchmark
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Container
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, model_serializer
 
 from benchlock.spec.models import Record, Sha256
 
@@ -102,9 +102,9 @@ class Params(Record):
     probe: bool = True
     """Whether a short greedy text is made and held to what any real model writes."""
 
-    @model_serializer(mode="wrap")
-    def _without_unused(self, handler: SerializerFunctionWrapHandler) -> Any:
-        return {key: value for key, value in handler(self).items() if value is not None}
+    @model_serializer
+    def used(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
 
 
 _IDENTITY = ("workload", "engine", "model", "format", "device", "args")
@@ -171,7 +171,7 @@ def out_of_reach(kind: str) -> tuple[str, ...]:
 
 def work_of(params: Params, ignored: Container[str]) -> str:
     """Equal for cells that differ only in the ignored keys."""
-    work = {key: value for key, value in params.model_dump().items() if key not in ignored}
+    work = {key: value for key, value in params.used().items() if key not in ignored}
     if params.workload == "generate" and params.batch_size == 1:
         del work["batch_size"]  # other engines have no batch here
     return json.dumps(work, sort_keys=True)
