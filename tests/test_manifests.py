@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from benchlock.spec import matrix, shipped
 from benchlock.spec.document import open_manifest
 from benchlock.spec.errors import BadInputError, LackingError
-from benchlock.spec.files import read_toml
 from benchlock.spec.manifest import Manifest
+from benchlock.spec.toml_text import read_toml
 from support import write_manifest
 
 GPU = matrix.MachineDefaults(device="gpu", threads=4, min_measured_s=5)

@@ -1,6 +1,7 @@
 """A real sshd in front of the real Docker engine, as two hosts."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -109,6 +110,14 @@ def test_ctrl_c_stops_the_remote_run_and_keeps_its_launches(docker, cable, tmp_p
     in_store(docker, f"printf rot 1<> {sha256_of_file(Path('model.gguf'))}")
     assert "Sending" in run(*RUN, "--host", "lab", "--resume", env=env).stderr
     assert_whole("lab")
+
+
+def test_a_context_that_is_not_ssh_is_reached_through_dockers_own_client(cable, tmp_path):
+    env = {"DOCKER_CONFIG": str(tmp_path / "docker")}
+    socket = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
+    run("context", "create", "near", "--docker", f"host={socket}", program=["docker"], env=env)
+    run(*RUN, "--host", "near", env=env)
+    assert_whole("near")
 
 
 def test_an_unknown_host_key_is_refused(cable):

@@ -25,6 +25,8 @@ PRIMARY = {
 TOY_PARAMETERS = 50_000_000
 TOY_BYTES = 30_000_000
 
+PerLaunch = Callable[[Entry], list[list[float]]]
+"""A metric's values in one launch, by repeat."""
 Series = list[list[list[float]]]
 """A metric's values, by launch and repeat."""
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchlock.analysis import energy, torch_metrics
-from benchlock.analysis.case import PRIMARY, Case, UnknownError
+from benchlock.analysis.case import PRIMARY, Case, PerLaunch, UnknownError
 from benchlock.spec.metric import Clock
 from benchlock.spec.samples import Entry
 from benchlock.spec.units import MIB
-
-PerLaunch = Callable[[Entry], list[list[float]]]
 
 
 def formulas(case: Case) -> Iterator[tuple[str, Clock, PerLaunch]]:

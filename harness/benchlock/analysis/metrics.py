@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchlock.analysis import efficiency, energy, speed, throughput, torch_metrics
-from benchlock.analysis.case import Case, UnknownError
+from benchlock.analysis.case import Case, PerLaunch, UnknownError
 from benchlock.analysis.statistics import summarize
 from benchlock.analysis.throughput import Repeat
 from benchlock.spec.metric import Clock
@@ -15,7 +15,6 @@ from benchlock.spec.params import LIMITS, is_streamed_batch
 from benchlock.spec.samples import Entry, Sample
 from benchlock.spec.units import MILLISECOND
 
-PerLaunch = Callable[[Entry], list[list[float]]]
 Formulas = Iterator[tuple[str, Clock, PerLaunch]]
 # Of the time that a probe's further tokens took, the least that its stream must spread over.
 LIVE_SHARE = 0.25

@@ -46,6 +46,8 @@ def run_fleet(how: groups.Running, members: Mapping[str, Member]) -> None:
     top, outcomes = fleet.run_all(how.request, members)
     runs = {name: each.result for name, each in outcomes.items() if each.result}
     errors = {name: str(each.error) for name, each in outcomes.items() if each.error}
+    if not runs:
+        raise _exit(each.error for each in outcomes.values())
     found = matching.across(list(runs.values()))
     sheet = table.sheet_of(runs, errors, found)
     write_whole(top / "comparison.md", markdown.render(sheet))

@@ -77,7 +77,7 @@ def carry_out(prepare: "Prepare", how: groups.Running) -> "Result | None":
 
 def _close(job: "Job", result: "Result") -> None:
     from benchlock.jobs import bundles
-    from benchlock.jobs.run import gpu_advice
+    from benchlock.jobs.advice import gpu_advice
 
     log.info("The result is in %s", job.folder.result_file)
     bundle = None

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from benchlock.spec.units import MIB
+from benchlock.spec.units import GIB, MIB
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)"
-UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+UNITS = {"B": 1, "KiB": 1024, "MiB": MIB, "GiB": GIB}
 
 
 def last(pattern: str, log: str) -> re.Match[str] | None:

@@ -1,6 +1,7 @@
 """Creating, talking to and removing a container."""
 
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -46,8 +47,7 @@ def started(container: Container, order: Order | None = None) -> Iterator[Iterat
     """What it prints. Its stdin gets the order, and closes with the block."""
     streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
     with closing(container.attach_socket(params=streams)) as attached:
-        # With TLS, the SDK gives the socket itself.
-        wire: Any = getattr(attached, "_sock", attached)
+        wire: socket.socket = attached._sock  # type: ignore[union-attr]  # noqa: SLF001
         wire.settimeout(None)
         with closing(wire):
             _start(container)

@@ -11,17 +11,17 @@ from typing import Any
 
 import docker
 import requests
-from docker.context import ContextAPI
 from docker.errors import APIError, DockerException
 from docker.models.containers import Container
 
-from benchlock.host import cache, containers, passthrough, ssh, transfer
+from benchlock.host import cache, containers, passthrough, transfer
+from benchlock.host.bridge import bridged
 from benchlock.host.docker_engine import ANSWER_S, LABEL, DockerEngine, docker_errors
 from benchlock.host.image import ImageBuild
 from benchlock.host.runtime import MODELS, TURN
 from benchlock.host.stages import MIRRORS, BuildOptions
 from benchlock.measure import turn
-from benchlock.spec.errors import BadInputError, LackingError, nearest
+from benchlock.spec.errors import LackingError
 from benchlock.spec.units import size_text
 from benchlock.telemetry.survey import Survey
 
@@ -36,7 +36,7 @@ python -m benchlock.telemetry.survey /host/dev {MODELS} && exec cat
 
 
 def _with_one_pool(client: docker.DockerClient) -> docker.DockerClient:
-    """The SDK keeps a connection for each URL, and here each would be an ssh process."""
+    """The SDK keeps a connection for each URL, and here each would be a process."""
     adapter: Any = client.api.get_adapter(client.api.base_url)
     pool = partial(adapter.get_connection, client.api.base_url)
     adapter.get_connection = lambda *_: pool()
@@ -45,29 +45,15 @@ def _with_one_pool(client: docker.DockerClient) -> docker.DockerClient:
 
 @contextmanager
 def connected(address: str) -> Iterator[DockerEngine]:
-    """`address` is an ssh:// URL or the name of a Docker context."""
-    settings: dict[str, Any] = {"base_url": address}
-    if "://" not in address:
-        if not (context := ContextAPI.get_context(address)):
-            hint = nearest(address, (each.Name for each in ContextAPI.contexts()))
-            raise BadInputError(
-                f'Docker has no context "{address}"; for SSH, write ssh://{address}. {hint}'
-            )
-        settings = {"base_url": context.Host, "tls": context.TLSConfig}
-    with ExitStack() as stack:
-        url, bridge = settings["base_url"], None
-        if url.startswith("ssh://"):
-            bridge = stack.enter_context(ssh.bridged(url))
-            settings = {"base_url": bridge.url}
+    with bridged(address) as bridge, ExitStack() as stack:
         try:
-            client = docker.DockerClient(**settings, timeout=2 * ANSWER_S)
+            client = docker.DockerClient(bridge.url, timeout=2 * ANSWER_S)
             stack.callback(client.close)
-            engine = DockerEngine.of(_with_one_pool(client) if bridge else client, is_remote=True)
+            engine = DockerEngine.of(_with_one_pool(client), is_remote=True)
         except (DockerException, requests.RequestException) as error:
-            said = (bridge and bridge.complaint()) or type(error).__name__
-            trial = f"ssh {url} docker info" if bridge else f"docker --context {address} info"
             raise LackingError(
-                f"Its Docker engine does not answer: {said}. `{trial}` must work, and ask nothing."
+                f"Its Docker engine does not answer: {bridge.complaint() or type(error).__name__}. "
+                f"`{bridge.docker} info` must work, and ask nothing."
             ) from error
         yield engine
 

@@ -1,11 +1,10 @@
 """The run folder: choosing it, claiming it, and checking that a resumed run is the same run."""
 
-import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from benchlock.host.model import lock_entry
+from benchlock.measure import turn
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.files import write_whole
 from benchlock.spec.folder import RunFolder
@@ -58,21 +58,12 @@ def refuse_used(folder: RunFolder) -> None:
         )
 
 
-@contextmanager
-def claimed(folder: RunFolder) -> Iterator[None]:
+def claimed(folder: RunFolder) -> AbstractContextManager[None]:
+    def refuse() -> None:
+        raise BadInputError(f"{folder.path}: another benchlock is running there. Let it end.")
+
     folder.path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        os.close(descriptor)
-        raise BadInputError(
-            f"{folder.path}: another benchlock is running there. Let it end."
-        ) from error
-    try:
-        yield
-    finally:
-        os.close(descriptor)
+    return turn.held(folder.path, refuse)
 
 
 def fill(folder: RunFolder, plan: Plan, recipes: Mapping[str, str]) -> None:

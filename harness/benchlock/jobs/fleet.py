@@ -142,6 +142,9 @@ def run_all(request: Request, members: Mapping[str, Member]) -> tuple[Path, dict
         except KeyboardInterrupt:
             log.info("The finished launches are in %s. Add --resume to go on.", top.path)
             raise
+        # So that the command can be mended and repeated as it is.
+        if not request.resume and not any(at.plan_file.exists() for *_, at in hosts):
+            (top.path / MARK).unlink()
     return top.path, {
         name: Outcome(each.path, load(each.path) if each.plan_file.exists() else None, ended[name])
         for name, _, _, each in hosts

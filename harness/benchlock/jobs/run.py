@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
@@ -15,21 +14,17 @@ from benchlock.host.docker_engine import DockerEngine
 from benchlock.host.model import Fetched
 from benchlock.host.preview import Preview
 from benchlock.host.runtime import Carrier, Installed, Prepared
-from benchlock.host.target import name_of
-from benchlock.jobs import destination, planning, runtimes
+from benchlock.jobs import advice, destination, planning, runtimes
 from benchlock.jobs.draft import Draft, Request, models_folder
 from benchlock.jobs.results import load
-from benchlock.spec.catalog import catalog
 from benchlock.spec.document import open_manifest
 from benchlock.spec.engine import Engine
-from benchlock.spec.errors import LackingError
 from benchlock.spec.folder import RunFolder
 from benchlock.spec.lock import Lock
 from benchlock.spec.params import Params
 from benchlock.spec.plan import Plan
 from benchlock.spec.redaction import Redactor
 from benchlock.spec.result import Result
-from benchlock.telemetry.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +123,7 @@ def stocked(job: Job) -> Stock:
 
 
 def run(job: Job) -> Result:
-    _heed(doctor.for_target(job.draft.target, job.docker, job.draft.pinned_kinds))
+    advice.heed(doctor.for_target(job.draft.target, job.docker, job.draft.pinned_kinds))
     announce(job)
     own, stock = planning.own_engines(job.draft), stocked(job)
     draft, prepared, fetched, own = stock.draft, stock.prepared, stock.fetched, own | stock.sides
@@ -187,35 +182,6 @@ def announce(job: Job) -> None:
     draft, todo = job.draft, job.pending()
     building = draft.target.backend if any(each.kind == "compile" for each in todo) else None
     models = models_folder(job.request.models_dir)
-    _heed(doctor.resources(draft.target.survey, models, job.docker, building))
+    advice.heed(doctor.resources(draft.target.survey, models, job.docker, building))
     for each in todo:
         log.info("To do: %s", each)
-
-
-def _heed(findings: Iterable[doctor.Finding]) -> None:
-    for finding in findings:
-        text = f"{finding.name}: {finding.detail}. {finding.fix}"
-        if finding.outcome == "fail":
-            raise LackingError(text)
-        if finding.outcome == "warn":
-            log.warning("%s", text)
-
-
-def gpu_advice(result: Result, survey: Survey) -> str | None:
-    """What to tell the owner of a GPU who has measured the CPU."""
-    builds = result.environment.engines.values()
-    if (
-        result.comparison
-        or result.environment.hardware.name != "cpu"
-        or (builds and all(b.outside for b in builds))
-    ):
-        return None
-    if not survey.gpus:
-        unseen = (
-            f"This measured the CPU. {f.detail}; see `benchlock doctor`."
-            for f in doctor.unseen_cards(survey)
-        )
-        return next(unseen, None)
-    gpu = survey.gpus[0].facts
-    session = f"bench-{name_of(gpu)}" if name_of(gpu) in catalog().cards else "bench"
-    return f"This measured the CPU. For the {gpu.name}, run: ./nox -s {session} -- quick"

@@ -1,6 +1,5 @@
 """A run's sensor readings over time."""
 
-import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from benchlock.analysis.gpu_checks import THROTTLES
 from benchlock.pages import charts
 from benchlock.pages.charts import Chart, Curve
+from benchlock.report.layout import unbroken
 from benchlock.spec.samples import Entry, Reading
 from benchlock.spec.units import SECOND
 
@@ -34,8 +34,7 @@ def _readings(journal: Sequence[Entry]) -> dict[str, list[tuple[float, Reading]]
 
 
 def _stretches(buckets: set[int], width: float) -> Iterator[tuple[float, float]]:
-    for _, run in itertools.groupby(enumerate(sorted(buckets)), lambda pair: pair[1] - pair[0]):
-        numbers = [number for _, number in run]
+    for numbers in unbroken(sorted(buckets)):
         yield numbers[0] * width, (numbers[-1] + 1) * width
 
 

@@ -29,10 +29,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def _ranges(numbers: list[int]) -> Iterator[str]:
+def unbroken(numbers: Iterable[int]) -> Iterator[list[int]]:
+    """The stretches in which each number is one more than the last."""
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in pairs]
-        yield f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(run)
+        yield [number for _, number in pairs]
+
+
+def _ranges(numbers: list[int]) -> Iterator[str]:
+    for run in unbroken(numbers):
+        yield f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run))
 
 
 def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from benchlock.spec import shipped
-from benchlock.spec.files import read_toml
 from benchlock.spec.models import Typed
+from benchlock.spec.toml_text import read_toml
 from benchlock.spec.validation import parse
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan"]

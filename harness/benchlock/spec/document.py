@@ -8,8 +8,9 @@ from pathlib import Path
 from benchlock.spec import limits, overrides, shipped
 from benchlock.spec.catalog import catalog
 from benchlock.spec.errors import BadInputError, LackingError, nearest
-from benchlock.spec.files import read_text, read_toml
+from benchlock.spec.files import read_text
 from benchlock.spec.manifest import SCHEMA, Manifest
+from benchlock.spec.toml_text import read_toml
 from benchlock.spec.validation import parse
 
 UNLISTED_CARD = re.compile(r"sm\d+|gfx[0-9a-f]+")

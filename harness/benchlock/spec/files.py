@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import tomllib
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +14,8 @@ from benchlock.spec import limits
 from benchlock.spec.errors import BadInputError
 from benchlock.spec.units import size_text
 
-# tomllib's time and memory grow with the square of a dotted key's length.
-_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
-_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])[ \t]*+(?:{_KEY_PART}){{{limits.NESTING}}}")
 _ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
-_TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
+TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
 
 
 def read_text(path: Path, limit: int = limits.TYPED_BYTES, fallback: str | None = None) -> str:
@@ -62,44 +58,6 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
-    with suppress(RecursionError):
-        if not _DEEP_KEY.search(text) and _depth(data := tomllib.loads(text)) <= limits.NESTING:
-            return data
-    raise ValueError(_TOO_DEEP)
-
-
-def _depth(value: object) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        return parse_toml(text)
-    except ValueError as error:
-        raise BadInputError(
-            f"{path}: not valid TOML: {error}. {_toml_advice(text, error)}"
-        ) from error
-
-
-def _toml_advice(text: str, error: ValueError) -> str:
-    number = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(number[1]) - 1] if number else ""
-    causes = {
-        "[\u201c\u201d\u2018\u2019]": "It has curly quotes; type straight ones.",
-        "[\xa0\u200b\u202f\ufeff]": "It has a no-break or invisible space; type it again.",
-        "\0": "It is UTF-16 without its mark; save it as UTF-8.",
-        "\r(?!$)": "Its lines end in a bare CR; save it with LF or CRLF.",
-        r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",
-        r"= *(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
-    }
-    return next((cause for sign, cause in causes.items() if re.search(sign, line)), "Mend it.")
-
-
 def without_halves(text: str) -> str:
     """JSON may hold half of a surrogate pair, which no UTF-8 can store. The length is kept."""
     return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
@@ -109,7 +67,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(without_halves(read_text(path, limits.JSON_BYTES)))
     except RecursionError as error:
-        raise BadInputError(f"{path}: {_TOO_DEEP}. Is it the right file?") from error
+        raise BadInputError(f"{path}: {TOO_DEEP}. Is it the right file?") from error
     except ValueError as error:
         raise BadInputError(f"{path}: not valid JSON: {error}. Is the file whole?") from error
 

@@ -10,10 +10,10 @@ from pydantic import Field, model_validator
 
 from benchlock.spec.engine import Engine, Variable
 from benchlock.spec.errors import BadInputError, nearest
-from benchlock.spec.files import read_toml
 from benchlock.spec.manifest import Manifest, as_list
 from benchlock.spec.models import Text, Typed
 from benchlock.spec.params import out_of_reach
+from benchlock.spec.toml_text import read_toml
 from benchlock.spec.validation import parse
 
 Way = Literal["local", "docker", "server", "slurm"]

@@ -6,9 +6,9 @@ from typing import Literal, Self
 import tomli_w
 from pydantic import Field
 
-from benchlock.spec.files import read_toml
 from benchlock.spec.manifest import ModelSource
 from benchlock.spec.models import Sha256, Typed
+from benchlock.spec.toml_text import read_toml
 from benchlock.spec.validation import parse
 
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from benchlock.spec.models import Record
 
+Scope = Literal["board", "SoC", "package"]
 Clock = Literal["engine", "client", "sensor"]
 
 # Name: unit and formula. s is when a request was sent or due, f and l are its first and last token.
@@ -92,7 +93,7 @@ class Metric(Record):
     p90: float | None = None
     p99: float | None = None
     method: Literal["counter", "integrated"] | None = None
-    scope: Literal["board", "SoC", "package"] | None = None
+    scope: Scope | None = None
 
     @property
     def typical(self) -> float:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.spec.errors import BadInputError, nearest
-from benchlock.spec.files import parse_toml
 from benchlock.spec.manifest import RIVAL_KEYS, SOURCES, Benchmark, Manifest, as_list
 from benchlock.spec.params import Params, applies
+from benchlock.spec.toml_text import parse_toml
 
 Change = tuple[tuple[str, ...], Any]
 FILES = (".gguf", ".apr")

@@ -8,12 +8,12 @@ import tomli_w
 
 from benchlock.spec import shipped
 from benchlock.spec.catalog import catalog, pins
-from benchlock.spec.files import read_toml
 from benchlock.spec.ingredients import id_of_hashes
 from benchlock.spec.models import Typed
 from benchlock.spec.native_recipe import NativeRecipe
 from benchlock.spec.recipe import ENGINE_STAGES, IMAGE_ARGUMENTS, Recipe, engine_kinds
 from benchlock.spec.stack import BOOTSTRAPPED, Stack, debian_suite
+from benchlock.spec.toml_text import read_toml
 from benchlock.spec.validation import parse
 
 FILE = shipped.IMAGES / "released.toml"

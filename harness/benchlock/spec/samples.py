@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
 
+from benchlock.spec.metric import Scope
 from benchlock.spec.models import Record
 from benchlock.spec.weights import Shape
 
@@ -182,7 +183,7 @@ class Trace(Record):
 
     sensor: Literal["nvml", "amdgpu", "rapl"]
     device: str
-    scope: Literal["board", "SoC", "package"]
+    scope: Scope
     readings: list[Reading] = Field(default_factory=list)
     absent: str | None = None
     """Why the sensor could not be opened."""

@@ -5,7 +5,7 @@ import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from benchlock.spec.machine import Gpu
 from benchlock.spec.samples import Reading
@@ -35,9 +35,6 @@ class FoundGpu:
     """Its place among the GPUs that ROCm lists."""
     programs: tuple[str, ...] = ()
     """What held its memory when it was found."""
-
-
-Scope = Literal["board", "SoC", "package"]
 
 
 def gpu_id(address: str) -> str:
