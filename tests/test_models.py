@@ -3,8 +3,8 @@ import json
 import os
 from pathlib import Path
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from benchlock.engines.ollama_server import WEIGHTS
 from benchlock.host import cache, download, hashes, shape
@@ -22,7 +22,6 @@ from support import write_manifest
 @pytest.fixture
 def hub(empty_cache, tmp_path, monkeypatch):
     with servers.running(servers.Hub()) as server:
-        constants = huggingface_hub.constants
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
