@@ -169,6 +169,24 @@ def test_a_manifest_saved_on_windows_reads_the_same(encode):
     assert cells("windows.toml") == cells(name)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("```toml\nschema = 1\n```", "Markdown fence"),
+        ("name = \u201cmine\u201d", "curly quotes"),
+        ("schema =\xa01", "no-break"),
+        ("schema = 1\rname = 'n'\r", "bare CR"),
+        ("schema = 1".encode("utf-16-le").decode(), "UTF-16"),
+        ('path = "C:\\models"', "backslash"),
+        ("chat = True", "lower case"),
+    ],
+)
+def test_text_that_an_editor_spoiled_is_refused_with_the_cause(text, cause):
+    Path("mine.toml").write_bytes(text.encode())
+    with pytest.raises(BadInputError, match=cause):
+        open_manifest("mine.toml")
+
+
 @pytest.mark.parametrize("path", sorted(shipped.MANIFESTS.glob("*.toml")), ids=lambda p: p.stem)
 def test_ready_manifests_fit_the_published_schema(path):
     schema = json.loads((shipped.SCHEMAS / "manifest.schema.json").read_text())

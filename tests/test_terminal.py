@@ -56,3 +56,11 @@ def test_closing_tables_fit_80_columns_with_no_figure_cut():
         table = FORMATS["table"](result)
         assert max(map(len, table.splitlines())) <= 80
         assert "…" not in table
+
+
+def test_a_table_is_the_same_in_an_ascii_locale():
+    write_run(Path("a"), EVERYTHING)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    table = run("show", "a").stdout
+    assert not table.isascii()
+    assert run("show", "a", env=ascii_only).stdout == table

@@ -75,7 +75,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # Tables and JSON are pasted and piped elsewhere, whatever the locale here.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and "--help" not in sys.argv:
         from benchlock.cli.bars import Bars

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub as hf
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -43,7 +44,7 @@ def locate(source: ModelSource, repository: str, revision: str, models: Path) ->
 
 
 def _store(repository: str) -> Path:
-    return Path(hf.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
 
 
 def _listing(repository: str, revision: str, folder: Path) -> Listing:

@@ -45,6 +45,7 @@ def _toml_advice(text: str, error: ValueError) -> str:
     causes = {
         "[\u201c\u201d\u2018\u2019]": "It has curly quotes; type straight ones.",
         "[\xa0\u200b\u202f\ufeff]": "It has a no-break or invisible space; type it again.",
+        "^```": "That is a Markdown fence; remove it and the closing one.",
         "\0": "It is UTF-16 without its mark; save it as UTF-8.",
         "\r(?!$)": "Its lines end in a bare CR; save it with LF or CRLF.",
         r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",

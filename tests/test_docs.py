@@ -1,0 +1,67 @@
+"""The manual's commands parse, its TOML is valid, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import tomli_w
+import typer
+
+from benchlock.cli.main import app
+from benchlock.spec import fleet, matrix
+from benchlock.spec.document import open_manifest
+from benchlock.spec.toml_text import parse_toml
+from support import NOX, ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+@pytest.fixture(scope="module")
+def sessions():
+    return set(re.findall(r"(?m)^[*-] ([\w-]+)", run("--list", program=NOX[:-1]).stdout))
+
+
+@every_page
+def test_sessions_exist(page, sessions):
+    assert set(re.findall(r"\./nox -s ([a-z0-9-]+)(?![\w-])", page.read_text())) <= sessions
+
+
+@every_page
+def test_commands_take_the_options_shown(page):
+    commands = typer.main.get_command(app).commands
+    for line in "".join(blocks(page, "sh")).splitlines():
+        match shlex.split(re.sub(r"[][]|\.\.\.", "", line), comments=True):
+            case ["benchlock", name, *words] | ["./nox", "-s", name, "--", *words]:
+                command = commands["run" if name.startswith("bench") else name]
+                known = {option for each in command.params for option in each.opts}
+                assert {word for word in words if word.startswith("--")} <= known, line
+
+
+@every_page
+def test_toml_is_a_manifest_a_part_of_one_or_a_fleet(page):
+    rest = {"schema": 1, "name": "n", "benchmarks": [{"workload": "generate"}]}
+    rest |= {"models": {"m": {"path": "m.gguf"}}}
+    for data in map(parse_toml, blocks(page, "toml")):
+        is_fleet = "hosts" in data
+        Path("mine.toml").write_text(tomli_w.dumps(data if is_fleet else rest | data))
+        if is_fleet:
+            assert len(fleet.members((), Path("mine.toml"))) == len(data["hosts"])
+        else:
+            manifest = open_manifest("mine.toml").variant([], [])
+            assert matrix.expand(manifest, matrix.MachineDefaults())
+
+
+@every_page
+def test_links_lead_to_a_file_and_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}
