@@ -1,8 +1,11 @@
 """The cache folder, which runs share. Nothing in it counts until it is whole."""
 
+import hashlib
 import logging
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -27,6 +30,30 @@ def root() -> Path:
     return (
         Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("benchlock")
     )
+
+
+def _is_plain(path: Path | str) -> bool:
+    return bool(re.fullmatch(r"[\w./+-]+", str(path), re.ASCII))
+
+
+def plain_root() -> Path:
+    """For compilers. Under a name with a space, CMake silently misreads what gcc links with."""
+    if _is_plain(root()):
+        return root()
+    key = hashlib.sha256(bytes(root())).hexdigest()[:12]
+    folder = Path(f"/var/tmp/benchlock-{os.getuid()}-{key}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        raise LackingError(
+            f"{folder} is not yours, and compilers cannot run from {root()}. "
+            "Set $BENCHLOCK_CACHE to a folder without spaces or accents."
+        )
+    return folder
+
+
+def build_folder() -> AbstractContextManager[str]:
+    parent = None if _is_plain(tempfile.gettempdir()) else plain_root()
+    return tempfile.TemporaryDirectory(prefix="benchlock-", dir=parent)
 
 
 @contextmanager

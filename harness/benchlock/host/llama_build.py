@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +58,7 @@ class LlamaBuild:
         compiler_cache = Path(os.environ.get("CCACHE_DIR", cache.root() / "ccache")).absolute()
         compiler_cache.mkdir(parents=True, exist_ok=True)
         options = part.arguments.get("ARCHITECTURE", ""), part.arguments[CMAKE_OPTIONS]
-        with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
+        with cache.build_folder() as scratch:
             run(
                 Command(
                     ["bash", script, backend, tree, toolchain, out, *options],

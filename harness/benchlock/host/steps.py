@@ -103,7 +103,8 @@ def _lock(lock: str, given: Ingredients) -> Ingredients:
 
 def prefix_of(lock: str, given: Ingredients = TODAY) -> Path:
     """Each lock has a prefix of its own: Ollama crashes on llama.cpp's libggml."""
-    return cache.root() / "prefixes" / f"{lock}-{_lock(lock, given).hashes[lock_file(lock)][:12]}"
+    root = cache.plain_root() if lock.startswith("toolchain-") else cache.root()
+    return root / "prefixes" / f"{lock}-{_lock(lock, given).hashes[lock_file(lock)][:12]}"
 
 
 def pending(locks: Iterable[str], given: Ingredients) -> list[work.Work]:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -56,10 +57,11 @@ def _folders(models: Path) -> Iterator[tuple[Kind, str, Path]]:
     for path in sorted(models.glob(f"converted/{'[0-9a-f]' * 16}")):
         made = next((each.name for each in path.glob("model*")), "unfinished")
         yield "models", f"converted/{path.name} ({made})", path
-    for parent, (kind, pattern) in _IN_CACHE.items():
-        for path in sorted((cache.root() / parent).glob("[!.]*/")):
+    roots = dict.fromkeys((cache.root(), cache.plain_root()))
+    for root, (parent, (kind, pattern)) in product(roots, _IN_CACHE.items()):
+        for path in sorted((root / parent).glob("[!.]*/")):
             if re.fullmatch(pattern, path.name) and path.is_dir() and not path.is_symlink():
-                yield kind, str(path.relative_to(cache.root())), path
+                yield kind, str(path.relative_to(root)), path
 
 
 def on_disk(models: Path) -> list[Item]:
