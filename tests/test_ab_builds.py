@@ -133,3 +133,19 @@ def marks(result):
     whole = id_of_hashes(part, side.arguments)
     del part["images/locks/libraries-cpu.json"]
     return side.revision.tree, whole[:12], id_of_hashes(part, side.arguments)[:12]
+
+
+@pytest.mark.image
+def test_commits_compile_where_the_cache_has_spaces_and_accents(repo, model, monkeypatch):
+    own, packages = Path("Zoé's cache").absolute(), cache.root() / "packages"
+    for folder in (own / "tmp", packages):
+        folder.mkdir(parents=True, exist_ok=True)
+    (own / "packages").symlink_to(packages)
+    monkeypatch.setenv("BENCHLOCK_CACHE", str(own))
+    monkeypatch.setenv("TMPDIR", str(own / "tmp"))
+    try:
+        run("ab", write_manifest(BRIEF), "--repo", repo, "--runtime=native", "--out=out")
+        assert benchlock.load("out").comparison.cells[0].verdict == "faster"
+        assert "prefixes/toolchain-cpu" in run("cache").stdout
+    finally:
+        shutil.rmtree(cache.plain_root())
