@@ -141,6 +141,8 @@ def test_a_job_that_slurm_ends_goes_on_from_its_journal(state):
 def test_the_image_runs_under_apptainer(docker, model, monkeypatch):
     apptainer = steps.installed("apptainer") / "bin"
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{apptainer}")
+    # As it runs for a cluster's users, who are not root.
+    monkeypatch.setenv("APPTAINER_USERNS", "1")
     tag = run("build", "cpu", "--engine", "llama.cpp").stdout.strip()
     subprocess.run(["docker", "save", "--output", "image.tar", tag], check=True)
     write_manifest({"workload": "decode", "output_tokens": 4, "threads": 1, "probe": False})

@@ -71,7 +71,10 @@ class ApptainerCarrier:
             done = subprocess.run([*words, "cat", RECORD], capture_output=True, check=False)
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()[-200:]
-            raise LackingError(f"{self._image} cannot be read: {said}. Name one made from images/.")
+            raise LackingError(
+                f"Apptainer cannot read {RECORD} in {self._image}: {said}. "
+                "Check that `apptainer exec` works here, and that the image was made from images/."
+            )
         record = ImageRecord.model_validate_json(done.stdout)
         self._target.require_fit(self._image, record.stack)
         version = subprocess.check_output(["apptainer", "version"], text=True).strip()
@@ -85,7 +88,7 @@ class ApptainerCarrier:
         mounts += (_mount(*each) for each in writes.items())
         with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
             own = ["--containall", "--no-eval", f"--workdir={scratch}", *flags]
-            yield ["apptainer", "--quiet", "exec", *own, *mounts, str(self._file)]
+            yield ["apptainer", "--quiet", "--nocolor", "exec", *own, *mounts, str(self._file)]
 
     def call(self, prepared: Prepared, command: Command) -> None:
         reads, writes = (
