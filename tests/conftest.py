@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _own_turns(tmp_path_factory):
     """So that the tests neither wait for a benchmark on this machine, nor hold one up."""
-    os.environ["BENCHLOCK_HOST_LOCK"] = str(tmp_path_factory.mktemp("turn"))
+    os.environ["BENCHLOCK_HOST_LOCK"] = str(tmp_path_factory.mktemp("turn") / "lock")
 
 
 @pytest.fixture(autouse=True)

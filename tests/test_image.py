@@ -284,6 +284,7 @@ def test_a_pushed_image_is_pulled_by_its_digest_and_not_built(
     assert record["stack"] == stack.model_dump()
 
 
+@pytest.mark.builds
 def test_pytorch_trains_and_generates_in_the_image(docker, tmp_path):
     brief = {"launches": 1, "threads": 1, "repeats": 2, "batch_size": 2}
     result, table = run_in(

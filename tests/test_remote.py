@@ -32,7 +32,7 @@ def cable(docker, tmp_path_factory, tmp_path, monkeypatch):
 
 
 def in_store(docker, script):
-    image = docker.client.images.list("benchlock")[0].id
+    image = docker.client.images.list("benchlock-stage")[0].id
     options = {"volumes": [f"{VOLUME}:/models"], "working_dir": "/models", "remove": True}
     docker.client.containers.run(image, [script], entrypoint=["sh", "-c"], **options)
 
