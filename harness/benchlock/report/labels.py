@@ -1,7 +1,7 @@
 """The columns that tell a run's cells apart."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from benchlock.report.layout import Table
 from benchlock.spec.params import PROTOCOL, Params, manner, short_name
@@ -36,27 +36,21 @@ _BRIEF = {
 
 def labels(cells: Sequence[Params]) -> Table:
     """Engine and model if there are several, and the test."""
-    dumps = [params.used() for params in cells]
-    values = defaultdict(set)
-    # Most cells share most values, so each distinct one is made text once.
-    for key, value in dict.fromkeys(
-        pair for dump in dumps for pair in (dump | {"args": tuple(dump["args"])}).items()
-    ):
-        values[key].add(str(value))
-    varying = [key for key in values if len(values[key]) > 1 and key not in _IN_NAME]
+    values = _values(cells)
+    varying = [key for key in values if len(values[key]) > 1]
     own = [key for key in ("engine", "model") if key in varying]
     named = (*own, *_LAST_RESORT)
     extra = [key for key in varying if key not in named]
-    if values["gpu_layers"] - {"0", "all"} and "gpu_layers" in varying:
+    if values["gpu_layers"] - {0, "all"} and "gpu_layers" in varying:
         extra.append("gpu_layers")
 
     def rows() -> list[list[str]]:
         return [
             [
-                *(dump[key] for key in own),
-                " ".join([short_name(params), *manner(params), *_settings(dump, extra)]),
+                *(getattr(params, key) for key in own),
+                " ".join([short_name(params), *manner(params), *_settings(params, extra)]),
             ]
-            for params, dump in zip(cells, dumps, strict=True)
+            for params in cells
         ]
 
     found = rows()
@@ -71,9 +65,18 @@ def labels(cells: Sequence[Params]) -> Table:
     return Table([*own, "test"], found)
 
 
-def _settings(dump: dict[str, object], keys: list[str]) -> Iterator[str]:
+def _values(cells: Sequence[Params]) -> dict[str, set[object]]:
+    """Those that the cells have for each key that is no part of a test's name."""
+    keys = [key for key in Params.model_fields if key not in (*_IN_NAME, "args")]
+    # Most cells agree in all of them, so whole rows are told apart first.
+    rows = set(map(itemgetter(*keys), map(vars, cells)))
+    values = {key: {row[index] for row in rows} - {None} for index, key in enumerate(keys)}
+    return values | {"args": {tuple(params.args) for params in cells}}
+
+
+def _settings(params: Params, keys: list[str]) -> Iterator[str]:
     for key in keys:
-        value = dump.get(key)
+        value = getattr(params, key)
         if isinstance(value, list):
             yield from value
         elif key in ("device", "arrival") and value:

@@ -201,17 +201,22 @@ def short_name(params: Params) -> str:
     """The workload and its sizes. Prefill and decode are named as llama-bench names them."""
     depth = f" @ d{params.depth}" if params.depth else ""
     sizes = f"{params.prompt or params.prompt_tokens}+{params.output_tokens}"
-    streams = f" as {params.batch_size} streams" if is_streamed_batch(params) else ""
-    load = f"{params.rate:g}/s" if params.rate else f"{params.concurrency}x"
-    together = f"{params.batch_size}x " * (params.batch_size not in (None, 1))
-    return {
-        "generate": f"generate {together}{sizes}",
-        "serve": f"serve {load} {sizes}",
-        "prefill": f"pp{params.prompt_tokens}{depth}",
-        "decode": f"tg{params.output_tokens}{depth}",
-        "batch": f"batch {params.batch_size}x {sizes}{streams}",
-        "train": f"train {params.batch_size}x {params.sequence_length}",
-    }[params.workload]
+    match params.workload:
+        case "generate":
+            together = f"{params.batch_size}x " * (params.batch_size not in (None, 1))
+            return f"generate {together}{sizes}"
+        case "serve":
+            load = f"{params.rate:g}/s" if params.rate else f"{params.concurrency}x"
+            return f"serve {load} {sizes}"
+        case "prefill":
+            return f"pp{params.prompt_tokens}{depth}"
+        case "decode":
+            return f"tg{params.output_tokens}{depth}"
+        case "batch":
+            streams = f" as {params.batch_size} streams" * is_streamed_batch(params)
+            return f"batch {params.batch_size}x {sizes}{streams}"
+        case "train":
+            return f"train {params.batch_size}x {params.sequence_length}"
 
 
 def describe(params: Params) -> str:
