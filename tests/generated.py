@@ -80,6 +80,9 @@ def write_model(path, shape=None, quant="F16", seed=0, tensors_a_part=0):
         # Tensors of one size share their values, so that a 7B model takes seconds to make.
         if size not in made:
             values = random.standard_normal(size, np.float32) * 0.02
+            if name == "token_embd.weight":
+                # So it never writes broken UTF-8, on which an older llama-server fails a request.
+                values[tokens.index("<0x80>") : len(tokens)] = 0
             made[size] = gguf.quantize(values, TYPES[quant])
         writer.add_tensor(name, made[size], raw_dtype=TYPES[quant])
     writer.write_header_to_file()
