@@ -26,7 +26,7 @@ class Sheet:
 
 def printable(text: str) -> str:
     """Without the characters that steer a terminal or end a line."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    return text if text.isprintable() else _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def unbroken(numbers: Iterable[int]) -> Iterator[list[int]]:

@@ -16,6 +16,7 @@ from benchlock.spec.units import size_text
 
 _ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
+_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 def read_text(path: Path, limit: int = limits.TYPED_BYTES, fallback: str | None = None) -> str:
@@ -95,4 +96,4 @@ def sha256_of_file(path: Path) -> str:
 
 def sha256_of(value: object) -> str:
     """The hash of a JSON value, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()

@@ -99,11 +99,12 @@ def _resolved(
 ) -> dict[str, Any]:
     engine, workload = manifest.engines[given["engine"]], given["workload"]
     # A server on this machine is held to this machine's card. Of any other, nothing is assumed.
-    here = not engine.outside or (engine.outside == "loopback" and machine.device == "gpu")
+    outside = engine.outside
+    here = not outside or (outside == "loopback" and machine.device == "gpu")
     values: dict[str, Any] = DEFAULTS[workload] | {
         "format": manifest.models[given["model"]].given_as,
         "device": machine.device if here else "server",
-        "threads": None if engine.outside else machine.threads,
+        "threads": None if outside else machine.threads,
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
         **given,
     }
