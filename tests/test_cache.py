@@ -8,6 +8,7 @@ import pytest
 
 import benchlock
 from benchlock.host import steps
+from benchlock.spec.ingredients import TODAY
 from support import ONCE, paced, run, start, wait_until, write_manifest
 
 
@@ -37,6 +38,15 @@ def test_it_shows_and_frees_what_benchlock_made_and_nothing_else(empty_cache):
     assert "Freed: " in run("cache", "--free", "all").stdout
     assert (cache(), tool.exists(), hub.exists()) == ([{}, {}], False, False)
     assert all((folder / "file").exists() for folder in theirs)
+
+
+def test_packages_that_are_kept_are_not_announced_as_downloads(tmp_path):
+    [download] = steps.pending(["libraries-cpu"], TODAY)
+    assert download.bytes == steps.download_bytes("libraries-cpu")
+    steps.install("libraries-cpu", tmp_path / "one build's")
+    assert steps.pending(["libraries-cpu"], TODAY) == []
+    [shared] = steps.pending(["ollama"], TODAY)
+    assert 0 < shared.bytes < steps.download_bytes("ollama")
 
 
 def test_nothing_is_freed_under_a_run():

@@ -97,6 +97,13 @@ def download_bytes(lock: str, given: Ingredients = TODAY) -> int:
     return sum(package["size"] for package in given.packages(lock).values())
 
 
+def _missing_bytes(lock: str, given: Ingredients) -> int:
+    """Locks share packages, and a lock's are kept for the next prefix that needs them."""
+    kept, packages = cache.root() / "packages/pkgs", given.packages(lock).values()
+    name = "{name}-{version}-{build}".format_map
+    return sum(each["size"] for each in packages if not (kept / name(each)).is_dir())
+
+
 def _lock(lock: str, given: Ingredients) -> Ingredients:
     return Ingredients(given.texts(lock_file(lock)))
 
@@ -109,15 +116,16 @@ def prefix_of(lock: str, given: Ingredients = TODAY) -> Path:
 
 def pending(locks: Iterable[str], given: Ingredients) -> list[work.Work]:
     wanted = (lock for lock in locks if not cache.is_made(prefix_of(lock, given)))
-    return [work.downloading(lock, download_bytes(lock, given)) for lock in wanted]
+    sizes = {lock: _missing_bytes(lock, given) for lock in wanted}
+    return [work.downloading(lock, size) for lock, size in sizes.items() if size]
 
 
 def install(lock: str, prefix: Path, given: Ingredients = TODAY) -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise LackingError("The pinned engines are built for x86-64 Linux. Run benchlock there.")
-    size = download_bytes(lock, given)
-    cache.require_space(prefix, UNPACKED * size, lock)
-    log.info("Installing %s (%s to download)", lock, size_text(size))
+    cache.require_space(prefix, UNPACKED * download_bytes(lock, given), lock)
+    size = _missing_bytes(lock, given)
+    log.info("Installing %s%s", lock, f" ({size_text(size)} to download)" if size else "")
     file = laid_out(_lock(lock, given)) / lock_file(lock)
     run(
         [sys.executable, shipped.STEPS / "install_lock.py", file, prefix],
