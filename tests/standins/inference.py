@@ -4,6 +4,7 @@
 
 The model's name says how it behaves, as in `cut` or `chunks=8-1,tokenizer`; see `Answer`.
 $STANDIN_AS is put before every name. A word is a token.
+The file $STANDIN_FUSE counts down with each answer of over 25 tokens; it dies in the last one.
 GET /log gives the true times of the requests since it was last asked.
 """
 
@@ -14,6 +15,7 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import uvloop
 
@@ -84,6 +86,10 @@ class Answer:
             yield 0, self._choice({"role": "assistant", "content": ""}), 0
         due, rendered = self.first_ms, {}
         for due, text, made in self.chunks():
+            if made == 26 and (fuse := os.environ.get("STANDIN_FUSE")):
+                Path(fuse).write_text(left := str(int(Path(fuse).read_text()) - 1))
+                if left == "0":
+                    os._exit(9)
             if made > 25 and self.how.keys() & {"cut", "closes", "hangs", "errs"}:
                 if "errs" in self.how:
                     yield due, {"error": self.how["errs"] or {"message": "it broke"}}, 0

@@ -147,6 +147,9 @@ class Generator(ABC):
     def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
         """A reply for each prompt, in their order."""
 
+    def raise_if_died(self, errors: Sequence[str]) -> None:  # noqa: B027
+        """After requests that failed so. A death fails the launch, so that it can be repeated."""
+
     def count(self, text: str) -> int | None:
         """The tokens of a text, by the engine's tokenizer."""
         return None

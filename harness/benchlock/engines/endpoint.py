@@ -18,6 +18,7 @@ _POLL_S = 0.01
 _CONNECT_S = 10
 # For questions that a server may not know. One that hangs on them can still be measured.
 _ASK_S = 30
+_PING_S = 2
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,14 @@ class Endpoint:
         with suppress(requests.RequestException):
             return self._request(route, None, self.timeout_s).status_code
         return None
+
+    def is_gone(self) -> bool:
+        """One that is only slow to answer is not."""
+        try:
+            self._request("/", None, _PING_S)
+        except requests.RequestException as error:
+            return type(error) is requests.ConnectionError
+        return False
 
     def wait(self, route: str, on_silence: Callable[[], None]) -> None:
         """Until the server is there and no longer loading. `on_silence` raises if it never will."""

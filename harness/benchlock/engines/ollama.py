@@ -12,6 +12,7 @@ from benchlock.engines.endpoint import Endpoint
 from benchlock.engines.events import Transcript, natural
 from benchlock.engines.ollama_server import serving
 from benchlock.engines.server import Server
+from benchlock.engines.service import Service
 from benchlock.spec.engine import Engine
 from benchlock.spec.errors import LaunchError, nearest
 from benchlock.spec.manifest import ModelSource
@@ -21,6 +22,11 @@ CACHE_TYPES = ("f16", "q8_0", "q4_0")
 # Longer than any pause within a launch. If benchlock is killed, the model still goes in the end.
 KEEP_ALIVE = "30m"
 _MARK = "@prompt@"
+# Ollama outlives the process that has the model, and starts another for the next request.
+_RUNNER_DIED = re.compile(
+    r"runner has unexpectedly stopped|runner process (has terminated|no longer running)"
+    r"|encountered while running the model|error reading llm response"
+)
 
 
 def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
@@ -38,8 +44,8 @@ def _full(tag: object) -> str:
 
 
 class Ollama(Server):
-    def __init__(self, task: Task, endpoint: Endpoint, tag: str) -> None:
-        super().__init__(task, endpoint)
+    def __init__(self, task: Task, endpoint: Endpoint, tag: str, service: Service | None) -> None:
+        super().__init__(task, endpoint, service)
         self._tag, self._loaded = tag, False
         task.note(load_clock="engine")
         if version := endpoint.ask("/api/version").get("version"):
@@ -103,6 +109,11 @@ class Ollama(Server):
                 self.task.note(load_ns=replies[0].fields.get("load_ns"), request=request)
         return replies
 
+    def raise_if_died(self, errors: Sequence[str]) -> None:
+        super().raise_if_died(errors)
+        if said := next(filter(_RUNNER_DIED.search, errors), None):
+            raise LaunchError(f"Ollama's runner died: {said}")
+
     def template_head(self) -> str | None:
         body = self.body(_MARK, 1, chat=True) | {"_debug_render_only": True, "stream": False}
         rendered = self.endpoint.ask("/api/chat", body).get("_debug_info", {})
@@ -116,6 +127,9 @@ class Ollama(Server):
         return {_full(each.get("name") or each.get("model")): each for each in models}
 
     def after(self, prompt: str) -> None:
+        # Between two requests it fails none, but a warm one's latency then holds the loading.
+        if self.service and "runner process no longer running" in self.service.log():
+            raise LaunchError("Ollama's runner died between requests; was memory short?")
         resident = self._resident()
         report = resident.pop(_full(self._tag), {})
         context = natural(report.get("context_length"))
@@ -148,7 +162,7 @@ def _outside(task: Task) -> Iterator[Ollama]:
     size = natural((shown.get("model_info") or {}).get("general.parameter_count"))
     task.note(model=tag, weights_sha256=blob and blob[1], parameters=size)
     task.note_unset("context", "threads", "ubatch", "gpu_layers")
-    server = Ollama(task, endpoint, tag)
+    server = Ollama(task, endpoint, tag, None)
     server.unload()
     try:
         yield server
@@ -170,7 +184,7 @@ def _private(task: Task) -> Iterator[Ollama]:
         with serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running:
             assert weights
             ollama_store.install(running, weights, task.files, bool(params.chat))
-            yield Ollama(task, running.endpoint, ollama_store.MODEL)
+            yield Ollama(task, running.endpoint, ollama_store.MODEL, running.service)
     finally:
         log = (task.scratch / "log").read_text(encoding="utf-8", errors="replace")
         task.log += log.splitlines()

@@ -16,6 +16,7 @@ WEIGHTS = "application/vnd.ollama.image.model"
 class OllamaServer:
     endpoint: Endpoint
     home: Path
+    service: Service
 
     def blob(self, sha256: str) -> Path:
         return self.home / "models" / "blobs" / f"sha256-{sha256}"
@@ -51,6 +52,6 @@ def serving(
     service = Service([str(program), "serve"], endpoint, "/api/version", home, {**env, **own}, cwd)
     try:
         service.start()
-        yield OllamaServer(endpoint, home)
+        yield OllamaServer(endpoint, home, service)
     finally:
         service.stop()

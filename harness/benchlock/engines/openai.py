@@ -33,8 +33,8 @@ def address(task: Task, url: str) -> tuple[Endpoint, str]:
 
 class OpenAi(Server):
     def __init__(self, task: Task, endpoint: Endpoint, api: str, started: Service | None) -> None:
-        super().__init__(task, endpoint)
-        self._api, self._service = api, started
+        super().__init__(task, endpoint, started)
+        self._api = api
         self._understood, self._tokenizes = False, True
         self._model = self._choose_model()
         # Tried first. A server that refuses them is asked with less, before anything is measured.
@@ -76,8 +76,8 @@ class OpenAi(Server):
 
     def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
         begun = loaded = self.task.clock()
-        if self._service and not self._service.is_running:
-            self._service.start()
+        if self.service and not self.service.is_running:
+            self.service.start()
             loaded = self.task.clock()
         replies = super().send(prompts, tokens, chat, pace)
         if not self._understood:
@@ -126,8 +126,8 @@ class OpenAi(Server):
         return len(tokens) if isinstance(tokens, list) else None
 
     def unload(self) -> None:
-        if self._service:
-            self._service.stop()
+        if self.service:
+            self.service.stop()
 
 
 def _read_usage(usage: dict[str, Any], transcript: Transcript) -> None:

@@ -12,15 +12,21 @@ from benchlock.engines import process
 from benchlock.engines.adapter import Generator, Pace, Reply, Task
 from benchlock.engines.endpoint import Endpoint
 from benchlock.engines.events import StreamError, Transcript, complaint, events
+from benchlock.engines.service import Service
 from benchlock.engines.transport import Exchange, Wire
+from benchlock.spec.errors import LaunchError
 from benchlock.spec.files import without_halves
+
+# A dying process closes its sockets before it has given back a GPU.
+_DYING_S = 5
 
 
 class Server(Generator):
     """A subclass has the server's own words for a request and an event."""
 
-    def __init__(self, task: Task, endpoint: Endpoint) -> None:
-        self.task, self.endpoint = task, endpoint
+    def __init__(self, task: Task, endpoint: Endpoint, service: Service | None) -> None:
+        """`service` is null for a server that was running already."""
+        self.task, self.endpoint, self.service = task, endpoint, service
         self._wire = Wire(endpoint.url, endpoint.headers, endpoint.timeout_s, task.clock)
 
     @abstractmethod
@@ -42,6 +48,12 @@ class Server(Generator):
             replies.append(self.reply(exchanges.pop(), pace))
         replies[0].fields["client_cpu_ns"] = cpu_ns
         return replies[::-1]
+
+    def raise_if_died(self, errors: Sequence[str]) -> None:
+        if self.endpoint.is_gone():
+            if self.service:
+                self.service.raise_if_ended(_DYING_S)
+            raise LaunchError(f"the server no longer answers: {errors[0]}")
 
     def reply(self, exchange: Exchange, pace: Pace) -> Reply:
         transcript = Transcript()

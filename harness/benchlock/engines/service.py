@@ -1,8 +1,9 @@
 """A server process that benchlock starts, waits for and stops."""
 
 import socket
+import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Service:
     env: dict[str, str]
     cwd: Path | None = None
     _running: ExitStack | None = field(default=None, init=False)
+    _child: subprocess.Popen[bytes] | None = field(default=None, init=False)
 
     @property
     def is_running(self) -> bool:
@@ -41,14 +43,14 @@ class Service:
         self._running = ExitStack()
         with (self.home / "log").open("ab") as log:
             started = process.started(self.command, self.home, self.env, log, self.cwd)
-            child = self._running.enter_context(started)
+            self._child = self._running.enter_context(started)
+        self.endpoint.wait(self.health, self.raise_if_ended)
 
-        def is_alive() -> None:
-            if (code := child.poll()) is not None:
-                name = Path(self.command[0]).name
-                raise process.failure(f"{name} {process.ending(code)}", self.log().splitlines())
-
-        self.endpoint.wait(self.health, is_alive)
+    def raise_if_ended(self, within_s: float = 0) -> None:
+        assert self._child
+        with suppress(subprocess.TimeoutExpired):
+            ending, name = process.ending(self._child.wait(within_s)), Path(self.command[0]).name
+            raise process.failure(f"{name} {ending}", self.log().splitlines())
 
     def stop(self) -> None:
         if self._running:

@@ -26,6 +26,7 @@ class Setup:
         if reply.fatal:
             raise LaunchError(reply.error)
         if reply.error:
+            self.generator.raise_if_died([reply.error])
             self.task.note(setup_errors=[*self.task.evidence.setup_errors, reply.error])
         return reply
 

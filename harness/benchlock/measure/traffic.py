@@ -67,6 +67,8 @@ def measure(task: Task, generator: Generator, salt: str, own_text: str | None) -
             sent += map(_Sent, itertools.repeat(index), texts, replies)
             if all(reply.error for reply in replies) and any(reply.fatal for reply in replies):
                 raise LaunchError(next(reply.error for reply in replies if reply.fatal))
+            if errors := [reply.error for reply in replies if reply.error]:
+                generator.raise_if_died(errors)
         if all(each.reply.error for each in sent if each.index >= params.warmup):
             raise LaunchError(sent[-1].reply.error)
     except LaunchError:
