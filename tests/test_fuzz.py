@@ -20,6 +20,10 @@ FOUND = {
     fuzz.pasted: [
         b'{"model_type": %b, "n_gen": 9, "avg_ts": 9}' % HALF,
     ],
+    fuzz.typed: [
+        b'\nschema = 1\nname = "n"\nmodels.m.hub = "a/b"\nengines.e.kind = "pytorch"\n'
+        b'benchmarks = [{ workload = "serve" }]'
+    ],
     fuzz.bundle: [b'[{"key": "\\ud800 ssh-ed25519 %b"}]' % (b"A" * 60)],
 }
 

@@ -142,7 +142,7 @@ def _load(values: dict[str, Any]) -> dict[str, Any]:
         defaults = {"arrival": "poisson", "requests": requests, "slots": RATE_SLOTS}
     else:
         defaults = dict.fromkeys(("concurrency", "requests", "slots"), values["concurrency"] or 1)
-    return {key: values[key] or default for key, default in defaults.items()}
+    return {key: values[key] or default for key, default in defaults.items() if key in values}
 
 
 def _matches(cell: dict[str, Any], rule: dict[str, Any]) -> bool:
