@@ -1,4 +1,4 @@
-"""A server that dies within a launch fails it, so that --resume can repeat it."""
+"""A launch whose server dies, or that is stopped in a request, is one that --resume repeats."""
 
 import sys
 from contextlib import contextmanager, suppress
@@ -51,6 +51,32 @@ def test_an_outside_server_dies_in_the_last_request(kind):
     assert "no longer answers" in the_cell().reason
     with inference_server(port):
         assert_resumed(3)
+
+
+STOPPED_WHILE_READING = """
+import os, signal, sys, time
+from benchlock.engines.adapter import Pace
+from benchlock.engines.transport import Wire
+from benchlock.measure.__main__ import interrupt_on_sigterm
+
+def clock():
+    if sys._getframe(1).f_code.co_name == "data_received":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return time.monotonic_ns()
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+interrupt_on_sigterm()
+body = {"model": "plain", "prompt": "a", "max_tokens": 30, "stream": True}
+try:
+    print(Wire(sys.argv[1], {}, 30, clock).post("/v1/completions", [body], Pace())[0].error)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_a_stop_while_an_answer_is_read_is_not_taken_for_a_cut_connection():
+    with inference_server() as url:
+        assert run("-c", STOPPED_WHILE_READING, url, program=[sys.executable]).stdout == "stopped\n"
 
 
 def descendant(host, words):

@@ -15,7 +15,8 @@ from benchlock.host.docker_engine import LABEL
 from support import run, start, wait_until, write_manifest
 
 pytestmark = pytest.mark.builds
-SIZES = {"prompt_tokens": 32, "output_tokens": 32, "threads": 1, "launches": 2, "repeats": 2}
+# A launch must outlast the wait below, and spend most of its time in requests.
+SIZES = {"prompt_tokens": 32, "output_tokens": 256, "threads": 1, "launches": 2, "repeats": 20}
 CELLS = SIZES | {"workload": ["decode", "generate"], "context": 512, "probe": False}
 KILLS = [
     *[("docker", victim) for victim in ("host", "container", "engine")] * 10,
@@ -65,7 +66,7 @@ def test_a_killed_run_opens_resumes_and_leaves_nothing(docker, real_llama, model
         files = draw.randrange(4)
         wait_until(lambda: Path("out/plan.json").exists(), seconds=3600)
         wait_until(lambda: len(list(Path("out").glob("journal/*.json"))) >= files)
-        time.sleep(draw.uniform(0, 0.25 if files else 1.5))
+        time.sleep(draw.uniform(0, 0.4 * (4 - files)))
         while True:
             assert host.poll() is None, "it ended before it could be killed"
             with suppress(psutil.Error):
@@ -79,5 +80,5 @@ def test_a_killed_run_opens_resumes_and_leaves_nothing(docker, real_llama, model
     run(*words, "--resume", env=mark)
     assert all(path.read_bytes() == data for path, data in kept.items())
     for cell in benchlock.load("out").cells:
-        assert (cell.status, cell.metrics["decode_tok_s"].n) == ("ok", 4)
+        assert (cell.status, cell.metrics["decode_tok_s"].n) == ("ok", 40)
     wait_until(lambda: not processes() and not containers(docker), seconds=20)

@@ -50,8 +50,17 @@ def _run() -> Event:
     return Event(text="", exit_code=0)
 
 
+def interrupt_on_sigterm() -> None:
+    """By way of SIGINT, which asyncio turns into a cancellation while requests are under way.
+
+    uvloop takes an exception in a read for a cut connection, and would lose a KeyboardInterrupt.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     last = _run()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _tell(last)
