@@ -118,7 +118,9 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The tests that build no image and need no GPU."""
-    tool(session, "pytest", *session.posargs)
+    # By file, since the tests of a file share the runs that its fixtures make.
+    two_at_a_time = ["--numprocesses=logical", "--maxprocesses=2", "--dist=loadfile"]
+    tool(session, "pytest", *(session.posargs or two_at_a_time))
 
 
 @nox.session(name="image-tests")
