@@ -37,6 +37,9 @@ def install(lock: str) -> None:
             [PYTHON, "-m", "pip", "install", "--quiet", *arguments], stdout=sys.stderr
         ):
             sys.exit(3)
+    # Python 3.11 reads this file in the locale's encoding, which may lack the folder's letters.
+    for path in ENVIRONMENT.glob("lib/*/site-packages/*benchlock.pth"):
+        path.write_text(os.path.relpath(ROOT / "harness", path.parent), encoding="ascii")
     stamp.write_bytes(wanted)
 
 
