@@ -105,6 +105,7 @@ command(
 )
 command("ab", "A paired A/B of two builds: -- --repo DIR", "ab", manifest="pascal-ab")
 command("tune", "Find the fastest settings: -- --model FILE", "tune", manifest="which-flags")
+command("capacity", "Find how many users: -- --model FILE", "capacity", manifest="how-many-users")
 command("bisect", "Find the commit: -- --repo DIR --good REF", "bisect", manifest="standard")
 command("reproduce", "Rebuild a bundle's stack and run it again: -- BUNDLE", "reproduce")
 command("push", "Send an image to a registry: -- IMAGE REGISTRY/NAME", "push")

@@ -23,11 +23,11 @@ TABLE_ROW = "| llama 7B Q4_0 | 3.56 GiB | 6.74 B | CPU | tg128 | 10.00 ± 0.10 |
 LONG_EVENT = f"""
 from array import array
 from benchlock.engines.client.events import events, StreamError
-from benchlock.engines.client.transport import Exchange
+from benchlock.engines.client.exchange import Exchange
 body = bytearray(b"x") * {limits.ANSWER_BYTES}
 body[:7] = b'data: "'
 try:
-    list(events(Exchange(b"", body=body, stamps=array("q", [0]), lengths=array("q", [len(body)]))))
+    list(events(Exchange(body=body, stamps=array("q", [0]), lengths=array("q", [len(body)]))))
 except StreamError:
     raise SystemExit(2)
 """

@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["benchlock"]) if __name__ == "__main__"
     from benchlock.engines import ggml_log, openai, paiml
     from benchlock.engines.adapter import Pace
     from benchlock.engines.client.endpoint import Endpoint
-    from benchlock.engines.client.transport import Exchange
+    from benchlock.engines.client.exchange import Exchange
     from benchlock.engines.command import figures
     from benchlock.engines.llama_cpp import llama_flags
     from benchlock.engines.ollama import ollama
@@ -64,7 +64,7 @@ def stream(data):
         task = SimpleNamespace(weights=None, evidence=Evidence(), note=Evidence)
         vars(server).update(endpoint=Endpoint("", 1), _loaded=True, task=task)
         cuts = array("q", [len(data) // 2, len(data)])
-        exchange = Exchange(b"", status=200, body=bytearray(data), stamps=cuts, lengths=cuts)
+        exchange = Exchange(status=200, body=bytearray(data), stamps=cuts, lengths=cuts)
         reply = server.reply(exchange, Pace())
         sample = Sample(**TIMES, **reply.fields)
         sample.model_dump_json()

@@ -18,6 +18,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, stdev
+from unittest import mock
 
 import pytest
 import tomli_w
@@ -31,7 +32,9 @@ from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.engines.adapter import Pace
 from benchlock.engines.client.events import DONE, events
-from benchlock.engines.client.transport import Exchange, Wire
+from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Receiver
+from benchlock.engines.client.transport import Wire
 from benchlock.manifest.lock import Lock, Locked
 from benchlock.manifest.overrides import parse_setting
 from benchlock.planning import destination
@@ -76,25 +79,23 @@ def test_a_stream_gives_the_same_events_wherever_it_is_cut(sent, frame, draws):
     body, due = stream_of(sent, frame)
     for packets in (cut(body, draws), [bytes([byte]) for byte in body]):
         ends = array("q", itertools.accumulate(map(len, packets)))
-        exchange = Exchange(b"", body=bytearray(body), stamps=ends, lengths=ends)
+        exchange = Exchange(body=bytearray(body), stamps=ends, lengths=ends)
         assert [event for _, event in events(exchange)] == due
 
 
 def received(packets):
     """Each packet is sent once the client has stamped the last, so that none are joined."""
-    stamped = threading.Semaphore(0)
+    stamped, original = threading.Semaphore(0), Receiver._take  # noqa: SLF001
 
-    def clock():
+    def take(*arguments):
+        original(*arguments)
         stamped.release()
-        return time.monotonic_ns()
 
     def serve():
         listener.accept()[0].close()  # the client first finds an address that answers
         with listener.accept()[0] as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.recv(1 << 16)
-            while stamped.acquire(blocking=False):
-                pass
             for packet in packets:
                 connection.sendall(packet)
                 assert stamped.acquire(timeout=60)
@@ -102,8 +103,9 @@ def received(packets):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         listener.settimeout(60)
         served = pool.submit(serve)
-        wire = Wire(f"http://127.0.0.1:{listener.getsockname()[1]}", {}, 60, clock)
-        [exchange] = wire.post("/", [{}], Pace())
+        wire = Wire(f"http://127.0.0.1:{listener.getsockname()[1]}", {}, 60, time.monotonic_ns)
+        with mock.patch.object(Receiver, "_take", take):
+            [exchange] = wire.post("/", 1, lambda _: ({}, 1), Pace())
         stamped.release(len(packets))  # if the client ended early, the server must not wait
         served.result()
     return exchange

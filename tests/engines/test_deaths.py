@@ -61,7 +61,7 @@ from benchlock.engines.client.transport import Wire
 from benchlock.measure.__main__ import interrupt_on_sigterm
 
 def clock():
-    if sys._getframe(1).f_code.co_name == "data_received":
+    if sys._getframe(1).f_code.co_name == "both_clocks":
         os.kill(os.getpid(), signal.SIGTERM)
     return time.monotonic_ns()
 
@@ -69,7 +69,8 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 interrupt_on_sigterm()
 body = {"model": "plain", "prompt": "a", "max_tokens": 30, "stream": True}
 try:
-    print(Wire(sys.argv[1], {}, 30, clock).post("/v1/completions", [body], Pace())[0].error)
+    wire = Wire(sys.argv[1], {}, 30, clock)
+    print(next(wire.post("/v1/completions", 1, lambda _: (body, 30), Pace())).error)
 except KeyboardInterrupt:
     print("stopped")
 """

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchlock.base.units import MIB, SECOND
 from benchlock.engines import ggml_log
 from benchlock.engines.client.events import StreamError, events
-from benchlock.engines.client.transport import Exchange
+from benchlock.engines.client.exchange import Exchange
 from benchlock.engines.llama_cpp import llama_flags
 from benchlock.measure.prompts import Prompts
 from benchlock.measure.traffic import pace_of
@@ -39,7 +39,7 @@ def test_the_length_is_fitted_to_the_servers_count(tokens, count):
 def arriving(data, cuts=()):
     """An answer whose bytes came in pieces, each stamped with the length so far."""
     ends = array("q", sorted({*cuts, len(data)}))
-    return Exchange(b"", body=bytearray(data), stamps=ends, lengths=ends)
+    return Exchange(body=bytearray(data), stamps=ends, lengths=ends)
 
 
 @given(

@@ -1,19 +1,16 @@
 """What will not fit is known at the start, and the client's own limits are not a server's fault."""
 
-import json
+import time
 import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import benchlock
 from benchlock.base import allowances, errors
 from benchlock.base.errors import BadInputError, LaunchError
 from benchlock.bundle import archive
 from benchlock.engines.adapter import Pace
-from benchlock.engines.client.payloads import messages
 from benchlock.engines.client.transport import Wire
 from benchlock.jobs import bundles
 from benchlock.jobs.run import prepare
@@ -93,7 +90,7 @@ def test_logs_do_not_cost_the_bundle(monkeypatch, caplog):
     ("limit", "values", "said"),
     [
         ("-v 1000000", {"requests": 100_000, "prompt_tokens": 4096}, "`ulimit -v` is 977 MiB"),
-        ("-d 1000000", {"requests": 2000, "output_tokens": 4096}, "`ulimit -d` is 977 MiB"),
+        ("-d 1000000", {"output_tokens": 4_000_000}, "`ulimit -d` is 977 MiB"),
         ("-n 256", {"concurrency": 512}, "544 open files, and benchlock's limit (`ulimit -n`) is"),
     ],
 )
@@ -128,7 +125,7 @@ def test_requests_that_pile_up_past_the_limit_are_not_the_servers_failures(url):
 def test_a_harness_elsewhere_checks_its_own_limit(url, monkeypatch):
     monkeypatch.setattr(allowances, "open_files", lambda: 256)
     with pytest.raises(LaunchError, match="512 streams need 544 open files"):
-        Wire(url, {}, 1, lambda: 0).post("/", [{}], Pace(512))
+        next(Wire(url, {}, 1, lambda: 0).post("/", 1, lambda _: ({}, 1), Pace(512)))
 
 
 def test_a_streamed_batch_has_a_sample_for_each_stream():
@@ -154,20 +151,23 @@ def test_running_out_of_memory_is_no_bug():
     assert "ran out of memory" in said
 
 
-@given(st.lists(st.text("ab", max_size=8).map(str.encode), max_size=6))
-def test_requests_that_share_their_bytes_are_sent_as_they_were_made(payloads):
-    made = list(messages(b"head ", payloads))
-    assert list(map(bytes, made)) == [b"head %d\r\n\r\n%b" % (len(p), p) for p in payloads]
-    assert list(map(len, made)) == [len(bytes(each)) for each in made]
-
-
 @pytest.mark.parametrize("more", [{}, {"shared_words": 2000}, {"own_text": "word " * 4096}])
-def test_a_repeats_prompts_are_not_held_whole(more):
+def test_a_repeats_prompts_are_made_one_at_a_time(more):
     one_by_one, series = Prompts("salt", **more), Prompts("salt", **more).series(4096, 500)
-    tracemalloc.start()
-    held = list(messages(b"", (json.dumps({"prompt": each}).encode() for each in series)))
-    size = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert size < sum(map(len, held)) / 10
     assert list(series) == [one_by_one.fresh(4096) for _ in series]
     assert len(set(series)) == 500
+
+
+def test_neither_requests_nor_answers_are_held_through_a_repeat(url):
+    wire, prompts = Wire(url, {}, 60, time.monotonic_ns), Prompts("salt").series(4096, 100)
+
+    def made(number):
+        body = {"model": "first=0,step=0", "prompt": prompts[number], "stream": True}
+        return body | {"max_tokens": 500}, 500
+
+    tracemalloc.start()
+    sizes = [len(each.body) for each in wire.post("/v1/completions", 100, made, Pace(2))]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(set(sizes)) == 1
+    assert peak < sum(sizes) / 5

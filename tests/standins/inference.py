@@ -9,6 +9,7 @@ GET /log gives the requests since it was last asked, and their true times.
 """
 
 import asyncio
+import heapq
 import itertools
 import json
 import os
@@ -25,17 +26,20 @@ TIMING = {"first": 20, "step": 2}
 ALWAYS = os.environ.get("STANDIN_AS", "")
 SHA256 = "ab" * 32
 log, seen, asked, loaded = [], defaultdict(set), Counter(), {"someone-elses:latest": 1.0}
+slots_free_at = {}
 
 
 class Answer:
     """One request's events, each with the milliseconds after which it is due."""
 
+    refused = False
+
     def __init__(self, route, body):
         self.name = body["model"].removesuffix(":latest")
         self.how = dict(part.partition("=")[::2] for part in f"{ALWAYS},{self.name}".split(","))
         self.ollama, self.chat = route.startswith("/api"), "chat" in route
-        content = body["messages"][-1]["content"] if self.chat else body["prompt"]
-        text = content if isinstance(content, str) else content[0]["text"]
+        contents = [m["content"] for m in body["messages"]] if self.chat else [body["prompt"]]
+        text = " ".join(each if isinstance(each, str) else each[0]["text"] for each in contents)
         self.prompt = [*TEMPLATE_HEAD, *text.split(), *TEMPLATE_TAIL] if self.chat else text.split()
         self.prompt = self.prompt[: int(self.how.get("keeps", len(self.prompt)))]
         limits = body.get("options", body)
@@ -64,11 +68,26 @@ class Answer:
             self.cached = len(self.prompt) - 1
         if "slow_start" in self.how and asked[self.name] <= 2:
             self.first_ms *= 40
-        if self.cached > len(self.prompt) / 2:
+        if "per_token" in self.how:
+            self.first_ms += float(self.how["per_token"]) * (len(self.prompt) - self.cached)
+        elif self.cached > len(self.prompt) / 2:
             self.first_ms = self.step_ms
+        self.first_ms += self._queued_ms(int(self.how["slots"])) if "slots" in self.how else 0
+
+    def _queued_ms(self, slots):
+        """First come, first served. Its times are worked out, so a busy machine changes none."""
+        now, free_at = time.monotonic(), slots_free_at.setdefault(self.name, [0] * slots)
+        start = max(now, free_at[0])
+        self.refused = start > now and "no_queue" in self.how
+        if not self.refused:
+            takes_ms = self.first_ms + self.step_ms * (len(self.tokens) - 1)
+            heapq.heapreplace(free_at, start + takes_ms / 1000)
+        return 1000 * (start - now)
 
     def _remember(self):
-        starts = [tuple(self.prompt[:length]) for length in range(1, len(self.prompt))]
+        starts = list(itertools.accumulate(self.prompt[:-1], lambda *both: hash(both), initial=0))[
+            1:
+        ]
         known = sum(start in seen[self.name] for start in starts)
         seen[self.name].update(starts)
         return known
@@ -190,6 +209,9 @@ def control(route, body):
         show = {"remote_host": "https://example.invalid", "remote_model": "large"}
     return {
         "/health": {},
+        # vLLM's entrypoints/serve/instrumentator/basic.py, and SGLang's entrypoints/http_server.py.
+        "/version": {"version": "0.36.0"} if "vllm" in ALWAYS else None,
+        "/server_info": {"version": "0.5.23", "frontend": "python"} if "sglang" in ALWAYS else None,
         "/book": " ".join(WORDS * 2000) if route == "/book" else None,
         "/v1/models": {"data": []},
         "/api/version": {"version": "0.0.1"},
@@ -240,7 +262,7 @@ class Connection(asyncio.Protocol):
             return self.send(400, {"error": {"message": "unknown field ignore_eos"}})
         if set(how.get("refuses", "").split("+")) & {*body, *body.get("stream_options", ())}:
             return self.send(422, {"detail": "the request is not valid"})
-        if "too_long" in how or ("busy" in how and asked[answer.name] % 2):
+        if answer.refused or "too_long" in how or ("busy" in how and asked[answer.name] % 2):
             return self.send(400 if "too_long" in how else 503, {"error": "not this one"})
         if "whole" in how or not body.get("stream"):
             due = (answer.first_ms + answer.step_ms * len(answer.tokens)) / 1000
@@ -293,7 +315,7 @@ class Connection(asyncio.Protocol):
 
 async def serve(port):
     server = await asyncio.get_running_loop().create_server(
-        Connection, "127.0.0.1", port, backlog=1024
+        Connection, "127.0.0.1", port, backlog=4096
     )
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()

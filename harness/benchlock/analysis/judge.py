@@ -7,7 +7,7 @@ from benchlock import __version__
 from benchlock.analysis.cell_data import CellData, UnknownError
 from benchlock.analysis.checks import checks, stream_checks
 from benchlock.analysis.compare import ab, baseline, reproduction, speculation
-from benchlock.analysis.metrics import energy, metrics
+from benchlock.analysis.metrics import energy, metrics, turns
 from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
@@ -98,6 +98,8 @@ def _judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData |
         unknown=unknown,
         bounds=metrics.bounds(data) if data else {},
         requests=stream_checks.tally(attempts) if attempts and cell.params.slots else None,
+        by_turn=turns.by_turn(data) if data else [],
+        by_depth=turns.by_depth(data) if data else [],
         launches=[
             Launch(**{key: getattr(e, key) for key in Launch.model_fields}) for e in attempts
         ],

@@ -7,6 +7,9 @@ TYPED_BYTES = MIB
 PROMPT_BYTES = 16 * MIB
 DATASET_BYTES = 64 * MIB
 TASK_KINDS = 50
+# A file of conversations may have any size. These are for one, and for all that are drawn.
+CONVERSATION_BYTES = 8 * MIB
+SAMPLE_BYTES = 16 * MIB
 IMPORT_BYTES = 32 * MIB
 # With these, an import and the `show` of its result each stay under 1 GB.
 IMPORT_ROWS = 10_000

@@ -28,6 +28,7 @@ for command in (
     run.run,
     comparisons.ab,
     studies.tune,
+    studies.capacity,
     studies.bisect,
     comparisons.reproduce,
     comparisons.compare,

@@ -1,10 +1,10 @@
-"""The commands that search: `tune` and `bisect`."""
+"""The commands that search: `tune`, `capacity` and `bisect`."""
 
 import logging
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
@@ -50,6 +50,22 @@ def tune(
 
     seconds = _seconds(budget)
     _conduct(job.inquiry(how.request, goal, max_kld), how, seconds)
+
+
+@groups.taking("how", groups.choosing)
+def capacity(
+    *,
+    by: Annotated[
+        Literal["concurrency", "rate"], Option(help="Streams that start together, or requests/s.")
+    ] = "concurrency",
+    budget: Annotated[str | None, Option(metavar="TIME", help=_BUDGET)] = None,
+    how: groups.Running,
+) -> None:
+    """Find the most load at which 95% of requests meet the manifest's limits."""
+    from benchlock.jobs.studies import capacity as job
+
+    seconds = _seconds(budget) if budget else None
+    _conduct(job.inquiry(how.request, by), how, seconds)
 
 
 @groups.taking("how", groups.choosing)

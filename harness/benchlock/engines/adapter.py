@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.manifest import placeholders
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import SETTINGS, Params, spelled
@@ -65,7 +66,7 @@ class Task:
     models: Mapping[str, Weights] = field(default_factory=dict)
     """All of the run's, among them the cell's draft or reference."""
     texts: Sequence[str] = ()
-    """Its prompt's text, or its tasks."""
+    """Its prompt's text, its tasks or its conversations."""
     logits: Path = Path()
     """The folder where the launches of a run share the references' logits."""
 
@@ -150,6 +151,11 @@ class Pace:
 
     streams: int = 1
     offsets_ns: Sequence[int] | None = None
+    turns: Sequence[int] | None = None
+    """How many of the requests each conversation has. Those go down one stream, in order."""
+    pause_ns: int = 0
+    is_load: bool = False
+    """There may be any number of replies, so each keeps its text only if it must be recounted."""
 
 
 @dataclass
@@ -173,13 +179,24 @@ class Reply:
         self.measured = self.measured.model_copy(update=fields)
 
 
+Prompt = str | Chat
+Lengths = int | Sequence[int]
+"""The limit of all answers, or of each."""
+
+
+def length_of(tokens: Lengths, place: int) -> int:
+    return tokens if isinstance(tokens, int) else tokens[place]
+
+
 class Generator(ABC):
     """An engine that takes prompts. Each method but `send` has a default for those that cannot."""
 
     chats = caches = takes_prompts = True
 
     @abstractmethod
-    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+    def send(
+        self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
+    ) -> list[Reply]:
         """A reply for each prompt, in their order."""
 
     def raise_if_died(self, errors: Sequence[str]) -> None:  # noqa: B027
@@ -191,6 +208,10 @@ class Generator(ABC):
 
     def template_head(self) -> str | None:
         """What the chat template puts before the user's text."""
+        return None
+
+    def refusal(self, chat: Chat) -> str | None:
+        """Why this history cannot be sent as it is."""
         return None
 
     def unload(self) -> None:  # noqa: B027

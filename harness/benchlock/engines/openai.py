@@ -2,19 +2,29 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from urllib.parse import urlsplit
 
 from benchlock.base.units import MILLISECOND
 from benchlock.engines import service
-from benchlock.engines.adapter import Adapter, Generator, Pace, Reply, Task
+from benchlock.engines.adapter import (
+    Adapter,
+    Generator,
+    Lengths,
+    Pace,
+    Prompt,
+    Reply,
+    Task,
+    length_of,
+)
 from benchlock.engines.client.dialect import Dialect, negotiate
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import DONE, StreamError, natural
 from benchlock.engines.client.server import Server
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.service import Service
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
@@ -38,7 +48,8 @@ def _wanted(params: Params) -> Dialect:
     fields: dict[str, Any] = {"temperature": 0}
     if params.ignore_eos is not False:
         fields["ignore_eos"] = True
-    fields["cache_prompt"] = bool(params.shared_prefix_tokens)
+    is_wanted = params.workload == "conversation" and params.prompt_cache is not False
+    fields["cache_prompt"] = is_wanted or bool(params.shared_prefix_tokens)
     fields["stream_options.include_usage"] = True
     fields["stream_options.continuous_usage_stats"] = True
     return Dialect(fields)
@@ -57,6 +68,8 @@ class OpenAi(Server):
         self._api, self._tokenizes = api, True
         self._model = self._choose_model()
         self._wanted = _wanted(task.params)
+        # The model sees the tools, and no parser of calls holds its tokens back.
+        self._tool_choice = "none"
         # For chats and for completions, once the first request of each has been answered.
         self._dialects: dict[bool, Dialect] = {}
 
@@ -83,18 +96,34 @@ class OpenAi(Server):
     def route(self, chat: bool) -> str:
         return f"{self._api}/chat/completions" if chat else f"{self._api}/completions"
 
-    def body(self, prompt: str, tokens: int | None, chat: bool) -> dict[str, Any]:
-        text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    def note_version(self) -> None:
+        """By vLLM's route or SGLang's."""
+        for route in ("/version", "/server_info"):
+            if version := self.endpoint.ask(route).get("version"):
+                self.task.note(version=str(version)[:100])
+                # With "none", SGLang leaves the tools out of the prompt.
+                self._tool_choice = "auto" if route == "/server_info" else self._tool_choice
+                return
+
+    def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]:
+        text: dict[str, Any] = {"prompt": prompt}
+        if isinstance(prompt, Chat):
+            tools = {"tools": prompt.tools, "tool_choice": self._tool_choice}
+            text = {"messages": prompt.messages, **(tools if prompt.tools else {})}
+        elif chat:
+            text = {"messages": [{"role": "user", "content": prompt}]}
         dialect = self._dialects.get(chat, self._wanted)
         return {"model": self._model, **text, "stream": True, **dialect.spell(tokens)}
 
-    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+    def send(
+        self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
+    ) -> list[Reply]:
         begun = loaded = self.task.clock()
         if self.service and not self.service.is_running:
             self.service.start()
             loaded = self.task.clock()
         replies = super().send(prompts, tokens, chat, pace)
-        if chat not in self._dialects and self._agree(replies[0], tokens, chat):
+        if chat not in self._dialects and self._agree(replies[0], length_of(tokens, 0), chat):
             replies = super().send(prompts, tokens, chat, pace)
         for reply in replies[: pace.streams] if loaded > begun else ():
             # As with Ollama, a cold request's latency holds the loading.
@@ -171,6 +200,8 @@ def _read_choice(
         transcript.set(finish_reason=str(reason))
     # Some servers give the reasoning under both of its names.
     text = str(next(filter(None, map(said.get, _TEXT_KEYS)), ""))
+    for call in said.get("tool_calls") or ():
+        text += "".join(filter(None, (call.get("function") or {}).values()))
     if transcript.opened_at is None and said.get("role") and not reason:
         transcript.opened_at = len(transcript.chunks)
         if not text and not made:
@@ -237,10 +268,9 @@ def started(
 
 @contextmanager
 def generator(task: Task) -> Iterator[Generator]:
-    if not task.engine.command:
-        yield outside(task)
-        return
-    with started(task, task.engine.command, task.engine.health) as server:
+    command, health = task.engine.command, task.engine.health
+    with started(task, command, health) if command else nullcontext(outside(task)) as server:
+        server.note_version()
         yield server
 
 

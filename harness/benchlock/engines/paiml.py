@@ -7,7 +7,7 @@ from typing import Any
 
 from benchlock.base.ansi import without_escapes
 from benchlock.engines import ggml_log, openai
-from benchlock.engines.adapter import Adapter, Generator, Task
+from benchlock.engines.adapter import Adapter, Generator, Prompt, Task
 from benchlock.engines.client.events import natural
 from benchlock.engines.client.transcript import Transcript
 from benchlock.manifest.engine import Engine
@@ -65,7 +65,7 @@ class _Realizar(_Server):
         own = not chat and _has_own_route_only(self.task.params)
         return "/generate" if own else super().route(chat)
 
-    def body(self, prompt: str, tokens: int | None, chat: bool) -> dict[str, Any]:
+    def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]:
         return super().body(prompt, tokens, chat) | {"stream": False, "strategy": "greedy"}
 
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:

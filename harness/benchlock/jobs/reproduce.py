@@ -86,7 +86,7 @@ def _manifest(document: Document, settings: Sequence[str]) -> tuple[Manifest, di
         )
     for name in private:
         raise BadInputError(
-            f"{document.path} holds only the hash of its publisher's own tasks. If you have the "
+            f"{document.path} holds only the hash of its publisher's own dataset. If you have the "
             f"file, name it: --set prompts.{name}.dataset=FILE"
         )
     return document.variant([], settings), changes

@@ -89,7 +89,7 @@ def _task(entry: object) -> tuple[str, str]:
         case {"messages": [{"role": "user", "content": str(text)}]}:
             pass
         case {"messages": _}:
-            raise ValueError('"messages" must be one text of the user\'s')
+            raise ValueError('"messages" must be one text of the user\'s, but in a "conversation"')
         case _:
             raise ValueError('it has no text under "prompt"')
     if not text.strip() or "\0" in text:

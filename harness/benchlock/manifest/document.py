@@ -8,6 +8,7 @@ from typing import Any
 from benchlock.base.errors import BadInputError
 from benchlock.base.validation import parse
 from benchlock.manifest import datasets, overrides, quants
+from benchlock.manifest.conversation_files import conversations_in
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.prompt import Prompt
 
@@ -71,7 +72,12 @@ class Document:
             if prompt.file:
                 data["prompts"][name] = {"text": datasets.text_in(self.resolve(prompt.file))}
             elif prompt.dataset:
-                data["prompts"][name] = self._with_tasks(name, prompt, self.resolve(prompt.dataset))
+                is_chats = any(
+                    "conversation" in each.axes()["workload"]
+                    and name in each.prompts_for("conversation")
+                    for each in manifest.benchmarks
+                )
+                data["prompts"][name] = self._with_set(name, prompt, is_chats)
         for benchmark in manifest.benchmarks:
             for workload in benchmark.axes()["workload"]:
                 for name in benchmark.prompts_for(workload):
@@ -79,17 +85,21 @@ class Document:
                         data["prompts"][name] = datasets.shipped(name)
         return data
 
-    def _with_tasks(self, name: str, prompt: Prompt, path: Path) -> dict[str, Any]:
-        tasks = datasets.tasks_in(path, name, prompt.max_tasks)
-        found = prompt.model_copy(update={"tasks": tasks}).tasks_sha256
+    def _with_set(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
+        path, taken = self.resolve(str(prompt.dataset)), dict[str, Any]()
+        if is_chats:
+            most = {"max_conversations": prompt.max_conversations}
+            taken["conversations"] = conversations_in(path, prompt.max_conversations)
+        else:
+            most = {"max_tasks": prompt.max_tasks}
+            taken["tasks"] = datasets.tasks_in(path, name, prompt.max_tasks)
+        found = prompt.model_copy(update=taken).set_sha256
         if prompt.sha256 not in (None, found):
             raise BadInputError(
-                f"{self.path}, prompts.{name}: the tasks of {path} have the SHA-256 {found}, "
-                f"not {prompt.sha256}. Get the right file."
+                f"{self.path}, prompts.{name}: the {next(iter(taken))} of {path} have the "
+                f"SHA-256 {found}, not {prompt.sha256}. Get the right file."
             )
-        if prompt.publish:
-            return {"tasks": tasks}
-        return {"dataset": path.name, "max_tasks": prompt.max_tasks, "tasks": tasks}
+        return taken if prompt.publish else {"dataset": path.name, **most, **taken}
 
 
 def _from_here(path: tuple[str, ...], value: object) -> overrides.Change:

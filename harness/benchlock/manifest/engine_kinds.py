@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-_SERVED = ("generate", "serve", "batch")
+_SERVED = ("generate", "serve", "batch", "conversation")
 _ANY_FORMAT = ("gguf", "safetensors", "apr")
 _AT_URL = ("url", "api_key_env", "headers", "extra_body")
 _EVERY_GPU = ("cuda", "hip", "vulkan")

@@ -21,6 +21,7 @@ _IN_NAME = {
     "chat",
     "start",
     "shared_prefix_tokens",
+    *("spread_percent", "turns", "turn_tokens", "pause_s", "prompt_cache"),
     "gradient_checkpointing",
     "optimizer",
 }

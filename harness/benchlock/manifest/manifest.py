@@ -27,7 +27,10 @@ SOURCES = ("hub", "path", "ollama", "served_as")
 BEST = "best"
 Quant = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 # Keys of which a benchmark takes one.
-EXCLUSIVE_KEYS = (("concurrency", "rate"), ("concurrency", "arrival"), ("prompt", "prompt_tokens"))
+EXCLUSIVE_KEYS = (
+    *(("concurrency", other) for other in ("rate", "arrival")),
+    *(("prompt", other) for other in ("prompt_tokens", "turn_tokens", "spread_percent")),
+)
 
 
 class ModelSource(Typed):
@@ -298,12 +301,12 @@ class Manifest(Typed):
         return self.model_dump(mode="json", exclude_unset=True)
 
     def as_stored(self) -> dict[str, Any]:
-        """With a hash in place of the tasks that their owner has not asked to publish."""
+        """With a hash in place of the texts that their owner has not asked to publish."""
         data = self.as_written()
         for name, prompt in self.prompts.items():
-            if prompt.dataset and prompt.tasks:
-                del data["prompts"][name]["tasks"]
-                data["prompts"][name]["sha256"] = prompt.tasks_sha256
+            if prompt.dataset and prompt.set:
+                del data["prompts"][name]["conversations" if prompt.conversations else "tasks"]
+                data["prompts"][name]["sha256"] = prompt.set_sha256
         return data
 
 

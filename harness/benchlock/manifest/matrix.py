@@ -1,9 +1,7 @@
 """From a manifest's benchmarks to its cells."""
 
-import hashlib
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,10 +12,18 @@ from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.files import sha256_of
 from benchlock.base.limits import CELLS, LAUNCHES
 from benchlock.base.spelling import fixed_word, spelling_of
-from benchlock.manifest import quants
+from benchlock.manifest import own_prompts, quants
 from benchlock.manifest.manifest import Benchmark, Manifest, as_list
 from benchlock.manifest.overrides import parse_value
-from benchlock.manifest.params import DEFAULTS, SPECULATION, Params, applies, context_for, lacked_by
+from benchlock.manifest.params import (
+    DEFAULTS,
+    SPECULATION,
+    Params,
+    applies,
+    context_for,
+    lacked_by,
+    longest_of,
+)
 from benchlock.manifest.workloads import WORKLOADS
 
 # Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
@@ -27,8 +33,6 @@ MAX_LAUNCHES = 30
 _FOR_TASKS = {"chat": True, "ignore_eos": False, "output_tokens": 512, "repeats": 1}
 # What the reference is computed with, whatever the cell's are.
 LOSSLESS = {"cache_type_k": "f16", "cache_type_v": "f16", "flash_attention": "auto", "args": []}
-# About as many pieces as a poor tokenizer makes of a text.
-_PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
 
 
 @dataclass(frozen=True)
@@ -161,21 +165,14 @@ def _resolved(
     if is_ready and values["device"] == "gpu" and values.get("start") != "cold":
         values["min_measured_s"] = given.get("min_measured_s", machine.min_measured_s)
     values |= WORKLOADS[workload].complete(values, engine)
-    prompt_tokens = values.get("prompt_tokens", 0)
+    prompt_tokens, output_tokens = longest_of(values)
     if values.get("prompt"):
-        texts = [
-            each.encode() for each in manifest.prompts[values["prompt"]].texts(given.get("task"))
-        ]
-        digest = hashlib.sha256(b"\0".join(texts)).hexdigest()
-        values |= {"prompt_tokens": None, "prompt_sha256": digest}
-        values |= {"requests": len(texts)} if given.get("task") else {}
-        if "slots" in values:
-            prompt_tokens = max(len(_PIECE.findall(text)) for text in texts)
-            prompt_tokens += values["shared_prefix_tokens"] or 0
+        own, prompt_tokens = own_prompts.sized(manifest.prompts[values["prompt"]], values, given)
+        values |= own
     if "reference" in values and not values["reference"]:
         values["reference"] = quants.reference_of(manifest, given["model"])
     if "slots" in values and not values.get("context"):
-        values["context"] = context_for(prompt_tokens, values.get("output_tokens", 0))
+        values["context"] = context_for(prompt_tokens, output_tokens)
     return values
 
 

@@ -14,7 +14,7 @@ from benchlock.manifest.params import Params, applies
 
 Change = tuple[tuple[str, ...], Any]
 FILES = (".gguf", ".apr")
-_PROMPT_SOURCES = ("text", "file", "dataset", "tasks")
+_PROMPT_SOURCES = ("text", "file", "dataset", "tasks", "conversations")
 
 
 def parse_value(text: str) -> Any:
@@ -158,10 +158,17 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
         for key, each in manifest.models.items()
         if manifest.drafts & {key, *each.by_quant(key)}
     }
-    data = copy.deepcopy(data) | {"models": drafts | {name: source}}
+    own = {name: source}
+    # Where engines are sorted by the format that they read, the model is needed in each.
+    is_sorted = any("format" in rule for each in manifest.benchmarks for rule in each.exclude)
+    is_source = source.keys() == {"hub"} or (source.keys() == {"path"} and path.is_dir())
+    if is_sorted and is_source and any(m.format == "safetensors" for m in manifest.models.values()):
+        own = {name: source | {"family": name}}
+        own[f"{name}-safetensors"] = own[name] | {"format": "safetensors"}
+    data = copy.deepcopy(data) | {"models": drafts | own}
     for benchmark in data["benchmarks"]:
         named = [renamed.get(each.lower()) for each in as_list(benchmark.get("model", ""))]
-        benchmark["model"] = named if all(named) else name
+        benchmark["model"] = named if all(named) else list(own) if len(own) > 1 else name
         benchmark.pop("reference", None)
         if "exclude" in benchmark:
             rules = benchmark["exclude"]

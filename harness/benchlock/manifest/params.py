@@ -24,6 +24,8 @@ Limit = Annotated[float, Field(gt=0, le=1e9)]
 
 # llama.cpp and Ollama round a context up to a multiple of this.
 CONTEXT_STEP = 256
+# About what a chat template puts round the two messages of a turn.
+TURN_TOKENS = 12
 # With fewer, the spread between launches is hardly known.
 FEWEST_LAUNCHES = 3
 # More than any model has.
@@ -69,9 +71,20 @@ class Params(Record):
     """Streams, each of which sends its next request when its last one ends."""
     rate: Annotated[float, Field(ge=0.001, le=10_000)] | None = None
     """Requests a second, sent whether or not the earlier ones have ended."""
-    arrival: Literal["poisson", "constant"] | None = None
+    arrival: Literal["poisson", "constant", "scattered"] | None = None
+    """`scattered` is Poisson with exactly the rate over each repeat."""
     requests: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """In one repeat."""
+    spread_percent: Annotated[int, Field(ge=0, le=95)] | None = None
+    """The lengths of prompts and answers reach so far to either side of those given."""
+    turns: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The requests of one conversation. Of a dataset's, at most so many are sent."""
+    turn_tokens: Positive | None = None
+    """What the user adds in each turn after the first."""
+    pause_s: Seconds | None = None
+    """Between an answer and the next turn."""
+    prompt_cache: bool | None = None
+    """If false, every turn of a conversation misses the server's cache."""
     max_ttft_ms: Limit | None = None
     max_itl_ms: Limit | None = None
     max_e2e_ms: Limit | None = None
@@ -260,6 +273,19 @@ def context_for(prompt_tokens: int, output_tokens: int) -> int:
     return math.ceil((1.1 * prompt_tokens + output_tokens + 64) / CONTEXT_STEP) * CONTEXT_STEP
 
 
+def longest_request(params: Params) -> tuple[int, int]:
+    """Its prompt's and its answer's tokens, where the prompt is generated."""
+    return longest_of(vars(params))
+
+
+def longest_of(values: dict[str, Any]) -> tuple[int, int]:
+    prompt, output, turn = (values.get(f"{n}_tokens") or 0 for n in ("prompt", "output", "turn"))
+    if turn:
+        prompt += (values["turns"] - 1) * (output + turn + TURN_TOKENS)
+    most = 1 + (values.get("spread_percent") or 0) / 100
+    return math.ceil(prompt * most), math.ceil(output * most)
+
+
 def is_streamed_batch(params: Params) -> bool:
     return params.workload == "batch" and params.slots is not None
 
@@ -300,10 +326,13 @@ def describe(params: Params) -> str:
 def manner(params: Params) -> list[str]:
     """With these, the same sizes are another test."""
     words = {
-        "chat": params.chat and not params.task,
+        "chat": params.chat and not params.task and params.workload != "conversation",
         "raw": params.task and not params.chat,
         "to-eos": params.ignore_eos is False and not params.task,
         "past-eos": params.task and params.ignore_eos is not False,
+        f"±{params.spread_percent}%": params.spread_percent,
+        f"pause={params.pause_s or 0:g}s": params.pause_s,
+        "uncached": params.prompt_cache is False,
         "cold": params.start == "cold",
         f"shared={params.shared_prefix_tokens}": params.shared_prefix_tokens,
         "checkpointed": params.gradient_checkpointing,

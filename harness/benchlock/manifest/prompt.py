@@ -1,14 +1,26 @@
-"""A manifest's prompts: one text, or a set of tasks."""
+"""A manifest's prompts: one text, a set of tasks, or a set of conversations."""
 
+import json
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from benchlock.base.files import sha256_of
 from benchlock.base.pydantic_models import Sha256, Text, Typed
+from benchlock.manifest.conversation import chat_of
 
 # The prompts that ship with benchlock. A manifest's own of the same name comes first.
 TASKS, SAMPLE = "tasks", "sample"
+
+
+def _tidied(text: str) -> str:
+    try:
+        chat = chat_of(json.loads(text))
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Check it") from None
+    if not chat:
+        raise ValueError("no user speaks in this conversation. Remove it")
+    return chat.dumps()
 
 
 class Prompt(Typed):
@@ -17,30 +29,42 @@ class Prompt(Typed):
     """One prompt. A run keeps its text."""
     tasks: dict[Text, Annotated[list[Text], Field(min_length=1)]] = Field(default_factory=dict)
     """Prompts by their kind of task. Each kind is a cell."""
+    conversations: list[Annotated[str, AfterValidator(_tidied)]] = Field(default_factory=list)
+    """Each as JSON text, with OpenAI's `messages` and `tools`."""
     dataset: Text | None = None
-    """A file of such tasks. A run keeps only their hash, unless `publish` is set."""
+    """A file of tasks or conversations. A run keeps only their hash, unless `publish` is set."""
     max_tasks: Annotated[int, Field(ge=1, le=10_000)] = 8
     """So many of each kind are taken from the start of the dataset."""
+    max_conversations: Annotated[int, Field(ge=1, le=10_000)] = 8
+    """So many are drawn from the whole dataset."""
     publish: bool = False
     sha256: Sha256 | None = None
-    """The hash that the dataset's tasks must have."""
+    """The hash that what is taken from the dataset must have."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if sum(map(bool, (self.text, self.file, self.dataset or self.tasks))) != 1:
+        if sum(map(bool, (self.text, self.file, self.dataset or self.set))) != 1:
             raise ValueError('a prompt has either "text" or "file", or a "dataset". Set one')
         if not self.dataset and (
-            idle := self.model_fields_set & {"max_tasks", "publish", "sha256"}
+            idle := self.model_fields_set & {"max_tasks", "max_conversations", "publish", "sha256"}
         ):
             raise ValueError(f'"{min(idle)}" goes with "dataset". Remove it')
         return self
 
     @property
-    def tasks_sha256(self) -> str:
-        return sha256_of(self.tasks)
+    def set(self) -> dict[str, list[str]] | list[str]:
+        return self.conversations or self.tasks
+
+    @property
+    def set_sha256(self) -> str:
+        return sha256_of(self.set)
+
+    @property
+    def every_task(self) -> list[str]:
+        return [text for each in self.tasks.values() for text in each]
 
     def texts(self, task: str | None) -> list[str]:
         """Those of one kind of task, or else the whole as one text."""
         if task:
             return self.tasks[task]
-        return [self.text or "\n\n".join(text for each in self.tasks.values() for text in each)]
+        return [self.text or "\n\n".join(self.every_task)]

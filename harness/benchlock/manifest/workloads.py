@@ -16,6 +16,8 @@ LIMITS = ("max_ttft_ms", "max_itl_ms", "max_e2e_ms")
 RATE_SLOTS = 8
 RATE_REPEAT_S = 5
 RATE_FEWEST_REQUESTS = 8
+MIXED_REQUESTS = 4
+TURNS = 8
 # The pinned llama-server's own defaults. Other builds have others.
 DRAFT_TOKENS = {"ngram": 48, "draft": 3}
 Values = dict[str, Any]
@@ -76,6 +78,13 @@ def _serve_name(params: "Params") -> str:
     return f"serve {load} {_sizes(params)}"
 
 
+def _conversation_name(params: "Params") -> str:
+    streams = f"{params.concurrency}x " if params.concurrency != 1 else ""
+    turns = f"{params.turns} turns " if params.turns else ""
+    sizes = params.prompt or f"{params.prompt_tokens},{params.turn_tokens}"
+    return f"conversation {streams}{turns}{sizes}+{params.output_tokens}"
+
+
 def _as_streams(values: Values, engine: "Engine") -> Values:
     """A server that has no batch benchmark serves as many streams instead."""
     is_served = engine.can.interface == "server" and not engine.times_itself("batch")
@@ -108,7 +117,23 @@ def _load(values: Values, _engine: "Engine") -> Values:
         defaults = {"arrival": "poisson", "requests": requests, "slots": RATE_SLOTS}
     else:
         defaults = dict.fromkeys(("concurrency", "requests", "slots"), values["concurrency"] or 1)
-    return {key: values[key] or default for key, default in defaults.items() if key in values}
+        # With one request a stream, the long ones would end on an empty server.
+        defaults["requests"] *= MIXED_REQUESTS if values["spread_percent"] else 1
+    own = {key: values[key] or default for key, default in defaults.items() if key in values}
+    return own | {"spread_percent": values["spread_percent"] or None}
+
+
+def _turn_by_turn(values: Values, _engine: "Engine") -> Values:
+    """The defaults of `pause_s` and `prompt_cache` are left out, so that they give one id."""
+    turns = values["turns"] or (None if values["prompt"] else TURNS)
+    return {
+        "turns": turns,
+        "turn_tokens": None if values["prompt"] else values["turn_tokens"],
+        "requests": turns and turns * values["concurrency"],
+        "slots": values["slots"] or values["concurrency"],
+        "pause_s": values["pause_s"] or None,
+        "prompt_cache": False if values["prompt_cache"] is False else None,
+    }
 
 
 _REQUEST = {"prompt_tokens": 512, "output_tokens": 128, "start": "warm", "chat": False}
@@ -117,6 +142,15 @@ _OF_LOAD = {
     "requests_s": MetricSpec("req/s", "higher", "Requests that succeeded / wall time."),
     "in_flight": MetricSpec("requests", None, "The summed time of the requests / wall time."),
     "dispatch_ms": MetricSpec("ms", "lower", "From when a request was due until it was sent."),
+}
+_OF_CONVERSATION = {
+    "first_turn_ttft_ms": MetricSpec(
+        "ms", "lower", "The TTFT of a conversation's first turn.", "first TTFT ms"
+    ),
+    "later_turn_ttft_ms": MetricSpec("ms", "lower", "The TTFT of the others.", "later TTFT ms"),
+    "cache_reuse_percent": MetricSpec(
+        "%", "higher", "Of the later turns' prompt tokens, those from the cache.", "reused %"
+    ),
 }
 _OF_TRAINING = {
     "train_tok_s": MetricSpec(
@@ -170,12 +204,26 @@ WORKLOADS = {
         complete=_one_at_a_time,
     ),
     "serve": Workload(
-        _REQUEST | dict.fromkeys(("concurrency", "rate", "arrival", "requests", "slots", *LIMITS)),
+        _REQUEST
+        | dict.fromkeys(("concurrency", "rate", "arrival", "requests", "slots", *LIMITS))
+        | {"spread_percent": None},
         _serve_name,
         "output_tok_s",
         metrics=_OF_LOAD,
         under_load=True,
         complete=_load,
+    ),
+    "conversation": Workload(
+        {"prompt_tokens": 1024, "turn_tokens": 128, "output_tokens": 128}
+        | {"concurrency": 1, "chat": True, "repeats": 1}
+        | dict.fromkeys(("turns", "pause_s", "prompt_cache", "prompt", "ignore_eos"))
+        | dict.fromkeys(("context", "slots", *LIMITS)),
+        _conversation_name,
+        "output_tok_s",
+        metrics=_OF_CONVERSATION,
+        driver="conversations",
+        under_load=True,
+        complete=_turn_by_turn,
     ),
     "quality": Workload(
         {"context": 512, "chunks": 8} | dict.fromkeys(("prompt", "reference")),

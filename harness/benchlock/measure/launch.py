@@ -2,9 +2,10 @@
 
 import itertools
 import os
+import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,9 +16,10 @@ from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Adapter, Task, inherited_settings
 from benchlock.engines.llama_cpp import llama_flags, llama_server
 from benchlock.engines.registry import ADAPTERS
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.params import CONTEXT_STEP, context_for, sends_tasks
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.measure import artifacts
+from benchlock.measure import artifacts, privacy
 from benchlock.measure.setup import Setup
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import HarnessRequest, PlannedCell, Step
@@ -88,6 +90,8 @@ def launch(
                 _probe_bench(task)
             if request.plan.ab_plan and not task.engine.outside:
                 _score(task, adapter, prose)
+    if params.prompt in request.private:
+        error = _without_quotes(task, error)
     task.note(setup_errors=list(map(prose, task.evidence.setup_errors)))
     entry = Entry(
         cell=cell.id,
@@ -105,6 +109,27 @@ def launch(
     )
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
     return entry, prose("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
+
+
+def _without_quotes(task: Task, error: str | None) -> str | None:
+    """Changes the task's log and errors. Returns the launch's own error."""
+    errors = [error, *task.evidence.setup_errors, *(each.error for each in task.samples)]
+    texts: Iterable[str] = task.texts
+    if task.params.workload == "conversation":
+        texts = (text for each in task.texts for text in Chat.loads(each).texts())
+    found = privacy.quoting([*task.log, *filter(None, errors)], texts)
+
+    def clean(text: str) -> str:
+        start = re.match(r"(HTTP \d+: )?", text)
+        return f"{start[0] if start else ''}{privacy.LEFT_OUT}" if text in found else text
+
+    task.log = list(map(clean, task.log))
+    task.note(setup_errors=list(map(clean, task.evidence.setup_errors)))
+    task.samples = [
+        each.model_copy(update={"error": clean(each.error)}) if each.error else each
+        for each in task.samples
+    ]
+    return error and clean(error)
 
 
 def _ends_a_pair(request: HarnessRequest, step: Step) -> bool:
@@ -136,7 +161,10 @@ def _task(
         logits=RunFolder(request.folder).logits,
     )
     if name := params.prompt:
-        task.texts = request.tasks[name][params.task] if params.task else [request.prompts[name]]
+        kinds = request.tasks.get(name, {})
+        every = [text for each in kinds.values() for text in each if params.workload == "serve"]
+        own = request.conversations.get(name) or kinds.get(params.task or "") or every
+        task.texts = own or [request.prompts[name]]
     task.artifacts.mkdir()
     task.note_unset()
     if not engine.outside:

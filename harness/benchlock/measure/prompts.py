@@ -2,11 +2,12 @@
 
 import hashlib
 import random
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import islice
-from typing import Any
+from itertools import accumulate, islice
+from typing import Any, Self, TypeVar
 
 from benchlock.analysis.checks.prompt_checks import PREFIX_WORDS
 
@@ -31,11 +32,19 @@ OPENING = (".", "\n", "Chapter", " One", "\n", "Once", " upon", " a", " time", "
 REQUEST = (".", "\n", "Write", " a", " very", " long", " story", " about", " a", " sailor", ".")
 CALIBRATION_ROUNDS = 5
 CLOSE_ENOUGH = 0.01
+T = TypeVar("T")
 
 
-@lru_cache(maxsize=2)
 def _body(words: int) -> str:
-    return "".join(f" {word}" for word in islice(_story(seed=0), words))
+    text, ends = _long_body(1 << words.bit_length())
+    return text[: ends[words]]
+
+
+@lru_cache(maxsize=32)
+def _long_body(words: int) -> tuple[str, Sequence[int]]:
+    """With where each word ends, so that a prompt of any length is made in no time."""
+    pieces = [f" {word}" for word in islice(_story(seed=0), words)]
+    return "".join(pieces), array("I", accumulate(map(len, pieces), initial=0))
 
 
 def _story(seed: int) -> Iterator[str]:
@@ -46,11 +55,46 @@ def _story(seed: int) -> Iterator[str]:
         yield from (pick(PLACES), "the", pick(THINGS), *pick(LINKS).split())
 
 
+def passage(words: int, seed: int, asks: bool = True) -> str:
+    """One message of a conversation."""
+    ending = (REQUEST if asks else (".",))[-max(1, words - 1) :]
+    return " ".join(islice(_story(seed), max(1, words - len(ending)))) + "".join(ending)
+
+
 @dataclass(frozen=True)
-class _Series(Sequence[str]):
+class Ruler:
+    """How a server's count of tokens rises with a prompt's words."""
+
+    overhead: float = 0
+    per_word: float = 1
+
+    def words(self, tokens: int | None) -> int:
+        return max(PREFIX_WORDS, round(((tokens or 0) - self.overhead) / self.per_word))
+
+    def body_words(self, tokens: int | None) -> int:
+        return self.words(tokens) - PREFIX_WORDS
+
+    def added_words(self, tokens: int | None) -> int:
+        return max(1, round((tokens or 0) / self.per_word))
+
+    @classmethod
+    def of(cls, count: Callable[[str], int | None], tokens: int, chat: bool) -> Self:
+        """From two prompts without a salt, so that engines with one tokenizer get one text."""
+        short = PREFIX_WORDS + len(OPENING) + 1
+        if not (low := count(Prompts("short", chat=chat).fresh(short))):
+            return cls()
+        # Even with an unusual tokenizer, this one fits the context.
+        more = max(short, (tokens - low) * short // low)
+        high = count(Prompts("short", chat=chat).fresh(short + more)) or 0
+        per_word = max(1, (high - low) / more)
+        return cls(low - per_word * short, per_word)
+
+
+@dataclass(frozen=True)
+class Series(Sequence[T]):
     """Each prompt is made when it is asked for, and is the same each time."""
 
-    make: Callable[[int], str]
+    make: Callable[[int], T]
     numbers: range
 
     def __len__(self) -> int:
@@ -58,7 +102,7 @@ class _Series(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return _Series(self.make, self.numbers[index])
+            return Series(self.make, self.numbers[index])
         return self.make(self.numbers[index])
 
 
@@ -83,12 +127,33 @@ class Prompts:
 
     def series(self, words: int, count: int) -> Sequence[str]:
         """So many fresh prompts. `words` has no bearing on the user's own text."""
-        first, self._count = self._count + 1, self._count + count
-        return _Series(partial(self._made, words), range(first, first + count))
+        return Series(partial(self._made, words, self._own_text), self._numbers(count))
 
-    def _made(self, words: int, number: int) -> str:
-        start, ending = [*self._shared, *self._prefix(number)], f"\n\n{self._own_text}"
-        if self._own_text is None:
+    def mixed(self, each: Sequence[int] | Sequence[str]) -> Sequence[str]:
+        """A fresh prompt for each number of words, or for each text."""
+        numbers = self._numbers(len(each))
+
+        def made(place: int) -> str:
+            own, number = each[place], numbers[place]
+            return (
+                self._made(0, own, number)
+                if isinstance(own, str)
+                else self._made(own, None, number)
+            )
+
+        return Series(made, range(len(each)))
+
+    def marks(self, count: int) -> Sequence[str]:
+        """So many fresh prefixes."""
+        return Series(lambda number: " ".join(self._prefix(number)), self._numbers(count))
+
+    def _numbers(self, count: int) -> range:
+        first, self._count = self._count + 1, self._count + count
+        return range(first, first + count)
+
+    def _made(self, words: int, own_text: str | None, number: int) -> str:
+        start, ending = [*self._shared, *self._prefix(number)], f"\n\n{own_text}"
+        if own_text is None:
             start = start[:words]
             closing = self._ending[max(0, len(self._ending) + len(start) - words) :]
             ending = _body(words - len(start) - len(closing)) + "".join(closing)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from benchlock.analysis.checks.coherence import COUNTING, PROBE_TOKENS, counts_on
 from benchlock.base.errors import LaunchError
-from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.engines.adapter import Generator, Pace, Prompt, Reply, Task
+from benchlock.measure.prompts import Ruler
 from benchlock.records.samples import Probe
 
 PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
@@ -21,7 +22,7 @@ class Setup:
     task: Task
     generator: Generator
 
-    def ask(self, prompt: str, tokens: int, chat: bool) -> Reply:
+    def ask(self, prompt: Prompt, tokens: int, chat: bool) -> Reply:
         [reply] = self.generator.send([prompt], tokens, chat, Pace())
         if reply.fatal:
             raise LaunchError(reply.error)
@@ -34,6 +35,10 @@ class Setup:
         """As the engine counts them, with BOS and the template."""
         counted = self.ask(prompt, 1, chat).measured.prompt_tokens
         return counted or self.generator.count(prompt)
+
+    def ruler(self, chat: bool) -> Ruler:
+        tokens = self.task.params.prompt_tokens or 1
+        return Ruler.of(lambda text: self.prompt_tokens(text, chat), tokens, chat)
 
     def fixed_tokens(self, chat: bool) -> int:
         """What stands before every prompt's own prefix."""

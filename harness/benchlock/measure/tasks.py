@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from benchlock.engines.adapter import Generator, Reply, Task
+from benchlock.engines.adapter import Generator, Pace, Reply, Task
 from benchlock.measure import traffic
 from benchlock.measure.prompts import Prompts
 from benchlock.measure.setup import Setup
@@ -31,8 +31,10 @@ def loops(text: str) -> bool:
     return False
 
 
-def _of_answer(reply: Reply) -> dict[str, Any]:
+def _of_answer(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
     """The text is not kept, as it may repeat the user's own."""
+    if (reply := replies[place]).error:
+        return {}
     return {
         "answer": hashlib.sha256(reply.text.encode()).hexdigest()[:16],
         "looped": reply.measured.finish_reason != "stop" and loops(reply.text),
@@ -45,12 +47,12 @@ def measure(task: Task, generator: Generator, salt: str, _own_text: str | None) 
     if params.probe:
         setup.probe(bool(params.chat))
 
-    def texts_of(index: int) -> Sequence[str]:
+    def load_of(index: int) -> traffic.Load:
         texts = [WARM_UP] if index < params.warmup else task.texts
         # llama-server can be told not to cache, and then answers the same text in every launch.
-        if task.engine.kind == "llama.cpp":
-            return texts
-        return [Prompts(f"{salt}/{index}/{n}", text).fresh(0) for n, text in enumerate(texts)]
+        if task.engine.kind != "llama.cpp":
+            texts = [Prompts(f"{salt}/{index}/{n}", text).fresh(0) for n, text in enumerate(texts)]
+        return traffic.Load(texts, params.output_tokens or 1, Pace(), _of_answer)
 
-    traffic.send_repeats(task, generator, texts_of, common, _of_answer)
+    traffic.send_repeats(task, generator, load_of, common)
     generator.after(WARM_UP)

@@ -4,10 +4,13 @@ Jinja's sandbox keeps it from Python's objects, but bounds neither its time nor 
 The variables are those of common_chat_template_direct_apply_impl in llama.cpp's common/chat.cpp.
 """
 
+import itertools
 import json
 import resource
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import jinja2
@@ -37,9 +40,9 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _around(template: jinja2.Template, as_parts: bool) -> dict[str, Any]:
-    def render(text: str) -> str:
+    def render(text: str, roles: Sequence[str] = ("user",)) -> str:
         content = [{"type": "text", "text": text}] if as_parts else text
-        return template.render(messages=[{"role": "user", "content": content}])
+        return template.render(messages=[{"role": role, "content": content} for role in roles])
 
     plain, padded = render(MARK), render(PADDED)
     if len(plain) > MOST_CHARACTERS:
@@ -47,7 +50,14 @@ def _around(template: jinja2.Template, as_parts: bool) -> dict[str, Any]:
     if plain.count(MARK) != 1 or padded not in (plain, plain.replace(MARK, PADDED)):
         _refuse("it does not hold the user's message once and as it is")
     before, _, after = plain.partition(MARK)
-    return {"before": before, "after": after, "trims": padded == plain}
+    joints = {"start user": before}
+    for roles in (("system", "user"), ("user", "assistant", "user")):
+        with suppress(jinja2.TemplateError, TypeError):
+            *between, end = render(MARK, roles).split(MARK)
+            if len(between) == len(roles) and end == after and sum(map(len, between)) < 10_000:
+                pairs = map(" ".join, itertools.pairwise(("start", *roles)))
+                joints |= dict(zip(pairs, between, strict=True))
+    return {"before": before, "after": after, "trims": padded == plain, "joints": joints}
 
 
 def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:

@@ -19,7 +19,15 @@ from benchlock.models.shape import usually_adds_bos
 from benchlock.records.weights import ChatFormat
 
 # What llama-server falls back on: common_chat_templates_init in its common/chat.cpp.
-CHATML = ChatFormat(before="<|im_start|>user\n", after="<|im_end|>\n<|im_start|>assistant\n")
+_CHATML_ORDERS = ("start user", "start system", "system user", "user assistant", "assistant user")
+CHATML = ChatFormat(
+    before="<|im_start|>user\n",
+    after="<|im_end|>\n<|im_start|>assistant\n",
+    joints={
+        f"{last} {role}": ("" if last == "start" else "<|im_end|>\n") + f"<|im_start|>{role}\n"
+        for last, role in map(str.split, _CHATML_ORDERS)
+    },
+)
 _SANDBOX = Path(__file__).with_name("chat_sandbox.py")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -59,6 +67,10 @@ def _rendered(
         before=made["before"].removeprefix(bos if adds_bos else ""),
         after=made["after"].removesuffix(eos if adds_eos else ""),
         trims=made["trims"],
+        joints={
+            pair: text.removeprefix(bos if adds_bos and pair.startswith("start") else "")
+            for pair, text in made["joints"].items()
+        },
     )
 
 

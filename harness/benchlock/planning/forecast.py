@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from benchlock.base.units import MIB
-from benchlock.manifest.params import Params, is_streamed_batch, streams_of
+from benchlock.engines.client.exchange import HELD_BYTES
+from benchlock.manifest.params import Params, is_streamed_batch, longest_request, streams_of
 from benchlock.measure.runner import MAX_PILOTS
 from benchlock.records.samples import Sample
 
@@ -23,8 +24,8 @@ OTHER_FILES = 50
 # At the peak, when a result is judged, validated and written, or read and signed.
 SAMPLE_MEMORY = 12 << 10
 LAUNCH_MEMORY = 30 << 10
-# A repeat's answers are kept as they came, with an event for each token, until it is over.
-EVENT_MEMORY = 200
+# One answer at a time is read back from the disk, with an event for each token.
+EVENT_MEMORY = 400
 PROMPT_TOKEN_MEMORY = 6
 # Beside those on the wire: its words, its text and its JSON, while it is fitted to its length.
 PROMPT_COPIES = 8
@@ -77,7 +78,8 @@ def _requests(params: Params) -> int:
 def _traffic(params: Params) -> int:
     if not params.slots:
         return 0
-    prompts = (streams_of(params) + PROMPT_COPIES) * (params.prompt_tokens or 0)
+    streams, (prompt, output) = streams_of(params), longest_request(params)
+    prompts = (streams + PROMPT_COPIES) * prompt * PROMPT_TOKEN_MEMORY
     # Where answers end by themselves, their limit says nothing of their length.
-    tokens = 0 if params.ignore_eos is False else params.output_tokens or 0
-    return prompts * PROMPT_TOKEN_MEMORY + _requests(params) * tokens * EVENT_MEMORY
+    tokens = 0 if params.ignore_eos is False else output
+    return prompts + streams * HELD_BYTES + tokens * EVENT_MEMORY

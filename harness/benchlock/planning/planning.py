@@ -129,6 +129,8 @@ def harness_request(materials: Materials, folder: Path, redactor: Redactor) -> H
         models=manifest.models,
         prompts={name: prompt.texts(None)[0] for name, prompt in manifest.prompts.items()},
         tasks={name: prompt.tasks for name, prompt in manifest.prompts.items()},
+        conversations={n: e.conversations for n, e in manifest.prompts.items() if e.conversations},
+        private=[name for name, prompt in manifest.prompts.items() if prompt.dataset],
         gpu_addresses=pending.target.addresses,
         gpu_env=pending.target.gpu_env(in_container=prepared.runtime.is_container),
         redactor=redactor,

@@ -9,8 +9,7 @@ from benchlock.hardware.target import Target
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest, ModelSource
-from benchlock.manifest.params import Params, models_of, sends_tasks, speculates
-from benchlock.manifest.workloads import WORKLOADS
+from benchlock.manifest.params import Params, longest_request, models_of, sends_tasks, speculates
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins
 
@@ -61,9 +60,13 @@ def _of_prompt(params: Params, manifest: Manifest) -> Iterator[str]:
         yield "benchlock can set speculation only on a llama-server that it starts"
     if speculates(params) and not params.prompt:
         yield "generated filler says nothing of speculation; remove prompt_tokens, for real tasks"
-    is_set = params.prompt and manifest.prompts[params.prompt].tasks
-    if is_set and not params.task and WORKLOADS[params.workload].is_timed:
-        yield 'a set of tasks is for the workload "generate"'
+    prompt = manifest.prompts.get(params.prompt or "")
+    if prompt and bool(prompt.conversations) != (params.workload == "conversation"):
+        yield 'conversations come from a "dataset" of their own, which no other workload takes'
+    if params.workload == "conversation" and not params.chat:
+        yield "a conversation is always a chat"
+    if prompt and prompt.tasks and params.workload == "serve" and params.shared_prefix_tokens:
+        yield "a set of prompts shares no prefix"
     if sends_tasks(params) and engine.can.interface != "server":
         yield "a set of tasks needs a server"
     if sends_tasks(params) and (params.start == "cold" or params.shared_prefix_tokens):
@@ -111,12 +114,10 @@ def _of_pytorch(params: Params, engine: Engine, target: Target) -> Iterator[str]
 def _of_sizes(params: Params, engine: Engine) -> Iterator[str]:
     if params.workload == "generate" and params.batch_size and engine.can.interface != "library":
         yield 'this engine takes one request at a time; use the workload "batch"'
-    if (
-        params.context
-        and (params.prompt_tokens or 0) + (params.output_tokens or 0) > params.context
-    ):
+    if params.context and sum(longest_request(params)) > params.context:
         yield f"prompt and output do not fit a context of {params.context}"
-    if params.prompt_tokens and (params.shared_prefix_tokens or 0) >= params.prompt_tokens:
+    shortest = (params.prompt_tokens or 0) * (1 - (params.spread_percent or 0) / 100)
+    if shortest and (params.shared_prefix_tokens or 0) >= shortest:
         yield "the shared prefix leaves nothing of the prompt"
     if params.start == "cold" and (params.rate or params.shared_prefix_tokens):
         yield "a cold start has no arrival rate and no cache to share"

@@ -56,7 +56,7 @@ def shortfalls(pending: PendingPlan, is_child: bool) -> Iterator[str]:
         need = forecast.memory + (OWN_ADDRESSES if limit.counts_reserved else OWN_MEMORY)
         if need > limit.size:
             yield (
-                f"{forecast.samples:,} samples and a repeat's answers would take about "
+                f"{forecast.samples:,} samples and the requests under way would take about "
                 f"{size_text(need)} of memory, and the limit of {limit.name} is "
                 f"{size_text(limit.size)}. {_SMALLER}, or give it more memory."
             )

@@ -89,6 +89,9 @@ class HarnessRequest(Record):
     prompts: dict[str, str]
     tasks: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
     """By the prompt's name and the kind of task."""
+    conversations: dict[str, list[str]] = Field(default_factory=dict)
+    private: list[str] = Field(default_factory=list)
+    """The prompts whose text must stay out of the run folder."""
     gpu_addresses: dict[str, str]
     """By a GPU's id: NVIDIA's UUID, or AMD's PCI address."""
     gpu_env: dict[str, str]

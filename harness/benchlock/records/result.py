@@ -33,6 +33,17 @@ class Requests(Record):
     failed: int
 
 
+class Stage(Record):
+    """The requests of conversations at one turn, or up to one depth."""
+
+    at: int
+    """The turn, from 1, or the most tokens in a prompt: a power of two."""
+    requests: int
+    prompt_tokens: float | None
+    """Their mean."""
+    metrics: dict[str, Metric]
+
+
 class Against(Record):
     """A cell beside another of the same run: the baseline engine's, or the plain one."""
 
@@ -82,6 +93,8 @@ class Cell(Record):
     bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
     """Where the mean of an absent metric must be."""
     requests: Requests | None = None
+    by_turn: list[Stage] = Field(default_factory=list)
+    by_depth: list[Stage] = Field(default_factory=list)
     baseline: Against | None = None
     plain: Against | None = None
     """For a cell that speculates, beside the same one that does not."""

@@ -60,7 +60,11 @@ class Measurement(Record):
     fixed_tokens: Natural | None = None
     """BOS and the chat template's start, which every prompt has and a server may have cached."""
     shared_tokens: Natural | None = None
-    """The prefix that was shared on purpose."""
+    """The prefix that was shared on purpose, or the prompt of a conversation's last turn."""
+    asked_tokens: tuple[Natural, Natural] | None = None
+    """The prompt's and the answer's, where lengths are spread."""
+    turn: Natural | None = None
+    """Its place in a conversation, from 1."""
     prefill_ns: Natural | None = None
     output_tokens: Natural | None = None
     decode_tokens: Natural | None = None

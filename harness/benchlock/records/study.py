@@ -1,7 +1,7 @@
 """What study.json holds: a question, the runs that were made for it, and the answer."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -61,14 +61,42 @@ class BisectAnswer(Record):
     """From one end to the other."""
 
 
+class CapacityQuestion(Record):
+    kind: Literal["capacity"] = "capacity"
+    by: Literal["concurrency", "rate"]
+    cell: Params
+    """With the limits, and the server's settings."""
+    start: float | None = None
+    """The first load. Without one, a lone stream's pace gives the first rate."""
+    turns: int = Field(default=1, ge=1)
+    """The fewest requests that a stream sends in one repeat."""
+
+
+class CapacityAnswer(Record):
+    concurrency: int | None = None
+    rate: float | None = None
+    """One of the two is set. It is 0 if even a lone stream misses the limits."""
+    limited_by: str
+    """The key of the limit that broke, `errors`, or `queue` for one that kept growing."""
+    broke_at: float
+    output_tok_s: float | None
+
+
+Question = TuneQuestion | BisectQuestion | CapacityQuestion
+StudyAnswer = TuneAnswer | BisectAnswer | CapacityAnswer
+Kind = Literal["tune", "bisect", "capacity"]
+
+
 class Round(Record):
-    """What a strategy asks for: some candidates, or a comparison of two commits."""
+    """What a strategy asks for: some candidates, a comparison of two commits, or a load."""
 
     purpose: Literal["quality", "search", "confirm"]
     candidates: list[int] = Field(default_factory=list)
     commits: tuple[int, int] | None = None
     cell: int | None = None
     pairs: int | None = None
+    load: float | None = None
+    requests: int | None = None
     launches: int
     seconds: float | None = None
     """What its measuring took, once it is over."""
@@ -76,11 +104,11 @@ class Round(Record):
 
 class Study(Record):
     schema_: Literal[1] = Field(alias="schema")
-    kind: Literal["tune", "bisect"]
+    kind: Kind
     method: int
     name: str
     status: Literal["running", "answered", "inconclusive"] = "running"
-    answer: TuneAnswer | BisectAnswer | None = None
+    answer: StudyAnswer | None = None
     reason: str | None = None
     """Why it is inconclusive."""
     budget_s: float | None
@@ -90,7 +118,7 @@ class Study(Record):
     """One for each of those."""
     unbuilt: dict[Commit, str] = Field(default_factory=dict)
     """The commits that do not build, with the end of what their build said."""
-    question: Annotated[TuneQuestion | BisectQuestion, Field(discriminator="kind")]
+    question: Annotated[Question, Field(discriminator="kind")]
 
     @property
     def ended_rounds(self) -> list[str]:
@@ -112,7 +140,7 @@ class Study(Record):
 def parse_study(data: Any, source: object) -> Study:
     kind, schema = (data.get(key) if isinstance(data, dict) else None for key in ("kind", "schema"))
     is_later = isinstance(schema, int) and schema > 1
-    if is_later or (isinstance(kind, str) and kind not in ("tune", "bisect")):
+    if is_later or (isinstance(kind, str) and kind not in get_args(Kind)):
         raise MissingRequirementError(f"{source} was made by a newer benchlock. Upgrade it.")
     return parse(Study, data, source)
 

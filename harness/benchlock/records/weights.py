@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from pydantic import Field
@@ -58,9 +59,20 @@ class ChatFormat(Record):
     after: str
     trims: bool = False
     """Whether it takes the white space off the message's ends."""
+    joints: dict[str, str] = Field(default_factory=dict)
+    """What it puts between two messages of a conversation, as under "user assistant"."""
 
     def prompt(self, message: str) -> str:
         return self.before + (message.strip() if self.trims else message) + self.after
+
+    def history(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """Raises KeyError where the template has no such order of speakers."""
+        parts, last = list[str](), "start"
+        for each in messages:
+            text = each["content"].strip() if self.trims else each["content"]
+            parts += self.joints[f"{last} {each['role']}"], text
+            last = each["role"]
+        return "".join(parts) + self.after
 
 
 class Conversion(Record):

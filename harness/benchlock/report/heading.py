@@ -93,9 +93,11 @@ def _stack(result: Result) -> Iterator[str]:
         if name in compiled:
             continue
         version = re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", build.version or "your own build")
+        reported = (e.version for e in _evidence(result, "engine", name) if e.version)
         if build.outside:
-            reported = (f"{e.version} " for e in _evidence(result, "engine", name) if e.version)
-            version = f"{next(reported, '')}at a {build.outside} URL"
+            version = f"{next(reported, '')} at a {build.outside} URL".lstrip()
+        elif not build.version and build.kind == "openai":
+            version = next(reported, version)
         remark = ready_build(result, (c for c in result.cells if c.params.engine == name))
         remark = remark or ("" if build.pinned else "unpinned")
         yield f"{name}: {build.kind} {version}" + (f", {remark}" if remark else "")

@@ -7,7 +7,16 @@ from benchlock.base.units import duration_text
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.manifest.params import describe
 from benchlock.records.result import Result
-from benchlock.records.study import BisectAnswer, BisectQuestion, Settings, TuneAnswer, TuneQuestion
+from benchlock.records.study import (
+    BisectAnswer,
+    BisectQuestion,
+    CapacityAnswer,
+    CapacityQuestion,
+    Settings,
+    TuneAnswer,
+    TuneQuestion,
+)
+from benchlock.report import capacity
 from benchlock.report.changes import signed, with_span
 from benchlock.report.heading import heading, machine
 from benchlock.report.layout import Answer, Sheet, Table
@@ -98,6 +107,9 @@ def _notes(whole: StudyResults) -> Iterator[str]:
     budget = f" of {duration_text(study.budget_s)}" if study.budget_s else ""
     launches = sum(each.launches for each in study.asked if each.seconds)
     yield f"{launches} launches took {duration_text(study.spent_s)}{budget}."
+    if isinstance(question, CapacityQuestion):
+        yield from capacity.notes_of(whole, question)
+        return
     if isinstance(question, BisectQuestion):
         for commit, why in sorted(Bisecting(study, whole.results).broken.items()):
             yield f"Stepped round {question.commits[commit][:12]}: {why}"
@@ -135,4 +147,9 @@ def sheet_of(whole: StudyResults, locate: Locate = nowhere) -> Sheet:
         answers.append(_of_tune(study.answer, question.goal))
     if isinstance(study.answer, BisectAnswer) and isinstance(question, BisectQuestion):
         answers.append(_of_bisect(study.answer, question))
-    return Sheet(lines, [_rounds(whole)], list(_notes(whole)), answers=answers)
+    if isinstance(study.answer, CapacityAnswer) and isinstance(question, CapacityQuestion):
+        answers.append(capacity.answer_of(whole, question, study.answer))
+    table = _rounds(whole)
+    if isinstance(question, CapacityQuestion):
+        table = capacity.table_of(whole, question)
+    return Sheet(lines, [table], list(_notes(whole)), answers=answers)

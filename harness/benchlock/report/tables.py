@@ -7,7 +7,7 @@ from benchlock.analysis.cell_data import interface_of
 from benchlock.base.units import size_text
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.metric import METRICS, Metric, Ratio
-from benchlock.records.result import Cell, Result
+from benchlock.records.result import Cell, Result, Stage
 from benchlock.report.choices import Costs, choices
 from benchlock.report.labels import labels
 from benchlock.report.layout import Table
@@ -15,6 +15,7 @@ from benchlock.report.layout import Table
 Column = Callable[[Cell], str]
 # llama-perplexity prints each chunk's to five places.
 SMALLEST_KLD = 0.00001
+MOST_TURNS = 8
 TITLES = {name: spec.title for name, spec in METRICS.items() if spec.title}
 
 
@@ -30,6 +31,8 @@ def number(value: float) -> str:
 def figure(metric: Metric, interval: bool) -> str:
     if metric.unit == "share":
         return f"{metric.mean:.1%}"
+    if metric.unit == "%" and metric.mean < 0.1:
+        return "0"
     if metric.unit == "nats" and metric.mean < SMALLEST_KLD:
         return f"< {SMALLEST_KLD:.5f}"
     if not interval or not metric.ci95:
@@ -91,6 +94,27 @@ def _against_plain(cell: Cell) -> str:
     return "".join(map(times, cell.plain.ratios.values())) if cell.plain else ""
 
 
+def _thinned(stages: list[Stage]) -> list[Stage]:
+    """The first two, the last, and evenly between. The result and the report have them all."""
+    step = math.ceil(len(stages) / MOST_TURNS)
+    return [each for each in stages if each.at in (1, 2, stages[-1].at) or not each.at % step]
+
+
+def _stages(
+    result: Result, title: str, stages_of: Callable[[Cell], list[Stage]], place: str
+) -> Iterator[Table]:
+    names = ("ttft_ms", "decode_tok_s", "cache_reuse_percent")
+    rows = [
+        [str(number), place.format(each.at), f"{each.prompt_tokens or 0:.0f}".lstrip("0")]
+        + [figure(each.metrics[n], n == "ttft_ms") if n in each.metrics else "" for n in names]
+        for number, cell in enumerate(result.cells, 1)
+        for each in (stages_of(cell) if cell.status == "ok" else ())
+    ]
+    head = ["#", title, "prompt tokens", *map(TITLES.__getitem__, names)]
+    if rows:
+        yield Table(head, rows, frozenset(head))
+
+
 def tables(result: Result) -> Iterator[Table]:
     names = labels([cell.params for cell in result.cells])
     places = {cell.id: place for place, cell in enumerate(result.cells)}
@@ -139,6 +163,11 @@ def tables(result: Result) -> Iterator[Table]:
     yield from table(served, load | status, labelled=True)
     latencies = {TITLES[n]: _of_metric(n, _percentiles) for n in ("ttft_ms", "itl_ms", "e2e_ms")}
     yield from table(served, latencies, labelled=False)
+    reuse = _means("cache_reuse_percent", interval=False)
+    yield from table(served, _means("first_turn_ttft_ms", "later_turn_ttft_ms") | reuse, False)
+    yield from _stages(result, "turn", lambda cell: _thinned(cell.by_turn), "{}")
+    # Generated conversations are all alike, so their turns say it already.
+    yield from _stages(result, "depth", lambda c: c.by_depth if c.params.prompt else [], "to {}")
     costs = Costs(result)
 
     def of_quality(cell: Cell) -> str:

@@ -5,8 +5,9 @@ from typing import Protocol
 
 from benchlock.analysis.commands import Locate, nowhere
 from benchlock.records.result import Result
-from benchlock.records.study import BisectAnswer, Round, Study, TuneAnswer
+from benchlock.records.study import Round, Study, StudyAnswer
 from benchlock.studies.bisect import Bisecting
+from benchlock.studies.capacity import Capacity
 from benchlock.studies.tune import Tuning
 
 
@@ -17,13 +18,14 @@ class Strategy(Protocol):
 
     def next(self) -> Round | None: ...
 
-    def conclusion(self, locate: Locate, /) -> tuple[TuneAnswer | BisectAnswer | None, str | None]:
+    def conclusion(self, locate: Locate, /) -> tuple[StudyAnswer | None, str | None]:
         """With why it is inconclusive, if it is."""
 
 
 STRATEGIES: dict[str, Callable[[Study, Sequence[Result]], Strategy]] = {
     "tune": Tuning,
     "bisect": Bisecting,
+    "capacity": Capacity,
 }
 
 

@@ -12,6 +12,7 @@ from benchlock.analysis.cell_data import (
 from benchlock.analysis.checks import (
     ab_checks,
     coherence,
+    conversation_checks,
     engine_checks,
     gpu_checks,
     prompt_checks,
@@ -102,6 +103,7 @@ CHECKS: dict[str, CheckFunction] = {
     "wsl_spill": gpu_checks.wsl_spill,
     "prompt_length": prompt_checks.prompt_length,
     "cache_hit": prompt_checks.cache_hit,
+    "history_reused": conversation_checks.history_reused,
     "requests": stream_checks.requests,
     "stall": stream_checks.stall,
     "output_length": stream_checks.output_length,

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import speed
+from benchlock.analysis.metrics.turns import is_later
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.samples import Sample
@@ -38,30 +39,35 @@ def prompt_length(data: CellData) -> Finding:
     if params.prompt_tokens is None:
         return "pass", f"{min(counts)} prompt tokens, with the prefix"
     asked = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
-    if min(counts) < TRUNCATED_BELOW * asked:
-        return "fail", f"{min(counts)} prompt tokens where {asked} were asked"
-    worst = max(counts, key=lambda count: abs(count - asked))
+    pairs = {
+        (each.prompt_tokens or 0, each.asked_tokens[0] if each.asked_tokens else asked)
+        for each in data.samples
+        if not is_later(each)
+    } or {(asked, asked)}
+    fewest, asked = min(pairs, key=lambda pair: (pair[0] / pair[1], pair))
+    if fewest < TRUNCATED_BELOW * asked:
+        return "fail", f"{fewest} prompt tokens where {asked} were asked"
+    worst, asked = max(sorted(pairs), key=lambda pair: abs(pair[0] / pair[1] - 1))
     near = abs(worst - asked) <= max(1, TOLERANCE * asked)
     return "pass" if near else "warn", f"{worst} prompt tokens where {asked} were asked"
 
 
-def _cached(sample: Sample) -> int | None:
-    if sample.computed_tokens is not None and sample.prompt_tokens:
-        return max(0, sample.prompt_tokens - sample.computed_tokens)
-    return sample.cached_tokens
+def _is_fresh(data: CellData, sample: Sample) -> bool:
+    return not is_later(sample) or data.params.prompt_cache is False
 
 
 def cache_hit(data: CellData) -> Finding:
     if not data.sends_requests:
         return None
-    counts = [_cached(sample) for sample in data.samples]
+    samples = [each for each in data.samples if _is_fresh(data, each)]
+    counts = list(map(speed.cached_tokens, samples))
     if shared := data.params.shared_prefix_tokens:
         if None in counts:
             raise UnknownError("the server does not say what it had cached")
         typical = statistics.median_low(filter(None, counts)) if any(counts) else 0
         detail = f"{typical} tokens came from the cache, of {shared} shared on purpose"
         return "pass" if typical >= shared / 2 else "warn", detail
-    for sample, cached in zip(data.samples, counts, strict=True):
+    for sample, cached in zip(samples, counts, strict=True):
         # Two prefixes may begin alike by chance, but no further.
         if cached and cached > (sample.fixed_tokens or 0) + PREFIX_WORDS:
             return "fail", f"{cached} of {sample.prompt_tokens} prompt tokens came from the cache"
@@ -77,7 +83,7 @@ def _hit_by_timing(data: CellData) -> Finding:
     # Among other streams, a stream's steps are long and say nothing of its prefill.
     for entry in data.entries if data.params.slots == 1 else ():
         warmups = [s.prefill_ns for s in entry.samples if s.warmup and s.prefill_ns]
-        for sample in entry.measured:
+        for sample in (each for each in entry.measured if _is_fresh(data, each)):
             with suppress(UnknownError):
                 if _is_hit(sample, min(warmups, default=0), MAX_SPEEDUP[data.params.device]):
                     took = f"{(sample.prefill_ns or 0) / MILLISECOND:.1f} ms"

@@ -69,6 +69,12 @@ def output_length(data: CellData) -> Finding:
             return "fail", "an answer held no text and no count"
         raise UnknownError("the engine did not count the output")
     asked = params.output_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
+    # Where lengths are spread, the answer that is furthest from its own stands for all.
+    if spread := [
+        (s.output_tokens or 0, s.asked_tokens[1]) for s in data.samples if s.asked_tokens
+    ]:
+        worst, asked = max(spread, key=lambda pair: abs(pair[0] / pair[1] - 1))
+        counts = [worst]
     fewest, most = min(count or 0 for count in counts), max(count or 0 for count in counts)
     detail = f"{fewest if fewest < asked else most} output tokens where {asked} were asked"
     if params.ignore_eos is False and 0 < fewest <= most <= asked + 1:
@@ -79,7 +85,9 @@ def output_length(data: CellData) -> Finding:
     # Some engines count the end of the text too.
     if asked <= fewest and most <= asked + 1:
         return "pass", detail
-    if fewest >= (2 if params.prompt else min(ENOUGH_OUTPUT, asked / 2)):
+    # Ollama cannot be told to go on, and a turn's TTFT holds however short its answer is.
+    enough = 2 if params.prompt else min(ENOUGH_OUTPUT, asked / 2)
+    if fewest >= (1 if params.workload == "conversation" else enough):
         return "warn", f"{detail}; the rates are those of the real count"
     return "fail", detail
 

@@ -14,6 +14,7 @@ from benchlock.analysis.metrics import (
     reconciling,
     speed,
     torch_metrics,
+    turns,
 )
 from benchlock.analysis.metrics.speed import Repeat
 from benchlock.analysis.stats.statistics import summarize
@@ -98,19 +99,23 @@ def _whole(formula: Callable[[Repeat], float]) -> PerLaunch:
 
 
 def _decode(data: CellData, rate: Callable[[Sample], float]) -> PerLaunch:
-    """Tasks differ in their answers' lengths, so a pass over them is one value."""
-    return _whole(partial(speed.pooled, rate)) if sends_tasks(data.params) else _each(rate)
+    """Tasks and turns differ in their answers' lengths, so a pass over them is one value."""
+    is_mixed = sends_tasks(data.params) or data.params.workload == "conversation"
+    return _whole(partial(speed.pooled, rate)) if is_mixed else _each(rate)
 
 
 def _repeats(entry: Entry) -> list[list[Sample]]:
     return [repeat for repeat in entry.repeats if not all(sample.error for sample in repeat)]
 
 
-# The metrics that workloads declare as their own, by the client's clock.
-_OF_WORKLOADS = {
+# The metrics that workloads declare as their own.
+_OF_WORKLOADS: dict[str, PerLaunch] = {
     "requests_s": _whole(speed.requests_s),
     "in_flight": _whole(speed.in_flight),
     "dispatch_ms": _each(speed.dispatch_ms),
+    "first_turn_ttft_ms": turns.first_turn_ttft_ms,
+    "later_turn_ttft_ms": turns.later_turn_ttft_ms,
+    "cache_reuse_percent": turns.cache_reuse_percent,
 }
 
 
@@ -144,7 +149,10 @@ def _speeds(data: CellData) -> Formulas:
     if data.speculates:
         yield "draft_acceptance_percent", "engine", _whole(speed.draft_acceptance_percent)
     for name in data.workload.metrics:
-        yield name, "client", _OF_WORKLOADS[name]
+        if name.endswith("ttft_ms"):
+            yield from _live(data, name, _OF_WORKLOADS[name])
+        else:
+            yield name, "engine" if name.endswith("percent") else "client", _OF_WORKLOADS[name]
     if any(getattr(params, limit) for limit in LIMITS):
         goodput = _whole(partial(speed.goodput_s, params))
         if params.max_ttft_ms or params.max_itl_ms:

@@ -28,6 +28,12 @@ def computed_tokens(sample: Sample) -> int:
     return sample.prompt_tokens - cached
 
 
+def cached_tokens(sample: Sample) -> int | None:
+    if sample.computed_tokens is not None and sample.prompt_tokens:
+        return max(0, sample.prompt_tokens - sample.computed_tokens)
+    return sample.cached_tokens
+
+
 def has_engine_clock(sample: Sample, phase: str) -> bool:
     return getattr(sample, f"{phase}_ns") is not None or f"{phase}_tok_s" in (sample.rates or ())
 

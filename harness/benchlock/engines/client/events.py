@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from benchlock.base.files import without_halves
 from benchlock.base.limits import EVENT_BYTES
 from benchlock.base.units import size_text
-from benchlock.engines.client.transport import Exchange
+from benchlock.engines.client.exchange import Exchange
 
 DONE: dict[str, Any] = {}
 """Stands for `[DONE]`."""

@@ -10,11 +10,12 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.base.files import without_halves
 from benchlock.engines import process
-from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
 from benchlock.engines.client.endpoint import WENT_AWAY, Endpoint
 from benchlock.engines.client.events import StreamError, complaint, events
+from benchlock.engines.client.exchange import Exchange
 from benchlock.engines.client.transcript import Transcript
-from benchlock.engines.client.transport import REFUSED, Exchange, Wire
+from benchlock.engines.client.transport import REFUSED, Wire
 from benchlock.engines.service import Service
 from benchlock.manifest import extras
 from benchlock.records.samples import Measurement
@@ -42,12 +43,12 @@ class Server(Generator):
     def route(self, chat: bool) -> str: ...
 
     @abstractmethod
-    def body(self, prompt: str, tokens: int | None, chat: bool) -> dict[str, Any]: ...
+    def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]: ...
 
     @abstractmethod
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None: ...
 
-    def request(self, prompt: str, tokens: int, chat: bool) -> dict[str, Any]:
+    def request(self, prompt: Prompt, tokens: int, chat: bool) -> dict[str, Any]:
         return extras.merged(self.body(prompt, tokens, chat), self._extra)
 
     def note_request(self) -> None:
@@ -55,14 +56,17 @@ class Server(Generator):
         body = self.body("", None, bool(self.task.params.chat))
         self.task.note(request=extras.merged(body, self.task.engine.extra_body))
 
-    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
-        bodies = (self.request(prompt, tokens, chat) for prompt in prompts)
-        exchanges = self._wire.post(self.route(chat), bodies, pace, tokens)
-        replies = []
-        while exchanges:  # each answer's bytes are freed as it is read
-            replies.append(self.reply(exchanges.pop(), pace))
-        replies[0].set(client_cpu_ns=self._wire.cpu_ns)
-        return replies[::-1]
+    def send(
+        self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
+    ) -> list[Reply]:
+        def made(place: int) -> tuple[dict[str, Any], int]:
+            limit = length_of(tokens, place)
+            return self.request(prompts[place], limit, chat), limit
+
+        exchanges = self._wire.post(self.route(chat), len(prompts), made, pace)
+        replies = [self.reply(exchange, pace) for exchange in exchanges]
+        replies[-1].set(client_cpu_ns=self._wire.cpu_ns)
+        return replies
 
     def raise_if_died(self, errors: Sequence[str]) -> None:
         # It may be back already from a quick restart.
@@ -87,8 +91,10 @@ class Server(Generator):
             return Reply(Measurement(**fields, error=error), fatal=fatal)
         self._note_models(transcript.models)
         measured = Measurement(**fields | transcript.fields)
+        if pace.is_load and measured.output_tokens == measured.chunks:
+            return Reply(measured)
         first = transcript.text(transcript.first_chunks)
-        return Reply(measured, transcript.text(), first, transcript.times)
+        return Reply(measured, transcript.text(), first, () if pace.is_load else transcript.times)
 
     def _note_models(self, named: set[str]) -> None:
         """Where benchlock gave the server its weights, their name says nothing."""

@@ -3,27 +3,29 @@
 import asyncio
 import errno
 import gc
+import itertools
 import json
 import socket
 import ssl
+import tempfile
 import time
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, SupportsBytes
+from typing import IO, Any
 from urllib.parse import urlsplit
 
-import httptools
 import uvloop
 
 from benchlock.base import allowances
 from benchlock.base.errors import LaunchError
 from benchlock.base.limits import ANSWER_BYTES, SHORT_ANSWER_BYTES, TOKEN_BYTES
-from benchlock.base.units import MILLISECOND, SECOND, size_text
+from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.engines.adapter import Pace
-from benchlock.engines.client.payloads import messages
+from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.readers import Readers
+from benchlock.engines.client.receiver import HAS_KERNEL_STAMPS, Receiver, stamping
 
 # A request with a due time connects this much earlier, so that a handshake is not in its latency.
 CONNECT_AHEAD_NS = 100 * MILLISECOND
@@ -35,68 +37,8 @@ _OUT_OF_FILES = {
     errno.EMFILE: "its limit (`ulimit -n`) of {}",
     errno.ENFILE: "the system's limit (fs.file-max)",
 }
-
-
-@dataclass(slots=True)
-class Exchange:
-    """One request, on a connection of its own: a kept one may turn out dead, and none is resent."""
-
-    request: SupportsBytes
-    most_bytes: int = ANSWER_BYTES
-    ready_ns: int = 0
-    """When it was due, or its stream became free."""
-    sent_ns: int = 0
-    end_ns: int = 0
-    status: int = 0
-    body: bytearray = field(default_factory=bytearray)
-    stamps: "array[int]" = field(default_factory=lambda: array("q"))
-    lengths: "array[int]" = field(default_factory=lambda: array("q"))
-    """The body's length at each stamp."""
-    error: str | None = None
-    fatal: bool = False
-    """It ran into a limit of time or size, as the next one would."""
-
-
-class _Receiver(asyncio.Protocol):
-    def __init__(self, exchange: Exchange, clock: Callable[[], int]) -> None:
-        self._exchange, self._clock = exchange, clock
-        self.on_body = exchange.body.extend
-        self._parser = httptools.HttpResponseParser(self)
-        self._framed = False
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def data_received(self, data: bytes) -> None:
-        exchange = self._exchange
-        exchange.stamps.append(self._clock())
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.end(f"the answer is not HTTP ({error})")
-        exchange.lengths.append(len(exchange.body))
-        if len(exchange.body) > exchange.most_bytes and not self.ended.done():
-            exchange.fatal = True
-            limit = size_text(exchange.most_bytes)
-            self.end(f"the answer does not end: it passed {limit}, the limit for so few tokens")
-
-    def on_header(self, name: bytes, _value: bytes) -> None:
-        self._framed |= name.lower() in (b"content-length", b"transfer-encoding")
-
-    def on_headers_complete(self) -> None:
-        self._exchange.status = self._parser.get_status_code()
-
-    def on_message_complete(self) -> None:
-        if self._exchange.status >= 200:
-            self.end(None)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        # Without a length or chunks, closing is how an answer ends.
-        whole = self._exchange.status and not self._framed
-        self.end(None if whole else "the connection was cut")
-
-    def end(self, error: str | None) -> None:
-        if not self.ended.done():
-            self._exchange.error = error
-            self.ended.set_result(None)
+MakeBody = Callable[[int], tuple[Mapping[str, Any], int]]
+"""A request's body and its limit of tokens, by its number. Each is made just before it is sent."""
 
 
 def _most_bytes(request_bytes: int, tokens: int) -> int:
@@ -115,72 +57,99 @@ class Wire:
     def __init__(
         self, url: str, headers: Mapping[str, str], timeout_s: float, clock: Callable[[], int]
     ) -> None:
-        self._url, self._timeout_s, self._clock = urlsplit(url), timeout_s, clock
+        self._url, self.timeout_s, self.clock = urlsplit(url), timeout_s, clock
         own = {"Host": self._url.netloc, "Content-Type": "application/json", "Connection": "close"}
         lines = {name.lower(): f"{name}: {value}\r\n" for name, value in {**own, **headers}.items()}
         self._head = "".join(lines.values())
-        self._secure = self._url.scheme == "https"
-        self._address = (self._url.hostname or "", self._url.port or (443 if self._secure else 80))
+        self.tls_name = self._url.hostname if self._url.scheme == "https" else None
+        self.address = (self._url.hostname or "", self._url.port or (443 if self.tls_name else 80))
         # A name is looked up once, and stands for whichever of its addresses answers.
-        with suppress(OSError), socket.create_connection(self._address, timeout_s) as connection:
-            self._address = connection.getpeername()[:2]
+        with suppress(OSError), socket.create_connection(self.address, timeout_s) as connection:
+            self.address = connection.getpeername()[:2]
         self.cpu_ns = 0
         """What the latest requests cost while they were under way."""
 
-    def post(
-        self, route: str, bodies: Iterable[Mapping[str, Any]], pace: Pace, tokens: int = 1
-    ) -> list[Exchange]:
+    def post(self, route: str, count: int, make: MakeBody, pace: Pace) -> Iterator[Exchange]:
+        """Sends them all, and then gives one answer at a time, in the order of the requests."""
         head = f"POST {self._url.path}{route} HTTP/1.1\r\n{self._head}Content-Length: ".encode()
-        payloads = (json.dumps(body).encode() for body in bodies)
-        exchanges = [Exchange(m, _most_bytes(len(m), tokens)) for m in messages(head, payloads)]
         if lack := allowances.lack_of_files(pace.streams):
             raise LaunchError(lack)
+        exchanges = [Exchange() for _ in range(count)]
+        # The kernel stamps no packet until a moment after some socket has asked it to.
+        with tempfile.TemporaryFile() as spool, stamping(socket.socket()):
+            self._run(_Repeat(self, head, make, exchanges, spool), pace)
+            exchanges.reverse()
+            while exchanges:
+                (exchange := exchanges.pop()).unspool(spool)
+                yield exchange
+
+    def _run(self, repeat: "_Repeat", pace: Pace) -> None:
         gc.disable()  # a full collection would hold up every stream for tens of milliseconds
         before_ns = time.thread_time_ns()
         try:
-            uvloop.run(self._all(exchanges, pace))
-        except* LaunchError as failures:
+            uvloop.run(repeat.send(pace))
+        except* (LaunchError, OSError) as failures:
             raise failures.exceptions[0] from None
         finally:
             self.cpu_ns = time.thread_time_ns() - before_ns
             gc.enable()
-        return exchanges
 
-    async def _all(self, exchanges: list[Exchange], pace: Pace) -> None:
-        async with asyncio.TaskGroup() as group:
-            if pace.offsets_ns is None:
-                waiting = iter(exchanges)
-                for _ in range(pace.streams):
-                    group.create_task(self._stream(waiting))
-                return
-            start = self._clock() + CONNECT_AHEAD_NS
-            for exchange, offset in zip(exchanges, pace.offsets_ns, strict=True):
-                exchange.ready_ns = start + offset
-                await self._sleep_until(exchange.ready_ns - CONNECT_AHEAD_NS)
-                group.create_task(self._one(exchange))
 
-    async def _stream(self, waiting: Iterator[Exchange]) -> None:
-        ready_ns = self._clock()
-        for exchange in waiting:
-            exchange.ready_ns = ready_ns
-            await self._one(exchange)
-            ready_ns = exchange.end_ns
+@dataclass
+class _Repeat:
+    wire: Wire
+    head: bytes
+    make: MakeBody
+    exchanges: list[Exchange]
+    spool: IO[bytes]
+    readers: Readers | None = None
 
-    async def _sleep_until(self, instant: int) -> None:
-        await asyncio.sleep(max(0, instant - self._clock()) / SECOND)
+    async def send(self, pace: Pace) -> None:
+        with ExitStack() as stack:
+            if HAS_KERNEL_STAMPS and not self.wire.tls_name:
+                self.readers = stack.enter_context(closing(Readers(self.wire.clock)))
+            async with asyncio.TaskGroup() as group:
+                if pace.offsets_ns is None:
+                    ends = itertools.accumulate(pace.turns or [1] * len(self.exchanges), initial=0)
+                    waiting = itertools.starmap(range, itertools.pairwise(ends))
+                    for _ in range(pace.streams):
+                        group.create_task(self._stream(waiting, pace.pause_ns))
+                    return
+                start = self.wire.clock() + CONNECT_AHEAD_NS
+                for number, offset in enumerate(pace.offsets_ns):
+                    await self._sleep_until(start + offset - CONNECT_AHEAD_NS)
+                    group.create_task(self._one(number, start + offset))
 
-    async def _one(self, exchange: Exchange) -> None:
-        exchange.sent_ns = exchange.ready_ns
+    async def _stream(self, waiting: Iterator[range], pause_ns: int) -> None:
+        """It takes a whole conversation at a time. A lone request is one of one turn."""
+        ready_ns = self.wire.clock()
+        for turns in waiting:
+            for number in turns:
+                if pause_ns and number != turns[0]:
+                    ready_ns += pause_ns
+                    await self._sleep_until(ready_ns - CONNECT_AHEAD_NS)
+                ready_ns = await self._one(number, ready_ns)
+
+    async def _sleep_until(self, instant: int, early_ns: int = 0) -> None:
+        await asyncio.sleep(max(0, instant - early_ns - self.wire.clock()) / SECOND)
+
+    async def _one(self, number: int, ready_ns: int) -> int:
+        """When it ended."""
+        exchange, (body, tokens) = self.exchanges[number], self.make(number)
+        payload = json.dumps(body).encode()
+        exchange.ready_ns = exchange.sent_ns = ready_ns
+        exchange.most_bytes = _most_bytes(len(payload), tokens)
+        request = b"%b%d\r\n\r\n%b" % (self.head, len(payload), payload)
+        del body, payload
+        receiver, timeout_s = Receiver(exchange, self.wire.clock, self.spool), self.wire.timeout_s
         try:
-            async with asyncio.timeout(self._timeout_s):
-                await self._exchange(exchange)
+            async with asyncio.timeout(timeout_s):
+                await (self._stamped if self.readers else self._plain)(exchange, receiver, request)
         except TimeoutError:
             exchange.fatal = True
-            exchange.error = (
-                f"the request stalled, or needs more than timeout_s = {self._timeout_s:g}"
-            )
+            receiver.end(f"the request stalled, or needs more than timeout_s = {timeout_s:g}")
         except ConnectionRefusedError:
-            exchange.error = REFUSED
+            receiver.end(REFUSED)
         except OSError as error:
             if error.errno in _OUT_OF_FILES:
                 limit = _OUT_OF_FILES[error.errno].format(allowances.open_files())
@@ -188,23 +157,50 @@ class Wire:
                     f"benchlock ran out of open files at {limit}, with one for each request "
                     "under way. Raise the limit, or lower the load"
                 ) from error
-            exchange.error = f"no connection ({error.strerror or type(error).__name__})"
-        whole = not exchange.error and exchange.stamps
-        exchange.end_ns = max(exchange.sent_ns, exchange.stamps[-1] if whole else self._clock())
+            receiver.end(f"no connection ({error.strerror or type(error).__name__})")
+        receiver.close()
+        whole = not exchange.error and receiver.reads
+        exchange.end_ns = max(exchange.sent_ns, receiver.last_ns if whole else self.wire.clock())
+        exchange.spool(self.spool)
+        return exchange.end_ns
 
-    async def _exchange(self, exchange: Exchange) -> None:
-        transport, receiver = await asyncio.get_running_loop().create_connection(
-            lambda: _Receiver(exchange, self._clock),
-            *self._address,
-            ssl=_tls() if self._secure else None,
-            server_hostname=self._url.hostname if self._secure else None,
+    async def _until_due(self, exchange: Exchange) -> None:
+        while exchange.ready_ns > self.wire.clock():
+            await self._sleep_until(exchange.ready_ns, AWAKE_NS)
+
+    async def _stamped(self, exchange: Exchange, receiver: Receiver, request: bytes) -> None:
+        assert self.readers
+        loop, address = asyncio.get_running_loop(), self.wire.address
+        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        with stamping(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)) as own:
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await _connect(own, address)
+            await self._until_due(exchange)
+            with self.readers.reading(receiver, own):
+                exchange.sent_ns = receiver.last_ns = self.wire.clock()
+                # A server may refuse a long request before it has all come, and say why.
+                with suppress(ConnectionError):
+                    await loop.sock_sendall(own, request)
+                await asyncio.shield(receiver.ended)
+
+    async def _plain(self, exchange: Exchange, receiver: Receiver, request: bytes) -> None:
+        name = self.wire.tls_name
+        transport, _ = await asyncio.get_running_loop().create_connection(
+            lambda: receiver, *self.wire.address, ssl=_tls() if name else None, server_hostname=name
         )
         try:
-            request = bytes(exchange.request)
-            while (left := exchange.ready_ns - self._clock()) > 0:
-                await asyncio.sleep(max(0, left - AWAKE_NS) / SECOND)
-            exchange.sent_ns = self._clock()
+            await self._until_due(exchange)
+            exchange.sent_ns = self.wire.clock()
             transport.write(request)
-            await receiver.ended
+            await asyncio.shield(receiver.ended)
         finally:
             transport.abort()
+
+
+async def _connect(connection: socket.socket, address: tuple[str, int]) -> None:
+    """On loopback it is done at once, and the request then goes before the next one connects."""
+    connection.connect_ex(address)
+    with suppress(OSError):
+        connection.getpeername()
+        return
+    await asyncio.get_running_loop().sock_connect(connection, address)

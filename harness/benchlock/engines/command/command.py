@@ -7,7 +7,16 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.base.units import SECOND
 from benchlock.engines import process
-from benchlock.engines.adapter import Adapter, Generator, Pace, Reply, Task
+from benchlock.engines.adapter import (
+    Adapter,
+    Generator,
+    Lengths,
+    Pace,
+    Prompt,
+    Reply,
+    Task,
+    length_of,
+)
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.command import figures
 from benchlock.manifest.engine import Engine
@@ -41,8 +50,10 @@ class Command(Generator):
         self._task, self.takes_prompts = task, takes_prompt(task.engine)
         task.note(command=[*(task.engine.command or ()), *task.params.args], load_clock="engine")
 
-    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
-        return [self._run(prompt, tokens) for prompt in prompts]
+    def send(
+        self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
+    ) -> list[Reply]:
+        return [self._run(str(each), length_of(tokens, n)) for n, each in enumerate(prompts)]
 
     def after(self, prompt: str) -> None:
         """The same run for one token shows what else is in the command's decode time."""

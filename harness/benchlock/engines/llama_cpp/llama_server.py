@@ -30,6 +30,9 @@ def _command(task: Task, port: int) -> list[str]:
     }
     if params.gpu_layers is None:
         own.pop("--fit", None)
+    # There it is what keeps the conversations that have no slot.
+    if params.workload == "conversation" and (params.concurrency or 1) > (params.slots or 1):
+        own.pop("--cache-ram", None)
     # The lowest level that says where the weights went.
     if "3: info" in usage:
         own["-lv"] = 4

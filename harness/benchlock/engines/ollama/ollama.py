@@ -1,5 +1,6 @@
 """Ollama: a private one, or one at a URL."""
 
+import json
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -8,13 +9,15 @@ from typing import Any
 
 from benchlock.base.errors import LaunchError, nearest
 from benchlock.engines import ggml_log
-from benchlock.engines.adapter import Adapter, Generator, Pace, Reply, Task
+from benchlock.engines.adapter import Adapter, Generator, Lengths, Pace, Prompt, Reply, Task
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
 from benchlock.engines.client.server import Server
 from benchlock.engines.client.transcript import Transcript
+from benchlock.engines.ollama import histories
 from benchlock.engines.ollama.ollama_server import MODEL, install, serving
 from benchlock.engines.service import Service
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
@@ -65,7 +68,7 @@ class Ollama(Server):
     def route(self, chat: bool) -> str:
         return "/api/chat" if chat and not self._format else "/api/generate"
 
-    def body(self, prompt: str, tokens: int | None, chat: bool) -> dict[str, Any]:
+    def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]:
         params = self.task.params
         options: dict[str, Any] = {
             "num_predict": tokens,
@@ -79,11 +82,10 @@ class Ollama(Server):
         if (params.device, params.gpu_layers) == ("server", "all"):
             del options["num_gpu"]
         if chat and self._format:
-            prompt, chat = self._format.prompt(prompt), False
-        message = {"messages": [{"role": "user", "content": prompt}]}
+            prompt, chat = histories.rendered(prompt, self._format), False
         return {
             "model": self._tag,
-            **(message if chat else {"prompt": prompt, "raw": True}),
+            **(histories.fields(prompt) if chat else {"prompt": prompt, "raw": True}),
             **dict.fromkeys(("think", "truncate", "shift"), False),
             "stream": True,
             "keep_alive": KEEP_ALIVE,
@@ -93,7 +95,8 @@ class Ollama(Server):
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
         said = event.get("message") or event
         parts = (said.get(key) or "" for key in ("thinking", "response", "content"))
-        transcript.add(at_ns, "".join(parts), last=bool(event.get("done")))
+        calls = json.dumps(said["tool_calls"]) if said.get("tool_calls") else ""
+        transcript.add(at_ns, "".join(parts) + calls, last=bool(event.get("done")))
         if event.get("done"):
             made = natural(event.get("eval_count"))
             if _is_forwarded(event):
@@ -112,8 +115,16 @@ class Ollama(Server):
                 **{"queue_ns" if self._loaded else "load_ns": natural(event.get("load_duration"))},
             )
 
-    def send(self, prompts: Sequence[str], tokens: int, chat: bool, pace: Pace) -> list[Reply]:
+    def refusal(self, chat: Chat) -> str | None:
+        return histories.refusal(chat, self._format) if self._format else None
+
+    def send(
+        self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
+    ) -> list[Reply]:
+        logged = len(self.service.log()) if self.service and pace.turns else None
         replies = super().send(prompts, tokens, chat, pace)
+        if self.service and logged is not None:
+            histories.note_cached(replies, self.service.log()[logged:])
         if not self._loaded and not replies[0].error:
             self._loaded = True
             for later in replies[pace.streams :]:
@@ -195,6 +206,8 @@ def _outside(task: Task) -> Iterator[Ollama]:
 def _private(task: Task) -> Iterator[Ollama]:
     params, weights = task.params, task.weights
     task.set_variables({name: value for name, value in task.settings.items() if value != "auto"})
+    # Only then does it say what it had cached.
+    task.set_variables({"OLLAMA_DEBUG": 1} if params.workload == "conversation" else {})
     task.note(command=["ollama", "serve"])
     program = task.program("ollama")
     try:

@@ -23,7 +23,8 @@ from benchlock.planning.pending_plan import PendingPlan, Request
 from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
 from benchlock.records.result import Result
-from benchlock.records.study import STUDY, BisectQuestion, Round, Study, TuneQuestion, read_study
+from benchlock.records.study import STUDY, CapacityQuestion, Question, Round, Study, read_study
+from benchlock.studies.capacity import load_text
 from benchlock.studies.strategy import STRATEGIES, Strategy, concluded
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class UnbuiltError(BadInputError):
 
 @dataclass(frozen=True)
 class Inquiry:
-    question: TuneQuestion | BisectQuestion
+    question: Question
     pending: PendingPlan
     """Of its manifest, as `run` would have it."""
     prepare: Callable[[Round, Request], run.Job]
@@ -115,7 +116,9 @@ def _run_round(inquiry: Inquiry, asked: Round, request: Request, folder: RunFold
 def _say_progress(study: Study, strategy: Strategy) -> None:
     asked, done = study.asked[-1], sum(each.launches for each in study.asked[:-1])
     text = f"Round {len(study.asked)}: {asked.purpose}; launches: {asked.launches}"
-    if done:
+    if isinstance(study.question, CapacityQuestion):
+        text = f"{text.partition(';')[0]} at {load_text(study.question, asked.load)}"
+    elif done:
         launches = asked.launches if asked.purpose == "confirm" else strategy.launches_to_come
         left = min(launches, study.launches_left) * study.spent_s / done
         text += f"; {duration_text(study.spent_s)} spent, about {duration_text(left)} left"

@@ -41,7 +41,7 @@ def _goal(text: str) -> str:
 def _has(params: Params, goal: str) -> bool:
     workload = WORKLOADS[params.workload]
     if goal == "output_tok_s":
-        return params.workload in ("generate", "serve")
+        return params.workload in ("generate", "serve", "conversation")
     return goal == workload.main_metric or goal.removesuffix("_tok_s") in workload.phases
 
 

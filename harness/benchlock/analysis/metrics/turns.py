@@ -1,0 +1,86 @@
+"""A conversation's figures: first turns against later ones, and by turn and by depth."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from benchlock.analysis.cell_data import CellData, UnknownError
+from benchlock.analysis.metrics import speed
+from benchlock.analysis.metrics.speed import Repeat
+from benchlock.analysis.stats.statistics import summarize
+from benchlock.records.result import Stage
+from benchlock.records.samples import Entry, Sample
+
+SHALLOWEST = 256
+Values = Callable[[Repeat], list[float]]
+
+
+def is_later(sample: Sample) -> bool:
+    return (sample.turn or 1) > 1
+
+
+def _ttfts(samples: Repeat) -> list[float]:
+    return list(map(speed.ttft_ms, samples))
+
+
+def _reuse(samples: Repeat) -> list[float]:
+    counts = list(map(speed.cached_tokens, samples))
+    if None in counts or not all(each.prompt_tokens for each in samples):
+        raise UnknownError("the server does not say what it had cached")
+    return [100 * sum(filter(None, counts)) / sum(each.prompt_tokens or 0 for each in samples)]
+
+
+def _of(values: Values, chosen: Callable[[Sample], bool], entry: Entry) -> list[list[float]]:
+    parts = ([s for s in repeat if not s.error and chosen(s)] for repeat in entry.repeats)
+    if not (found := [values(part) for part in parts if part]):
+        raise UnknownError("no conversation has such a turn")
+    return found
+
+
+first_turn_ttft_ms = partial(_of, _ttfts, lambda sample: not is_later(sample))
+later_turn_ttft_ms = partial(_of, _ttfts, is_later)
+cache_reuse_percent = partial(_of, _reuse, is_later)
+
+
+def _depth(sample: Sample) -> int | None:
+    """The next power of two."""
+    tokens = sample.prompt_tokens
+    return max(SHALLOWEST, 1 << (tokens - 1).bit_length()) if tokens else None
+
+
+def _stage(data: CellData, at: int, chosen: Callable[[Sample], bool]) -> Stage:
+    entries = [e for e in data.entries if any(chosen(s) and not s.error for s in e.measured)]
+    metrics, samples = {}, list(filter(chosen, data.samples))
+    decode = data.metrics.get("decode_tok_s")
+    rate = speed.decode_tok_s if decode and decode.clock == "engine" else speed.client_decode_tok_s
+    formulas: dict[str, Values] = {
+        "ttft_ms": _ttfts,
+        "decode_tok_s": lambda part: [speed.pooled(rate, part)],
+        "cache_reuse_percent": _reuse,
+    }
+    # What is withheld from the whole cell is withheld from its parts.
+    for name in formulas.keys() & data.metrics.keys():
+        with suppress(UnknownError):
+            series = [_of(formulas[name], chosen, entry) for entry in entries]
+            metrics[name] = summarize(name, data.metrics[name].clock, series)
+    counts = [each.prompt_tokens for each in samples]
+    return Stage(
+        at=at,
+        requests=len(samples),
+        prompt_tokens=statistics.fmean(filter(None, counts)) if all(counts) else None,
+        metrics=dict(sorted(metrics.items())),
+    )
+
+
+def _stages(data: CellData, place: Callable[[Sample], int | None]) -> list[Stage]:
+    places: Sequence[int] = sorted(filter(None, set(map(place, data.samples))))
+    return [_stage(data, at, partial(lambda at, s: place(s) == at, at)) for at in places]
+
+
+def by_turn(data: CellData) -> list[Stage]:
+    return _stages(data, lambda sample: sample.turn)
+
+
+def by_depth(data: CellData) -> list[Stage]:
+    return _stages(data, _depth) if data.params.workload == "conversation" else []

@@ -1,0 +1,96 @@
+"""`conversation`: turns with a growing history, which is written beforehand.
+
+An engine's own answers are not fed back, or each engine would be measured on another text.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from benchlock.base.errors import LaunchError
+from benchlock.base.units import SECOND
+from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.manifest.conversation import Chat
+from benchlock.manifest.own_prompts import chats_of
+from benchlock.manifest.params import Params, streams_of
+from benchlock.measure import traffic
+from benchlock.measure.prompts import Prompts, Ruler, Series, passage
+from benchlock.measure.setup import Setup
+
+# Enough to run both a first turn's kernels and a later one's.
+WARM_UP_TURNS = 2
+
+
+def generated(params: Params, ruler: Ruler) -> Chat:
+    """Passages stand for the answers, at their length."""
+    messages = [{"role": "user", "content": passage(ruler.body_words(params.prompt_tokens), 0)}]
+    for turn in range(1, params.turns or 1):
+        answer = passage(ruler.added_words(params.output_tokens), 2 * turn - 1, asks=False)
+        question = passage(ruler.added_words(params.turn_tokens), 2 * turn)
+        messages += {"role": "assistant", "content": answer}, {"role": "user", "content": question}
+    return Chat(messages)
+
+
+def marked(chat: Chat, mark: str) -> Chat:
+    """Whatever a template prints first, of the messages or the tools, begins with the mark."""
+    messages, tools = list(chat.messages), list(chat.tools)
+    if tools:
+        function = tools[0]["function"]
+        described = {"description": f"{mark} {function.get('description') or ''}"}
+        tools[0] = tools[0] | {"function": function | described}
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": ""})
+    messages[0] = messages[0] | {"content": f"{mark} {messages[0]['content']}".strip()}
+    return Chat(messages, tools)
+
+
+def _load(params: Params, chats: Sequence[Chat], marks: Prompts, most: int | None) -> traffic.Load:
+    turns = [chat.turns[:most] for chat in chats]
+    places = [(n, turn) for n, own in enumerate(turns) for turn in range(len(own))]
+    is_cached = params.prompt_cache is not False
+    own_marks = marks.marks(len(chats) if is_cached else len(places))
+
+    def request(place: int) -> Chat:
+        number, turn = places[place]
+        history = chats[number].first(turns[number][turn])
+        return marked(history, own_marks[number if is_cached else place])
+
+    pause_ns = round((params.pause_s or 0) * SECOND)
+    pace = Pace(streams_of(params), None, list(map(len, turns)), pause_ns, is_load=True)
+
+    def fields(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
+        turn = places[place][1]
+        before = replies[place - 1].measured.prompt_tokens if turn and is_cached else None
+        return {"turn": turn + 1, "shared_tokens": before}
+
+    return traffic.Load(
+        Series(request, range(len(places))), params.output_tokens or 1, pace, fields
+    )
+
+
+def _fixed_tokens(setup: Setup, chats: Sequence[Chat]) -> int:
+    """A template may explain tools before it prints anything of a conversation's own."""
+    if not (tools := next((each.tools for each in chats if each.tools), None)):
+        return setup.fixed_tokens(chat=True)
+    bare = {"name": tools[0]["function"]["name"], "description": "a", "parameters": {}}
+    least = Chat([{"role": "user", "content": "a"}], [{"type": "function", "function": bare}])
+    return setup.ask(least, 1, chat=True).measured.prompt_tokens or 0
+
+
+def measure(task: Task, generator: Generator, salt: str, _own_text: str | None) -> None:
+    params, setup, marks = task.params, Setup(task, generator), Prompts(salt)
+    chats = chats_of(task.texts, params.turns, streams_of(params)) if params.prompt else []
+    common = {"fixed_tokens": _fixed_tokens(setup, chats)}
+    chats = chats or [generated(params, setup.ruler(chat=True))] * streams_of(params)
+    if lack := next(filter(None, (generator.refusal(marked(e, "a")) for e in chats)), None):
+        task.note(lacks=lack)
+        raise LaunchError(lack)
+    if params.probe:
+        setup.probe(chat=True)
+
+    def load_of(index: int) -> traffic.Load:
+        if index < params.warmup:
+            return _load(params, chats[: streams_of(params)], marks, WARM_UP_TURNS)
+        return _load(params, chats, marks, None)
+
+    traffic.send_repeats(task, generator, load_of, common)
+    generator.after(marks.fresh(1))
