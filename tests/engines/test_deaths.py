@@ -61,7 +61,7 @@ from benchlock.engines.client.transport import Wire
 from benchlock.measure.__main__ import interrupt_on_sigterm
 
 def clock():
-    if sys._getframe(1).f_code.co_name == "both_clocks":
+    if sys._getframe(1).f_code.co_name == "read":
         os.kill(os.getpid(), signal.SIGTERM)
     return time.monotonic_ns()
 

@@ -29,7 +29,7 @@ from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
 
-_TEXT_KEYS = ("content", "text", "reasoning_content", "reasoning")
+_OTHER_TEXTS = ("text", "reasoning_content", "reasoning")
 _FAILED = ("error", "abort", "cancelled")
 _NOT_UNDERSTOOD = re.compile(r"HTTP 4(00|22)")
 _TRIAL = "Count to ten."
@@ -199,7 +199,7 @@ def _read_choice(
     if reason:
         transcript.set(finish_reason=str(reason))
     # Some servers give the reasoning under both of its names.
-    text = str(next(filter(None, map(said.get, _TEXT_KEYS)), ""))
+    text = str(said.get("content") or next(filter(None, map(said.get, _OTHER_TEXTS)), ""))
     for call in said.get("tool_calls") or ():
         text += "".join(filter(None, (call.get("function") or {}).values()))
     if transcript.opened_at is None and said.get("role") and not reason:

@@ -7,6 +7,8 @@ from bisect import bisect_left
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate, islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -22,6 +24,7 @@ DONE: dict[str, Any] = {}
 _LINE = re.compile(rb"(?=.)(?:(data|event|error|id|retry|):)?(.*)")
 # An event that is not whole JSON after so many lines never will be.
 _MAX_LINES = 200
+_DATA = b"data: "
 
 
 class StreamError(Exception):
@@ -33,6 +36,9 @@ def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
     is_one = len(body) <= EVENT_BYTES and body.lstrip().startswith(b"{")
     if is_one and (whole := _parsed(bytes(body))) is not None:
         yield stamps[-1], whole
+        return
+    if (usual := _usual(exchange)) is not None:
+        yield from usual
         return
     todo: list[bytes] = []
     failing, held = False, 0
@@ -58,6 +64,29 @@ def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
                 held += len(value)
     if any(each.strip() for each in todo):
         raise StreamError(f"an event is not whole JSON: {_shown(todo[0])}")
+
+
+def _usual(exchange: Exchange) -> list[tuple[int, dict[str, Any]]] | None:
+    """A faster way for nearly all streams: one line of data an event, and no error among them."""
+    body = bytes(exchange.body)
+    is_framed = body.startswith(_DATA) and body.endswith(b"\n\n") and b"\r" not in body
+    if not is_framed or b'"error"' in body:
+        return None
+    lines = body[len(_DATA) : -2].split(b"\n\n" + _DATA)
+    if body.count(b"\n") != 2 * len(lines) or max(map(len, lines)) > EVENT_BYTES - len(_DATA):
+        return None
+    ending = [DONE] if lines[-1] == b"[DONE]" else []
+    try:
+        found = [
+            from_json(line, cache_strings="keys") for line in lines[: len(lines) - len(ending)]
+        ]
+    except ValueError:
+        return None
+    if not {dict} >= set(map(type, found)):
+        return None
+    ends = accumulate((len(line) + len(_DATA) + 2 for line in lines), initial=-2)
+    places = map(partial(bisect_left, exchange.lengths), islice(ends, 1, None))
+    return list(zip(map(exchange.stamps.__getitem__, places), found + ending, strict=True))
 
 
 def _shown(data: bytes) -> str:

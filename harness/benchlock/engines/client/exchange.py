@@ -29,6 +29,8 @@ class Exchange:
     error: str | None = None
     fatal: bool = False
     """It ran into a limit of time or size, as the next one would."""
+    has_waited: bool = False
+    """Chunks in its middle were read together, and have one stamp."""
     spooled: list[tuple[int, int]] = field(default_factory=list)
     """The offset and size of each earlier part."""
 

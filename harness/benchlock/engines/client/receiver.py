@@ -19,6 +19,7 @@ _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _STAMP_BYTES = 32
 _READ_BYTES = 1 << 16
+_EVENT_END = b"}\n"
 
 
 def stamping(connection: socket.socket) -> socket.socket:
@@ -35,7 +36,9 @@ class Receiver(asyncio.Protocol):
         self.on_body = exchange.body.extend
         self._parser = httptools.HttpResponseParser(self)
         self._framed, self._spooled_bytes = False, 0
-        self.reads = self.last_ns = 0
+        self.last_ns, self._first = 0, (0, 0)
+        self.events = 0
+        """Roughly, as none is parsed yet."""
         self.is_stamped = False
         """By the kernel. Some sandboxes take the option and give no stamps."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -43,8 +46,7 @@ class Receiver(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._take(data, self._clock())
 
-    def read(self, connection: socket.socket, now_ns: int, wall_ns: int) -> None:
-        """The two times are those of one recent instant, by our clock and by the kernel's."""
+    def read(self, connection: socket.socket, has_waited: bool = False) -> None:
         try:
             data, stamp, _, _ = connection.recvmsg(_READ_BYTES, _STAMP_BYTES)
         except BlockingIOError:
@@ -55,23 +57,28 @@ class Receiver(asyncio.Protocol):
         if not data:
             self.connection_lost(None)
             return
+        # In this order, a delay between the two makes a stamp later and never earlier.
+        wall_ns, at_ns = time.time_ns(), self._clock()
         if stamp:
             seconds, nanoseconds = _TIMESPEC.unpack(stamp[0][2])
-            at_ns = seconds * SECOND + nanoseconds - wall_ns + now_ns
+            age_ns = wall_ns - seconds * SECOND - nanoseconds
             # The wall clock may have been set since the packet came.
-            if self.last_ns <= at_ns and (at_ns <= now_ns or at_ns <= self._clock()):
-                self.is_stamped = True
-                self._take(data, at_ns)
-                return
-        self._take(data, self._clock())
+            if age_ns >= 0 and at_ns - age_ns >= self._exchange.sent_ns:
+                at_ns, self.is_stamped = max(at_ns - age_ns, self.last_ns), True
+        self._exchange.has_waited |= has_waited
+        self._take(data, at_ns)
 
-    def read_now(self, connection: socket.socket) -> None:
-        self.read(connection, *both_clocks(self._clock))
+    def events_in(self, seconds: float) -> float:
+        """At the pace since its first token."""
+        first_ns, first = self._first
+        return (self.events - first) * seconds * SECOND / max(1, self.last_ns - first_ns)
 
     def _take(self, data: bytes, at_ns: int) -> None:
         exchange = self._exchange
         self.last_ns = at_ns
-        self.reads += 1
+        if self.events < 2:
+            self._first = at_ns, self.events + data.count(_EVENT_END)
+        self.events += data.count(_EVENT_END)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -111,12 +118,3 @@ class Receiver(asyncio.Protocol):
         """The parser refers to its receiver, and no collection runs while requests do."""
         self.end(None)
         del self._parser
-
-
-def both_clocks(clock: Callable[[], int]) -> tuple[int, int]:
-    """One instant by `clock` and by the wall clock, with no thread switch between the two."""
-    for _ in range(10):
-        before, wall_ns, now_ns = clock(), time.time_ns(), clock()
-        if now_ns - before < 50_000:
-            break
-    return now_ns, wall_ns

@@ -85,6 +85,8 @@ class Server(Generator):
             "wait_ns": exchange.sent_ns - exchange.ready_ns,
             **transcript.timing(),
         }
+        if exchange.has_waited:
+            fields["longest_gap_ns"] = None
         if error:
             error = str(process.failure(self.endpoint.said(error), []))
             fatal = exchange.fatal or error.startswith(process.OUT_OF_MEMORY)

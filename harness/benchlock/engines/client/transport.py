@@ -10,7 +10,7 @@ import ssl
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any
@@ -105,20 +105,19 @@ class _Repeat:
     readers: Readers | None = None
 
     async def send(self, pace: Pace) -> None:
-        with ExitStack() as stack:
-            if HAS_KERNEL_STAMPS and not self.wire.tls_name:
-                self.readers = stack.enter_context(closing(Readers(self.wire.clock)))
-            async with asyncio.TaskGroup() as group:
-                if pace.offsets_ns is None:
-                    ends = itertools.accumulate(pace.turns or [1] * len(self.exchanges), initial=0)
-                    waiting = itertools.starmap(range, itertools.pairwise(ends))
-                    for _ in range(pace.streams):
-                        group.create_task(self._stream(waiting, pace.pause_ns))
-                    return
-                start = self.wire.clock() + CONNECT_AHEAD_NS
-                for number, offset in enumerate(pace.offsets_ns):
-                    await self._sleep_until(start + offset - CONNECT_AHEAD_NS)
-                    group.create_task(self._one(number, start + offset))
+        if HAS_KERNEL_STAMPS and not self.wire.tls_name:
+            self.readers = Readers(pace.is_load)
+        async with asyncio.TaskGroup() as group:
+            if pace.offsets_ns is None:
+                ends = itertools.accumulate(pace.turns or [1] * len(self.exchanges), initial=0)
+                waiting = itertools.starmap(range, itertools.pairwise(ends))
+                for _ in range(pace.streams):
+                    group.create_task(self._stream(waiting, pace.pause_ns))
+                return
+            start = self.wire.clock() + CONNECT_AHEAD_NS
+            for number, offset in enumerate(pace.offsets_ns):
+                await self._sleep_until(start + offset - CONNECT_AHEAD_NS)
+                group.create_task(self._one(number, start + offset))
 
     async def _stream(self, waiting: Iterator[range], pause_ns: int) -> None:
         """It takes a whole conversation at a time. A lone request is one of one turn."""
@@ -144,7 +143,10 @@ class _Repeat:
         receiver, timeout_s = Receiver(exchange, self.wire.clock, self.spool), self.wire.timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                await (self._stamped if self.readers else self._plain)(exchange, receiver, request)
+                if self.readers:
+                    await self._stamped(exchange, receiver, request, tokens)
+                else:
+                    await self._plain(exchange, receiver, request)
         except TimeoutError:
             exchange.fatal = True
             receiver.end(f"the request stalled, or needs more than timeout_s = {timeout_s:g}")
@@ -159,7 +161,7 @@ class _Repeat:
                 ) from error
             receiver.end(f"no connection ({error.strerror or type(error).__name__})")
         receiver.close()
-        whole = not exchange.error and receiver.reads
+        whole = not exchange.error and receiver.last_ns
         exchange.end_ns = max(exchange.sent_ns, receiver.last_ns if whole else self.wire.clock())
         exchange.spool(self.spool)
         return exchange.end_ns
@@ -168,7 +170,9 @@ class _Repeat:
         while exchange.ready_ns > self.wire.clock():
             await self._sleep_until(exchange.ready_ns, AWAKE_NS)
 
-    async def _stamped(self, exchange: Exchange, receiver: Receiver, request: bytes) -> None:
+    async def _stamped(
+        self, exchange: Exchange, receiver: Receiver, request: bytes, tokens: int
+    ) -> None:
         assert self.readers
         loop, address = asyncio.get_running_loop(), self.wire.address
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
@@ -176,8 +180,8 @@ class _Repeat:
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await _connect(own, address)
             await self._until_due(exchange)
-            with self.readers.reading(receiver, own):
-                exchange.sent_ns = receiver.last_ns = self.wire.clock()
+            with self.readers.reading(receiver, own, tokens):
+                exchange.sent_ns = self.wire.clock()
                 # A server may refuse a long request before it has all come, and say why.
                 with suppress(ConnectionError):
                     await loop.sock_sendall(own, request)

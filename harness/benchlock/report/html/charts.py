@@ -82,12 +82,13 @@ def curves(
     across: str,
     lines: Sequence[Curve],
     shaded: Sequence[tuple[float, float]] = (),
+    limit: float = 0,
 ) -> Chart:
     """`shaded` are the stretches in which the card was throttled."""
     drawing = Drawing(title, subtitle)
     points = [point for line in lines for point in line.points]
     columns = ticks(0, max(point[0] for point in points))
-    rows = ticks(0, max(min(each[1], 1.5 * y) if each else y for _, y, each in points))
+    rows = ticks(0, max(limit, *(min(each[1], 1.5 * y) if each else y for _, y, each in points)))
     x = Scale(0, columns[-1], 50, WIDTH - 2 * EDGE)
     y = Scale(0, rows[-1], drawing.y + 8 + PLOT_HEIGHT, drawing.y + 8)
     for start, end in shaded:
@@ -97,6 +98,8 @@ def curves(
         drawing.label(x.start - 6, y(row) + 4, _tick_text(row), "end")
     for column in columns:
         drawing.label(x(column), y.start + 17, _tick_text(column))
+    if limit:
+        drawing.line(x.start, y(limit), x.end, y(limit), stroke_dasharray="5 4")
     drawing.y = y.start + 35
     drawing.label((x.start + x.end) / 2, drawing.y, across)
     drawing.y += 4

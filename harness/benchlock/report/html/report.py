@@ -11,9 +11,10 @@ from benchlock.records.comparison import Ab, PairedChange, RepeatedChange, Repro
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
+from benchlock.records.study import CapacityQuestion
 from benchlock.report import changes, sheet, studies
 from benchlock.report.heading import is_elsewhere, left_out, machine, ready_build, title
-from benchlock.report.html import charts, frontier, template, timeline
+from benchlock.report.html import charts, frontier, template, timeline, traffic
 from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.labels import labels
@@ -94,14 +95,22 @@ def _verdict_charts(result: Result) -> Iterator[Chart]:
         yield from _ab_charts(result, result.ab)
 
 
+def _study_charts(whole: StudyResults) -> Iterator[Chart]:
+    if isinstance(question := whole.study.question, CapacityQuestion):
+        yield from traffic.of_capacity(whole, question)
+
+
 def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     results = [each.result for each in runs]
     # An A/B's answer is its changes.
-    speeds = Speeds([each for each in results if not isinstance(each.comparison, Ab)])
+    plain = [e.result for e in runs if not isinstance(e.result.comparison, Ab) and not e.study]
+    speeds = Speeds(plain)
     verdicts = (chart for each in results for chart in _verdict_charts(each))
     found = {
         "The answer": [
+            *(chart for each in runs if each.study for chart in _study_charts(each.study)),
             *verdicts,
+            *(chart for each in plain for chart in traffic.conversations(each)),
             *(c for each in results for c in frontier.of(each)),
             *speeds.answer(),
         ],

@@ -132,7 +132,7 @@ class Speeds:
         yield from self._bars(
             "Energy a generated token",
             "mj_per_token",
-            ("decode", "generate", "batch", "serve"),
+            ("decode", "generate", "batch", "serve", "conversation"),
             "mJ",
         )
         yield from self._bars("Energy a prompt token", "mj_per_token", ("prefill",), "mJ")

@@ -1,0 +1,76 @@
+"""The charts of conversations, and of a search for capacity."""
+
+from collections.abc import Iterator
+
+from benchlock.bundle.study_contents import StudyResults
+from benchlock.records.result import Cell, Result, Stage
+from benchlock.records.study import CapacityQuestion
+from benchlock.report import capacity
+from benchlock.report.heading import machine
+from benchlock.report.html import charts
+from benchlock.report.html.charts import Chart, Curve
+from benchlock.report.html.speeds import INTERVALS, MOST_CURVES
+from benchlock.report.labels import labels
+from benchlock.studies.capacity import Capacity, load_text
+
+# Further over a limit than this, a point would flatten those near it.
+MOST_OVER = 4
+
+
+def _curve(label: str, stages: list[Stage], metric: str, by_turn: bool) -> Curve:
+    known = (each for each in stages if metric in each.metrics)
+    points = [
+        (each.at if by_turn else each.prompt_tokens or each.at, found.mean, found.ci95)
+        for each in known
+        for found in [each.metrics[metric]]
+    ]
+    return Curve(label, points)
+
+
+def _depths(cell: Cell) -> list[Stage]:
+    """Generated conversations are all alike, so each of their turns is one depth."""
+    return cell.by_depth if cell.params.prompt else cell.by_turn
+
+
+def conversations(result: Result) -> Iterator[Chart]:
+    cells = [cell for cell in result.cells if cell.status == "ok" and cell.by_turn]
+    names = (
+        [" · ".join(row) for row in labels([cell.params for cell in cells]).rows] if cells else []
+    )
+    for title, metric, by_turn in (
+        ("Time to first token by turn, ms", "ttft_ms", True),
+        ("Prompt reused by turn, %", "cache_reuse_percent", True),
+        ("Time to first token by depth, ms", "ttft_ms", False),
+        ("Decode by depth, tok/s", "decode_tok_s", False),
+    ):
+        every = (
+            _curve(name, cell.by_turn if by_turn else _depths(cell), metric, by_turn)
+            for name, cell in zip(names, cells, strict=True)
+        )
+        lines = [each for each in every if each.points]
+        about, across = f"On {machine(result)}. {INTERVALS}", "turn" if by_turn else "prompt tokens"
+        for start in range(0, len(lines), MOST_CURVES):
+            yield charts.curves(title, about, across, lines[start : start + MOST_CURVES])
+
+
+def of_capacity(whole: StudyResults, question: CapacityQuestion) -> Iterator[Chart]:
+    search = Capacity(whole.study, whole.results)
+    for key, limit in capacity.limits_of(question).items():
+        points = {
+            load: (probe.output_tok_s, probe.p95_ms[key], None)
+            for load, probe in sorted(search.latest.items())
+            if probe.output_tok_s and key in probe.p95_ms
+        }
+        near = {load: each for load, each in points.items() if each[1] <= MOST_OVER * limit}
+        if not (points := near or points):
+            continue
+        lines = [
+            Curve(f"{name}: {' to '.join(dict.fromkeys(ends))}", [points[x] for x in loads])
+            for name, broke in (("served", False), ("too much", True))
+            if (loads := [x for x in points if bool(search.latest[x].broke) == broke])
+            for ends in [(load_text(question, loads[0]), load_text(question, loads[-1]))]
+        ]
+        name = capacity.NAMES[key]
+        about = f"On {machine(whole.results[-1])}. A point for each load; the line is the limit."
+        title = f"{name} against throughput, p95 in ms"
+        yield charts.curves(title, about, "output tok/s of all streams", lines, limit=limit)
