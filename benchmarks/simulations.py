@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from benchlock.analysis.compare import ab, reproduction
+from benchlock.analysis.compare import ab
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches, alternating
-from benchlock.analysis.stats.estimates import Estimate, Spread, holm
+from benchlock.analysis.stats.estimates import Estimate, holm
 from benchlock.manifest.matrix import FIRST_STAGE, MAX_LAUNCHES
 
 Array = NDArray[np.float64]
@@ -121,24 +121,9 @@ def coverage(runs: int) -> Iterator[Row]:
         )
 
 
-def equivalence(runs: int) -> Iterator[Row]:
-    for slower, verdict, low, high in (
-        (0, "reproduced", 0.95, 1),
-        (15, "differs", 0.99, 1),
-        (5, "reproduced", 0, 0.06),
-    ):
-        means = np.random.default_rng(3).normal(1, 0.02, (runs, 2, 6)) * [[1], [1 - slower / 100]]
-        found = [
-            reproduction.verdict(Spread.of(base), Spread.of(head), 5)
-            for base, head in means.tolist()
-        ]
-        share = found.count(verdict) / runs
-        yield f"{verdict}: a machine {slower}% slower", share, low <= share <= high, None
-
-
 def main() -> None:
     runs, met = int(sys.argv[1]) if sys.argv[1:] else 20_000, []
-    for part in (equivalence, coverage, power, false_alarms):
+    for part in (coverage, power, false_alarms):
         for what, share, holds, blocks in part(runs):
             beside = "" if blocks is None else f"   all A, then all B: {blocks:6.1%}"
             print(f"{what:62}{share:7.2%}{beside}{'' if holds else '   MISSED'}", flush=True)

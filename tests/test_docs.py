@@ -74,5 +74,6 @@ def test_every_command_and_option_of_run_is_listed():
     commands = typer.main.get_command(app).commands
     shown = {name for name, command in commands.items() if not command.hidden}
     assert shown <= set(re.findall(r"`benchlock (\w+)", text))
+    assert shown == set(re.findall(r"(?m)^  (\w+)  ", run("--help").stdout))
     options = {each.opts[0] for each in commands["run"].params if each.opts[0].startswith("--")}
     assert options <= set(re.findall(r"--[\w-]+", text))

@@ -15,7 +15,9 @@ GITHUB = ROOT / ".github"
 def test_actionlint_and_shellcheck_are_clean():
     programs = steps.installed("actionlint") / "bin"
     path = {"PATH": f"{programs}:{os.environ['PATH']}"}
-    run(*GITHUB.glob("workflows/*.yml"), program=[programs / "actionlint"], env=path)
+    [example] = re.findall(r"(?ms)^```yaml\n(.*?)^```", (ROOT / "docs/ci.md").read_text())
+    Path("example.yml").write_text(example)
+    run(*GITHUB.glob("workflows/*.yml"), "example.yml", program=[programs / "actionlint"], env=path)
     run(*GITHUB.glob("*.sh"), program=[programs / "shellcheck"])
 
 

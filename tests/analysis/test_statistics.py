@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 import simulations
-from benchlock.analysis.compare import ab, reproduction
+from benchlock.analysis.compare import ab
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import Estimate, Spread, holm, total, welch
@@ -83,7 +83,7 @@ def test_stein_takes_just_enough_launches():
     assert (statistics.needed(first, 1, 8), statistics.needed(first, 10, 100)) == (8, 5)
 
 
-@pytest.mark.parametrize("part", [simulations.equivalence, simulations.coverage, simulations.power])
+@pytest.mark.parametrize("part", [simulations.coverage, simulations.power])
 def test_simulations_meet_their_targets(part):
     assert [what for what, _, holds, _ in part(RUNS) if not holds] == []
 
@@ -93,25 +93,3 @@ def test_a_warming_card_fools_blocks_and_not_pairs(stops_early):
     trial = simulations.Trial(5, 6, "exponential", 0.01, stops_early=stops_early)
     assert trial.verdicts(RUNS).any(axis=1).mean() <= 0.06
     assert trial.verdicts_in_blocks(RUNS).any(axis=1).mean() > 0.5
-
-
-def test_two_launches_are_inconclusive_however_near():
-    assert reproduction.verdict(Spread(0, 1e-8, 2), Spread(0, 1e-8, 6), 5) == "inconclusive"
-
-
-@pytest.mark.parametrize(
-    ("base", "head", "whose"),
-    [
-        (Spread(0, 0.01**2, 6), Spread(0, 0.05**2, 3), [False, True]),
-        (Spread(0, 0.08**2, 3), Spread(0, 0.01**2, 6), [True, False]),
-        (Spread(0, 0.08**2, 3), Spread(0, 0.08**2, 3), [True, True]),
-        (Spread(0, 0, 1), Spread(0, 0.01**2, 6), [True, False]),
-    ],
-)
-def test_the_advice_names_whose_launches_are_lacking(base, head, whose):
-    more = reproduction.more_launches(base, head, 5)
-    assert [more["base"] > 0, more["head"] > 0] == whose
-
-
-def test_no_count_settles_a_change_on_the_tolerance():
-    assert reproduction.more_launches(Spread(0, 4e-4, 6), Spread(np.log(0.95), 4e-4, 6), 5) is None

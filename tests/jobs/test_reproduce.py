@@ -1,6 +1,7 @@
 """`benchlock reproduce`, and what it will not run unasked."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from support import (
     CARD,
     ONCE,
     ROOT,
+    inference_server,
     make_params,
     make_plan,
     new_key,
@@ -76,6 +78,9 @@ def test_it_finds_weights_by_hash_reproduces_and_can_be_signed_in_turn(published
     assert (result.kind, result.comparison.original.run_id) == ("reproduction", theirs.run_id)
     assert result.models["m"].sha256 == theirs.models["m"].sha256
     assert "The binaries of e are identical" in done.stdout
+    assert "2 of 2 cells are reproduced within 5%." in done.stdout
+    assert done.stdout.endswith("so it is reproduced.\n")
+    assert "The run supports a tolerance of " in done.stderr
     assert "trusted: " in run("verify", "out.tar.gz", "--signers", "key.pub").stdout
 
 
@@ -96,6 +101,54 @@ def test_any_other_verdict_exits_with_1(published, setting, verdict, words):
     table = " ".join(run(*command, *more, "--out", "out", code=1).stdout.split())
     assert [each.verdict for each in benchlock.load("out").comparison.cells] == [verdict]
     assert words in table
+
+
+def noisy(jitter, launches, *words, **more):
+    """A signed run whose launches vary so much. What it printed to stderr."""
+    benchmark = ONCE | {"launches": launches}
+    name = write_manifest(benchmark, model={"served_as": "m"}, engine=paced(JITTER=jitter), **more)
+    return run("run", name, "--out", "theirs", "--key", new_key("key"), *words).stderr
+
+
+AGAIN = ("reproduce", "theirs.tar.gz", "--trust", "--out", "out")
+
+
+def test_launches_are_added_until_it_knows():
+    assert "The run supports a tolerance of 0." in noisy(0.003, 3)
+    printed = run(*AGAIN, "--set", "engines.e.env.JITTER=0.07").stdout
+    [change] = benchlock.load("out").comparison.cells
+    assert change.launches[0] == 3 < 8 < change.launches[1]
+    assert change.within_percent == max(map(abs, change.ci_percent)) < 5
+    assert printed.endswith("so it is reproduced.\n")
+    run(*AGAIN, "--set", "engines.e.env.JITTER=0.07", "--resume")
+    assert benchlock.load("out").comparison.cells == [change]
+
+
+def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces():
+    said = noisy(0.07, 3)
+    assert re.search(r"warning: The run supports a tolerance of \d+%. About \d+ launches", said)
+    printed = " ".join(run(*AGAIN, "--set", "engines.e.env.JITTER=0", code=1).stdout.split())
+    assert printed.endswith("the publisher's three launches cannot support 5%.")
+    # No launch of ours could have helped.
+    assert benchlock.load("out").comparison.cells[0].launches == (3, 3)
+
+
+@pytest.mark.parametrize(("words", "adds"), [((), True), (("--set", "launches=3"), False)])
+def test_a_manifest_with_a_tolerance_takes_the_launches_for_it(words, adds):
+    said = noisy(0.05, 3, *words, tolerance_percent=5)
+    assert (len(benchlock.load("theirs").cells[0].launches) > 3) == adds
+    assert ("warning: The run supports" in said) != adds
+
+
+def test_another_greedy_text_is_named_and_changes_no_verdict():
+    benchmark = {"workload": "generate", "output_tokens": 4, "repeats": 1, "launches": 3}
+    with inference_server() as url, inference_server(STANDIN_AS="deaf") as other:
+        engine = {"kind": "openai", "url": url}
+        name = write_manifest(benchmark, model={"served_as": "timings"}, engine=engine)
+        run("run", name, "--out", "theirs", "--key", new_key("key"))
+        printed = run(*AGAIN, "--set", f"engines.e.url={other}").stdout
+    assert benchlock.load("out").comparison.cells[0].same_text is False
+    assert "The greedy text differs from the publisher's." in " ".join(printed.split())
 
 
 def test_a_tampered_bundle_is_not_run_even_with_trust(published):

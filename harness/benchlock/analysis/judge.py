@@ -16,13 +16,13 @@ from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
 from benchlock.telemetry import rest
 
-METHOD = 2
+METHOD = 3
 OTHER_SIDE_FAILED = "the other side failed: "
 
 
 def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
     progress = Progress(plan, journal)
-    judged = [_judge_cell(progress, cell) for cell in plan.cells]
+    judged = [judge_cell(progress, cell) for cell in plan.cells]
     sound = {cell.id: data for cell, data in judged if data and cell.status == "ok"}
     ratios, plains = baseline.against(plan, sound), speculation.against_plain(plan, sound)
     cells = [
@@ -72,7 +72,7 @@ def _case(progress: Progress, cell: str) -> CellData | None:
     return replace(data, side="base", other_side=progress.data(pairing.head))
 
 
-def _judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | None]:
+def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | None]:
     found: list[Check] = []
     unknown: dict[str, str] = {}
     if data := _case(progress, cell.id):

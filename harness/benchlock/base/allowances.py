@@ -10,6 +10,8 @@ from typing import NamedTuple
 _CGROUP_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 # Beside its connections: the event loop's, the sensors', the locks and an engine's pipes.
 OWN_FILES = 32
+# macOS has no hard limit, but refuses an unlimited soft one.
+_MACOS_OPEN_MAX = 10240
 
 
 class Allowance(NamedTuple):
@@ -55,5 +57,7 @@ def lack_of_files(streams: int) -> str | None:
 
 
 def raise_open_files() -> None:
+    hard = open_files()
+    soft = hard if hard != resource.RLIM_INFINITY else _MACOS_OPEN_MAX
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files(), open_files()))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

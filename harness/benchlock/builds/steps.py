@@ -3,7 +3,6 @@
 import collections
 import logging
 import os
-import platform
 import re
 import signal
 import subprocess
@@ -13,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchlock.base import meter, shipped
+from benchlock.base import meter, shipped, system
 from benchlock.base.ansi import without_escapes
-from benchlock.base.errors import MissingRequirementError, StepError
+from benchlock.base.errors import StepError
 from benchlock.base.files import write_whole
 from benchlock.base.units import size_text
 from benchlock.builds import work
@@ -131,10 +130,7 @@ def todo(locks: Iterable[str], given: BuildInputs) -> list[work.Work]:
 
 
 def install(lock: str, prefix: Path, given: BuildInputs = TODAY) -> None:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise MissingRequirementError(
-            "The pinned engines are built for x86-64 Linux. Run benchlock there."
-        )
+    system.require_linux(f"Installing {lock}")
     cache.require_space(prefix, work.UNPACKED * download_bytes(lock, given), lock)
     size = _missing_bytes(lock, given)
     log.info("Installing %s%s", lock, f" ({size_text(size)} to download)" if size else "")

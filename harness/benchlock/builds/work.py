@@ -1,9 +1,9 @@
 """Downloads and compiles that are still to be done, so that a user hears of them first."""
 
 import math
-import os
 from typing import Literal
 
+from benchlock.base import system
 from benchlock.base.pydantic_models import Record
 from benchlock.base.units import size_text
 from benchlock.builds import registry
@@ -48,7 +48,7 @@ class Work(Record):
 
 def compiling(part: str) -> Work:
     """`part` is one of llama.cpp's backends, an engine from a crate, or a layer of PyTorch."""
-    minutes = math.ceil(CORE_MINUTES[part] / len(os.sched_getaffinity(0)))
+    minutes = math.ceil(CORE_MINUTES[part] / len(system.usable_cpus()))
     what = part if part in pins().crates | pins().flash_attention else f"llama.cpp for {part}"
     return Work(kind="compile", what=what, minutes=minutes)
 

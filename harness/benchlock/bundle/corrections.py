@@ -49,7 +49,8 @@ def summary(stated: Result, due: Result) -> list[str]:
     lines = []
     for at, old, new in found:
         is_part = at[-1] not in _MAIN_KEYS and any(at[:n] in tables for n in range(len(at)))
-        if is_part or at[2:3] == ("unknown",):
+        is_added = at[:2] == ("comparison", "cells") and old is None
+        if is_part or is_added or at[2:3] == ("unknown",):
             continue
         name, why = at[:-1] if at[-1] in _MAIN_KEYS else at, None
         text = place(name)

@@ -75,7 +75,8 @@ def validate(
 def show(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder or a bundle.")],
     format_: Annotated[
-        Literal["table", "md", "scoreboard", "csv", "json"], Option("--format")
+        Literal["table", "md", "scoreboard", "csv", "json", "bencher", "github-benchmark"],
+        Option("--format"),
     ] = "table",
     _verbose: options.Verbose = False,
 ) -> None:

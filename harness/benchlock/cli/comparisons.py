@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,9 @@ def reproduce(
     signers: bundles.Signers = None,
     name: bundles.Name = None,
     tolerance: Annotated[float, _percent("How near counts as reproduced.")] = 5,
+    budget: Annotated[
+        str, Option(metavar="TIME", help="For launches that are added to settle a cell, or 0.")
+    ] = "5m",
     trust: Annotated[
         bool, Option("--trust", help="Run the commands and recipes that it brings.")
     ] = False,
@@ -99,7 +103,8 @@ def reproduce(
 
     if not tolerance:
         raise BadInputError("--tolerance 0: no two runs agree exactly. Give more.")
-    asked = job.Asked(bundle, signers, name, tolerance, trust, repo)
+    seconds = 0 if re.fullmatch(r"0+ ?[hms]?", budget.strip()) else options.seconds_of(budget)
+    asked = job.Asked(bundle, signers, name, tolerance, trust, repo, seconds)
     carry_out(
         partial(job.prepare, asked=asked), how.with_(settings=settings or (), search=search or ())
     )

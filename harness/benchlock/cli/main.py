@@ -7,9 +7,10 @@ import os
 import re
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from benchlock import __version__
 from benchlock.base import errors
@@ -17,7 +18,29 @@ from benchlock.base.spelling import folded
 from benchlock.cli import bundles, commands, comparisons, run, streams, studies
 
 log = logging.getLogger("benchlock")
+# By the question that they answer, as in the README.
+QUESTIONS = {
+    "Is my card normal? Which quant?": "run doctor cards import",
+    "Which flags?": "tune",
+    "How many users?": "capacity",
+    "Did my patch help?": "ab compare",
+    "Which commit?": "bisect",
+    "Can I trust this figure?": "verify reproduce sign publish",
+    "To read and share results": "show report site",
+    "To prepare a run": "validate lock build push cache",
+}
+
+
+class _ByQuestion(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for question, names in QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                formatter.write_dl([(f"{n:9}", self.commands[n].help or "") for n in names.split()])
+
+
 app = typer.Typer(
+    cls=_ByQuestion,
     add_completion=False,
     context_settings={"token_normalize_func": folded},
     no_args_is_help=True,

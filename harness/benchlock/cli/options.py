@@ -2,13 +2,18 @@
 
 import logging
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from benchlock.base.errors import BadInputError
+
 log = logging.getLogger(__name__)
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?)(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?"
 KEY_HELP = "Sign with this private key, or the .pub of one in your agent."
 Verbose = Annotated[bool, Option("--verbose", help="Show build output, and tracebacks.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -32,3 +37,13 @@ def suggest(*words: str | Path) -> None:
         w.relative_to(here) if isinstance(w, Path) and w.is_relative_to(here) else w for w in words
     )
     log.info("Next: %s %s", program, shlex.join(map(str, near)))
+
+
+def seconds_of(text: str) -> float:
+    plain = "".join(text.lower().split())
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, plain))
+    if not re.fullmatch(f"(?:{_PART})+", plain) or not 0 < seconds < 1e9:
+        raise BadInputError(
+            f"--budget {text}: expected a time with its unit, such as 20m or 1h30m."
+        )
+    return seconds

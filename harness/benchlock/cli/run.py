@@ -68,7 +68,7 @@ def carry_out(prepare: "Prepare", how: groups.Running) -> "Result | None":
         raise
     # Before the table, whose "Is this normal?" is to be the last word on the figures.
     if job.request.key:
-        bundles.warn_of_few_launches(result)
+        bundles.say_support(result)
     print(formats.FORMATS["json" if how.as_json else "table"](result), end="", flush=True)
     _close(job, result)
     if not job.trusted:

@@ -1,7 +1,6 @@
 """The commands that search: `tune`, `capacity` and `bisect`."""
 
 import logging
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -15,19 +14,7 @@ if TYPE_CHECKING:
     from benchlock.jobs.studies.study import Inquiry
 
 log = logging.getLogger(__name__)
-_UNITS = {"h": 3600, "m": 60, "s": 1}
-_PART = r"(\d+(?:\.\d+)?)(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?"
 _BUDGET = "For the measuring, such as 90s, 20m or 1h30m. Downloads and builds do not count."
-
-
-def _seconds(text: str) -> float:
-    plain = "".join(text.lower().split())
-    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, plain))
-    if not re.fullmatch(f"(?:{_PART})+", plain) or not 0 < seconds < 1e9:
-        raise BadInputError(
-            f"--budget {text}: expected a time with its unit, such as 20m or 1h30m."
-        )
-    return seconds
 
 
 @groups.taking("how", groups.choosing)
@@ -48,7 +35,7 @@ def tune(
     """Find the fastest settings, and measure them afresh against the engine's defaults."""
     from benchlock.jobs.studies import tune as job
 
-    seconds = _seconds(budget)
+    seconds = options.seconds_of(budget)
     _conduct(job.inquiry(how.request, goal, max_kld), how, seconds)
 
 
@@ -64,7 +51,7 @@ def capacity(
     """Find the most load at which 95% of requests meet the manifest's limits."""
     from benchlock.jobs.studies import capacity as job
 
-    seconds = _seconds(budget) if budget else None
+    seconds = options.seconds_of(budget) if budget else None
     _conduct(job.inquiry(how.request, by), how, seconds)
 
 
@@ -84,7 +71,7 @@ def bisect(
     from benchlock.jobs.studies import bisect as job
     from benchlock.planning.sides import Toolchain
 
-    seconds = _seconds(budget) if budget else None
+    seconds = options.seconds_of(budget) if budget else None
     asked = job.Asked(repo, good, bad, Toolchain(architecture, host_compiler, tuple(cmake or ())))
     _conduct(job.inquiry(how.request, asked), how, seconds)
 

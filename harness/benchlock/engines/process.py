@@ -22,7 +22,8 @@ from benchlock.engines.adapter import Task, environment
 _PR_SET_PDEATHSIG = 1
 # Time to write out a trace.
 _GRACE_S = 10
-_prctl = ctypes.CDLL(None).prctl
+# Only Linux has it, and only there are engines started.
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|unable to allocate|bad_alloc"
     r"|requires more system memory",
@@ -51,7 +52,8 @@ class Output:
 
 
 def on_parents_death(sent: signal.Signals) -> None:
-    _prctl(_PR_SET_PDEATHSIG, sent)
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, sent)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 import tomlkit
 
-from benchlock.base import shipped
+from benchlock.base import shipped, system
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
 from benchlock.base.files import write_whole
 from benchlock.base.spelling import fixed_word
@@ -26,6 +26,7 @@ _REPOSITORY = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*")
 
 def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
     """`name` is an image or a card. Returns the built image's tag."""
+    system.require_linux("Building an image")
     card, images = card_name(name), catalog().images
     named = image_for(imagined(card))[0] if card and card in catalog().cards else name
     if not (recipe := catalog().recipe_of(image_spelled(named))):

@@ -10,15 +10,13 @@ from benchlock.base.files import write_whole
 from benchlock.bundle import archive, contents, openssh, signers, study_contents, sums, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.verification import Opened, Verification
-from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
 from benchlock.records.study import STUDY, read_study
+from benchlock.report import verdicts
 
 log = logging.getLogger(__name__)
 RESULTS = Path("results")
-# At 2% noise between launches, fewer seldom show that two machines are within 5%.
-ENOUGH_LAUNCHES = 6
 
 
 def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool = True) -> Path:
@@ -51,19 +49,14 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
     else:
         _write_new(out, archive.packed(members), "Remove it, or sign with another --out.")
     if warn and result:
-        warn_of_few_launches(result)
+        say_support(result)
     return out
 
 
-def warn_of_few_launches(result: Result) -> None:
-    timed = (cell for cell in result.cells if WORKLOADS[cell.params.workload].is_timed)
-    launches = [cell.params.launches for cell in timed if cell.status == "ok"]
-    if launches and min(launches) < ENOUGH_LAUNCHES:
-        log.warning(
-            "A cell has only %d of the %d launches that it takes to tell 5%% from noise. "
-            "For figures that others will check, run with --set launches=%d.",
-            *(min(launches), ENOUGH_LAUNCHES, ENOUGH_LAUNCHES),
-        )
+def say_support(result: Result) -> None:
+    if found := verdicts.of_support(result):
+        text, is_enough = found
+        log.log(logging.INFO if is_enough else logging.WARNING, "%s", text)
 
 
 def _write_new(path: Path, data: bytes, advice: str) -> None:

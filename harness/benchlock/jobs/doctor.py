@@ -1,5 +1,6 @@
 """`benchlock doctor`: the machine's cards, and what would keep a run from using them."""
 
+from benchlock.base import system
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.pydantic_models import Record
 from benchlock.base.units import GIB
@@ -31,6 +32,10 @@ class Diagnosis(Record):
 
 def diagnose() -> Diagnosis:
     machine = MachineInfo.take()
+    if not system.is_linux():
+        fix = f"Engines are started only on Linux; {system.WHAT_WORKS}."
+        other = Finding(name="system", outcome="warn", detail=system.name(), fix=fix)
+        return Diagnosis(gpus=[], host=machine.host, checks=[other])
     checks = list(doctor.unseen_cards(machine))
     docker = None
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchlock.analysis.cell_data import PRIMARY
 from benchlock.analysis.compare import differences
+from benchlock.analysis.compare.reproduction import texts_of
 from benchlock.base.errors import BadInputError, MissingRequirementError, NotTrustedError
 from benchlock.base.validation import parse
 from benchlock.bundle import contents, risks
@@ -26,9 +27,10 @@ from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.catalog import catalog
 from benchlock.records.ab_plan import AbPlan
 from benchlock.records.comparison import Original, Provenance
-from benchlock.records.plan import Plan
+from benchlock.records.plan import BUDGET_S, Further, Plan
 from benchlock.records.result import Result
 from benchlock.records.stored_names import OF_MANIFEST, require_known
+from benchlock.report import verdicts
 from benchlock.telemetry.survey import MachineInfo
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Asked:
     tolerance_percent: float = 5
     trust: bool = False
     repo: Path | None = None
+    budget_s: float = BUDGET_S
 
 
 def _verified(asked: Asked) -> tuple[Verification, Opened]:
@@ -62,6 +65,8 @@ def _verified(asked: Asked) -> tuple[Verification, Opened]:
         )
     for correction in found.summary:
         log.info("Today's method corrects it: %s", correction)
+    if supported := verdicts.of_support(opened.judged.result, advises=False):
+        log.info("%s", supported[0])
     return found, opened
 
 
@@ -170,6 +175,7 @@ def _original(judged: Result, opened: Opened, found: Verification, asked: Asked)
             for cell in judged.cells
             if cell.status == "ok"
         },
+        texts={cell.id: texts_of(cell) for cell in judged.cells if cell.status == "ok"},
         ab=judged.ab,
     )
 
@@ -226,6 +232,9 @@ def prepare(request: Request, asked: Asked) -> run.Job:
     )
     if plan.ab_plan:
         pending = _with_sides(pending, plan.ab_plan, opened, request, asked)
+    elif asked.budget_s and not changes:
+        further = Further(tolerance_percent=asked.tolerance_percent, budget_s=asked.budget_s)
+        pending = replace(pending, further=further)
     cores = target.machine.host.threads
     if cores and (most := max(params.threads or 0 for params in cells.values())) > cores:
         log.warning("The plan uses %d threads, and this machine has %d.", most, cores)

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchlock.base import shipped
+from benchlock.base import shipped, system
 from benchlock.base.errors import MissingRequirementError
-from benchlock.base.units import GIB, size_text
+from benchlock.base.units import GIB, duration_text, size_text
 from benchlock.builds import prebuilt, work
 from benchlock.bundle import openssh
 from benchlock.cache import cache
@@ -28,7 +28,7 @@ from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.catalog import catalog
 from benchlock.records.cards import Identity
 from benchlock.records.folder import RunFolder
-from benchlock.records.plan import Plan
+from benchlock.records.plan import Further, Plan
 from benchlock.records.redaction import Redactor
 from benchlock.records.registry import CONTAINERS, RUNTIME_CHOICES
 from benchlock.records.result import Result
@@ -106,6 +106,8 @@ def prepare(request: Request) -> Job:
             llama = {"engines": {"llama": Engine(kind="llama.cpp")}}
             document = replace(document, manifest=document.manifest.model_copy(update=llama))
             pending = PendingPlan.make(request, document)
+    if tolerance := pending.manifest.tolerance_percent:
+        pending = replace(pending, further=Further(tolerance_percent=tolerance))
     return ready(request, pending)
 
 
@@ -125,7 +127,14 @@ def _as_begun(request: Request, pending: PendingPlan) -> Request:
     )
 
 
+def _require_system(request: Request, pending: PendingPlan) -> None:
+    for name, engine in () if request.remote else pending.engines.items():
+        if not engine.outside:
+            system.require_linux(f'Starting the engine "{name}"', engine.is_pinned)
+
+
 def ready(request: Request, pending: PendingPlan) -> Job:
+    _require_system(request, pending)
     request = _as_begun(request, pending)
     if request.key:
         openssh.check_key(request.key.expanduser())
@@ -139,7 +148,9 @@ def ready(request: Request, pending: PendingPlan) -> Job:
     lock = Lock(schema=1) if pending.original else Lock.read(pending.document.lock_path)
     if request.resume:
         begun, manifest = folder.plan(), redactor.data(pending.manifest.as_stored())
-        destination.refuse_changed(folder, "manifest", begun.manifest, manifest)
+        destination.refuse_changed(
+            folder, "manifest", *map(destination.work_in, (begun.manifest, manifest))
+        )
         pending = pending.with_durations_of(begun)
         lock = lock.model_copy(update={"models": lock.models | destination.lock_of(begun).models})
     runtime = runtimes.runtime_for(request, pending)
@@ -185,6 +196,11 @@ def run(job: Job) -> Result:
         destination.fill(job.folder, stored, {"recipe": made.prepared.recipe} | sides)
         limit = "up to " if any(params.target_ci_percent for params in pending.runnable) else ""
         log.info("Running %s%d launches into %s", limit, len(plan.schedule), job.folder.path)
+        if further := plan.further:
+            log.info(
+                "Cells that need more for a tolerance of %g%% get them, for up to %s.",
+                *(further.tolerance_percent, duration_text(further.budget_s)),
+            )
         made.runtime.execute(harness_request.model_copy(update={"plan": plan}))
         return load(job.folder.result_file)
 

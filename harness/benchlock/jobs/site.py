@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import os
 import re
 import shutil
 import signal
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchlock.base import meter, shipped
+from benchlock.base import meter, shipped, system
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.bundle import signers, verification
 from benchlock.records.comparison import Reproduction
@@ -75,7 +74,7 @@ def _link(attempt: Listing) -> tuple[str, str]:
 
 @contextmanager
 def _workers(tasks: int) -> Iterator[ProcessPoolExecutor]:
-    count = max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)), tasks))
+    count = max(1, min(MOST_WORKERS, len(system.usable_cpus()), tasks))
     ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), ignore_ctrl_c)
     try:

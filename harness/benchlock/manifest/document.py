@@ -58,6 +58,10 @@ class Document:
             data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
         changes = [_from_here(*overrides.parse_setting(setting)) for setting in settings]
         data = overrides.changed(data, changes, "--set")
+        # Whoever names a number of launches gets that number.
+        keys = {path[-1] for path, _ in changes}
+        if "launches" in keys and "tolerance_percent" not in keys:
+            data.pop("tolerance_percent", None)
         return self._completed(parse(Manifest, data, f"{self.path} with --set"))
 
     def _completed(self, manifest: Manifest) -> Manifest:

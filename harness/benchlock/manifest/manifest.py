@@ -243,6 +243,8 @@ class Manifest(Typed):
     schema_: Literal[1] = Field(alias="schema")
     name: Text
     description: str | None = None
+    tolerance_percent: Annotated[float, Field(ge=0, lt=100)] | None = None
+    """Launches are added until others could reproduce each cell within it."""
     models: Annotated[dict[str, ModelSource], Field(min_length=1)]
     engines: Annotated[dict[str, Engine], Field(min_length=1)]
     prompts: dict[str, Prompt] = Field(default_factory=dict)

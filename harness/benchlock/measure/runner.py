@@ -7,15 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from benchlock.analysis.judge import judge
+from benchlock.analysis.compare import support
+from benchlock.analysis.judge import judge, judge_cell
 from benchlock.analysis.metrics import energy
 from benchlock.analysis.progress import Progress, counts
+from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import write_whole
 from benchlock.engines.client.endpoint import ABSENT, WENT_AWAY
 from benchlock.engines.process import OUT_OF_MEMORY
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.params import Params
+from benchlock.measure import further
 from benchlock.measure.launch import launch
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Event, HarnessRequest, PlannedCell, Step
@@ -63,21 +66,57 @@ class Runner:
     def run(self) -> None:
         schedule = self._request.plan.schedule
         for position, step in enumerate(schedule, 1):
-            if not self._is_due(step):
-                continue
-            if not self._last:
-                self._folder.result_file.unlink(missing_ok=True)
-                self._rest()
-            cell = self._progress.cells[step.cell]
-            entry = self._last = self._launch(cell, step)
-            if entry.error:
-                hopeless = entry.evidence.lacks or entry.error.startswith(OUT_OF_MEMORY)
-                self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
-            # No figure is shown before it has been judged.
-            text = f"{self._names[cell.id]}: {_outcome(entry)}"
-            self._tell(Event(text=text, done=position, total=len(schedule)))
+            if self._is_due(step):
+                self._tell(Event(text=self._take(step), done=position, total=len(schedule)))
         shutil.rmtree(self._folder.logits, ignore_errors=True)
+        if further := self._request.plan.further:
+            self._go_further(further.budget_s)
         self._write_result()
+
+    def _take(self, step: Step) -> str:
+        """How it went. No figure is shown before it has been judged."""
+        if not self._last:
+            self._folder.result_file.unlink(missing_ok=True)
+            self._rest()
+        cell = self._progress.cells[step.cell]
+        entry = self._last = self._launch(cell, step)
+        if entry.error:
+            hopeless = entry.evidence.lacks or entry.error.startswith(OUT_OF_MEMORY)
+            self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
+        return f"{self._names[cell.id]}: {_outcome(entry)}"
+
+    def _further_steps(self) -> list[Step]:
+        """One for each cell that is still open, or whose last further launch failed."""
+        progress, steps = self._progress, []
+        for cell in progress.cells.values():
+            index, failures = len(progress.done(cell.id)), progress.failures(cell.id)
+            if self._failures[cell.id] >= MAX_FAILURES or index < progress.wanted(cell.id):
+                continue
+            if failures or support.is_open(self._request.plan, judge_cell(progress, cell)[0]):
+                steps.append(Step(cell=cell.id, launch=index))
+        return steps
+
+    def _go_further(self, budget_s: float) -> None:
+        progress = self._progress
+        entries = [entry for cell in progress.cells for entry in progress.attempts(cell)]
+        # Those of a run that is resumed.
+        earlier = [e for e in entries if e.launch >= progress.wanted(e.cell) and not e.error]
+        deadline = time.monotonic() + budget_s - len(earlier) * further.launch_s(earlier)
+        each_s = further.launch_s(entries)
+        while steps := self._further_steps():
+            round_s, left_s = each_s * len(steps), deadline - time.monotonic()
+            if round_s > left_s:
+                # Or the cell would stay failed.
+                steps = [step for step in steps if progress.failures(step.cell)]
+                if not steps:
+                    self._tell(Event(text="The time for further launches is used up"))
+                    return
+            rounds_left = MOST_LAUNCHES - max(step.launch for step in steps)
+            time.sleep(further.pause_s(round_s, left_s, rounds_left))
+            began = time.monotonic()
+            for step in steps:
+                self._tell(Event(text=f"Further launch {step.launch + 1}, {self._take(step)}"))
+            each_s = (time.monotonic() - began) / len(steps)
 
     def _is_due(self, step: Step) -> bool:
         progress, cell = self._progress, step.cell

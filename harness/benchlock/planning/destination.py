@@ -84,6 +84,11 @@ def fill(folder: RunFolder, plan: Plan, recipes: Mapping[str, Mapping[str, str]]
                 write_whole(folder.path / f"{subfolder}/{name}", text)
 
 
+def work_in(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Without what only adds launches, which a ready manifest may have gained since."""
+    return {key: value for key, value in manifest.items() if key != "tolerance_percent"}
+
+
 def _identity(plan: Plan) -> dict[str, Any]:
     environment = plan.environment
     # A scheduler may give another card of the kind, of which a check then warns.
@@ -92,9 +97,9 @@ def _identity(plan: Plan) -> dict[str, Any]:
         for gpu in environment.hardware.gpus
     ]
     return {
-        "manifest": plan.manifest,
+        "manifest": work_in(plan.manifest),
         "choice of sides": plan.ab_plan,
-        "bundle or tolerance": plan.original,
+        "bundle or tolerance": plan.original and vars(plan.original) | {"texts": None},
         # Not the wording of a reason, which may differ between releases.
         "choice of cells": [vars(cell) | {"skipped": bool(cell.skipped)} for cell in plan.cells],
         "weights": {name: weights.sha256 for name, weights in plan.models.items()},
@@ -115,7 +120,7 @@ def continuing(fresh: Plan, stored: Plan, folder: RunFolder) -> Plan:
         if name in begun
     }
     kept = {"run_id": stored.run_id, "salt": stored.salt, "models": fresh.models | models}
-    return fresh.model_copy(update=kept)
+    return fresh.model_copy(update=kept | {"further": stored.further and fresh.further})
 
 
 def refuse_changed(folder: RunFolder, what: str, before: object, now: object) -> None:

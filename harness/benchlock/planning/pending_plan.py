@@ -33,7 +33,7 @@ from benchlock.recipes.build_inputs import TODAY, BuildInputs, flash_layers
 from benchlock.recipes.card_names import image_spelled
 from benchlock.records.ab_plan import AbPlan, SideName
 from benchlock.records.comparison import Original
-from benchlock.records.plan import Plan, PlannedCell
+from benchlock.records.plan import Further, Plan, PlannedCell
 from benchlock.records.weights import Weights
 from benchlock.runtimes.remote import Remote
 from benchlock.telemetry.survey import MachineInfo
@@ -102,6 +102,7 @@ class PendingPlan:
     given: BuildInputs = TODAY
     weights: Mapping[str, Weights] = field(default_factory=dict)
     """With `given`, what the original ran on."""
+    further: Further | None = None
 
     @classmethod
     def make(cls, request: Request, document: Document) -> Self:

@@ -117,6 +117,7 @@ def harness_request(materials: Materials, folder: Path, redactor: Redactor) -> H
         else same_work.schedule(pending.cells, families, libraries),
         duel=pending.ab_plan,
         original=pending.original,
+        further=pending.further,
     )
     keys = pending.secrets
     # A scheduler keeps jobs apart itself, and an outside server does not use this machine.

@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-import psutil
-
-from benchlock.base import allowances, limits
+from benchlock.base import allowances, limits, system
 from benchlock.base.allowances import Allowance
 from benchlock.base.errors import BadInputError
 from benchlock.base.units import MIB, size_text
@@ -51,7 +49,7 @@ def shortfalls(pending: PendingPlan, is_child: bool) -> Iterator[str]:
     if is_child and widest and (lack := allowances.lack_of_files(streams_of(widest))):
         yield f"{describe(widest)}: {lack}."
     forecast = Forecast.of(pending.runnable, bool(pending.ab_plan))
-    installed = Allowance(psutil.virtual_memory().total, "this machine")
+    installed = Allowance(system.memory_bytes(), "this machine")
     for limit in sorted([*allowances.memory(), installed]):
         need = forecast.memory + (OWN_ADDRESSES if limit.counts_reserved else OWN_MEMORY)
         if need > limit.size:

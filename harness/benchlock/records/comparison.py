@@ -82,15 +82,27 @@ class Original(Record):
     throttled: bool
     metrics: dict[str, dict[str, Metric]]
     """The rates of its ok cells, by the cell's id."""
+    texts: dict[str, list[str]] = Field(default_factory=dict)
+    """Likewise, the hashes of their greedy texts."""
     ab: Ab | None = None
 
 
 class RepeatedChange(Change):
-    """Welch's 90% interval on the log launch means."""
+    """Welch's 90% interval on the log launch means, widened by the drift that they show."""
 
     verdict: Literal["reproduced", "differs", "inconclusive"] = "inconclusive"
     more_launches: dict[SideName, int] | None = None
     """About how many would settle it: the publisher's as `base`, this run's as `head`."""
+    within_percent: float | None = None
+    """The tightest tolerance at which it would be `reproduced`. Under three launches, none is."""
+    supported_percent: float | None = None
+    """The tolerance that the publisher's launches can support."""
+    drift_percent: float | None = None
+    """The standard deviation of the slow drift, in the run that shows more."""
+    launches: tuple[int, int] | None = None
+    """The publisher's, and this run's."""
+    same_text: bool | None = None
+    """Whether the probes' greedy texts are equal. It does not change the verdict."""
 
 
 class Reproduction(Record):

@@ -15,6 +15,8 @@ from benchlock.records.environment import Environment
 from benchlock.records.redaction import Redactor
 from benchlock.records.weights import Weights
 
+BUDGET_S = 300
+
 
 class PlannedCell(Record):
     id: str = Field(pattern=r"^[a-z0-9-]+$")
@@ -31,6 +33,13 @@ class Step(Record):
     cell: str
     launch: int
     warmup: bool = False
+
+
+class Further(Record):
+    """Launches after the schedule: until a reproduction is settled, or a run supports one."""
+
+    tolerance_percent: float = Field(gt=0, lt=100)
+    budget_s: float = BUDGET_S
 
 
 class Plan(Record):
@@ -50,6 +59,7 @@ class Plan(Record):
     """With `target_ci_percent`, the later launches run only if they are needed."""
     ab_plan: AbPlan | None = Field(default=None, alias="duel")
     original: Original | None = None
+    further: Further | None = None
 
     @property
     def recipe_files(self) -> dict[str, str]:

@@ -163,6 +163,10 @@ def reproduction_legend(found: Reproduction) -> Iterator[str]:
     for same, words in ((True, "are identical to"), (False, "are not")):
         if names := [name for name, each in found.same_binaries.items() if each == same]:
             yield f"The binaries of {' and '.join(names)} {words} the publisher's."
+    if (texts := {each.same_text for each in found.cells} - {None}) == {True}:
+        yield "The greedy texts are the publisher's."
+    elif texts:
+        yield "Greedy texts may differ between machines, whose kernels round differently."
     if not found.differences:
         yield "Nothing on record differs between the two machines and stacks."
     yield from causes(found.differences)
@@ -177,8 +181,6 @@ def reproduction_remarks(change: RepeatedChange, cell: Cell, found: Reproduction
         yours = len(cell.metrics[str(change.metric)].launch_means) + more["head"]
         how = f": --set launches={yours}" if more["head"] else ""
         yield f"about {' and '.join(whose)} would settle it{how}"
-    elif change.verdict == "inconclusive" and change.metric:
-        yield "the change is so near the tolerance that more launches will hardly settle it"
     for theirs in found.original_ab.cells if found.original_ab else ():
         if theirs.cell == cell.id and theirs.change_percent is not None:
             again = ", and this run does not show that" if cell.id in found.lost_findings else ""

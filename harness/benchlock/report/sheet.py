@@ -8,7 +8,7 @@ from benchlock.analysis.cell_data import PRIMARY
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Ab, PairedChange, Reproduction
 from benchlock.records.result import Cell, Result
-from benchlock.report import answer, changes, normal
+from benchlock.report import answer, changes, normal, verdicts
 from benchlock.report.heading import heading
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import is_rough, number, tables
@@ -121,7 +121,8 @@ def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Shee
     if isinstance(result.comparison, Ab):
         return Sheet(lines, *_of_ab(result, result.comparison))
     if result.comparison:
-        return Sheet(lines, *_of_reproduction(result, result.comparison))
+        closing = verdicts.of_reproduction(result, result.comparison)
+        return Sheet(lines, *_of_reproduction(result, result.comparison), closing)
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
     notes += (f"Left out, {e.place}: {e.reason}: {e.text}" for e in result.left_out)
     return Sheet(

@@ -3,10 +3,12 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from typing import Any
 
 import psutil
 
+from benchlock.base import system
 from benchlock.base.units import MIB
 from benchlock.records.machine import Host
 from benchlock.telemetry.sensor import system_path, text_of
@@ -38,12 +40,19 @@ def os_name() -> str | None:
 
 def default_threads() -> int:
     """The physical cores that this process may use; on a hybrid processor, the fast ones."""
-    usable = os.sched_getaffinity(0)
+    usable = system.usable_cpus()
     if fast := _text("/sys/devices/cpu_core/cpus"):
         spans = (part.split("-") for part in fast.split(","))
         usable = usable & {n for s in spans for n in range(int(s[0]), int(s[-1]) + 1)} or usable
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({_text(siblings.format(cpu)) or cpu for cpu in usable})
+
+
+def free_memory() -> int:
+    """All of it, where the system does not tell."""
+    with suppress(OSError):
+        return psutil.virtual_memory().available
+    return system.memory_bytes()
 
 
 def _iommu() -> str | None:
@@ -60,18 +69,18 @@ def host_facts() -> Host:
     governors = _distinct("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
     facts: dict[str, Any] = {
         "cpu": _field(cpuinfo, "model name"),
-        "os": os_name(),
+        "os": os_name() if system.is_linux() else system.name(),
         "bios": _text("/sys/class/dmi/id/bios_version"),
         "governor": ", ".join(governors) or None,
         "power_profile": _text("/sys/firmware/acpi/platform_profile"),
         "iommu": _iommu(),
-        "cores": psutil.cpu_count(logical=False),
-        "threads": psutil.cpu_count(),
+        "cores": psutil.cpu_count(logical=False) if cpuinfo or not system.is_linux() else None,
+        "threads": os.cpu_count(),
     }
     return Host(
         **facts,
         cpu_flags=sorted(filter(VECTOR_FLAGS.fullmatch, (_field(cpuinfo, "flags") or "").split())),
-        memory_mib=psutil.virtual_memory().total // MIB,
+        memory_mib=system.memory_bytes() // MIB,
         kernel=kernel,
         kernel_options=list(filter(KERNEL_OPTIONS.fullmatch, options)),
         wsl="microsoft" in kernel.lower() or system_path("/dev/dxg").exists(),

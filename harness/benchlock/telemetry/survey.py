@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
-import psutil
-
 from benchlock.base.pydantic_models import Record
 from benchlock.records.machine import Host
 from benchlock.records.registry import PLATFORMS
@@ -67,7 +65,7 @@ class MachineInfo(Record):
             nodes=_nodes(dev or system_path("/dev")),
             host=facts.host_facts(),
             threads=min(threads, int(os.environ.get("SLURM_CPUS_ON_NODE", threads))),
-            free_memory=psutil.virtual_memory().available,
+            free_memory=facts.free_memory(),
             scheduler="slurm" if in_job else None,
         )
 

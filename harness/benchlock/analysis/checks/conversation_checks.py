@@ -6,8 +6,8 @@ from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import speed
 from benchlock.records.samples import Sample
 
-# A cache keeps whole blocks, and the end of a template may differ from turn to turn.
-LOST_TOKENS = 64
+# A cache keeps whole blocks: vLLM's have up to 128 tokens. A template's end may be lost too.
+LOST_TOKENS = 144
 LOST_SHARE = 0.25
 _UNTOLD = (
     "the server does not say what it had cached; vLLM does with --enable-prompt-tokens-details, "

@@ -3,18 +3,18 @@
 import asyncio
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable
 from typing import IO
 
 import httptools
 
+from benchlock.base import system
 from benchlock.base.units import SECOND, size_text
 from benchlock.engines.client.exchange import HELD_BYTES, Exchange
 
 # Linux notes when a packet arrives, so a stamp holds none of the client's own delays.
-HAS_KERNEL_STAMPS = sys.platform == "linux"
+HAS_KERNEL_STAMPS = system.is_linux()
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _STAMP_BYTES = 32

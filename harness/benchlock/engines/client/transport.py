@@ -176,7 +176,8 @@ class _Repeat:
         assert self.readers
         loop, address = asyncio.get_running_loop(), self.wire.address
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        with stamping(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)) as own:
+        with stamping(socket.socket(family)) as own:
+            own.setblocking(False)
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await _connect(own, address)
             await self._until_due(exchange)

@@ -7,6 +7,9 @@ from benchlock.report.html.drawing import CHARACTER, EDGE, WIDTH, Drawing, Scale
 
 Interval = tuple[float, float] | None
 PLOT_HEIGHT = 170
+# Each verdict's colour and shape.
+VERDICT_SERIES = {"unchanged": 0, "inconclusive": 1, "faster": 2, "slower": 3}
+VERDICT_SERIES |= {"reproduced": 2, "differs": 3}
 _SHADE = {"fill": colour(3), "opacity": "0.25"}
 
 

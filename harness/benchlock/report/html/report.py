@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.bundle.verification import Verification
@@ -11,18 +11,21 @@ from benchlock.records.comparison import Ab, PairedChange, RepeatedChange, Repro
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
-from benchlock.records.study import CapacityQuestion
-from benchlock.report import changes, sheet, studies
+from benchlock.report import changes, sheet, studies, verdicts
 from benchlock.report.heading import is_elsewhere, left_out, machine, ready_build, title
-from benchlock.report.html import charts, frontier, template, timeline, traffic
+from benchlock.report.html import (
+    charts,
+    conversations,
+    frontier,
+    opening,
+    searches,
+    template,
+    timeline,
+)
 from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet
-
-# Each verdict's colour and shape.
-_SERIES = {"unchanged": 0, "inconclusive": 1, "faster": 2, "slower": 3}
-_SERIES |= {"reproduced": 2, "differs": 3}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,14 @@ class Shown:
 
     @property
     def sheet(self) -> Sheet:
-        return studies.sheet_of(self.study) if self.study else sheet.sheet_of(self.result)
+        if self.study:
+            return studies.sheet_of(self.study)
+        found, ab = sheet.sheet_of(self.result), self.result.comparison
+        return replace(found, answers=[opening.of_ab(ab)]) if isinstance(ab, Ab) else found
+
+    @property
+    def figures(self) -> list[opening.Figure]:
+        return [] if self.study else opening.figures(self.result)
 
     @property
     def signer(self) -> str:
@@ -72,7 +82,8 @@ def _bars(result: Result, cells: Sequence[PairedChange | RepeatedChange]) -> lis
     bars = []
     for name, each in zip(names, cells, strict=True):
         if (percent := each.change_percent) is not None:
-            text, series = f"{changes.signed(percent)} {each.verdict}", _SERIES[each.verdict]
+            text = f"{changes.signed(percent)} {each.verdict}"
+            series = charts.VERDICT_SERIES[each.verdict]
             bars.append(Bar(" · ".join(name), percent, each.ci_percent, text, series))
     return bars
 
@@ -95,25 +106,20 @@ def _verdict_charts(result: Result) -> Iterator[Chart]:
         yield from _ab_charts(result, result.ab)
 
 
-def _study_charts(whole: StudyResults) -> Iterator[Chart]:
-    if isinstance(question := whole.study.question, CapacityQuestion):
-        yield from traffic.of_capacity(whole, question)
-
-
 def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     results = [each.result for each in runs]
     # An A/B's answer is its changes.
     plain = [e.result for e in runs if not isinstance(e.result.comparison, Ab) and not e.study]
     speeds = Speeds(plain)
-    verdicts = (chart for each in results for chart in _verdict_charts(each))
     found = {
         "The answer": [
-            *(chart for each in runs if each.study for chart in _study_charts(each.study)),
-            *verdicts,
-            *(chart for each in plain for chart in traffic.conversations(each)),
+            *(chart for each in runs if each.study for chart in searches.of(each.study)),
+            *(chart for each in results for chart in _verdict_charts(each)),
+            *(chart for each in plain for chart in conversations.of(each)),
             *(c for each in results for c in frontier.of(each)),
             *speeds.answer(),
         ],
+        "Quality": list(speeds.quality()),
         "Context and batch size": list(speeds.scaling()),
         "Latency against throughput": list(speeds.load()),
         "Energy": list(speeds.energy()),
@@ -149,6 +155,7 @@ def _facts(run: Shown) -> dict[str, str]:
     memory = host.memory_mib and f"{host.memory_mib / 1024:.0f} GiB"
     image = image_name(stack.image, stack.arguments.get("ARCHITECTURE"))
     card, computer = ("Client's card", "Client") if is_elsewhere(result) else ("Card", "Host")
+    supported = None if run.study else verdicts.of_support(result, advises=False)
     facts = {
         "Measured": f"{result.created_at:%Y-%m-%d}" if result.origin == "measured" else "",
         card: "; ".join(map(_card, environment.hardware.gpus)),
@@ -156,6 +163,7 @@ def _facts(run: Shown) -> dict[str, str]:
         "Stack": f"{image}, {stack.id}" if stack.files else "",
         "Base": stack.base.image if stack.base else "",
         **{f"Weights of {n}": f"{w.source}, sha256 {w.sha256}" for n, w in result.models.items()},
+        "Reproducing": supported[0] if supported else "",
         "Signed by": run.signer,
     }
     return {name: text for name, text in facts.items() if text}
@@ -166,10 +174,9 @@ def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | 
     names = dict.fromkeys(str(each.manifest.get("name")) for each in results)
     subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
     machines = dict.fromkeys(map(machine, results))
-    ab_runs = (
-        e.result.comparison for e in runs if isinstance(e.result.comparison, Ab) and not e.study
-    )
-    lead = [line for ab in ab_runs for line in changes.ab_legend(ab)]
+    lead = []
+    if warned := sum(c.outcome == "warn" for r in results for e in r.cells for c in e.checks):
+        lead.append(f"Warnings on these figures: {warned}. They are under “All figures”.")
     if any(each.origin == "imported" for each in results):
         lead.append("Imported figures are unverified.")
     lead += (f"In {title(each)}, {left_out(each)}." for each in results if each.left_out)

@@ -10,7 +10,7 @@ from benchlock.report.heading import machine
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart, Curve
 from benchlock.report.labels import labels
-from benchlock.report.tables import figure
+from benchlock.report.tables import SMALLEST_KLD, figure
 
 MOST_BARS, MOST_CURVES = 12, 5
 INTERVALS = "Whiskers are 95% intervals."
@@ -127,6 +127,21 @@ class Speeds:
     def answer(self) -> Iterator[Chart]:
         for title, metric, workloads in _PHASES:
             yield from self._bars(title, metric, workloads, "tok/s")
+
+    def quality(self) -> Iterator[Chart]:
+        """One chart for the quants of a model, whose weights all differ."""
+        scored = (each for each in self._all if "kld" in each.cell.metrics)
+        for group in _grouped(scored, lambda each: (id(each.run), each.cell.params.reference)):
+            names = labels([each.cell.params for each in group]).rows
+            rows = [
+                Bar(" · ".join(name), max(0, kld.mean), kld.ci95, figure(kld, interval=True))
+                for name, each in zip(names, group, strict=True)
+                for kld in [each.cell.metrics["kld"]]
+            ]
+            about = f"Against {group[0].cell.params.reference}; 0 is the same. {INTERVALS}"
+            most = max(charts.reach_of(rows), SMALLEST_KLD)
+            for start in range(0, len(rows), MOST_BARS):
+                yield charts.bars("What is lost, KLD", about, rows[start : start + MOST_BARS], most)
 
     def energy(self) -> Iterator[Chart]:
         yield from self._bars(

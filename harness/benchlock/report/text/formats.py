@@ -15,7 +15,7 @@ from benchlock.report import studies, unpaired
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
-from benchlock.report.text import markdown, scoreboard, spreadsheet, terminal
+from benchlock.report.text import markdown, scoreboard, spreadsheet, terminal, trackers
 
 if TYPE_CHECKING:
     from benchlock.hardware.doctor import Finding
@@ -27,6 +27,8 @@ FORMATS: dict[str, Callable[[Result], str]] = {
     "md": lambda result: markdown.render(sheet_of(result)),
     "scoreboard": scoreboard.render,
     "csv": spreadsheet.render,
+    "bencher": trackers.bencher,
+    "github-benchmark": trackers.github_benchmark,
     "json": lambda result: result.model_dump_json(indent=1) + "\n",
 }
 

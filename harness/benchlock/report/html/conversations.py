@@ -1,20 +1,13 @@
-"""The charts of conversations, and of a search for capacity."""
+"""The charts of conversations."""
 
 from collections.abc import Iterator
 
-from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.result import Cell, Result, Stage
-from benchlock.records.study import CapacityQuestion
-from benchlock.report import capacity
 from benchlock.report.heading import machine
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Chart, Curve
 from benchlock.report.html.speeds import INTERVALS, MOST_CURVES
 from benchlock.report.labels import labels
-from benchlock.studies.capacity import Capacity, load_text
-
-# Further over a limit than this, a point would flatten those near it.
-MOST_OVER = 4
 
 
 def _curve(label: str, stages: list[Stage], metric: str, by_turn: bool) -> Curve:
@@ -32,7 +25,7 @@ def _depths(cell: Cell) -> list[Stage]:
     return cell.by_depth if cell.params.prompt else cell.by_turn
 
 
-def conversations(result: Result) -> Iterator[Chart]:
+def of(result: Result) -> Iterator[Chart]:
     cells = [cell for cell in result.cells if cell.status == "ok" and cell.by_turn]
     names = (
         [" · ".join(row) for row in labels([cell.params for cell in cells]).rows] if cells else []
@@ -51,26 +44,3 @@ def conversations(result: Result) -> Iterator[Chart]:
         about, across = f"On {machine(result)}. {INTERVALS}", "turn" if by_turn else "prompt tokens"
         for start in range(0, len(lines), MOST_CURVES):
             yield charts.curves(title, about, across, lines[start : start + MOST_CURVES])
-
-
-def of_capacity(whole: StudyResults, question: CapacityQuestion) -> Iterator[Chart]:
-    search = Capacity(whole.study, whole.results)
-    for key, limit in capacity.limits_of(question).items():
-        points = {
-            load: (probe.output_tok_s, probe.p95_ms[key], None)
-            for load, probe in sorted(search.latest.items())
-            if probe.output_tok_s and key in probe.p95_ms
-        }
-        near = {load: each for load, each in points.items() if each[1] <= MOST_OVER * limit}
-        if not (points := near or points):
-            continue
-        lines = [
-            Curve(f"{name}: {' to '.join(dict.fromkeys(ends))}", [points[x] for x in loads])
-            for name, broke in (("served", False), ("too much", True))
-            if (loads := [x for x in points if bool(search.latest[x].broke) == broke])
-            for ends in [(load_text(question, loads[0]), load_text(question, loads[-1]))]
-        ]
-        name = capacity.NAMES[key]
-        about = f"On {machine(whole.results[-1])}. A point for each load; the line is the limit."
-        title = f"{name} against throughput, p95 in ms"
-        yield charts.curves(title, about, "output tok/s of all streams", lines, limit=limit)

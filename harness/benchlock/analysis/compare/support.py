@@ -1,0 +1,59 @@
+"""What tolerance a run can be reproduced at, and which of its cells need further launches."""
+
+from dataclasses import dataclass
+
+from benchlock.analysis.cell_data import main_metric
+from benchlock.analysis.compare import reproduction
+from benchlock.analysis.stats import repeatability
+from benchlock.analysis.stats.repeatability import Run
+from benchlock.manifest.workloads import WORKLOADS
+from benchlock.records.plan import Plan
+from benchlock.records.result import Cell, Result
+
+USUAL_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class Support:
+    """Of one cell."""
+
+    cell: Cell
+    launches: int
+    percent: float | None
+    """Null with under three launches."""
+    needed: int | None
+    """The launches for the usual tolerance. Null where the drift alone is too large."""
+
+
+def _run_of(cell: Cell) -> Run | None:
+    name = main_metric(cell.params.workload, cell.metrics)
+    if cell.status != "ok" or not name or not WORKLOADS[cell.params.workload].is_timed:
+        return None
+    means = cell.metrics[name].launch_means
+    return Run.of(means) if means and min(means) > 0 else None
+
+
+def of(result: Result) -> list[Support]:
+    """The weakest first."""
+    found = [
+        Support(
+            cell,
+            run.n,
+            repeatability.supported_percent(run),
+            repeatability.launches_for(run, USUAL_PERCENT),
+        )
+        for cell in result.cells
+        if (run := _run_of(cell))
+    ]
+    return sorted(found, key=lambda each: -(float("inf") if each.percent is None else each.percent))
+
+
+def is_open(plan: Plan, cell: Cell) -> bool:
+    if not plan.further or not (own := _run_of(cell)) or own.n >= repeatability.MOST_LAUNCHES:
+        return False
+    if not plan.original:
+        return repeatability.lacks_support(own, plan.further.tolerance_percent)
+    if not (both := reproduction.rates_of(plan.original, plan.environment, cell)):
+        return False
+    base, head = (Run.of(each.launch_means) for each in both[1:])
+    return repeatability.is_open(base, head, plan.further.tolerance_percent)
