@@ -139,15 +139,31 @@ def targets() -> Iterator[tuple[str, bool]]:
         ours = scenario(title, f"{chunked},tokenizer", (1, 5, 64), ["benchlock"])["benchlock"]
         yield f"{title}: ITL is within 0.5%", ours.itl_is_right
 
-    many = scenario("128 streams of 256 tokens", "", (128, 640, 256), CLIENTS)
-    ours = many["benchlock"]
-    share = ours.ttft_error / many["socket loop"].ttft_error
-    yield f"TTFT error is {share:.2f} of the socket loop's (at most 2)", share <= 2
-    share = ours.ttft_error / min(many[name].ttft_error for name in PEERS)
-    yield f"TTFT error is {share:.3f} of the best peer's (at most 1/3)", share <= 1 / 3
-    share = ours.cpu_s / min(many[name].cpu_s for name in PEERS)
-    yield f"CPU is {share:.2f} of the leanest peer's (at most 0.6)", share <= 0.6
-    yield f"memory is {ours.peak_mb:.0f} MB (under {MAX_MB})", ours.peak_mb < MAX_MB
+    yield from under_load()
+
+
+def under_load() -> Iterator[tuple[str, bool]]:
+    names = ("benchlock", "socket loop", "GuideLLM", "AIPerf")
+    rounds = [scenario("128 streams of 256 tokens", "", (128, 640, 256), names) for _ in range(3)]
+    errors, cpus = (
+        {name: statistics.median(getattr(each[name], key) for each in rounds) for name in names}
+        for key in ("ttft_error", "cpu_s")
+    )
+    print("Medians of three")
+    for name in names:
+        print(f"  {name:13}TTFT {errors[name]:7.2f} ms  {cpus[name]:5.1f} s CPU")
+    for what, figures, most in (("TTFT error", errors, 1.2), ("CPU", cpus, 1.5)):
+        share = figures["benchlock"] / figures["socket loop"]
+        yield f"{what} is {share:.2f} of the socket loop's (at most {most})", share <= most
+    slow = scenario("1,024 slow streams", "step=200", (1024, 1024, 128), ["benchlock"])["benchlock"]
+    yield f"{slow.requests} of 1,024 slow streams were answered", slow.requests == 1024
+    yield f"they took {slow.peak_mb:.0f} MB (under {MAX_MB})", slow.peak_mb < MAX_MB
+    short, long = (
+        scenario(f"128 streams of {n} tokens", "step=20", (128, 128, n), ["benchlock"])["benchlock"]
+        for n in (256, 2560)
+    )
+    growth = long.peak_mb / short.peak_mb
+    yield f"ten times the tokens take {growth:.2f} times the memory (at most 1.1)", growth <= 1.1
 
 
 if __name__ == "__main__":

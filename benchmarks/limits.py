@@ -1,5 +1,6 @@
 """Refusals past each limit, planning 10,000 cells, and how judging grows with the samples."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -99,6 +100,20 @@ def served(scratch: Path, behaviour: str, code: int, **sizes: int) -> tuple[floa
             server.kill()
 
 
+def sampled(scratch: Path, as_list: bool) -> tuple[float, float]:
+    """Planning a run on 200 MB of conversations."""
+    said = [{"from": who, "value": "word " * 200} for who in ("human", "gpt") * 5]
+    line = json.dumps({"conversations": said})
+    with (scratch / "chats").open("w") as file:
+        file.write(f"[{line}" if as_list else line)
+        for _ in range(200_000_000 // len(line)):
+            file.write(f",{line}" if as_list else f"\n{line}")
+        file.write("]" if as_list else "\n")
+    rest = 'workload = "conversation"\nprompt = "p"\n[prompts.p]\ndataset = "chats"\n'
+    write_whole(scratch / "m.toml", HEAD + rest)
+    return timed(0, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run", runs=1)
+
+
 def grown(folder: Path, times: int) -> int:
     """The published run, unjudged, with each repeat so many times. Returns its samples."""
     count = 0
@@ -122,6 +137,9 @@ def main() -> int:
         found = refusals(scratch) | runs_too_large(scratch)
         found["an endless answer"] = served(scratch, "endless", 1, requests=1, concurrency=1)
         missed = any(s > LIMIT_S or mb > LIMIT_MB for s, mb in found.values())
+        for form, as_list in (("lines", False), ("one list", True)):
+            found[f"sampling 200 MB of conversations, as {form}"] = cost = sampled(scratch, as_list)
+            missed |= cost[1] > LIMIT_MB
         many = {"requests": 10_000, "prompt_tokens": 4096, "output_tokens": 4, "concurrency": 16}
         found["running 10,000 prompts of 4,096 tokens"] = served(
             scratch, "first=0,step=0", 0, **many

@@ -49,6 +49,7 @@ def test_commands_take_the_options_shown(page):
 def test_toml_is_a_manifest_a_part_of_one_or_a_fleet(page):
     rest = {"schema": 1, "name": "n", "benchmarks": [{"workload": "generate"}]}
     rest |= {"models": {"m": {"path": "m.gguf"}}}
+    Path("chats.jsonl").write_text('[{"role": "user", "content": "Hello"}]')
     for data in map(parse_toml, blocks(page, "toml")):
         is_fleet = "hosts" in data
         Path("mine.toml").write_text(tomli_w.dumps(data if is_fleet else rest | data))
@@ -74,6 +75,6 @@ def test_every_command_and_option_of_run_is_listed():
     commands = typer.main.get_command(app).commands
     shown = {name for name, command in commands.items() if not command.hidden}
     assert shown <= set(re.findall(r"`benchlock (\w+)", text))
-    assert shown == set(re.findall(r"(?m)^  (\w+)  ", run("--help").stdout))
+    assert shown == set(re.findall(r"(?m)^  (\w+)  +\w", run("--help").stdout))
     options = {each.opts[0] for each in commands["run"].params if each.opts[0].startswith("--")}
     assert options <= set(re.findall(r"--[\w-]+", text))

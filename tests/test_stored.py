@@ -42,6 +42,11 @@ CORRECTIONS = {
     "served: cells.generate-bc4990d401.baseline.ratios.prefill_tok_s.ratio": 0.9159934935281668,
     "served: cells.generate-bc4990d401.baseline.ratios.decode_tok_s.ci95.*": ...,
     "served: cells.generate-bc4990d401.baseline.ratios.prefill_tok_s.ci95.*": ...,
+    # A reproduction says how near it came, and what limited it.
+    **{
+        f"reproduction: comparison.cells.*.{name}*": ...
+        for name in ("within_percent", "supported_percent", "drift_percent", "launches")
+    },
     # Cards that split the layers take turns, so their bandwidths do not add up.
     "two-cards: cells.*.metrics.mbu.mean": 0.4067043272416281,
     "two-cards: cells.*.metrics.mbu.*": ...,

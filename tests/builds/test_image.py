@@ -265,6 +265,7 @@ def registry(tmp_path):
             server.kill()
 
 
+@pytest.mark.builds
 def test_a_pushed_image_is_pulled_by_its_digest_and_not_built(
     docker, small, registry, checkout, tmp_path
 ):

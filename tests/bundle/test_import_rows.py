@@ -107,14 +107,15 @@ def test_a_row_that_lost_its_start_or_end_is_right_or_counted():
             assert found in ((RATES, 0), (RATES[::2], 1)), part
 
 
-def test_a_row_that_is_left_out_is_stored_and_counted_in_every_format():
+def test_a_row_that_is_left_out_is_stored_and_counted_in_every_format(caplog):
     Path("in").write_text(TABLE.replace("70.25 ± 0.50", "crashed"))
     import_file(Path("in"), Path("out"), None)
     result = benchlock.load("out")
     [left] = result.left_out
     assert (left.place, left.reason) == ("line 4", 'its rate, "crashed", is no plain number')
     for name in FORMATS.keys() - {"json"}:
-        assert "1 of the file's rows is left out" in FORMATS[name](result), name
+        caplog.clear()
+        assert "1 of the file's rows is left out" in FORMATS[name](result) + caplog.text, name
 
 
 def test_a_wrappers_record_of_a_failed_run_is_counted():

@@ -55,5 +55,7 @@ def test_a_server_is_measured_by_its_url_and_the_run_is_signed(url):
 
 @pytest.mark.parametrize("words", [("run", "quick"), ("build", "cpu"), ("reproduce", BUNDLE)])
 def test_the_rest_is_refused_in_a_sentence(words):
+    # Were the system not hidden, these would compile for half an hour.
+    run("-c", "import sys; sys.exit(sys.platform != 'darwin')", program=[sys.executable])
     said = run(*words, code=3).stderr.splitlines()[-1]
     assert "needs x86-64 Linux, not macOS on arm64; here benchlock can measure a server" in said

@@ -64,8 +64,12 @@ def test_a_report_has_every_part_and_no_invalid_figure(browser):
         assert page.locator("h2").all_inner_texts() == [
             *("The answer", "Left out: these have no true figure", "Context and batch size"),
             *("Latency against throughput", "Energy", "Share of the card's limit"),
-            *("Power, clocks and temperature", "All figures", "Check it yourself"),
+            "Power, clocks and temperature",
         ]
+        assert page.locator(".normal").first.bounding_box()["y"] < PHONE["height"]
+        assert not page.locator("table:visible, dl:visible").count()
+        page.get_by_text("All figures, and").click()
+        assert page.locator("table:visible").count()
         first = page.locator("figure").first
         assert all(
             each in first.text_content() for each in ("Made-up card · other", "Another · llama")
@@ -85,6 +89,7 @@ def test_a_report_has_every_part_and_no_invalid_figure(browser):
 def test_a_bundles_report_names_its_signer_and_command_and_saves_its_charts(browser):
     bundle = min(ROOT.glob("results/cpu/*.tar.gz"))
     with opened(browser, report(bundle)) as page:
+        page.get_by_text("Check it yourself").click()
         assert "example, key SHA256:" in page.locator("dl").inner_text()
         assert page.locator("pre").inner_text() == f"benchlock reproduce {bundle.name}"
         for kind in ("PNG", "SVG"):
@@ -104,7 +109,7 @@ def test_an_abs_answer_is_its_changes(browser):
     write_run(Path("a"), [{"engine": "a"}, {"engine": "b", "speed": 1.2}], duel=ab_plan)
     with opened(browser, report("a"), viewport=PHONE) as page:
         assert "% faster" in page.locator("figure").first.text_content()
-        assert "Geometric mean" in page.locator("header").inner_text()
+        assert page.inner_text(".answers").startswith("The head is faster.")
 
 
 def publish(name, signer, cells=({},), /, **more):
@@ -170,7 +175,7 @@ def test_the_site_ranks_like_with_like_and_counts_other_signers(browser, caplog)
         page.select_option("[name=sort]", "card")
         assert "Slow card" in rows.last.inner_text()
         rows.first.locator("a").click()
-        assert "bob: 1 reproduced" in page.locator("dl").inner_text()
+        assert "bob: 1 reproduced" in page.locator("dl").text_content()
         link = page.locator("a[download]").get_attribute("href")
     assert Path("site/runs", link).read_bytes() == Path("results/x/first.tar.gz").read_bytes()
 

@@ -76,7 +76,7 @@ def of_reproduction(result: Result, found: Reproduction) -> list[str]:
 
 def _support(cells: list[support.Support]) -> Iterator[str]:
     """What it supports, and then what would help."""
-    weakest = cells[0]
+    weakest, usual = cells[0], f"{USUAL_PERCENT}%"
     which = f" Its weakest cell is {describe(weakest.cell.params)}." if cells[1:] else ""
     if weakest.percent is None:
         yield f"With {_launches(weakest.launches)}, the run supports no tolerance."
@@ -85,10 +85,10 @@ def _support(cells: list[support.Support]) -> Iterator[str]:
         if weakest.percent <= USUAL_PERCENT:
             return
     if None in (needed := [each.needed for each in cells]):
-        yield f"No number of launches would reach {USUAL_PERCENT}%, as the speed drifts.{which}"
+        yield f"No number of launches would reach {usual}: the speed varies too much.{which}"
     else:
         most = max(filter(None, needed))
-        yield f"About {most} launches would reach {USUAL_PERCENT}%: --set launches={most}.{which}"
+        yield f"About {most} launches would reach {usual}: --set launches={most}.{which}"
 
 
 def of_support(result: Result, advises: bool = True) -> tuple[str, bool] | None:

@@ -55,6 +55,12 @@ def free_memory() -> int:
     return system.memory_bytes()
 
 
+def _cores() -> int | None:
+    with suppress(OSError):
+        return psutil.cpu_count(logical=False)
+    return None
+
+
 def _iommu() -> str | None:
     if not system_path("/sys/kernel/iommu_groups").is_dir():
         return None
@@ -74,7 +80,7 @@ def host_facts() -> Host:
         "governor": ", ".join(governors) or None,
         "power_profile": _text("/sys/firmware/acpi/platform_profile"),
         "iommu": _iommu(),
-        "cores": psutil.cpu_count(logical=False) if cpuinfo or not system.is_linux() else None,
+        "cores": _cores(),
         "threads": os.cpu_count(),
     }
     return Host(

@@ -9,11 +9,14 @@ import platform
 import select
 import socket
 import sys
+import sysconfig
+import urllib.request  # noqa: F401
 
 # These choose their compiled parts by the platform as they are imported. A Mac has its own.
 import psutil  # noqa: F401
 import uvloop  # noqa: F401
 
+sysconfig.get_config_vars()
 for module, names in {
     os: "sched_getaffinity sched_setaffinity pidfd_open posix_fadvise posix_fallocate O_TMPFILE",
     select: "epoll",
@@ -22,7 +25,7 @@ for module, names in {
     for name in names.split():
         delattr(module, name)
 sys.modules.pop("selectors")
-sys.modules["tempfile"]._O_TMPFILE_WORKS = False  # noqa: SLF001
+sys.modules.pop("tempfile", None)
 sys.platform, platform.system, platform.machine = "darwin", lambda: "Darwin", lambda: "arm64"
 
 

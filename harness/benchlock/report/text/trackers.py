@@ -7,6 +7,7 @@ from typing import Any
 
 from benchlock.records.metric import METRICS
 from benchlock.records.result import Cell, Result
+from benchlock.report.heading import left_out
 from benchlock.report.labels import labels
 from benchlock.report.layout import printable
 
@@ -22,6 +23,8 @@ def _named(result: Result) -> dict[str, Cell]:
         printable(f"{cell.params.engine} {cell.params.model} {test[-1]}")[:LONGEST_NAME]
         for cell, test in zip(result.cells, tests, strict=True)
     ]
+    if result.left_out:
+        log.warning("%s.", left_out(result))
     counts, found = Counter(names), {}
     for place, (name, cell) in enumerate(zip(names, result.cells, strict=True), 1):
         if cell.status == "ok":
