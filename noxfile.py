@@ -132,12 +132,23 @@ def types(session: nox.Session) -> None:
     tool(session, "mypy")
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """The tests that build no image and need no GPU."""
+def plain_tests(session: nox.Session, marked: str) -> None:
+    chosen = ["-m", f"{marked} and not image and not builds and not gpu"]
     # By file, since the tests of a file share the runs that its fixtures make.
     two_at_a_time = ["--numprocesses=logical", "--maxprocesses=2", "--dist=loadfile"]
-    tool(session, "pytest", *(session.posargs or two_at_a_time))
+    tool(session, "pytest", *(session.posargs or [*chosen, *two_at_a_time]))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The quick tests. Arguments choose among the slow ones too."""
+    plain_tests(session, "not slow")
+
+
+@nox.session(name="slow-tests")
+def slow_tests(session: nox.Session) -> None:
+    """Real Ollama, PyTorch and Slurm, and whole A/Bs, studies and reproductions."""
+    plain_tests(session, "slow")
 
 
 @nox.session(name="image-tests")

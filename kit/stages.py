@@ -123,6 +123,8 @@ class Stages:
     def _manifest(self) -> Path:
         """`standard` under another name, so that nothing takes its model for the real one."""
         data = tomllib.loads((MANIFESTS / "standard.toml").read_text(encoding="utf-8"))
+        # Nobody will reproduce it.
+        del data["tolerance_percent"]
         data["name"] = "standard-generated"
         data["description"] = f"The cells of standard, on {MODELS[self.size]}."
         data["models"] = {

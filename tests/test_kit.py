@@ -29,6 +29,7 @@ from benchlock.records.machine import Gpu
 from stages import Stages
 from support import CARD, ROOT, STANDINS, lacking, run, wait_until
 
+pytestmark = pytest.mark.slow
 OWN_PYTHON = f"3.{sys.version_info.minor}"
 PACK = [sys.executable, ROOT / "kit/pack.py"]
 RUN_AGAIN = 75

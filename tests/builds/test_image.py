@@ -142,6 +142,21 @@ def test_a_cold_request_holds_its_loading(servers):
         assert all(s.first_token_ns - s.start_ns > s.load_ns > 10**7 for s in cell.samples)
 
 
+def test_real_servers_keep_a_conversations_history_and_never_have_its_start(small, tmp_path):
+    sizes = {"prompt_tokens": 256, "turn_tokens": 16, "output_tokens": 4, "turns": 2}
+    once = {"threads": 1, "launches": 1, "warmup": 0, "probe": False}
+    tables = {key: small[1].manifest[key] for key in ("models", "engines")}
+    benchmark = {"workload": "conversation", "prompt_cache": [True, False]} | sizes | once
+    result, _ = run_in(tmp_path, benchmark, **tables, words=IN_DOCKER[:4], code=0)
+    for cell in result.cells:
+        first, later = cell.samples
+        assert abs(first.prompt_tokens - 256) <= 5
+        # SmolLM2's template begins with 24 tokens of its own.
+        assert first.cached_tokens < 30
+        assert (later.cached_tokens >= first.prompt_tokens) == (cell.params.prompt_cache is None)
+    assert len(result.cells) == 4
+
+
 def test_no_certificate_or_compiler_is_in_the_image(docker, image):
     names = "-name bundle.crt -o -name extra.crt -o -name cc1plus -o -name llama-bench"
     assert in_image(docker, image, f"find / -xdev {names}").split() == [

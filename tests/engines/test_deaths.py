@@ -11,6 +11,7 @@ import benchlock
 from benchlock.engines.service import free_port
 from support import STANDINS, inference_server, run, start, wait_until, write_manifest
 
+pytestmark = pytest.mark.slow
 SIZES = {"prompt_tokens": 64, "output_tokens": 30, "launches": 1, "warmup": 0, "probe": False}
 WORDS = ("run", "mine.toml", "--runtime=native", "--hardware=cpu", "--out=out")
 SMOL = {"hub": "HuggingFaceTB/SmolLM2-135M-Instruct", "quant": "Q8_0"}

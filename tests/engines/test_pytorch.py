@@ -31,6 +31,7 @@ from support import (
     write_manifest,
 )
 
+pytestmark = pytest.mark.slow
 NATIVELY = ("--runtime", "native", "--hardware", "cpu")
 TORCH = {"kind": "pytorch"}
 BRIEF = {"launches": 1, "threads": 1, "batch_size": 2}

@@ -32,6 +32,7 @@ from support import (
     write_manifest,
 )
 
+pytestmark = pytest.mark.slow
 PREBUILT = ("--prebuilt", "--runtime", "native", "--hardware", "cpu")
 ENGINES = {"llama": {"kind": "llama.cpp"}}
 SHORT = {"threads": 1, "launches": 1, "repeats": 1, "probe": False}

@@ -33,6 +33,7 @@ from support import (
     write_manifest,
 )
 
+pytestmark = pytest.mark.slow
 SERVED = {"served_as": "m"}
 FASTER = ("--head", "set:engines.e.env.SPEED=103")
 

@@ -11,6 +11,7 @@ from benchlock.engines.service import free_port
 from benchlock.manifest.fleet import members
 from support import ONCE, inference_server, new_key, paced, run, start, wait_until, write_manifest
 
+pytestmark = pytest.mark.slow
 RUN = ("run", "mine.toml", "--out", "out")
 BRIEF = ONCE | {"prompt_tokens": 32, "output_tokens": 8, "launches": 2}
 WIDE = {"COLUMNS": "200"}

@@ -23,7 +23,7 @@ from support import NOX, STACK, outcomes, run, write_manifest
 
 RUN = ("run", "mine.toml", "--out", "out")
 BRIEF = {"workload": "decode", "launches": 1, "repeats": 8}
-pytestmark = pytest.mark.usefixtures("model")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("model")]
 
 
 @pytest.mark.parametrize(("card", "method"), [("3090ti", "counter"), ("1080ti", "integrated")])

@@ -35,6 +35,7 @@ from support import (
     write_manifest,
 )
 
+pytestmark = pytest.mark.slow
 PUBLISHED = sorted(ROOT.glob("results/*/*.tar.gz"))
 FIRST = min(ROOT.glob("results/cpu/small-20261225-*.tar.gz"), default=None)
 

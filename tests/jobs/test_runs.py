@@ -22,6 +22,7 @@ from benchlock.planning.pending_plan import Request
 from generated import write_model
 from support import outcomes, run, run_in, write_manifest
 
+pytestmark = pytest.mark.slow
 NATIVE = ("--runtime", "native", "--hardware", "cpu", "--out", "out")
 BRIEF = {"threads": 1, "launches": 1, "repeats": 2}
 BRIEFLY = [f"--set={key}={value}" for key, value in BRIEF.items()]

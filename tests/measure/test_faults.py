@@ -16,7 +16,7 @@ from support import BENCHLOCK, outcomes, run, start, wait_until, write_manifest
 
 RUN = ("run", "mine.toml", "--hardware", "cpu", "--out", "out")
 TWO_CELLS = {"workload": "prefill", "prompt_tokens": [8, 16], "launches": 3, "repeats": 2}
-pytestmark = pytest.mark.usefixtures("model")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("model")]
 
 
 def journal():

@@ -16,6 +16,7 @@ from generated import write_model
 from standins import servers
 from support import run, run_in, write_manifest
 
+pytestmark = pytest.mark.slow
 # Ollama takes a template for one of its own if under 100 edits part them. Like Qwen2.5's, this one
 # is far from all by its system message and its branch for tools.
 UNKNOWN_TO_OLLAMA = """{{- bos_token }}

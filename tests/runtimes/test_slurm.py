@@ -13,6 +13,7 @@ import clusters
 from benchlock.builds import steps
 from support import ONCE, new_key, paced, run, start, wait_until, write_manifest
 
+pytestmark = pytest.mark.slow
 RUN = ("run", "mine.toml", "--runtime", "slurm", "--out", "out")
 SERVED = {"served_as": "any"}
 

@@ -10,6 +10,7 @@ import pytest
 
 from support import ONCE, STANDINS, lacking, new_key, run, start, wait_until, write_manifest
 
+pytestmark = pytest.mark.slow
 CPU = ("--hardware", "cpu")
 ENGINE = """\
 import json, os, random

@@ -38,7 +38,7 @@ def test_where_a_lone_stream_is_too_slow_the_answer_is_none(by):
 
 
 def test_a_slow_client_gives_no_answer():
-    study = searched(Server(64, client_ms=1), "concurrency")
+    study = searched(Server(64, client_ms=8), "concurrency")
     assert (study.status, study.answer) == ("inconclusive", None)
     assert "the client is the bottleneck at 32 streams" in study.reason
 

@@ -12,6 +12,7 @@ from benchlock.bundle import archive
 from generated import TOY, write_model
 from support import ONCE, STANDINS, new_key, run, signed_again, start, wait_until, write_manifest
 
+pytestmark = pytest.mark.slow
 GRID = {"threads": [2, 4, 6, 8], "ubatch": [256, 1024, 2048]}
 CPU = ("--hardware", "cpu", "--runtime", "native")
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from benchlock.analysis.cell_data import UnknownError
+from benchlock.analysis.checks.stream_checks import MAX_CLIENT_BUSY, client_busy
 from benchlock.analysis.metrics import speed
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.workloads import LIMITS
@@ -18,6 +19,7 @@ LATENCIES = dict(zip(LIMITS, (speed.ttft_ms, speed.itl_ms, speed.e2e_ms), strict
 GROWTH_SHARE = 0.02
 # A machine's own drift moves a latency by less.
 GROWTH_FACTOR = 1.25
+TOGETHER_SHARE = 0.5
 # An overloaded server may rightly refuse requests.
 _OF_THE_LOAD = {"requests"}
 
@@ -70,8 +72,17 @@ def _misses(cell: Cell, sample: Sample) -> list[str]:
     return [key for key, limit in limits.items() if LATENCIES[key](sample) > limit]
 
 
+def _client_overload(cell: Cell, samples: Sequence[Sample]) -> str | None:
+    warning = next((c for c in cell.checks if (c.name, c.outcome) == ("client_load", "warn")), None)
+    if not warning or cell.params.rate or client_busy(by_repeat(samples)) > MAX_CLIENT_BUSY:
+        return warning.detail if warning else None
+    # Streams go out one after another. They are still together if the first is far from its end.
+    shortest_ns = min(each.end_ns - each.start_ns for each in samples)
+    is_apart = max(each.wait_ns or 0 for each in samples) > TOGETHER_SHARE * shortest_ns
+    return warning.detail if is_apart else None
+
+
 def probe_of(cell: Cell) -> Probe:
-    checks = {each.name: each for each in cell.checks}
     false = [c.detail for c in cell.checks if c.outcome == "fail" and c.name not in _OF_THE_LOAD]
     is_ours = "benchlock" in (cell.reason or "") and "open files" in (cell.reason or "")
     if false or is_ours or cell.status == "skipped":
@@ -98,6 +109,5 @@ def probe_of(cell: Cell) -> Probe:
         for each in (speed.ttft_ms, speed.e2e_ms)
     ):
         broke = "queue"
-    load, rate = checks.get("client_load"), cell.metrics.get("output_tok_s")
-    client = load.detail if load and load.outcome == "warn" else None
+    client, rate = _client_overload(cell, good), cell.metrics.get("output_tok_s")
     return Probe(len(samples), within, broke, _p95(good), rate.mean if rate else None, client)

@@ -8,7 +8,7 @@ from benchlock.analysis.metrics import reconciling, speed
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.result import Requests
-from benchlock.records.samples import Entry
+from benchlock.records.samples import Entry, Sample
 
 # With fewer tokens, a rate mostly shows the first few passes.
 ENOUGH_OUTPUT = 32
@@ -122,12 +122,16 @@ def chunks(data: CellData) -> Finding:
     return None
 
 
+def client_busy(repeats: list[list[Sample]]) -> float:
+    """The share of a core that the client used while requests were under way."""
+    wall = sum(max(s.end_ns for s in each) - min(s.start_ns for s in each) for each in repeats)
+    return sum(s.client_cpu_ns or 0 for each in repeats for s in each) / max(wall, SECOND)
+
+
 def client_load(data: CellData) -> Finding:
     if not data.sends_requests or "e2e_ms" not in data.metrics:
         return None
-    repeats = [repeat for entry in data.entries for repeat in entry.repeats]
-    wall = sum(max(s.end_ns for s in each) - min(s.start_ns for s in each) for each in repeats)
-    busy = sum(s.client_cpu_ns or 0 for each in repeats for s in each) / max(wall, SECOND)
+    busy = client_busy([repeat for entry in data.entries for repeat in entry.repeats])
     wait = statistics.fmean(map(speed.dispatch_ms, data.samples))
     # In an open loop the wait is part of the TTFT. In a closed one it thins the load.
     latency = (data.params.rate and data.metrics.get("ttft_ms")) or data.metrics["e2e_ms"]

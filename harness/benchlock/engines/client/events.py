@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, repeat
 from typing import Any
 
 from pydantic_core import from_json
@@ -75,18 +75,17 @@ def _usual(exchange: Exchange) -> list[tuple[int, dict[str, Any]]] | None:
     lines = body[len(_DATA) : -2].split(b"\n\n" + _DATA)
     if body.count(b"\n") != 2 * len(lines) or max(map(len, lines)) > EVENT_BYTES - len(_DATA):
         return None
-    ending = [DONE] if lines[-1] == b"[DONE]" else []
     try:
-        found = [
-            from_json(line, cache_strings="keys") for line in lines[: len(lines) - len(ending)]
-        ]
+        # A token that comes again has the same event.
+        found = {line: from_json(line, cache_strings="keys") for line in set(lines) - {b"[DONE]"}}
     except ValueError:
         return None
-    if not {dict} >= set(map(type, found)):
+    if not {dict} >= set(map(type, found.values())):
         return None
     ends = accumulate((len(line) + len(_DATA) + 2 for line in lines), initial=-2)
     places = map(partial(bisect_left, exchange.lengths), islice(ends, 1, None))
-    return list(zip(map(exchange.stamps.__getitem__, places), found + ending, strict=True))
+    stamps = map(exchange.stamps.__getitem__, places)
+    return list(zip(stamps, map(found.get, lines, repeat(DONE)), strict=True))
 
 
 def _shown(data: bytes) -> str:
