@@ -7,8 +7,9 @@ import pytest
 
 from benchlock.base.errors import BadInputError
 from benchlock.engines.llama_cpp import llama_flags
-from benchlock.manifest import datasets, matrix
+from benchlock.manifest import matrix
 from benchlock.manifest.labels import labels_of
+from benchlock.manifest.prompts import datasets
 from benchlock.planning.manifests import open_manifest
 from support import write_manifest
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.manifest import conversation_files
-from benchlock.manifest.conversation import Chat, chat_of
-from benchlock.manifest.conversation_files import conversations_in
+from benchlock.manifest.prompts import conversation_files
+from benchlock.manifest.prompts.conversation import Chat, chat_of
+from benchlock.manifest.prompts.conversation_files import conversations_in
 
 SAID = [
     ("user", "Grüß dich"),

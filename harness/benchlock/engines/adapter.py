@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.manifest import placeholders
-from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import SETTINGS, Params, spelled
+from benchlock.manifest.prompts.conversation import Chat
 from benchlock.records.machine import Gpu
 from benchlock.records.plan import EngineSite
 from benchlock.records.samples import Evidence, Measurement, Sample, Score

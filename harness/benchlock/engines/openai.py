@@ -24,10 +24,10 @@ from benchlock.engines.client.events import DONE, StreamError, natural
 from benchlock.engines.client.server import Server
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.service import Service
-from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
+from benchlock.manifest.prompts.conversation import Chat
 
 _OTHER_TEXTS = ("text", "reasoning_content", "reasoning")
 _FAILED = ("error", "abort", "cancelled")

@@ -195,7 +195,10 @@ def run(job: Job) -> Result:
         sides = {f"sides/{name}": side.files for name, side in pending.ab_sides.items()}
         destination.fill(job.folder, stored, {"recipe": made.prepared.recipe} | sides)
         limit = "up to " if any(params.target_ci_percent for params in pending.runnable) else ""
-        log.info("Running %s%d launches into %s", limit, len(plan.schedule), job.folder.path)
+        count = len(plan.schedule)
+        log.info(
+            "Running %s%d launch%s into %s", limit, count, "es" * (count != 1), job.folder.path
+        )
         if further := plan.further:
             log.info(
                 "Cells that need more for a tolerance of %g%% get them, for up to %s.",

@@ -7,10 +7,11 @@ from typing import Any
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.validation import parse
-from benchlock.manifest import datasets, overrides, quants
-from benchlock.manifest.conversation_files import conversations_in
+from benchlock.manifest import overrides, quants
 from benchlock.manifest.manifest import Manifest
-from benchlock.manifest.prompt import Prompt
+from benchlock.manifest.prompts import datasets
+from benchlock.manifest.prompts.conversation_files import conversations_in
+from benchlock.manifest.prompts.prompt import Prompt
 
 _PROMPT_FILES = (("prompts", "file"), ("prompts", "dataset"))
 

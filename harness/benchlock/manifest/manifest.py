@@ -18,7 +18,7 @@ from benchlock.manifest.params import (
     applies,
     lacked_by,
 )
-from benchlock.manifest.prompt import SAMPLE, TASKS, Prompt
+from benchlock.manifest.prompts.prompt import SAMPLE, TASKS, Prompt
 from benchlock.manifest.workloads import WORKLOADS
 
 SCHEMA = 1

@@ -12,7 +12,7 @@ from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.files import sha256_of
 from benchlock.base.limits import CELLS, LAUNCHES
 from benchlock.base.spelling import fixed_word, spelling_of
-from benchlock.manifest import own_prompts, quants
+from benchlock.manifest import quants
 from benchlock.manifest.manifest import Benchmark, Manifest, as_list
 from benchlock.manifest.overrides import parse_value
 from benchlock.manifest.params import (
@@ -24,6 +24,7 @@ from benchlock.manifest.params import (
     lacked_by,
     longest_of,
 )
+from benchlock.manifest.prompts import sizes
 from benchlock.manifest.workloads import WORKLOADS
 
 # Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
@@ -167,7 +168,7 @@ def _resolved(
     values |= WORKLOADS[workload].complete(values, engine)
     prompt_tokens, output_tokens = longest_of(values)
     if values.get("prompt"):
-        own, prompt_tokens = own_prompts.sized(manifest.prompts[values["prompt"]], values, given)
+        own, prompt_tokens = sizes.sized(manifest.prompts[values["prompt"]], values, given)
         values |= own
     if "reference" in values and not values["reference"]:
         values["reference"] = quants.reference_of(manifest, given["model"])

@@ -9,9 +9,9 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.base.units import SECOND
 from benchlock.engines.adapter import Generator, Pace, Reply, Task
-from benchlock.manifest.conversation import Chat
-from benchlock.manifest.own_prompts import chats_of
 from benchlock.manifest.params import Params, streams_of
+from benchlock.manifest.prompts.conversation import Chat
+from benchlock.manifest.prompts.sizes import chats_of
 from benchlock.measure import traffic
 from benchlock.measure.prompts import Prompts, Ruler, Series, passage
 from benchlock.measure.setup import Setup

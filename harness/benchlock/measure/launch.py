@@ -16,8 +16,8 @@ from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Adapter, Task, inherited_settings
 from benchlock.engines.llama_cpp import llama_flags, llama_server
 from benchlock.engines.registry import ADAPTERS
-from benchlock.manifest.conversation import Chat
 from benchlock.manifest.params import CONTEXT_STEP, context_for, sends_tasks
+from benchlock.manifest.prompts.conversation import Chat
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure import artifacts, privacy
 from benchlock.measure.setup import Setup

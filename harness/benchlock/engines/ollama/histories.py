@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from benchlock.engines.adapter import Prompt, Reply
-from benchlock.manifest.conversation import Chat, Message
+from benchlock.manifest.prompts.conversation import Chat, Message
 from benchlock.records.weights import ChatFormat
 
 # LoadCacheSlot in runner/llamarunner/cache.go and runner/ollamarunner/cache.go.

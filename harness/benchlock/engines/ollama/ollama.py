@@ -17,10 +17,10 @@ from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.ollama import histories
 from benchlock.engines.ollama.ollama_server import MODEL, install, serving
 from benchlock.engines.service import Service
-from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
+from benchlock.manifest.prompts.conversation import Chat
 
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
 # Longer than any pause within a launch. If benchlock is killed, the model still goes in the end.

@@ -9,8 +9,8 @@ from benchlock.jobs import run
 from benchlock.jobs.studies import pairs
 from benchlock.jobs.studies.study import Inquiry, pending_plan
 from benchlock.manifest import matrix
-from benchlock.manifest.own_prompts import chats_of
 from benchlock.manifest.params import PROTOCOL, Params, describe, work_of
+from benchlock.manifest.prompts.sizes import chats_of
 from benchlock.manifest.workloads import LIMITS, RATE_SLOTS, WORKLOADS
 from benchlock.planning.pending_plan import PendingPlan, Request
 from benchlock.records.study import CapacityQuestion, Round

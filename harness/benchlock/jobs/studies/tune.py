@@ -10,10 +10,11 @@ from benchlock.hardware import fit
 from benchlock.jobs import batch, run
 from benchlock.jobs.studies import pairs, ranges
 from benchlock.jobs.studies.study import Inquiry, pending_plan, without_output
-from benchlock.manifest import datasets, matrix
+from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import DEFAULTS, PROTOCOL, SETTINGS, Params, describe, work_of
-from benchlock.manifest.prompt import SAMPLE
+from benchlock.manifest.prompts import datasets
+from benchlock.manifest.prompts.prompt import SAMPLE
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.planning.pending_plan import PendingPlan, Request, defaults_for
 from benchlock.planning.refusals import refusal

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from benchlock.manifest.conversation import Chat
 from benchlock.manifest.params import TURN_TOKENS
-from benchlock.manifest.prompt import Prompt
+from benchlock.manifest.prompts.conversation import Chat
+from benchlock.manifest.prompts.prompt import Prompt
 
 # About as many pieces as a poor tokenizer makes of a text.
 _PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")

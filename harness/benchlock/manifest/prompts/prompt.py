@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from benchlock.base.files import sha256_of
 from benchlock.base.pydantic_models import Sha256, Text, Typed
-from benchlock.manifest.conversation import chat_of
+from benchlock.manifest.prompts.conversation import chat_of
 
 # The prompts that ship with benchlock. A manifest's own of the same name comes first.
 TASKS, SAMPLE = "tasks", "sample"

@@ -13,7 +13,7 @@ from benchlock.base import limits
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_text, without_halves
 from benchlock.base.toml_text import parse_toml
-from benchlock.manifest.prompt import TASKS
+from benchlock.manifest.prompts.prompt import TASKS
 
 log = logging.getLogger(__name__)
 _EXAMPLE = 'Write each line as {"prompt": "...", "kind": "code"}.'

@@ -13,7 +13,7 @@ from benchlock.base import limits
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import CHECK_PATH, without_halves
 from benchlock.base.units import size_text
-from benchlock.manifest.conversation import Chat, chat_of
+from benchlock.manifest.prompts.conversation import Chat, chat_of
 
 log = logging.getLogger(__name__)
 _EXAMPLE = 'Write each line as {"messages": [{"role": "user", "content": "..."}]}.'

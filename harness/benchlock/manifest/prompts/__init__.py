@@ -1,0 +1,1 @@
+"""The texts that a manifest names: prompts, sets of tasks, and conversations."""
