@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tomllib
 import venv
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import nox
@@ -35,14 +37,18 @@ def install(lock: str) -> None:
         return
     print(f"Installing requirements/{lock}.txt, once.", file=sys.stderr)
     if not Path(PYTHON).exists():
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=True, clear=True)
+        venv.create(ENVIRONMENT, symlinks=True, clear=True)
+    # A first figure need not wait for a second pip, nor for bytecode that it never uses.
+    pip = [sys.executable, "-m", "pip", "--python", PYTHON, "install", "--quiet"]
+    if lock == "dev" or not find_spec("pip") or int(version("pip").partition(".")[0]) < 23:
+        subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
+        pip = [PYTHON, "-m", "pip", "install", "--quiet"]
+    pip += [] if sys.dont_write_bytecode else ["--no-compile"]
     for arguments in (
         ["--require-hashes", "--requirement", str(requirements)],
         ["--no-deps", "--no-build-isolation", "--editable", str(ROOT)],
     ):
-        if subprocess.call(
-            [PYTHON, "-m", "pip", "install", "--quiet", *arguments], stdout=sys.stderr
-        ):
+        if subprocess.call([*pip, *arguments], stdout=sys.stderr):
             sys.exit(3)
     # Python 3.11 reads this file in the locale's encoding, which may lack the folder's letters.
     for path in ENVIRONMENT.glob("lib/*/site-packages/*benchlock.pth"):

@@ -28,7 +28,7 @@ FEWEST_FOR_DRIFT = 5
 CHANCE = 0.5
 # Where one launch shows no spread, that of a quiet machine stands in for the advice.
 USUAL_NOISE = 0.02
-# Once a run's noise is this small a share of the variance, further launches change little.
+# Once a run's own part is this small a share of the variance, further launches change little.
 NEGLIGIBLE_SHARE = 0.1
 # With this margin, an equal machine's mean is near enough in nine runs of ten.
 _POWER = statistics.NormalDist().inv_cdf(0.95)
@@ -88,14 +88,14 @@ def is_open(base: Run, head: Run, tolerance_percent: float) -> bool:
         return False
     if head.n < FEWEST_LAUNCHES:
         return True
-    now, own = change(base, head), head.noise / head.n
+    now, own = change(base, head), head.noise / head.n + head.drift
     if _verdict(now, tolerance_percent, EARLY_LEVEL) != "inconclusive":
         return False
     if head.n >= 2 * FEWEST_FOR_DRIFT and own <= NEGLIGIBLE_SHARE * now.error**2:
         return False
     # At best its drift was chance, and its mean moves as far as it well may.
     best = change(base, replace(head, drift=0, n=MOST_LAUNCHES))
-    reach = student(head.n - 1) * math.sqrt(own + head.drift)
+    reach = student(head.n - 1) * math.sqrt(own)
     nearest = max(-reach, min(reach, -best.value))
     ends = (replace(best, value=best.value + move) for move in (nearest, -reach, reach))
     return any(_verdict(each, tolerance_percent, LEVEL) != "inconclusive" for each in ends)
