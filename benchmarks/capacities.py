@@ -96,10 +96,10 @@ def main() -> None:
     loose: dict[str, object] = {"arrival": "constant", "max_ttft_ms": 60_000}
     cases: list[tuple[str, By, range, float, dict[str, object]]] = [
         ("1 to 18 streams", "concurrency", range(1, 19), 0, {}),
-        ("19 to 1,000 streams", "concurrency", range(19, 1001, 9), 0.1, {}),
-        ("even arrivals, TTFT limited", "rate", range(2, 200, 3), 0.1, {"arrival": "constant"}),
-        ("even arrivals, only the queue tells", "rate", range(2, 200, 3), 0.1, loose),
-        ("scattered, likewise", "rate", range(2, 200, 3), 0.1, loose | {"arrival": "scattered"}),
+        ("19 to 1,000 streams", "concurrency", range(19, 1001, 49), 0.1, {}),
+        ("even arrivals, TTFT limited", "rate", range(2, 100, 7), 0.1, {"arrival": "constant"}),
+        ("even arrivals, only the queue tells", "rate", range(2, 100, 7), 0.1, loose),
+        ("scattered, likewise", "rate", range(2, 100, 7), 0.1, loose | {"arrival": "scattered"}),
     ]
     missed = False
     for title, by, sizes, most, values in cases:

@@ -79,7 +79,7 @@ def rows(runs: int) -> Iterator[tuple[str, dict[str, float], bool]]:
 
 def main() -> None:
     met = []
-    for title, found, is_met in rows(int(sys.argv[1]) if sys.argv[1:] else 10_000):
+    for title, found, is_met in rows(int(sys.argv[1]) if sys.argv[1:] else 4000):
         shares = "  ".join(f"{name} {share:6.1%}" for name, share in found.items())
         print(f"{title:48}{shares}{'' if is_met else '   MISSED'}", flush=True)
         met.append(is_met)

@@ -9,6 +9,7 @@ import pytest
 
 import benchlock
 from benchlock.measure import privacy
+from benchlock.report.tables import number
 from support import (
     details,
     inference_server,
@@ -80,7 +81,7 @@ def test_later_turns_cost_only_their_new_tokens(talked):
     assert (first.n, later.n) == (1, 3)
     assert [(each.at, each.requests) for each in cell.by_depth] == [(512, 4)]
     assert {outcomes(cell)[name] for name in ("cache_hit", "history_reused")} == {"pass"}
-    assert "later TTFT ms" in printed
+    assert f"later turns begin after {number(later.mean)} ms, with 93% of their" in printed
 
 
 def test_a_server_that_recomputes_the_history_is_named_whether_or_not_it_counts(talked):

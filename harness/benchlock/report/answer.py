@@ -13,7 +13,7 @@ from benchlock.records.result import Cell, Result
 from benchlock.report.choices import Choice, Costs, Row, choices
 from benchlock.report.labels import labels
 from benchlock.report.layout import Answer
-from benchlock.report.tables import figure, times
+from benchlock.report.tables import figure, number, times
 
 # Llama 3 8B on Wikitext, from llama.cpp's tools/perplexity/README.md at the pinned commit.
 PUBLISHED_KLD = {"Q8_0": 0.0014, "Q6_K": 0.0055, "Q4_K_M": 0.031, "Q2_K": 0.45}
@@ -143,8 +143,30 @@ def _speculation(result: Result, locate: Locate) -> Iterator[Answer]:
         yield Answer(f"{way} {verdicts}.", details, command)
 
 
+def _turns(cell: Cell) -> str:
+    first, later = (cell.metrics[f"{each}_turn_ttft_ms"].mean for each in ("first", "later"))
+    reuse = cell.metrics.get("cache_reuse_percent")
+    cached = f", with {reuse.mean:.0f}% of their prompts from the cache" if reuse else ""
+    return f"turns begin after {number(later)} ms{cached}; the first takes {number(first)} ms."
+
+
+def _conversations(result: Result) -> Iterator[Answer]:
+    needed = {"first_turn_ttft_ms", "later_turn_ttft_ms"}
+    cells = [
+        (place, cell)
+        for place, cell in enumerate(result.cells, 1)
+        if cell.status == "ok" and needed <= cell.metrics.keys()
+    ]
+    if len(result.cells) == len(cells) == 1:
+        yield Answer(f"Later {_turns(cells[0][1])}")
+    elif cells:
+        names = labels([cell.params for cell in result.cells]).rows
+        first, *rest = (f"#{n} {' '.join(names[n - 1])}: later {_turns(c)}" for n, c in cells)
+        yield Answer(first, rest[:MOST_NAMED])
+
+
 def answers(result: Result, locate: Locate) -> list[Answer]:
-    found, costs = list[Answer](), Costs(result)
+    found, costs = list(_conversations(result)), Costs(result)
     for place, choice in enumerate(choices(result)[:MOST_CHOICES]):
         command = commands.lines_for(choice.rows[0].each, locate)
         is_new = all(command != each.command for each in found)
