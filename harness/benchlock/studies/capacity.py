@@ -13,6 +13,8 @@ SEARCH_REQUESTS = 20
 CONFIRM_REQUESTS = 60
 # The two sides of the edge end up this near. Under 25 streams that makes them neighbours.
 NEAR = 1.04
+# Four halvings bring a doubled rate within this.
+NEAR_RATE = 1.05
 # A queue shows its growth only over several of its requests' lives.
 SHORTEST_S = 3
 LIVES = 10
@@ -75,14 +77,15 @@ class Capacity:
         if not self.probes:
             return LONE if self._by_rate else start or 1
         if above is None:
-            first = start or _rounded(1 / max(self._life_s(), 1 / MOST_LOAD))
+            # As much as two streams would send.
+            first = start or _rounded(2 / max(self._life_s(), 1 / MOST_LOAD))
             return min(MOST_LOAD, 2 * below if below else first)
         if self._by_rate and not below:
             return _rounded(above / 2) if above else None
         if not below:
             return above // 2 or None
         if self._by_rate:
-            return _rounded(math.sqrt(below * above)) if above > NEAR * below else None
+            return _rounded(math.sqrt(below * above)) if above > NEAR_RATE * below else None
         return (below + above) // 2 if above > max(below + 1, NEAR * below) else None
 
     def _round(self, load: float, confirms: bool) -> Round:
