@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import tomllib
 import venv
 from importlib.metadata import version
@@ -20,14 +21,34 @@ PYTHON = str(ENVIRONMENT / "bin" / "python")
 CARDS = tomllib.loads((ROOT / "images/hardware.toml").read_text(encoding="utf-8"))["cards"]
 # The plain list has no room for every card. `--list --json` and `--session` know them all.
 SHOWN_CARDS = ("5090", "4090", "3090", "7900xtx", "strix-halo", "h100")
+DOWNLOADS = 3
 WORDS = set(sys.argv[1:])
 IS_LIST = bool(WORDS & {"-l", "--list", "--list-sessions"})
 IS_PLAIN_LIST = IS_LIST and WORDS.isdisjoint({"--json", "-s", "--session", "--sessions"})
 
+# Many container images set this. Without bytecode, each start would compile SciPy again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 nox.options.default_venv_backend = "none"
 # As JSON, nox lists only the sessions that are selected.
 if not (IS_LIST and "--json" in WORDS):
     nox.options.sessions = ["lint", "types", "tests"]
+
+
+def side_by_side(*commands: list[str]) -> None:
+    children = [subprocess.Popen(each, stdout=sys.stderr) for each in commands]
+    if any([child.wait() for child in children]):  # noqa: C419
+        sys.exit(3)
+
+
+def downloaded(pip: list[str], requirements: Path, scratch: Path) -> list[str]:
+    """The lock's files, checked by hash. One pip would wait for each package's page in turn."""
+    entries = requirements.read_text(encoding="utf-8").replace("\\\n", " ").splitlines()
+    parts = [scratch / f"{number}.txt" for number in range(DOWNLOADS)]
+    for number, part in enumerate(parts):
+        part.write_text("\n".join(entries[number::DOWNLOADS]), encoding="utf-8")
+    download = [*pip, "download", "--no-deps", "--require-hashes", "--dest", str(scratch / "files")]
+    side_by_side(*([*download, "--requirement", str(part)] for part in parts))
+    return list(map(str, (scratch / "files").iterdir()))
 
 
 def install(lock: str) -> None:
@@ -39,17 +60,14 @@ def install(lock: str) -> None:
     if not Path(PYTHON).exists():
         venv.create(ENVIRONMENT, symlinks=True, clear=True)
     # A first figure need not wait for a second pip, nor for bytecode that it never uses.
-    pip = [sys.executable, "-m", "pip", "--python", PYTHON, "install", "--quiet"]
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", PYTHON]
     if lock == "dev" or not find_spec("pip") or int(version("pip").partition(".")[0]) < 23:
         subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
-        pip = [PYTHON, "-m", "pip", "install", "--quiet"]
-    pip += [] if sys.dont_write_bytecode else ["--no-compile"]
-    for arguments in (
-        ["--require-hashes", "--requirement", str(requirements)],
-        ["--no-deps", "--no-build-isolation", "--editable", str(ROOT)],
-    ):
-        if subprocess.call([*pip, *arguments], stdout=sys.stderr):
-            sys.exit(3)
+        pip = [PYTHON, "-m", "pip", "--quiet"]
+    add = [*pip, "install", "--no-deps", "--no-compile"]
+    with tempfile.TemporaryDirectory(dir=ENVIRONMENT) as scratch:
+        side_by_side([*add, *downloaded(pip, requirements, Path(scratch))])
+    side_by_side([*add, "--no-build-isolation", "--editable", str(ROOT)])
     # Python 3.11 reads this file in the locale's encoding, which may lack the folder's letters.
     for path in ENVIRONMENT.glob("lib/*/site-packages/*benchlock.pth"):
         path.write_text(os.path.relpath(ROOT / "harness", path.parent), encoding="ascii")

@@ -9,6 +9,7 @@ from benchlock.base.units import MIB
 from benchlock.cache import cache
 from benchlock.jobs.manifests import write_lock
 from benchlock.models import shape
+from benchlock.models.model import downloads
 from fetching import fetch, locate, sha256
 from generated import Llama, write_model
 from support import write_manifest
@@ -17,7 +18,9 @@ from support import write_manifest
 def test_a_quant_picks_its_file_which_is_downloaded_once(hub, model):
     data = model.read_bytes()
     commit = hub.commit({"x-Q4_K_M.gguf": b"no", "x-f16.gguf": data, "mmproj-f16.gguf": b"no"})
-    assert list(locate(hub="owner/model", quant="F16").downloads().values()) == [len(data)]
+    twice = [locate(hub="owner/model", quant="F16"), locate(hub="owner/model", file="x-f16.gguf")]
+    other = locate(hub="owner/model", quant="Q4_K_M")
+    assert [each.bytes for each in downloads([*twice, other])] == [len(data) + len(b"no")]
     assert not hub.downloads
     for _ in range(2):
         weights, _ = fetch(hub="owner/model", quant="F16")

@@ -62,7 +62,7 @@ def test_a_report_has_every_part_and_no_invalid_figure(browser):
     run("report", "a", "b", "--out", "r.html", "--charts", "charts")
     with opened(browser, "r.html", viewport=PHONE, color_scheme="dark") as page:
         assert page.locator("h2").all_inner_texts() == [
-            *("The answer", "Left out: these have no true figure", "Context and batch size"),
+            *("At a glance", "Left out: these have no true figure", "Context and batch size"),
             *("Latency against throughput", "Energy", "Share of the card's limit"),
             "Power, clocks and temperature",
         ]

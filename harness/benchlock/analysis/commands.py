@@ -37,7 +37,7 @@ def _variables(each: RunCell, **more: str) -> list[str]:
     return ["env", *words] if words else []
 
 
-def _text(value: object) -> str:
+def value_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -49,9 +49,13 @@ def _modelfile(each: RunCell, locate: Locate) -> list[str]:
     lines = [
         "# Modelfile",
         f"FROM {start or _file(each, params.model, locate)}",
-        *(f"PARAMETER {name} {_text(value)}" for name, value in settings.items() if name.islower()),
+        *(
+            f"PARAMETER {name} {value_text(value)}"
+            for name, value in settings.items()
+            if name.islower()
+        ),
     ]
-    variables = {n: _text(v) for n, v in settings.items() if n.isupper() and v != "auto"}
+    variables = {n: value_text(v) for n, v in settings.items() if n.isupper() and v != "auto"}
     if variables:
         lines.append(f"# on {shlex.join([*_variables(each, **variables), 'ollama', 'serve'])}")
     return lines

@@ -12,12 +12,12 @@ from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.plan import Plan, PlannedCell
+from benchlock.records.reasons import OTHER_SIDE_FAILED
 from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
 from benchlock.telemetry import rest
 
 METHOD = 3
-OTHER_SIDE_FAILED = "the other side failed: "
 
 
 def judge(plan: Plan, journal: Sequence[Entry]) -> Result:

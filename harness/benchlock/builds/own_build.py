@@ -100,7 +100,8 @@ class OwnBuild:
         else:
             wanted, search = word, str(given) if given else self.engine.env.get("PATH")
         if not (found := shutil.which(wanted, path=search)):
-            raise self._wrong(f"there is no program {wanted} that can be run. Check command.")
+            fix = "Check command" if "/" in wanted else 'Install it, or set "path" to its folder'
+            raise self._wrong(f"there is no program {wanted} that can be run. {fix}.")
         return Path(found).absolute()
 
     def record(self, site: EngineSite) -> EngineBuild:

@@ -14,7 +14,7 @@ from benchlock.bundle.archive import FlawError, Members
 from benchlock.bundle.corrections import differences
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
-from benchlock.records.study import STUDY, Study, parse_study, read_study
+from benchlock.records.study import STUDY, Round, Study, parse_study, read_study
 
 # A command has the path that the weights have on the machine where it was printed.
 _WEIGHTS = re.compile(r"(?<= -m ).*?(?= -)|(?<= -md ).*?(?= -)|(?<=FROM ).*")
@@ -25,6 +25,10 @@ class StudyResults:
     study: Study
     results: list[Result]
     """Of its rounds that have ended."""
+
+    @property
+    def rounds(self) -> list[tuple[str, Round, Result]]:
+        return list(zip(self.study.rounds, self.study.asked, self.results, strict=False))
 
 
 def of_folder(folder: Path) -> Members:
@@ -61,9 +65,8 @@ def examined(
     members: Mapping[str, bytes], whole: StudyResults
 ) -> tuple[StudyResults, contents.Judged, list[str]]:
     """By today's method: the study, its last round, and the corrections to an older one."""
-    from benchlock.studies.strategy import (
-        concluded,
-    )  # with numpy, which a run's bundle does without
+    # It needs numpy, which a run's bundle does without.
+    from benchlock.studies.strategy import concluded
 
     rounds, corrections = [], list[str]()
     for name, result in zip(whole.study.rounds, whole.results, strict=True):

@@ -18,6 +18,7 @@ from benchlock.base.errors import LaunchError
 from benchlock.base.limits import OUTPUT_BYTES
 from benchlock.base.units import size_text
 from benchlock.engines.adapter import Task, environment
+from benchlock.records.reasons import OUT_OF_MEMORY
 
 _PR_SET_PDEATHSIG = 1
 # Time to write out a trace.
@@ -30,7 +31,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
-OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass(frozen=True)

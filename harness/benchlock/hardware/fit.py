@@ -4,6 +4,7 @@ from benchlock.base.units import MIB, size_text
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params, context_tokens
 from benchlock.records.machine import Gpu, Hardware
+from benchlock.records.reasons import LARGER_THAN_THE_GPU
 from benchlock.records.weights import Shape
 
 BYTES_A_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
@@ -62,4 +63,4 @@ def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape |
     advice = "" if is_library else "; lower gpu_layers or the context"
     if isinstance(model, Shape) and model.expert_bytes and params.cpu_moe_layers != "all":
         advice += ", or raise cpu_moe_layers"
-    return f"{parts}, and the GPU has {size_text(available)}{pools}{advice}"
+    return f"{parts}, {LARGER_THAN_THE_GPU} {size_text(available)}{pools}{advice}"

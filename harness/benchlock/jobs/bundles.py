@@ -54,9 +54,11 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
 
 
 def say_support(result: Result) -> None:
-    if found := verdicts.of_support(result):
-        text, is_enough = found
-        log.log(logging.INFO if is_enough else logging.WARNING, "%s", text)
+    found = verdicts.of_support(result)
+    if found and found.advice:
+        log.warning("%s %s", found.sentence, found.advice)
+    elif found:
+        log.info("%s", found.sentence)
 
 
 def _write_new(path: Path, data: bytes, advice: str) -> None:

@@ -65,8 +65,8 @@ def _verified(asked: Asked) -> tuple[Verification, Opened]:
         )
     for correction in found.summary:
         log.info("Today's method corrects it: %s", correction)
-    if supported := verdicts.of_support(opened.judged.result, advises=False):
-        log.info("%s", supported[0])
+    if supported := verdicts.of_support(opened.judged.result):
+        log.info("%s", supported.sentence)
     return found, opened
 
 

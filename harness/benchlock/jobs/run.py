@@ -19,7 +19,7 @@ from benchlock.manifest.engine import Engine
 from benchlock.manifest.lock import Lock
 from benchlock.models import apr_files
 from benchlock.models.by_hash import Search
-from benchlock.models.model import Fetched
+from benchlock.models.model import Fetched, downloads
 from benchlock.planning import destination, logits, planning, room, runtimes
 from benchlock.planning.manifests import open_manifest
 from benchlock.planning.pending_plan import PendingPlan, Request, models_folder
@@ -77,9 +77,7 @@ class Job:
         return notes + logits.notes(self.pending.runnable)
 
     def downloads(self) -> list[work.Work]:
-        models = self.pending.needed_models.values()
-        found = (work.downloading(*each) for model in models for each in model.downloads().items())
-        return list(dict.fromkeys(found))
+        return downloads(self.pending.needed_models.values())
 
     def todo(self) -> list[work.Work]:
         sides = (each for build in self.pending.side_builds.values() for each in build.todo())
@@ -235,14 +233,12 @@ def _enforce(findings: Iterable[doctor.Finding]) -> None:
 def announce(job: Job) -> None:
     for shortfall in job.shortfalls():
         raise MissingRequirementError(shortfall)
-    target, downloads, todo = job.pending.target, job.downloads(), job.todo()
-    stack_bytes = sum(each.disk_bytes for each in todo if each not in downloads)
+    target, of_models, todo = job.pending.target, job.downloads(), job.todo()
+    stack_bytes = sum(each.disk_bytes for each in todo if each not in of_models)
     if any(each.kind == "compile" for each in todo):
         stack_bytes = max(stack_bytes, doctor.BUILD_GIB[target.backend] * GIB)
-    models, model_bytes = (
-        models_folder(job.request.models_dir),
-        sum(e.bytes or 0 for e in downloads),
-    )
+    models = models_folder(job.request.models_dir)
+    model_bytes = sum(each.bytes or 0 for each in of_models)
     _enforce(doctor.resources(target.machine, models, job.runtime.store, model_bytes, stack_bytes))
     for each in todo:
         log.info("To do: %s", each)

@@ -299,6 +299,11 @@ class Manifest(Typed):
         drafts = self.drafts
         return [name for name in self.models if name not in drafts] or list(self.models)
 
+    def keys_set_for(self, workload: str) -> set[str]:
+        """Those that a benchmark of this workload names."""
+        every = (each.axes() for each in self.benchmarks)
+        return {key for axes in every if workload in axes["workload"] for key in axes}
+
     def as_written(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
 
@@ -306,7 +311,7 @@ class Manifest(Typed):
         """With a hash in place of the texts that their owner has not asked to publish."""
         data = self.as_written()
         for name, prompt in self.prompts.items():
-            if prompt.dataset and prompt.set:
+            if prompt.dataset and prompt.entries:
                 del data["prompts"][name]["conversations" if prompt.conversations else "tasks"]
                 data["prompts"][name]["sha256"] = prompt.set_sha256
         return data

@@ -74,12 +74,12 @@ def _generate_name(params: "Params") -> str:
 
 
 def _serve_name(params: "Params") -> str:
-    load = f"{params.rate:g}/s" if params.rate else f"{params.concurrency}x"
-    return f"serve {load} {_sizes(params)}"
+    streams = f"{params.concurrency}x " if params.concurrency else ""
+    return f"serve {f'{params.rate:g}/s ' if params.rate else streams}{_sizes(params)}"
 
 
 def _conversation_name(params: "Params") -> str:
-    streams = f"{params.concurrency}x " if params.concurrency != 1 else ""
+    streams = f"{params.concurrency}x " if (params.concurrency or 1) > 1 else ""
     turns = f"{params.turns} turns " if params.turns else ""
     sizes = params.prompt or f"{params.prompt_tokens},{params.turn_tokens}"
     return f"conversation {streams}{turns}{sizes}+{params.output_tokens}"

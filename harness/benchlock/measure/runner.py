@@ -15,13 +15,13 @@ from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import write_whole
 from benchlock.engines.client.endpoint import ABSENT, WENT_AWAY
-from benchlock.engines.process import OUT_OF_MEMORY
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.params import Params
 from benchlock.measure import further
 from benchlock.measure.launch import launch
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Event, HarnessRequest, PlannedCell, Step
+from benchlock.records.reasons import OUT_OF_MEMORY
 from benchlock.records.samples import Entry, Trace
 from benchlock.records.schemas import validate_result
 from benchlock.telemetry import sampler

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Self
 
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.units import size_text
-from benchlock.builds import steps
+from benchlock.builds import steps, work
 from benchlock.cache import cache
 from benchlock.manifest.document import Document
 from benchlock.manifest.lock import Locked, key_of
@@ -142,13 +143,6 @@ class Model:
             return None if cache.is_made(made.parent) else quant
         return None
 
-    def downloads(self) -> dict[str, int]:
-        found = {str(self.source.hub or self.source.ollama): self.origin.missing_bytes}
-        if quant := self.conversion():
-            locks = convert.locks_for(self.origin.is_safetensors, quant)
-            found |= {each.what: each.bytes or 0 for each in steps.todo(locks, self.tools)}
-        return {name: size for name, size in found.items() if size}
-
     def _check_listed(self) -> str | None:
         """Checks the publisher's hash of a ready GGUF against the pinned one, before a download."""
         listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
@@ -228,6 +222,19 @@ class Model:
                 f"the SHA-256 is {found}, but {by} asks for {wanted}. "
                 f"Get the right weights, {_FIX[by]}."
             )
+
+
+def downloads(models: Iterable[Model]) -> list[work.Work]:
+    """A file that several models share counts once, and so does a converter."""
+    files, tools = defaultdict[str, dict[Path, int]](dict), []
+    for model in models:
+        origin, source = model.origin, model.source
+        own = {piece.path: piece.missing_bytes for piece in origin.pieces + origin.companions}
+        files[str(source.hub or source.ollama)] |= own
+        if quant := model.conversion():
+            tools += steps.todo(convert.locks_for(origin.is_safetensors, quant), model.tools)
+    weights = [work.downloading(name, sum(each.values())) for name, each in files.items()]
+    return [each for each in (*weights, *dict.fromkeys(tools)) if each.bytes]
 
 
 def lock_entry(weights: Weights) -> Locked:

@@ -129,12 +129,16 @@ class Study(Record):
         return sum(each.seconds or 0 for each in self.asked)
 
     @property
+    def launches(self) -> int:
+        """Of the rounds that have ended."""
+        return sum(each.launches for each in self.asked if each.seconds)
+
+    @property
     def launches_left(self) -> float:
         """In the budget, at the pace so far."""
-        launches = sum(each.launches for each in self.asked if each.seconds)
-        if self.budget_s is None or not launches:
+        if self.budget_s is None or not self.launches:
             return float("inf")
-        return (self.budget_s - self.spent_s) * launches / self.spent_s
+        return (self.budget_s - self.spent_s) * self.launches / self.spent_s
 
 
 def parse_study(data: Any, source: object) -> Study:

@@ -66,7 +66,7 @@ def heading(result: Result) -> Iterator[str]:
             yield from (f"with {each}" for each in result.cells[0].params.args)
     else:
         yield from _comparison(result)
-        yield from _stack(result)
+        yield from stack_lines(result)
 
 
 def _comparison(result: Result) -> Iterator[str]:
@@ -77,12 +77,12 @@ def _comparison(result: Result) -> Iterator[str]:
         yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
     sides = result.ab.sides if result.ab else {}
     yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
+
+
+def stack_lines(result: Result) -> Iterator[str]:
+    environment, sides = result.environment, result.ab.sides if result.ab else {}
     options = dict.fromkeys(side.options for side in sides.values() if side.revision)
     yield from (f"compiled with {each}" for each in options if each)
-
-
-def _stack(result: Result) -> Iterator[str]:
-    environment, sides = result.environment, result.ab.sides if result.ab else {}
     compiled = [name for side in sides.values() if side.revision for name in side.engines]
     base = environment.stack.base
     unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 from benchlock.analysis.compare import support
 from benchlock.analysis.compare.support import USUAL_PERCENT
@@ -74,28 +74,28 @@ def of_reproduction(result: Result, found: Reproduction) -> list[str]:
     return [headline, *(f"#{places[e.cell]}: {_sentence(e, tolerance)}" for e in found.cells)]
 
 
-def _support(cells: list[support.Support]) -> Iterator[str]:
-    """What it supports, and then what would help."""
-    weakest, usual = cells[0], f"{USUAL_PERCENT}%"
-    which = f" Its weakest cell is {describe(weakest.cell.params)}." if cells[1:] else ""
-    if weakest.percent is None:
-        yield f"With {_launches(weakest.launches)}, the run supports no tolerance."
-    else:
-        yield f"The run supports a tolerance of {_up(weakest.percent)}."
-        if weakest.percent <= USUAL_PERCENT:
-            return
-    if None in (needed := [each.needed for each in cells]):
-        yield f"No number of launches would reach {usual}: the speed varies too much.{which}"
-    else:
-        most = max(filter(None, needed))
-        yield f"About {most} launches would reach {usual}: --set launches={most}.{which}"
+@dataclass(frozen=True)
+class Supported:
+    sentence: str
+    advice: str | None = None
+    """What would help, if it falls short of the usual tolerance."""
 
 
-def of_support(result: Result, advises: bool = True) -> tuple[str, bool] | None:
-    """With whether that is the usual tolerance. Null if it has no speed to reproduce."""
+def _advice(cells: list[support.Support]) -> str:
+    usual, needed = f"{USUAL_PERCENT}%", [each.needed for each in cells]
+    which = f" Its weakest cell is {describe(cells[0].cell.params)}." if cells[1:] else ""
+    if None in needed:
+        return f"No number of launches would reach {usual}: the speed varies too much.{which}"
+    most = max(filter(None, needed))
+    return f"About {most} launches would reach {usual}: --set launches={most}.{which}"
+
+
+def of_support(result: Result) -> Supported | None:
+    """Null if it has no speed to reproduce."""
     if result.origin != "measured" or not (cells := support.of(result)):
         return None
-    weakest = cells[0].percent
-    return " ".join(
-        list(_support(cells))[: 1 + advises]
-    ), weakest is not None and weakest <= USUAL_PERCENT
+    if (percent := cells[0].percent) is None:
+        few = _launches(cells[0].launches)
+        return Supported(f"With {few}, the run supports no tolerance.", _advice(cells))
+    sentence = f"The run supports a tolerance of {_up(percent)}."
+    return Supported(sentence, _advice(cells) if percent > USUAL_PERCENT else None)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchlock.analysis import commands
-from benchlock.analysis.judge import OTHER_SIDE_FAILED
 from benchlock.analysis.stats.estimates import percent
 from benchlock.manifest.params import PROTOCOL, work_of
+from benchlock.records.reasons import OTHER_SIDE_FAILED
 from benchlock.records.result import Result
 from benchlock.records.study import BisectAnswer, BisectQuestion, Round, Study
 from benchlock.studies.bisection import PAIRS, Bisection, Comparison

@@ -10,6 +10,7 @@ from benchlock.analysis.checks.stream_checks import MAX_CLIENT_BUSY, client_busy
 from benchlock.analysis.metrics import speed
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.workloads import LIMITS
+from benchlock.records import reasons
 from benchlock.records.result import Cell
 from benchlock.records.samples import Sample, by_repeat
 
@@ -84,7 +85,7 @@ def _client_overload(cell: Cell, samples: Sequence[Sample]) -> str | None:
 
 def probe_of(cell: Cell) -> Probe:
     false = [c.detail for c in cell.checks if c.outcome == "fail" and c.name not in _OF_THE_LOAD]
-    is_ours = "benchlock" in (cell.reason or "") and "open files" in (cell.reason or "")
+    is_ours = "benchlock" in (cell.reason or "") and reasons.OPEN_FILES in (cell.reason or "")
     if false or is_ours or cell.status == "skipped":
         return Probe(flaw=false[0] if false else cell.reason)
     if cell.status == "failed":
@@ -93,7 +94,7 @@ def probe_of(cell: Cell) -> Probe:
         return Probe(len(cell.samples), 0, "errors") if is_loaded else Probe(flaw=cell.reason)
     samples = [each for each in cell.samples if not each.warmup]
     good = [each for each in samples if not each.error]
-    if "server sends nothing" in cell.unknown.get("goodput_s", ""):
+    if reasons.NOT_STREAMED in cell.unknown.get("goodput_s", ""):
         return Probe(flaw=f"{cell.unknown['goodput_s']}, so only max_e2e_ms can be checked")
     try:
         misses = [_misses(cell, each) for each in samples]

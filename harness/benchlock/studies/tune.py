@@ -8,6 +8,7 @@ import numpy as np
 from benchlock.analysis import commands
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.manifest.params import ALL_LAYERS, PROTOCOL, Params, work_of
+from benchlock.records import reasons
 from benchlock.records.result import Cell, Result
 from benchlock.records.study import Round, Settings, Study, TuneAnswer, TuneQuestion
 from benchlock.studies import screening
@@ -22,11 +23,12 @@ MOST_CONFIRMATIONS = 3
 # A launch of the confirmation has all its repeats, and the warm-up checks the output.
 CONFIRMATION_COST = 1.5
 _CACHE_BITS = {"f32": 32, "f16": 16, "bf16": 16.1, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
+_CACHE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.4}
 _CACHES = ("cache_type_k", "cache_type_v")
 # Whether more of a setting takes more memory or less.
 _MEMORY = dict.fromkeys(("gpu_layers", "ubatch", "logical_batch", "slots", *_CACHES), 1)
 _MEMORY |= {"cpu_moe_layers": -1, "flash_attention": -1}
-_FULL = ("out of memory", "and the GPU has")
+_FULL = (reasons.OUT_OF_MEMORY, reasons.LARGER_THAN_THE_GPU)
 
 
 def params_of(question: TuneQuestion, candidate: int) -> Params:
@@ -41,7 +43,7 @@ def is_lossy(params: Params) -> bool:
 def _rank(key: str, value: object) -> float | None:
     """Null for a value that has no place in an order."""
     if key in _CACHES:
-        return _CACHE_BITS.get(str(value), 4.5 if value == "q4_0" else 4.4)
+        return _CACHE_BITS.get(str(value), _CACHE_BITS["iq4_nl"])
     if value == "all":
         return ALL_LAYERS
     return value if isinstance(value, int | float) else None
@@ -125,12 +127,12 @@ class Tuning:
 
     def _search(self) -> Round | None:
         done = sum(asked.launches for asked, _ in self._of("search"))
-        spare = self._study.launches_left - CONFIRMATION_COST * 2 * (screening.PAIRS + 1)
-        left = self.searches - done if not done else int(min(self.searches - done, spare))
-        chosen = screening.next_round(self._space, self.trials, left, self.too_lossy)
         if not done:
             # One launch shows the pace, before a whole round is risked.
             return Round(purpose="search", candidates=[DEFAULTS], launches=1)
+        spare = self._study.launches_left - CONFIRMATION_COST * 2 * (screening.PAIRS + 1)
+        left = int(min(self.searches - done, spare))
+        chosen = screening.next_round(self._space, self.trials, left, self.too_lossy)
         if not chosen and not self.trials and self._study.launches_left > 2 * FEWEST_PAIRS + 4:
             chosen = screening.next_round(self._space, [], 2, self.too_lossy)
         return Round(purpose="search", candidates=chosen, launches=len(chosen)) if chosen else None

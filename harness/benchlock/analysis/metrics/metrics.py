@@ -22,6 +22,7 @@ from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import is_streamed_batch, sends_tasks
 from benchlock.manifest.workloads import LIMITS
 from benchlock.records.metric import Clock
+from benchlock.records.reasons import NOT_STREAMED
 from benchlock.records.samples import Entry, Sample
 
 Formulas = Iterator[tuple[str, Clock, PerLaunch]]
@@ -129,7 +130,7 @@ def _absent(reason: str) -> PerLaunch:
 def _live(data: CellData, name: str, values: PerLaunch) -> Formulas:
     """A figure that rests on tokens being sent as they are made."""
     if _replays(data):
-        values = _absent("the server sends nothing until its whole answer is made")
+        values = _absent(NOT_STREAMED)
     elif data.sends_requests:
         reason = next(filter(None, map(reconciling.surplus, data.samples)), None)
         values = _absent(reason) if reason else values

@@ -18,6 +18,7 @@ from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.client.transport import REFUSED, Wire
 from benchlock.engines.service import Service
 from benchlock.manifest import extras
+from benchlock.records import reasons
 from benchlock.records.samples import Measurement
 
 # A dying process closes its sockets before it has given back a GPU.
@@ -89,7 +90,7 @@ class Server(Generator):
             fields["longest_gap_ns"] = None
         if error:
             error = str(process.failure(self.endpoint.said(error), []))
-            fatal = exchange.fatal or error.startswith(process.OUT_OF_MEMORY)
+            fatal = exchange.fatal or error.startswith(reasons.OUT_OF_MEMORY)
             return Reply(Measurement(**fields, error=error), fatal=fatal)
         self._note_models(transcript.models)
         measured = Measurement(**fields | transcript.fields)

@@ -26,6 +26,7 @@ from benchlock.engines.adapter import Pace
 from benchlock.engines.client.exchange import Exchange
 from benchlock.engines.client.readers import Readers
 from benchlock.engines.client.receiver import HAS_KERNEL_STAMPS, Receiver, stamping
+from benchlock.records.reasons import OPEN_FILES
 
 # A request with a due time connects this much earlier, so that a handshake is not in its latency.
 CONNECT_AHEAD_NS = 100 * MILLISECOND
@@ -156,7 +157,7 @@ class _Repeat:
             if error.errno in _OUT_OF_FILES:
                 limit = _OUT_OF_FILES[error.errno].format(allowances.open_files())
                 raise LaunchError(
-                    f"benchlock ran out of open files at {limit}, with one for each request "
+                    f"benchlock ran out of {OPEN_FILES} at {limit}, with one for each request "
                     "under way. Raise the limit, or lower the load"
                 ) from error
             receiver.end(f"no connection ({error.strerror or type(error).__name__})")

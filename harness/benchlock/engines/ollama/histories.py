@@ -13,13 +13,14 @@ from benchlock.records.weights import ChatFormat
 _SLOT = re.compile(r'msg="loading cache slot" .* prompt=(\d{1,9}) used=(\d{1,9})')
 
 
+def _call(call: Message) -> Message:
+    """Ollama takes its arguments as an object, and not as text."""
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+
+
 def _message(message: Message) -> Message:
-    """It takes a call's arguments as an object, and not as text."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.loads(arguments)}}
-        for call in message.get("tool_calls", ())
-        for arguments in [call["function"]["arguments"]]
-    ]
+    calls = list(map(_call, message.get("tool_calls", ())))
     return message | {"tool_calls": calls} if calls else message
 
 

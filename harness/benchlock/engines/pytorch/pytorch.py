@@ -18,6 +18,7 @@ from benchlock.engines.pytorch.torch_worker.job import MARK, Job
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import ModelSource
 from benchlock.manifest.params import Params
+from benchlock.records import reasons
 from benchlock.records.samples import Evidence
 
 WORKER = Path(torch_worker.__file__).parent
@@ -80,7 +81,7 @@ def _take(task: Task, message: dict[str, Any]) -> None:
     full = message.pop("out_of_memory", None)
     task.evidence = Evidence.model_validate(task.evidence.model_dump() | message)
     if full:
-        raise LaunchError(f"{process.OUT_OF_MEMORY}: {full}")
+        raise LaunchError(f"{reasons.OUT_OF_MEMORY}: {full}")
     if reason := message.get("lacks") or message.get("error"):
         raise LaunchError(reason)
 

@@ -41,21 +41,15 @@ def _repository(folder: Path) -> Repository:
 
 def _history(repository: Repository, asked: Asked) -> list[tuple[str, str]]:
     """The commits with their subjects, the oldest first. A merge counts as one."""
-    ends = {}
+    ends = []
     for flag, name in (("--good", asked.good), ("--bad", asked.bad)):
         if not (commit := repository.commit(name)):
             raise BadInputError(f'{flag}: {repository.folder} has no commit "{name}". Check it.')
-        ends[commit] = name
+        ends.append(commit)
     # For a gain, people may call the newer one good.
-    for old, new in ((*ends,), (*reversed(ends),)) if len(ends) > 1 else ():
-        words = (
-            "--first-parent",
-            "--ancestry-path",
-            "--reverse",
-            "--format=%H %s",
-            f"{old}..{new}",
-        )
-        if later := repository.raw("log", *words).splitlines():
+    between = ("log", "--first-parent", "--ancestry-path", "--reverse", "--format=%H %s")
+    for old, new in (ends, ends[::-1]):
+        if later := repository.raw(*between, f"{old}..{new}").splitlines():
             lines = [repository.raw("log", "-1", "--format=%H %s", old).rstrip(), *later]
             parts = (line.decode(errors="replace").partition(" ") for line in lines)
             return [(commit, subject[:200]) for commit, _, subject in parts]
@@ -153,11 +147,10 @@ class _Rounds:
             except (StepError, BadInputError) as error:
                 if is_end or not isinstance(error, CompileError | OwnBuildError):
                     raise type(error)(f"At {commit[:12]}: {error}") from error
-                raise UnbuiltError(commit, _telling(str(error))) from error
+                raise UnbuiltError(commit, _first_error(str(error))) from error
 
 
-def _telling(output: str) -> str:
+def _first_error(output: str) -> str:
     lines = output.splitlines()
-    return next((line for line in lines if re.search(r"error\b", line)), lines[-1]).strip("| ")[
-        -200:
-    ]
+    found = next((line for line in lines if re.search(r"error\b", line)), lines[-1])
+    return found.strip("| ")[-200:]

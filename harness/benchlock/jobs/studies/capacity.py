@@ -48,13 +48,7 @@ def inquiry(request: Request, by: By) -> Inquiry:
     pending = pending_plan(request)
     cells = _one_test(pending, by)
     first, slots = cells[0], max(each.slots or 1 for each in cells)
-    given = {
-        key
-        for axes in (each.axes() for each in pending.manifest.benchmarks)
-        if first.workload in axes["workload"]
-        for key in axes
-    }
-    if not given & {"slots", "concurrency"}:
+    if not pending.manifest.keys_set_for(first.workload) & {"slots", "concurrency"}:
         slots = RATE_SLOTS
     if not pending.manifest.engines[first.engine].outside:
         log.info("The server keeps %d slots at every load. --set slots=N changes that.", slots)

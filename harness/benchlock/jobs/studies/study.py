@@ -114,13 +114,15 @@ def _run_round(inquiry: Inquiry, asked: Round, request: Request, folder: RunFold
 
 
 def _say_progress(study: Study, strategy: Strategy) -> None:
-    asked, done = study.asked[-1], sum(each.launches for each in study.asked[:-1])
-    text = f"Round {len(study.asked)}: {asked.purpose}; launches: {asked.launches}"
+    asked = study.asked[-1]
+    text = f"Round {len(study.asked)}: {asked.purpose}"
     if isinstance(study.question, CapacityQuestion):
-        text = f"{text.partition(';')[0]} at {load_text(study.question, asked.load)}"
-    elif done:
+        log.info("%s at %s", text, load_text(study.question, asked.load))
+        return
+    text += f"; launches: {asked.launches}"
+    if study.launches:
         launches = asked.launches if asked.purpose == "confirm" else strategy.launches_to_come
-        left = min(launches, study.launches_left) * study.spent_s / done
+        left = min(launches, study.launches_left) * study.spent_s / study.launches
         text += f"; {duration_text(study.spent_s)} spent, about {duration_text(left)} left"
     log.info("%s", text)
 
@@ -138,11 +140,9 @@ def conduct(
 ) -> tuple[StudyResults, Path]:
     if request.key:
         openssh.check_key(request.key.expanduser())
-    title, names = (
-        f"{inquiry.pending.manifest.name}-{inquiry.question.kind}",
-        inquiry.pending.target.names,
-    )
-    folder = destination.choose(request.out, title, names[::-1], request.resume, STUDY)
+    title = f"{inquiry.pending.manifest.name}-{inquiry.question.kind}"
+    names = inquiry.pending.target.names[::-1]
+    folder = destination.choose(request.out, title, names, request.resume, STUDY)
     with destination.claimed(folder):
         study = _begun(inquiry, folder, budget_s, request.resume)
         results = [load(folder.path / name) for name in study.ended_rounds]

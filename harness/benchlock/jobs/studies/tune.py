@@ -86,12 +86,8 @@ def _shape(job: run.Job, params: Params) -> Shape | None:
 def _with_defaults(params: Params, searched: set[str], pending: PendingPlan) -> Params:
     """An engine that benchlock knows is left to choose its threads and layers."""
     engine, machine = pending.manifest.engines[params.engine], defaults_for(pending.target)
-    values = DEFAULTS[params.workload] | {
-        "args": [],
-        "device": machine.device,
-        "slots": params.slots,
-    }
-    values |= {"threads": machine.threads}
+    values = DEFAULTS[params.workload] | {"args": [], "slots": params.slots}
+    values |= {"device": machine.device, "threads": machine.threads}
     if engine.can.uses_ggml:
         values |= {"threads": None, "gpu_layers": None}
     if machine.device == "cpu":
@@ -113,8 +109,7 @@ def inquiry(request: Request, goal: str | None, max_kld: float | None) -> Inquir
     first, engine = cells[0], manifest.engines[cells[0].engine]
     can_score = "quality" in engine.can.workloads and not engine.outside
     shape, lossy = _shape(job, first), max_kld is not None and can_score
-    benchmarks = (each.axes() for each in manifest.benchmarks)
-    fixed = {key for axes in benchmarks if first.workload in axes["workload"] for key in axes}
+    fixed = manifest.keys_set_for(first.workload)
     found = _listed(cells) or ranges.candidates(first, engine, fixed, target, shape, lossy)
     cell = _with_defaults(first, {key for each in found for key in each}, pending)
 

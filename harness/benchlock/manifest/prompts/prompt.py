@@ -43,7 +43,7 @@ class Prompt(Typed):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if sum(map(bool, (self.text, self.file, self.dataset or self.set))) != 1:
+        if sum(map(bool, (self.text, self.file, self.dataset or self.entries))) != 1:
             raise ValueError('a prompt has either "text" or "file", or a "dataset". Set one')
         if not self.dataset and (
             idle := self.model_fields_set & {"max_tasks", "max_conversations", "publish", "sha256"}
@@ -52,12 +52,12 @@ class Prompt(Typed):
         return self
 
     @property
-    def set(self) -> dict[str, list[str]] | list[str]:
+    def entries(self) -> dict[str, list[str]] | list[str]:
         return self.conversations or self.tasks
 
     @property
     def set_sha256(self) -> str:
-        return sha256_of(self.set)
+        return sha256_of(self.entries)
 
     @property
     def every_task(self) -> list[str]:

@@ -11,11 +11,10 @@ from benchlock.report.labels import labels
 
 
 def _curve(label: str, stages: list[Stage], metric: str, by_turn: bool) -> Curve:
-    known = (each for each in stages if metric in each.metrics)
     points = [
         (each.at if by_turn else each.prompt_tokens or each.at, found.mean, found.ci95)
-        for each in known
-        for found in [each.metrics[metric]]
+        for each in stages
+        if (found := each.metrics.get(metric))
     ]
     return Curve(label, points)
 

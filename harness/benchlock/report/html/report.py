@@ -11,7 +11,7 @@ from benchlock.records.comparison import Ab, PairedChange, RepeatedChange, Repro
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
-from benchlock.report import changes, sheet, studies, verdicts
+from benchlock.report import changes, sheet, verdicts
 from benchlock.report.heading import is_elsewhere, left_out, machine, ready_build, title
 from benchlock.report.html import (
     charts,
@@ -26,6 +26,7 @@ from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet
+from benchlock.report.studies import sheet as study_sheet
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Shown:
     @property
     def sheet(self) -> Sheet:
         if self.study:
-            return studies.sheet_of(self.study)
+            return study_sheet.sheet_of(self.study)
         found, ab = sheet.sheet_of(self.result), self.result.comparison
         return replace(found, answers=[opening.of_ab(ab)]) if isinstance(ab, Ab) else found
 
@@ -112,7 +113,7 @@ def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     plain = [e.result for e in runs if not isinstance(e.result.comparison, Ab) and not e.study]
     speeds = Speeds(plain)
     found = {
-        "The answer": [
+        "At a glance": [
             *(chart for each in runs if each.study for chart in searches.of(each.study)),
             *(chart for each in results for chart in _verdict_charts(each)),
             *(chart for each in plain for chart in conversations.of(each)),
@@ -155,7 +156,7 @@ def _facts(run: Shown) -> dict[str, str]:
     memory = host.memory_mib and f"{host.memory_mib / 1024:.0f} GiB"
     image = image_name(stack.image, stack.arguments.get("ARCHITECTURE"))
     card, computer = ("Client's card", "Client") if is_elsewhere(result) else ("Card", "Host")
-    supported = None if run.study else verdicts.of_support(result, advises=False)
+    support = None if run.study else verdicts.of_support(result)
     facts = {
         "Measured": f"{result.created_at:%Y-%m-%d}" if result.origin == "measured" else "",
         card: "; ".join(map(_card, environment.hardware.gpus)),
@@ -163,7 +164,7 @@ def _facts(run: Shown) -> dict[str, str]:
         "Stack": f"{image}, {stack.id}" if stack.files else "",
         "Base": stack.base.image if stack.base else "",
         **{f"Weights of {n}": f"{w.source}, sha256 {w.sha256}" for n, w in result.models.items()},
-        "Reproducing": supported[0] if supported else "",
+        "Reproducing": support.sentence if support else "",
         "Signed by": run.signer,
     }
     return {name: text for name, text in facts.items() if text}

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.study import BisectQuestion, CapacityQuestion, TuneAnswer, TuneQuestion
-from benchlock.report import capacity
 from benchlock.report.changes import signed
 from benchlock.report.heading import machine
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart, Curve
-from benchlock.report.studies import settings_text
+from benchlock.report.studies import capacity
+from benchlock.report.studies.tune import settings_text
 from benchlock.report.tables import number
 from benchlock.studies.capacity import Capacity, load_text
 
@@ -28,12 +28,11 @@ def _of_capacity(whole: StudyResults, question: CapacityQuestion) -> Iterator[Ch
         near = {load: each for load, each in points.items() if each[1] <= MOST_OVER * limit}
         if not (points := near or points):
             continue
-        lines = [
-            Curve(f"{name}: {' to '.join(dict.fromkeys(ends))}", [points[x] for x in loads])
-            for name, broke in (("served", False), ("too much", True))
-            if (loads := [x for x in points if bool(search.latest[x].broke) == broke])
-            for ends in [(load_text(question, loads[0]), load_text(question, loads[-1]))]
-        ]
+        lines = []
+        for name, broke in (("served", False), ("too much", True)):
+            if loads := [x for x in points if bool(search.latest[x].broke) == broke]:
+                ends = dict.fromkeys(load_text(question, x) for x in (loads[0], loads[-1]))
+                lines.append(Curve(f"{name}: {' to '.join(ends)}", [points[x] for x in loads]))
         name = capacity.NAMES[key]
         about = f"On {machine(whole.results[-1])}. A point for each load; the line is the limit."
         title = f"{name} against throughput, p95 in ms"
@@ -55,7 +54,7 @@ def _of_tune(whole: StudyResults, question: TuneQuestion, answer: TuneAnswer) ->
 def _of_bisect(whole: StudyResults, question: BisectQuestion) -> Iterator[Chart]:
     """The latest comparison of each two commits, in the order of the history."""
     rows, test = {}, getattr(whole.study.answer, "cell", 0)
-    for asked, result in zip(whole.study.asked, whole.results, strict=False):
+    for _, asked, result in whole.rounds:
         found = result.ab.cells[test if asked.cell is None else 0] if result.ab else None
         if asked.commits and found and (percent := found.change_percent) is not None:
             label = " to ".join(f"{question.commits[at][:8]} (#{at})" for at in asked.commits)

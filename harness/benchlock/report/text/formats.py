@@ -11,10 +11,11 @@ from benchlock.bundle.verification import Verification
 from benchlock.cache.cache import place_of
 from benchlock.records.comparison import Unpaired
 from benchlock.records.result import Result
-from benchlock.report import studies, unpaired
+from benchlock.report import unpaired
 from benchlock.report.labels import labels
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.sheet import sheet_of
+from benchlock.report.studies import sheet as study_sheet
 from benchlock.report.text import markdown, scoreboard, spreadsheet, terminal, trackers
 
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ def study(whole: StudyResults, form: str) -> str:
     if form == "json":
         return whole.study.model_dump_json(indent=1) + "\n"
     if form == "md":
-        return markdown.render(studies.sheet_of(whole))
+        return markdown.render(study_sheet.sheet_of(whole))
     if form == "table":
-        return terminal.render(studies.sheet_of(whole, place_of))
+        return terminal.render(study_sheet.sheet_of(whole, place_of))
     raise BadInputError(f"--format {form} is for runs. Name one of the study's rounds.")
 
 

@@ -1,11 +1,11 @@
-"""A capacity study as its answer, and a table of its probes."""
+"""What `capacity` found, and a table of its probes."""
 
 from collections.abc import Iterator
 
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.manifest.params import describe
 from benchlock.records.study import CapacityAnswer, CapacityQuestion
-from benchlock.report.layout import Answer, Table
+from benchlock.report.layout import Answer, Sheet, Table
 from benchlock.report.tables import number
 from benchlock.studies.capacity import Capacity, load_text
 from benchlock.studies.probes import WITHIN_PERCENT
@@ -17,10 +17,10 @@ def limits_of(question: CapacityQuestion) -> dict[str, float]:
     return {key: limit for key in NAMES if (limit := getattr(question.cell, key))}
 
 
-def answer_of(whole: StudyResults, question: CapacityQuestion, found: CapacityAnswer) -> Answer:
+def _answer(search: Capacity, question: CapacityQuestion, found: CapacityAnswer) -> Answer:
     limits = limits_of(question)
     within = " and ".join(f"{NAMES[key]} {limit:g} ms" for key, limit in limits.items())
-    over = Capacity(whole.study, whole.results).latest[found.broke_at]
+    over = search.latest[found.broke_at]
     share, broke = f"{over.within} of {over.requests} requests", found.limited_by
     why = {
         "errors": f"requests fail, and only {share} meet the limits",
@@ -35,33 +35,35 @@ def answer_of(whole: StudyResults, question: CapacityQuestion, found: CapacityAn
     return Answer(headline, details)
 
 
-def table_of(whole: StudyResults, question: CapacityQuestion) -> Table:
+def _table(names: list[str], search: Capacity, question: CapacityQuestion) -> Table:
     limits, rows = limits_of(question), []
-    probes = Capacity(whole.study, whole.results).probes
-    for name, (asked, probe) in zip(whole.study.rounds, probes, strict=False):
-        figures = probe.output_tok_s, *map(probe.p95_ms.get, limits)
-        rows.append(
-            [
-                *(
-                    name.removeprefix("round-"),
-                    asked.purpose,
-                    f"{asked.load:g}" if asked.load else "lone",
-                ),
-                f"{probe.within} of {probe.requests}",
-                *(number(each) if each else "" for each in figures),
-                "nothing" if probe.flaw else probe.broke or "served",
-            ]
-        )
+    for name, (asked, probe) in zip(names, search.probes, strict=False):
+        load = f"{asked.load:g}" if asked.load else "lone"
+        figures = [load, f"{probe.within} of {probe.requests}"]
+        measured = probe.output_tok_s, *map(probe.p95_ms.get, limits)
+        figures += (number(each) if each else "" for each in measured)
+        found = "nothing" if probe.flaw else probe.broke or "served"
+        rows.append([name.removeprefix("round-"), asked.purpose, *figures, found])
     head = ["req/s" if question.by == "rate" else "streams", "within", "tok/s"]
     head += (f"p95 {NAMES[key]}" for key in limits)
     return Table(["round", "for", *head, "found"], rows, frozenset(head))
 
 
-def notes_of(whole: StudyResults, question: CapacityQuestion) -> Iterator[str]:
-    blank = {"concurrency": None, "rate": None, "requests": None}
-    yield f"The test is {describe(question.cell.model_copy(update=blank)).replace('Nonex ', '')}."
+def _notes(whole: StudyResults, question: CapacityQuestion) -> Iterator[str]:
+    at_any_load = question.cell.model_copy(update={"concurrency": None, "rate": None})
+    yield f"The test is {describe(at_any_load)}."
     engines = (each.environment.engines.get(question.cell.engine) for each in whole.results[:1])
     if any(each and not each.outside for each in engines):
         yield f"The server had {question.cell.slots} slots at every load. Latencies are in ms."
     if question.by == "concurrency":
         yield "The streams start together, which is harder on a server than a steady trickle."
+
+
+def sheet_of(whole: StudyResults, question: CapacityQuestion) -> Sheet:
+    found, search = whole.study.answer, Capacity(whole.study, whole.results)
+    return Sheet(
+        heading=[],
+        tables=[_table(whole.study.rounds, search, question)],
+        notes=list(_notes(whole, question)),
+        answers=[_answer(search, question, found)] if isinstance(found, CapacityAnswer) else [],
+    )

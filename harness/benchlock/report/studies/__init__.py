@@ -1,0 +1,1 @@
+"""A study as its answer, and a table of its rounds."""
