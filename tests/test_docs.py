@@ -52,7 +52,8 @@ def test_toml_is_a_manifest_a_part_of_one_or_a_fleet(page):
     Path("chats.jsonl").write_text('[{"role": "user", "content": "Hello"}]')
     for data in map(parse_toml, blocks(page, "toml")):
         is_fleet = "hosts" in data
-        Path("mine.toml").write_text(tomli_w.dumps(data if is_fleet else rest | data))
+        is_whole = is_fleet or "benchmarks" in data
+        Path("mine.toml").write_text(tomli_w.dumps(data if is_whole else rest | data))
         if is_fleet:
             assert len(fleet.members((), Path("mine.toml"))) == len(data["hosts"])
         else:

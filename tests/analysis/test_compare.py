@@ -59,6 +59,13 @@ def test_cells_match_by_weights_and_work_whatever_their_names_and_order():
     assert [each.what for each in found.differences] == ["llama.cpp", "driver"]
 
 
+def test_noisy_launches_do_not_look_slower_than_one_launch_with_their_mean():
+    noisy, single = made({}, seconds=[1, 2, 4]), made({}, seconds=[3 / (1 + 1 / 2 + 1 / 4)])
+    [found] = matching.compare(single, noisy).cells
+    assert found.head_mean == pytest.approx(found.base_mean)
+    assert found.ratios["decode_tok_s"].ratio == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     ("head", "words"),
     [

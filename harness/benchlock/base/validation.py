@@ -38,6 +38,8 @@ def _message(model: type[BaseModel], data: Any, errors: list[ErrorDetails], sour
     if first["type"] == "extra_forbidden":
         path, key = path[:-1], str(path[-1])
         problem = f'unknown key "{key}". {nearest(key, _keys_at(model, path))}'
+    elif first["type"] == "missing" and first["loc"] == ("schema",) and issubclass(model, Typed):
+        problem = '"schema" is missing. Begin the file with the line schema = 1.'
     elif first["type"] == "missing":
         problem = f'"{first["loc"][-1]}" is missing. Add it.'
     elif first["type"] == "value_error":

@@ -112,7 +112,7 @@ def build(results: Path, out: Path, listed: Path | None) -> int:
     """Returns how many bundles it shows. An earlier site stays until the new one is whole."""
     results, out = results.expanduser(), out.expanduser().resolve()
     if not results.is_dir():
-        raise BadInputError(f"{results} is no folder. Name the published bundles' with --results.")
+        raise BadInputError(f"There is no folder {results}. Name the one with bundles: --results.")
     if out.exists() and not (out / MARK).exists() and (not out.is_dir() or any(out.iterdir())):
         raise BadInputError(f"{out} holds something else than a site. Name another with --out.")
     own = results / shipped.SIGNERS.name

@@ -39,7 +39,9 @@ def sheet_of(base: Result, head: Result, found: Unpaired) -> Sheet:
     rows = [row for place, (label, match) in numbered for row in _rows(place, label, match)]
     columns = ["#", *names.head, "tok/s", "A", "B", "B / A"]
     table = Table(columns, rows, frozenset({"#", "A", "B", "B / A"}))
-    legend = "In brackets is the 95% interval. The runs were not paired, so drift is not cancelled."
+    legend = "The runs were not paired, so drift is not cancelled."
+    if any(ratio.ci95 for match in found.cells for ratio in match.ratios.values()):
+        legend = f"In brackets is the 95% interval. {legend}"
     heading, notes = [], [legend]
     for mark, run in (("A", base), ("B", head)):
         which = "imported and unverified" if run.origin == "imported" else f"run {run.run_id[:8]}"

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from benchlock.analysis.cell_data import Series
@@ -79,14 +80,17 @@ def ratio(one: Series, other: Series) -> Ratio:
 
 
 def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
+    if min(len(one.launch_means), len(other.launch_means)) > 1:
+        return _ratio(Spread.of(one.launch_means), Spread.of(other.launch_means), True)
+
     def spread(metric: Metric) -> Spread:
+        """Around the plain mean on both sides, since a geometric one is always lower."""
         if len(metric.launch_means) > 1:
-            return Spread.of(metric.launch_means)
+            return replace(Spread.of(metric.launch_means), mean=math.log(metric.mean))
         count = metric.n if metric.n and metric.cv is not None else 1
         return Spread(math.log(metric.mean), (metric.cv or 0) ** 2, count)
 
-    over_launches = min(len(one.launch_means), len(other.launch_means)) > 1
-    return _ratio(spread(one), spread(other), over_launches)
+    return _ratio(spread(one), spread(other), False)
 
 
 def _ratio(one: Spread, other: Spread, over_launches: bool) -> Ratio:
