@@ -19,7 +19,7 @@ from benchlock.analysis.stats.estimates import Spread
 from benchlock.base import shipped
 from benchlock.builds import steps
 from benchlock.engines.adapter import environment
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.models import hub
 from benchlock.planning.pending_plan import models_folder
 

@@ -152,6 +152,12 @@ def test_a_bad_setting_is_refused(setting):
         cells(write_manifest(), setting)
 
 
+def test_a_part_of_a_manifest_is_told_how_a_whole_one_begins():
+    Path("part.toml").write_text('[engines.llama]\nkind = "llama.cpp"\n')
+    with pytest.raises(BadInputError, match="Begin the file with the line schema = 1"):
+        open_manifest("part.toml")
+
+
 def test_a_later_schema_asks_for_an_upgrade():
     with pytest.raises(MissingRequirementError, match="later benchlock"):
         open_manifest(write_manifest(schema=2))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params, speculates
 from benchlock.manifest.workloads import WORKLOADS, Workload
 from benchlock.recipes.stack import EngineBuild

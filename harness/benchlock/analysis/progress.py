@@ -9,7 +9,7 @@ from benchlock.analysis.cell_data import CellData, main_metric
 from benchlock.analysis.metrics import metrics
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.ab_plan import Pairing
 from benchlock.records.plan import Plan

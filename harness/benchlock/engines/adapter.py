@@ -10,7 +10,7 @@ from typing import Any
 
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import SETTINGS, Params, spelled
 from benchlock.manifest.prompts.conversation import Chat
 from benchlock.records.machine import Gpu

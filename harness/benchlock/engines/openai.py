@@ -25,7 +25,7 @@ from benchlock.engines.client.server import Server
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.service import Service
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts.conversation import Chat
 
@@ -159,12 +159,8 @@ class OpenAi(Server):
             transcript.models.add(str(model)[:200])
         usage = event.get("usage")
         for choice in (event.get("choices") or ())[:1]:
-            _read_choice(
-                at_ns,
-                choice,
-                natural(usage.get("completion_tokens")) if usage else None,
-                transcript,
-            )
+            made = natural(usage.get("completion_tokens")) if usage else None
+            _read_choice(at_ns, choice, made, transcript)
         if usage:
             _read_usage(usage, transcript)
         if timings := event.get("timings"):
@@ -190,10 +186,8 @@ class OpenAi(Server):
 def _read_choice(
     at_ns: int, choice: dict[str, Any], made: int | None, transcript: Transcript
 ) -> None:
-    said, reason = (
-        choice.get("delta") or choice.get("message") or choice,
-        choice.get("finish_reason"),
-    )
+    said = choice.get("delta") or choice.get("message") or choice
+    reason = choice.get("finish_reason")
     if reason in _FAILED:
         raise StreamError(f'the server ended the stream with "{reason}"')
     if reason:

@@ -11,7 +11,7 @@ from benchlock.engines.adapter import Adapter, Generator, Prompt, Task
 from benchlock.engines.client.events import natural
 from benchlock.engines.client.transcript import Transcript
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records.weights import Shape
 

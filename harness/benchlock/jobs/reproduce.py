@@ -210,12 +210,10 @@ def prepare(request: Request, asked: Asked) -> run.Job:
     manifest, changes = _manifest(document, request.settings)
     cells = _cells(plan, judged, request, changes)
     for params in cells.values():
-        is_listed = params.engine in manifest.engines and manifest.models.keys() >= {
-            *models_of(params)
-        }
+        has_models = all(name in manifest.models for name in models_of(params))
         prompt = manifest.prompts.get(params.prompt or "")
         has_prompt = not params.prompt or (prompt and params.task in (None, *prompt.tasks))
-        if not is_listed or not has_prompt:
+        if params.engine not in manifest.engines or not has_models or not has_prompt:
             raise BadInputError(
                 f"{asked.bundle}: a cell is not of its manifest. Ask its publisher."
             )

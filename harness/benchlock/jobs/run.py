@@ -192,18 +192,19 @@ def run(job: Job) -> Result:
             destination.refuse_used(job.folder)
         sides = {f"sides/{name}": side.files for name, side in pending.ab_sides.items()}
         destination.fill(job.folder, stored, {"recipe": made.prepared.recipe} | sides)
-        limit = "up to " if any(params.target_ci_percent for params in pending.runnable) else ""
-        count = len(plan.schedule)
-        log.info(
-            "Running %s%d launch%s into %s", limit, count, "es" * (count != 1), job.folder.path
-        )
-        if further := plan.further:
-            log.info(
-                "Cells that need more for a tolerance of %g%% get them, for up to %s.",
-                *(further.tolerance_percent, duration_text(further.budget_s)),
-            )
+        _say_launches(plan, job.folder)
         made.runtime.execute(harness_request.model_copy(update={"plan": plan}))
         return load(job.folder.result_file)
+
+
+def _say_launches(plan: Plan, folder: RunFolder) -> None:
+    may_end_early = any(cell.params.target_ci_percent for cell in plan.cells if not cell.skipped)
+    limit, count = "up to " if may_end_early else "", len(plan.schedule)
+    log.info("Running %s%d launch%s into %s", limit, count, "es" * (count != 1), folder.path)
+    if further := plan.further:
+        tolerance, budget = further.tolerance_percent, duration_text(further.budget_s)
+        text = "Cells that need more for a tolerance of %g%% get them, for up to %s."
+        log.info(text, tolerance, budget)
 
 
 def _require_room(folder: RunFolder, size: int) -> None:

@@ -13,9 +13,10 @@ from benchlock.base.pydantic_models import Text, Typed
 from benchlock.base.spelling import fixed_word
 from benchlock.base.toml_text import read_toml
 from benchlock.base.validation import parse
+from benchlock.manifest.benchmark import as_list
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.extras import ExtraBody, Headers, Variable
-from benchlock.manifest.manifest import Manifest, as_list
+from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import lacked_by
 
 Way = Literal["local", "docker", "server", "slurm"]

@@ -9,7 +9,7 @@ from pydantic import Field
 from benchlock.base.pydantic_models import Sha256, Typed
 from benchlock.base.toml_text import read_toml
 from benchlock.base.validation import parse
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 
 
 class Locked(Typed):

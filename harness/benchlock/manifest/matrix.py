@@ -13,7 +13,8 @@ from benchlock.base.files import sha256_of
 from benchlock.base.limits import CELLS, LAUNCHES
 from benchlock.base.spelling import fixed_word, spelling_of
 from benchlock.manifest import quants
-from benchlock.manifest.manifest import Benchmark, Manifest, as_list
+from benchlock.manifest.benchmark import Benchmark, as_list
+from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.overrides import parse_value
 from benchlock.manifest.params import (
     DEFAULTS,
@@ -90,10 +91,11 @@ def _of_prompts(
     manifest: Manifest, benchmark: Benchmark, workload: str
 ) -> Iterator[dict[str, list[Any]]]:
     """The axes of prompts and tasks, apart for each set of tasks, which has kinds of its own."""
-    names, wanted = benchmark.prompts_for(workload), benchmark.axes().get("task")
-    sets = [name for name in names if manifest.prompts[name].tasks and applies("task", workload)]
+    names, takes_tasks = benchmark.prompts_for(workload), applies("task", workload)
+    wanted = benchmark.axes().get("task", []) if takes_tasks else []
+    sets = [name for name in names if takes_tasks and manifest.prompts[name].tasks]
     known = [kind for name in sets for kind in manifest.prompts[name].tasks]
-    for kind in wanted or () if applies("task", workload) else ():
+    for kind in wanted:
         if kind not in known:
             hint = nearest(kind, known) if known else 'Name a prompt that has a "dataset".'
             raise BadInputError(f'{manifest.name}: no prompt has the task "{kind}". {hint}')

@@ -9,7 +9,9 @@ from typing import Any
 from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.spelling import Spelling, folded, spelling_of
 from benchlock.base.toml_text import parse_toml
-from benchlock.manifest.manifest import EXCLUSIVE_KEYS, SOURCES, Benchmark, Manifest, as_list
+from benchlock.manifest.benchmark import EXCLUSIVE_KEYS, Benchmark, as_list
+from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.model_source import SOURCES
 from benchlock.manifest.params import Params, applies
 
 Change = tuple[tuple[str, ...], Any]
@@ -129,12 +131,9 @@ def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
         model.pop("quant", None)
 
 
-def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
-    """The manifest with one model in place of all its own, but for the drafts.
-
-    The model takes over a list of quants, unless it names its own.
-    """
-    path, manifest = Path(model).expanduser(), Manifest.model_validate(data)
+def _named_source(model: str) -> tuple[str, dict[str, Any]]:
+    """What `--model` gives: a repository, a path or a tag."""
+    path = Path(model).expanduser()
     source: dict[str, Any]
     scheme, colon, rest = model.partition(":")
     if colon and folded(scheme) == "hf":
@@ -147,6 +146,16 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
         name, source = path.name.removesuffix(".gguf"), {"path": str(path.absolute())}
     else:
         name, source = model, {"ollama": model}
+    return name, source
+
+
+def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
+    """The manifest with one model in place of all its own, but for the drafts.
+
+    The model takes over a list of quants, unless it names its own.
+    """
+    manifest = Manifest.model_validate(data)
+    name, source = _named_source(model)
     old = manifest.measured_models[0]
     listed = manifest.models[old].quants
     if isinstance(listed, list) and not source.keys() & {"quant", "file"}:
@@ -161,7 +170,8 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
     own = {name: source}
     # Where engines are sorted by the format that they read, the model is needed in each.
     is_sorted = any("format" in rule for each in manifest.benchmarks for rule in each.exclude)
-    is_source = source.keys() == {"hub"} or (source.keys() == {"path"} and path.is_dir())
+    is_folder = source.keys() == {"path"} and Path(source["path"]).is_dir()
+    is_source = source.keys() == {"hub"} or is_folder
     if is_sorted and is_source and any(m.format == "safetensors" for m in manifest.models.values()):
         own = {name: source | {"family": name}}
         own[f"{name}-safetensors"] = own[name] | {"format": "safetensors"}

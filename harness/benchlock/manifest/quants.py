@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-from benchlock.manifest.manifest import BEST, Manifest, ModelSource, as_list
+from benchlock.manifest.benchmark import as_list
+from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.model_source import BEST, ModelSource
 
 UNQUANTIZED_BITS = 16
 _QUANT = re.compile(

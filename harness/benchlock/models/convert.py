@@ -14,7 +14,7 @@ from benchlock.base.files import sha256_of
 from benchlock.builds import steps
 from benchlock.cache import cache
 from benchlock.engines.ollama.ollama_server import WEIGHTS, serving
-from benchlock.manifest.manifest import BEST
+from benchlock.manifest.model_source import BEST
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
 from benchlock.records.weights import File
 

@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError
 from benchlock.base.files import sha256_of, write_whole
 from benchlock.base.pydantic_models import Record
-from benchlock.manifest.manifest import BEST, ModelSource
+from benchlock.manifest.model_source import BEST, ModelSource
 from benchlock.models import hub_files, rate_limit
 from benchlock.models.download import REFUSALS, is_whole
 from benchlock.models.origin import Origin, Piece

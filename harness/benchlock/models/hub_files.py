@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from benchlock.base.errors import BadInputError, nearest
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.overrides import FILES
 from benchlock.models.origin import CONFIG, parts_of, safetensors_among
 

@@ -15,7 +15,7 @@ from benchlock.builds import steps, work
 from benchlock.cache import cache
 from benchlock.manifest.document import Document
 from benchlock.manifest.lock import Locked, key_of
-from benchlock.manifest.manifest import BEST, ModelSource
+from benchlock.manifest.model_source import BEST, ModelSource
 from benchlock.models import chat_template, convert, ollama_tags
 from benchlock.models.origin import Origin, Piece, config_at, weights_at
 from benchlock.models.shape import shape_of

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchlock.base import machine_lock
 from benchlock.engines.registry import ADAPTERS
 from benchlock.hardware import fit
-from benchlock.manifest.manifest import BEST
+from benchlock.manifest.model_source import BEST
 from benchlock.manifest.params import Params
 from benchlock.models.model import Fetched
 from benchlock.planning.pending_plan import PendingPlan

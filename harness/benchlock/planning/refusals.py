@@ -8,7 +8,8 @@ from benchlock.engines.registry import ADAPTERS
 from benchlock.hardware.target import Target
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import Manifest, ModelSource
+from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params, longest_request, models_of, sends_tasks, speculates
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins

@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, Field
 
 from benchlock.base.pydantic_models import Record
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records.ab_plan import AbPlan
 from benchlock.records.comparison import Original

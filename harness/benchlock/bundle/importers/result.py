@@ -1,7 +1,6 @@
 """The rows of one file as a result."""
 
 import re
-import unicodedata
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from benchlock import __version__
 from benchlock.analysis.judge import METHOD
 from benchlock.base.errors import BadInputError
+from benchlock.base.spelling import folded
 from benchlock.bundle.importers import cells, fields, identity
 from benchlock.bundle.importers.rows import Found, Row
 from benchlock.manifest.params import PROTOCOL, work_of
@@ -35,8 +35,7 @@ def _spell_alike(rows: Sequence[Row]) -> None:
     for row in rows:
         for key in ("backends", "cpu_info", "gpu_info"):
             if isinstance(text := row.values.get(key), str):
-                folded = "".join(unicodedata.normalize("NFKC", text).casefold().split())
-                row.values[key] = first.setdefault(folded.rstrip("."), text.strip())
+                row.values[key] = first.setdefault(folded(text).rstrip("."), text.strip())
 
 
 def _hardware(tests: Sequence[cells.Test], named: str | None, source: object) -> Hardware:

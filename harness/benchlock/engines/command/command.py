@@ -20,7 +20,7 @@ from benchlock.engines.adapter import (
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.command import figures
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records.samples import Measurement
 

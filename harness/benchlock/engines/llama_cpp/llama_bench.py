@@ -11,7 +11,7 @@ from benchlock.engines import ggml_log, openai, process
 from benchlock.engines.adapter import Adapter, Task
 from benchlock.engines.llama_cpp import llama_flags, llama_perplexity, llama_quality, llama_server
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 
 # llama.cpp refuses more sequences than this.

@@ -18,7 +18,7 @@ from benchlock.engines.ollama import histories
 from benchlock.engines.ollama.ollama_server import MODEL, install, serving
 from benchlock.engines.service import Service
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts.conversation import Chat
 

@@ -16,7 +16,7 @@ from benchlock.engines.adapter import Adapter, Task
 from benchlock.engines.pytorch import torch_worker
 from benchlock.engines.pytorch.torch_worker.job import MARK, Job
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import ModelSource
+from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records import reasons
 from benchlock.records.samples import Evidence

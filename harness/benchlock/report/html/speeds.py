@@ -85,9 +85,8 @@ class Speeds:
         blank |= dict.fromkeys(PROTOCOL)
         tests = labels([each.known.model_copy(update=blank) for each in group])
         # The size that a curve runs along is blank in the test's name.
-        unset = ("Nonex", "N/s") if "rate" in without else ("None", "N")
         return [
-            f"{self._who(each)} · {row[-1].replace(*unset, bool(without))}"
+            f"{self._who(each)} · {row[-1].replace('None', 'N', bool(without))}"
             + (" · one launch" if each.cell.params.launches == 1 and not each.cell.imported else "")
             for each, row in zip(group, tests.rows, strict=True)
         ]
@@ -133,10 +132,10 @@ class Speeds:
         scored = (each for each in self._all if "kld" in each.cell.metrics)
         for group in _grouped(scored, lambda each: (id(each.run), each.cell.params.reference)):
             names = labels([each.cell.params for each in group]).rows
+            klds = [each.cell.metrics["kld"] for each in group]
             rows = [
                 Bar(" · ".join(name), max(0, kld.mean), kld.ci95, figure(kld, interval=True))
-                for name, each in zip(names, group, strict=True)
-                for kld in [each.cell.metrics["kld"]]
+                for name, kld in zip(names, klds, strict=True)
             ]
             about = f"Against {group[0].cell.params.reference}; 0 is the same. {INTERVALS}"
             most = max(charts.reach_of(rows), SMALLEST_KLD)

@@ -58,9 +58,9 @@ def render(sheet: Sheet) -> str:
         console.print(Text(printable(line)))
     # By now the answers may have left the screen.
     again = [answer.headline for answer in sheet.answers]
-    for line in ["", *again] if again and text.getvalue().count("\n") > SCREEN_LINES else ():
-        console.print(Text(printable(line)))
-    for line in ["", *sheet.closing] if sheet.closing else ():
+    has_scrolled = text.getvalue().count("\n") > SCREEN_LINES
+    paragraphs = filter(None, (again if has_scrolled else [], sheet.closing))
+    for line in (line for each in paragraphs for line in ("", *each)):
         # Folded by rich, a long address could no longer be opened.
         overflow: OverflowMethod | None = "ignore" if "://" in line else None
         console.print(Text(printable(line)), overflow=overflow, crop=False)

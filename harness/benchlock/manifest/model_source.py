@@ -1,0 +1,111 @@
+"""Where a manifest's model comes from."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from benchlock.base.pydantic_models import Sha256, Text, Typed
+from benchlock.manifest.params import (
+    Format,
+)
+
+SOURCES = ("hub", "path", "ollama", "served_as")
+# As a quant: the source unquantized, else its most precise file.
+BEST = "best"
+Quant = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class ModelSource(Typed):
+    hub: Annotated[str, Field(pattern=r"^[\w][\w.-]*(/[\w][\w.-]*)?$")] | None = None
+    """A Hugging Face repository, as OWNER/NAME."""
+    file: Text | None = None
+    """A GGUF or APR file in that repository. For a split model, any one of its parts."""
+    revision: Text | None = None
+    path: Text | None = None
+    """A GGUF or APR file, or a folder of safetensors, absolute or from the manifest's folder."""
+    ollama: Text | None = None
+    """An Ollama tag."""
+    also_tagged: list[Text] = Field(default_factory=list)
+    """Other tags that a store or server may have it under."""
+    served_as: Text | None = None
+    """What an outside server calls the model."""
+    quants: Quant | Annotated[list[Quant], Field(min_length=1)] | None = Field(
+        default=None, alias="quant"
+    )
+    """Picks a repository's GGUF, or is what unquantized weights are quantized to.
+
+    A list makes a model of each, named NAME-QUANT.
+    """
+    sha256: Sha256 | None = None
+    """The hash that the weights must have."""
+    format: Format = "gguf"
+    """What the engines get. Weights in another format are converted."""
+    config_only: bool = False
+    """PyTorch builds the model from its config.json, with random weights; none are downloaded."""
+    min_memory_gb: Annotated[float, Field(gt=0)] | None = None
+    """On a device with less, its cells are skipped before any download."""
+    family: Text | None = None
+    """Shared by files that hold one model in different formats."""
+
+    @property
+    def quant(self) -> str | None:
+        """Of a model that is to run, which has no list any more."""
+        quant = self.quants[0] if isinstance(self.quants, list) else self.quants
+        return BEST if quant and quant.lower() == BEST else quant
+
+    def by_quant(self, name: str) -> dict[str, str | None]:
+        """The models that it stands for, if it has this name."""
+        if isinstance(self.quants, list):
+            return {f"{name}-{quant}": quant for quant in self.quants}
+        return {name: self.quants}
+
+    @property
+    def names(self) -> list[str]:
+        """What a server that has the model may call it."""
+        return [*filter(None, [self.served_as or self.ollama]), *self.also_tagged]
+
+    @property
+    def is_apr_file(self) -> bool:
+        return (self.file or self.path or "").lower().endswith(".apr")
+
+    @property
+    def given_as(self) -> Format:
+        return "apr" if self.is_apr_file else self.format
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_spaces(cls, given: Any) -> Any:
+        """No repository, quant or tag has a space, so those round one or its parts are slips."""
+        if not isinstance(given, dict):
+            return given
+
+        def tidy(value: Any) -> Any:
+            if isinstance(value, list):
+                return [tidy(each) for each in value]
+            if not isinstance(value, str):
+                return value
+            return "".join(part.strip() for part in re.split("([:/])", value))
+
+        keys = ("hub", "quant", "ollama", *(["also_tagged"] if given.get("ollama") else []))
+        return given | {key: tidy(given[key]) for key in keys if key in given}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in SOURCES if getattr(self, key)]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise ValueError(f"a model has one source, not {found}. Set {' or '.join(SOURCES)}")
+        if not self.hub and (self.file or self.revision):
+            raise ValueError('"file" and "revision" go with "hub". Remove them')
+        if self.also_tagged and not (self.ollama or self.served_as):
+            raise ValueError('"also_tagged" goes with "ollama" or "served_as". Remove it')
+        if self.config_only and (self.file or self.quant or not (self.hub or self.path)):
+            raise ValueError('"config_only" goes with just "hub" or "path". Remove the other keys')
+        if isinstance(self.quants, list) and (self.file or self.sha256 or self.served_as):
+            raise ValueError(
+                'a list of quants cannot have one "file", "sha256" or "served_as". Remove that key'
+            )
+        if self.quant and (self.is_apr_file or self.format == "safetensors"):
+            raise ValueError(f'{self.given_as} weights are taken as they are. Remove "quant"')
+        return self
