@@ -15,6 +15,7 @@ from benchlock.jobs import bundles, site
 from benchlock.jobs.report import write_report
 from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
 from benchlock.records.comparison import Original, Provenance
+from benchlock.records.weights import Weights
 from made_up import EVERYTHING, write_run
 from support import ROOT, lacking, new_key, run
 
@@ -178,6 +179,27 @@ def test_the_site_ranks_like_with_like_and_counts_other_signers(browser, caplog)
         assert "bob: 1 reproduced" in page.locator("dl").text_content()
         link = page.locator("a[download]").get_attribute("href")
     assert Path("site/runs", link).read_bytes() == Path("results/x/first.tar.gz").read_bytes()
+
+
+def test_the_site_names_a_model_by_its_source(browser):
+    shutil.copytree(ROOT / "results", "results", ignore=shutil.ignore_patterns("runs"))
+    site.build(Path("results"), Path("site"), None)
+    with opened(browser, "site/index.html") as page:
+        page.select_option("[name=model]", "SmolLM2-135M-Instruct (llama Q8_0, 134.52 M)")
+        assert page.locator(".board:visible").count() >= 5
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("hub:owner/Name-GGUF/folder/name.gguf@main#Q8_0", "Name-GGUF"),
+        ("hub:owner/Name@refs/pr/1", "Name"),
+        ("ollama:gemma4:26b", "gemma4:26b"),
+        ("path:~/models/mine.gguf#Q4_0", "mine.gguf"),
+    ],
+)
+def test_weights_are_named_by_repository_tag_or_file(source, name):
+    assert Weights(source=source, sha256="0" * 64, files=[], shape=None).name == name
 
 
 def test_a_site_replaces_only_a_site():

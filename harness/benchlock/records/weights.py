@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Self
 
 from pydantic import Field
@@ -100,6 +101,14 @@ class Weights(Record):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def name(self) -> str:
+        """What people call the model: its repository without the owner, its tag or its file."""
+        kind, _, place = self.source.partition("#")[0].partition(":")
+        if kind == "hub":
+            return place.partition("/")[2].partition("/")[0].partition("@")[0]
+        return place if kind == "ollama" else PurePosixPath(place).name
 
 
 class Look(Record):

@@ -1,7 +1,7 @@
 """The site's front page. A board ranks the cells that did the same work on the same weights."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -82,8 +82,9 @@ def rows_of(result: Result) -> Iterator[Row]:
         test = " ".join([short_name(params), *manner(params), *caches])
         if each.build.prebuilt:
             test += f", on {READY_BUILD}"
-        metric, look = cell.metrics[fair[name]], each.look
+        metric = cell.metrics[fair[name]]
         attention = {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention))
+        threads = "1 thread" if params.threads == 1 else f"{params.threads} threads"
         setup = (
             (each.build.version or "")[:9] + ("" if each.build.pinned else " unpinned"),
             ready_build(result, [cell]),
@@ -92,7 +93,7 @@ def rows_of(result: Result) -> Iterator[Row]:
             *(str(getattr(params, key) or "") for key in TORCH_SETTINGS),
             "its own settings" if any(getattr(params, key) is None for key in each.unset) else "",
             f"ub {params.ubatch}" if params.ubatch not in (None, 512) else "",
-            f"{params.threads} threads" if params.device == "cpu" and bool(params.threads) else "",
+            threads if params.device == "cpu" and bool(params.threads) else "",
             f"{params.gpu_layers} layers" if params.gpu_layers not in (None, 0, "all") else "",
             "client's clock" if metric.clock == "client" and name != "output_tok_s" else "",
             "one launch" if metric.interval_over == "repeats" else "",
@@ -102,7 +103,7 @@ def rows_of(result: Result) -> Iterator[Row]:
         yield Row(
             cell=cell.id,
             board=Board(each.sha256, each.work, test, params.workload, TITLES[name]),
-            model=f"{look.name}, {look.parameters}" if look else params.model,
+            model=_model_name(each),
             engine=each.build.kind,
             setup=", ".join(word.strip() for word in setup if word),
             mean=metric.mean,
@@ -111,6 +112,13 @@ def rows_of(result: Result) -> Iterator[Row]:
             warnings=sum(check.outcome == "warn" for check in cell.checks),
             card=device_of(each),
         )
+
+
+def _model_name(each: RunCell) -> str:
+    in_manifest = each.cell.params.model
+    weights, look = each.run.models.get(in_manifest), each.look
+    name = weights.name if weights else in_manifest
+    return f"{name} ({look.name}, {look.parameters})" if look else name
 
 
 def device_of(each: RunCell) -> str:
@@ -163,9 +171,13 @@ def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> s
     for entries in boards.values():
         entries.sort(key=lambda entry: -entry[0].mean)
     rows = [row for listing in listings for row in listing.rows]
+    # Signers may have the same weights under different names. The commonest stands for all.
+    models = dict[str, str]()
+    for (weights, name), _ in Counter((row.board.weights, row.model) for row in rows).most_common():
+        models.setdefault(weights, name)
     choices = {
         "card": {row.card for row in rows},
-        "model": {row.model for row in rows},
+        "model": set(models.values()),
         "engine": {row.engine for row in rows},
         "workload": {row.board.workload for row in rows},
     }
@@ -173,8 +185,9 @@ def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> s
         "site",
         title="Verified benchmarks",
         boards=sorted(
-            boards.items(), key=lambda item: (-len(item[1]), item[1][0][0].model, item[0].test)
+            boards.items(), key=lambda item: (-len(item[1]), models[item[0].weights], item[0].test)
         ),
+        models=models,
         choices={name: sorted(values) for name, values in choices.items()},
         listings=sorted(listings, key=lambda each: each.date, reverse=True),
     )
