@@ -127,7 +127,7 @@ def test_only_what_is_refused_is_dropped_and_what_was_sent_is_kept(quirks, model
 def test_answers_may_end_by_themselves(quirks):
     cell = quirks[0]["eos"]
     assert "ignore_eos" not in quirks[2]["eos=33,echo"]
-    assert details(cell)["output_length"] == "pass: the answers had 33 to 33 tokens"
+    assert details(cell)["output_length"] == "pass: the answers had 33 tokens"
     assert "to-eos" in quirks[1]
 
 

@@ -19,6 +19,8 @@ from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.native_recipe import NativeRecipe
 from benchlock.recipes.recipe import Recipe
 from benchlock.recipes.stack import Stack
+from benchlock.records.comparison import RepeatedChange
+from benchlock.report import verdicts
 from generated import write_model
 from support import (
     CARD,
@@ -132,6 +134,26 @@ def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces(
     assert printed.endswith("the publisher's three launches cannot support 5%.")
     # No launch of ours could have helped.
     assert benchlock.load("out").comparison.cells[0].launches == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("supported", "drift", "cause"),
+    [
+        (5.1, 4.7, "the speed drifted by 5%, too much for 5%"),
+        (9, 1.5, "the publisher's 21 launches cannot support 5%"),
+        (4, 1.5, "the speed drifted by 1.5%, too much for 5%"),
+    ],
+)
+def test_an_inconclusive_cell_is_put_down_to_its_main_cause(supported, drift, cause):
+    change = RepeatedChange(
+        cell="c",
+        metric="decode_tok_s",
+        within_percent=12.2,
+        supported_percent=supported,
+        drift_percent=drift,
+        launches=(21, 6),
+    )
+    assert verdicts._sentence(change, 5).endswith(f"The runs agree within 13%; {cause}.")
 
 
 @pytest.mark.parametrize(("words", "adds"), [((), True), (("--set", "launches=3"), False)])

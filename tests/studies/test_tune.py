@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import benchlock
-from benchlock.bundle import archive
+from benchlock.bundle import archive, study_contents
+from benchlock.records.result import Check
+from benchlock.report.studies.sheet import sheet_of
 from generated import TOY, write_model
 from support import ONCE, STANDINS, new_key, run, signed_again, start, wait_until, write_manifest
 
@@ -95,6 +97,34 @@ def test_an_answer_that_the_rounds_do_not_give_is_tampering(tuned, change):
     members["study.json"] = json.dumps(study).encode()
     Path("b.tar.gz").write_bytes(signed_again(members, folder / "k"))
     assert "tampered" in run("verify", "b.tar.gz", "--signers", folder / "k.pub", code=1).stdout
+
+
+def sheet_with(tuned, change):
+    whole = study_contents.stated(archive.unpacked(tuned[0] / "out.tar.gz"))
+    kept = change(whole.rounds)
+    names, asked, results = map(list, zip(*kept, strict=True))
+    study = whole.study.model_copy(update={"rounds": names, "asked": asked})
+    return sheet_of(study_contents.StudyResults(study, results))
+
+
+def test_a_study_shows_the_warnings_of_its_confirmation_only(tuned):
+    def warned(rounds):
+        for name, _, result in rounds:
+            result.cells[0].checks.append(Check(name=f"c-{name}", outcome="warn", detail="cut"))
+        return rounds
+
+    last = study_in(tuned[0] / "out")["rounds"][-1]
+    notes = [note for note in sheet_with(tuned, warned).notes if "warns: cut" in note]
+    assert notes == [f"{last}: c-{last} warns: cut"]
+
+
+def test_a_search_that_was_cut_short_says_so(tuned):
+    def cut(rounds):
+        first = rounds[1][1].model_copy(update={"candidates": rounds[1][1].candidates[:1]})
+        return [rounds[0], (rounds[1][0], first, rounds[1][2]), rounds[-1]]
+
+    assert "--budget" in sheet_with(tuned, cut).answers[0].details[-1]
+    assert "--budget" not in sheet_with(tuned, list).answers[0].details[-1]
 
 
 def test_another_question_is_not_resumed(tuned):

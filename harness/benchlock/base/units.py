@@ -1,4 +1,4 @@
-"""Units, and sizes as people read them."""
+"""Units, and quantities as people read them."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -10,6 +10,11 @@ def size_text(size: float) -> str:
     if size >= GIB:
         return f"{size / GIB:.1f} GiB"
     return f"{size / MIB:.0f} MiB" if size >= MIB else f"{size / 1024:.0f} KiB"
+
+
+def count_text(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{count} {noun}{ending}"
 
 
 def duration_text(seconds: float) -> str:

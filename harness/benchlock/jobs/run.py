@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from benchlock.base import shipped, system
 from benchlock.base.errors import MissingRequirementError
-from benchlock.base.units import GIB, duration_text, size_text
+from benchlock.base.units import GIB, count_text, duration_text, size_text
 from benchlock.builds import prebuilt, work
 from benchlock.bundle import openssh
 from benchlock.cache import cache
@@ -200,7 +200,7 @@ def run(job: Job) -> Result:
 def _say_launches(plan: Plan, folder: RunFolder) -> None:
     may_end_early = any(cell.params.target_ci_percent for cell in plan.cells if not cell.skipped)
     limit, count = "up to " if may_end_early else "", len(plan.schedule)
-    log.info("Running %s%d launch%s into %s", limit, count, "es" * (count != 1), folder.path)
+    log.info("Running %s%s into %s", limit, count_text(count, "launch"), folder.path)
     if further := plan.further:
         tolerance, budget = further.tolerance_percent, duration_text(further.budget_s)
         text = "Cells that need more for a tolerance of %g%% get them, for up to %s."

@@ -14,6 +14,7 @@ from benchlock.analysis.progress import Progress, counts
 from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import write_whole
+from benchlock.base.units import count_text
 from benchlock.engines.client.endpoint import ABSENT, WENT_AWAY
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.params import Params
@@ -207,7 +208,7 @@ def _outcome(entry: Entry) -> str:
     if entry.pilot:
         return "warmed up"
     failed = sum(bool(sample.error) for sample in entry.measured)
-    return f"{len(entry.measured)} samples" + (f", {failed} failed" if failed else "")
+    return count_text(len(entry.measured), "sample") + (f", {failed} failed" if failed else "")
 
 
 def _timed(entries: list[Entry]) -> list[Entry]:

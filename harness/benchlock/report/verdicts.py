@@ -42,12 +42,12 @@ def _agreement(change: RepeatedChange, tolerance: float) -> str:
     agree = f"The runs agree within {_up(change.within_percent)}"
     if change.verdict == "reproduced":
         return f"{agree}, so it is reproduced."
-    if (change.supported_percent or 0) > tolerance:
+    drift = change.drift_percent or 0
+    # So much drift fills the tolerance by itself, however many launches there were.
+    if (change.supported_percent or 0) > tolerance and drift <= tolerance / 2:
         return f"{agree}; the publisher's {theirs} cannot support {asked}."
-    if (change.drift_percent or 0) > tolerance / 4:
-        return (
-            f"{agree}; the speed drifted by {_up(change.drift_percent or 0)}, too much for {asked}."
-        )
+    if drift > tolerance / 4:
+        return f"{agree}; the speed drifted by {_up(drift)}, too much for {asked}."
     if change.more_launches:
         return f"{agree}; your {ours} cannot support {asked}."
     return f"{agree}, and the gap is too near {asked} to tell."

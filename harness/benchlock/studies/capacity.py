@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from benchlock.analysis.commands import Locate
+from benchlock.base.units import count_text
 from benchlock.manifest.params import Params
 from benchlock.records.result import Result
 from benchlock.records.study import CapacityAnswer, CapacityQuestion, Round, Study
@@ -155,4 +156,4 @@ def load_text(question: CapacityQuestion, load: float | None) -> str:
     if question.by == "rate" and load:
         return f"{load:g} requests/s"
     what = "conversation" if question.cell.workload == "conversation" else "stream"
-    return f"{load or 1:g} {what}{'s' if (load or 1) > 1 else ''}"
+    return count_text(round(load or 1), what)

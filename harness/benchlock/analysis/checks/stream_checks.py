@@ -5,7 +5,7 @@ from collections import Counter
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import reconciling, speed
-from benchlock.base.units import MILLISECOND, SECOND
+from benchlock.base.units import MILLISECOND, SECOND, count_text
 from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.result import Requests
 from benchlock.records.samples import Entry, Sample
@@ -78,7 +78,8 @@ def output_length(data: CellData) -> Finding:
     fewest, most = min(count or 0 for count in counts), max(count or 0 for count in counts)
     detail = f"{fewest if fewest < asked else most} output tokens where {asked} were asked"
     if params.ignore_eos is False and 0 < fewest <= most <= asked + 1:
-        detail = f"the answers had {fewest} to {most} tokens"
+        span = f"{fewest} to " if fewest < most else ""
+        detail = f"the answers had {span}{count_text(most, 'token')}"
         if fewest < min(ENOUGH_OUTPUT, asked / 2):
             return "warn", f"{detail}; the rate of a short one mostly shows its first passes"
         return "pass", detail

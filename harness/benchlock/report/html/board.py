@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.base.units import count_text
 from benchlock.manifest.params import OPTIONAL, TORCH_SETTINGS, manner, short_name
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Reproduction
@@ -84,7 +85,7 @@ def rows_of(result: Result) -> Iterator[Row]:
             test += f", on {READY_BUILD}"
         metric = cell.metrics[fair[name]]
         attention = {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention))
-        threads = "1 thread" if params.threads == 1 else f"{params.threads} threads"
+        threads = params.threads if params.device == "cpu" else None
         setup = (
             (each.build.version or "")[:9] + ("" if each.build.pinned else " unpinned"),
             ready_build(result, [cell]),
@@ -93,7 +94,7 @@ def rows_of(result: Result) -> Iterator[Row]:
             *(str(getattr(params, key) or "") for key in TORCH_SETTINGS),
             "its own settings" if any(getattr(params, key) is None for key in each.unset) else "",
             f"ub {params.ubatch}" if params.ubatch not in (None, 512) else "",
-            threads if params.device == "cpu" and bool(params.threads) else "",
+            count_text(threads, "thread") if threads else "",
             f"{params.gpu_layers} layers" if params.gpu_layers not in (None, 0, "all") else "",
             "client's clock" if metric.clock == "client" and name != "output_tok_s" else "",
             "one launch" if metric.interval_over == "repeats" else "",

@@ -1,6 +1,7 @@
 """What `tune` found."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchlock.analysis.commands import value_text
 from benchlock.bundle.study_contents import StudyResults
@@ -36,6 +37,15 @@ def _answer(found: TuneAnswer, goal: str) -> Answer:
     return Answer("The defaults are as good, as far as can be told.", details, command)
 
 
+def _untried(tuning: Tuning, question: TuneQuestion) -> list[str]:
+    tried = len({each.candidate for each in tuning.trials})
+    allowed = len(question.candidates) - len(tuning.too_lossy)
+    # The defaults take one launch of the search.
+    if tried < allowed and len(tuning.trials) + 1 < tuning.searches:
+        return ["The budget cut the search short. A larger --budget may find better settings."]
+    return []
+
+
 def _notes(tuning: Tuning, question: TuneQuestion) -> Iterator[str]:
     tried = {each.candidate for each in tuning.trials}
     yield f"{len(tried)} of {len(question.candidates)} candidates ran: {describe(question.cell)}."
@@ -49,10 +59,14 @@ def _notes(tuning: Tuning, question: TuneQuestion) -> Iterator[str]:
 
 
 def sheet_of(whole: StudyResults, question: TuneQuestion) -> Sheet:
-    found = whole.study.answer
+    found, tuning = whole.study.answer, Tuning(whole.study, whole.results)
+    answers = []
+    if isinstance(found, TuneAnswer):
+        answer = _answer(found, question.goal)
+        answers = [replace(answer, details=[*answer.details, *_untried(tuning, question)])]
     return Sheet(
         heading=[],
         tables=[rounds.table_of(whole, lambda asked: asked.purpose, question.goal)],
-        notes=list(_notes(Tuning(whole.study, whole.results), question)),
-        answers=[_answer(found, question.goal)] if isinstance(found, TuneAnswer) else [],
+        notes=list(_notes(tuning, question)),
+        answers=answers,
     )
