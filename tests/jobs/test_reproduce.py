@@ -19,7 +19,8 @@ from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.native_recipe import NativeRecipe
 from benchlock.recipes.recipe import Recipe
 from benchlock.recipes.stack import Stack
-from benchlock.records.comparison import RepeatedChange
+from benchlock.records.comparison import RepeatedChange, Reproduction
+from benchlock.records.result import Result
 from benchlock.report import verdicts
 from generated import write_model
 from support import (
@@ -153,7 +154,9 @@ def test_an_inconclusive_cell_is_put_down_to_its_main_cause(supported, drift, ca
         drift_percent=drift,
         launches=(21, 6),
     )
-    assert verdicts._sentence(change, 5).endswith(f"The runs agree within 13%; {cause}.")
+    found = Reproduction.model_construct(tolerance_percent=5, cells=[change])
+    [sentence] = verdicts.of_reproduction(Result.model_construct(cells=[]), found)
+    assert sentence.endswith(f"The runs agree within 13%; {cause}.")
 
 
 @pytest.mark.parametrize(("words", "adds"), [((), True), (("--set", "launches=3"), False)])

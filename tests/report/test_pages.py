@@ -109,7 +109,7 @@ def test_an_abs_answer_is_its_changes(browser):
     ab_plan = AbPlan(sides=sides, pairings=[Pairing(base="c0", head="c1")], margin_percent=1)
     write_run(Path("a"), [{"engine": "a"}, {"engine": "b", "speed": 1.2}], duel=ab_plan)
     with opened(browser, report("a"), viewport=PHONE) as page:
-        assert "% faster" in page.locator("figure").first.text_content()
+        assert "%, faster" in page.locator("figure").first.text_content()
         assert page.inner_text(".answers").startswith("The head is faster.")
 
 

@@ -80,3 +80,14 @@ def test_layers_and_experts_are_searched_only_where_memory_is_tight(sysroot, sha
     engine, shape = Engine(kind="llama.cpp"), Shape(**SHAPE | shape)
     found = ranges.candidates(params, engine, ["threads"], card, shape, lossy=False)
     assert found[0].keys() == {"ubatch", "flash_attention"} | placed
+
+
+def test_the_change_between_two_commits_is_that_of_all_its_confirmations():
+    def pairs(base, head, log, count=6):
+        return [Comparison(base, head, [log + 0.01 * (-1) ** n for n in range(count)])]
+
+    rounds = [pairs(0, 2, -0.3), pairs(0, 1, -0.5, 4), pairs(0, 1, -0.2), pairs(0, 1, -0.4)]
+    state = Bisection(2, rounds)
+    assert list(state.changes) == [(0, 1), (0, 2)]
+    assert state.changes[0, 1] == state.confirmed
+    assert state.confirmed.value == pytest.approx(-0.3)

@@ -85,6 +85,16 @@ class Bisection:
     def _comparisons(self) -> list[Comparison]:
         return [c for each in self.rounds for c in each if c.cell == self.cell]
 
+    @property
+    def changes(self) -> dict[tuple[int, int], Estimate]:
+        """Between each two commits, over their rounds. Confirmations stand without the search's."""
+        found = [c for each in self.rounds for c in each if c.cell == (self.cell or 0)]
+        changes = {}
+        for ends in sorted({(each.base, each.head) for each in found}):
+            own = [each for each in found if (each.base, each.head) == ends]
+            changes[ends] = change([each for each in own if len(each.logs) > PAIRS] or own)
+        return changes
+
     @cached_property
     def chances(self) -> dict[tuple[int, int], float]:
         """That the step is after the one commit and up to the other. None that works is between."""

@@ -83,7 +83,7 @@ def _bars(result: Result, cells: Sequence[PairedChange | RepeatedChange]) -> lis
     bars = []
     for name, each in zip(names, cells, strict=True):
         if (percent := each.change_percent) is not None:
-            text = f"{changes.signed(percent)} {each.verdict}"
+            text = f"{changes.signed(percent)}, {each.verdict}"
             series = charts.VERDICT_SERIES[each.verdict]
             bars.append(Bar(" · ".join(name), percent, each.ci_percent, text, series))
     return bars
@@ -112,10 +112,12 @@ def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     # An A/B's answer is its changes.
     plain = [e.result for e in runs if not isinstance(e.result.comparison, Ab) and not e.study]
     speeds = Speeds(plain)
+    # A bisection's answer may rest on more rounds than its last.
+    judged = [e.result for e in runs if not e.study or e.study.study.kind != "bisect"]
     found = {
         "At a glance": [
             *(chart for each in runs if each.study for chart in searches.of(each.study)),
-            *(chart for each in results for chart in _verdict_charts(each)),
+            *(chart for each in judged for chart in _verdict_charts(each)),
             *(chart for each in plain for chart in conversations.of(each)),
             *(c for each in results for c in frontier.of(each)),
             *speeds.answer(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchlock.analysis.stats.estimates import percent
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.study import BisectQuestion, CapacityQuestion, TuneAnswer, TuneQuestion
 from benchlock.report.changes import signed
@@ -11,6 +12,7 @@ from benchlock.report.html.charts import Bar, Chart, Curve
 from benchlock.report.studies import capacity
 from benchlock.report.studies.tune import settings_text
 from benchlock.report.tables import number
+from benchlock.studies.bisect import Bisecting
 from benchlock.studies.capacity import Capacity, load_text
 
 # Further over a limit than this, a point would flatten those near it.
@@ -52,17 +54,15 @@ def _of_tune(whole: StudyResults, question: TuneQuestion, answer: TuneAnswer) ->
 
 
 def _of_bisect(whole: StudyResults, question: BisectQuestion) -> Iterator[Chart]:
-    """The latest comparison of each two commits, in the order of the history."""
-    rows, test = {}, getattr(whole.study.answer, "cell", 0)
-    for _, asked, result in whole.rounds:
-        found = result.ab.cells[test if asked.cell is None else 0] if result.ab else None
-        if asked.commits and found and (percent := found.change_percent) is not None:
-            label = " to ".join(f"{question.commits[at][:8]} (#{at})" for at in asked.commits)
-            series = charts.VERDICT_SERIES[found.verdict]
-            rows[asked.commits] = Bar(label, percent, found.ci_percent, signed(percent), series)
+    rows = []
+    for ends, found in Bisecting(whole.study, whole.results).state.changes.items():
+        label = " to ".join(f"{question.commits[at][:8]} (#{at})" for at in ends)
+        change, (low, high) = percent(found.value), found.percents()
+        verdict = "faster" if low > 0 else "slower" if high < 0 else "inconclusive"
+        rows.append(Bar(label, change, (low, high), signed(change), charts.VERDICT_SERIES[verdict]))
     if rows:
         about = f"On {machine(whole.results[-1])}. # counts the commits; 95% intervals."
-        yield charts.changes("Where the speed changed", about, [rows[e] for e in sorted(rows)], 1)
+        yield charts.changes("Where the speed changed", about, rows, 1)
 
 
 def of(whole: StudyResults) -> Iterator[Chart]:
