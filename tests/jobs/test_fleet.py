@@ -44,10 +44,28 @@ def test_a_server_joins_with_its_own_tag_and_one_that_is_down_costs_only_its_cel
     assert "out/near" in run("show", "out", code=2).stderr
 
 
+def far(url):
+    """The same server, under a spelling of its address that benchlock takes for another machine."""
+    return url.replace("127.0.0.1", "127.1") + "/v1"
+
+
+def test_a_server_on_loopback_is_not_measured_beside_a_run_on_this_machine():
+    write_manifest(BRIEF, model={"served_as": "plain"}, engine=paced(HANG=1))
+    Path("counter.hang").touch()
+    with inference_server() as url, start("run", "mine.toml", "--out", "first") as first:
+        wait_until(Path("counter").exists)
+        with start(*RUN, "--host", f"box={url}/v1") as second:
+            has_waited = any(b"Waiting for another benchmark" in line for line in second.stderr)
+            Path("counter.hang").unlink()
+            second.communicate()
+        first.communicate()
+    assert (has_waited, first.returncode, second.returncode) == (True, 0, 0)
+
+
 def test_hosts_work_at_once_but_one_machine_measures_for_one_run_at_a_time():
     write_manifest(BRIEF, model={"served_as": "plain"}, engine=paced(HANG=1))
     Path("counter.hang").touch()
-    with inference_server() as url, start(*RUN, "--host=local", "--host", f"box={url}/v1") as first:
+    with inference_server() as url, start(*RUN, "--host=local", f"--host=box={far(url)}") as first:
         wait_until(lambda: Path("out/box/result.json").exists() and Path("counter").exists())
         with start("run", "mine.toml", "--out", "other") as second:
             assert any(b"Waiting for another benchmark" in line for line in second.stderr)

@@ -120,8 +120,12 @@ def harness_request(materials: Materials, folder: Path, redactor: Redactor) -> H
         further=pending.further,
     )
     keys = pending.secrets
-    # A scheduler keeps jobs apart itself, and an outside server does not use this machine.
-    locks = not machine.scheduler and any(each.device != "server" for each in pending.runnable)
+    # A scheduler keeps jobs apart itself. A server on loopback most likely runs on this machine.
+    is_here = any(
+        each.device != "server" or pending.engines[each.engine].outside == "loopback"
+        for each in pending.runnable
+    )
+    locks = is_here and not machine.scheduler
     return HarnessRequest(
         plan=plan,
         folder=folder,
