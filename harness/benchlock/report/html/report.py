@@ -109,15 +109,15 @@ def _verdict_charts(result: Result) -> Iterator[Chart]:
 
 def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     results = [each.result for each in runs]
+    # A study has its own chart, since its answer may rest on more rounds than its last.
+    single = [each.result for each in runs if not each.study]
     # An A/B's answer is its changes.
-    plain = [e.result for e in runs if not isinstance(e.result.comparison, Ab) and not e.study]
+    plain = [each for each in single if not isinstance(each.comparison, Ab)]
     speeds = Speeds(plain)
-    # A bisection's answer may rest on more rounds than its last.
-    judged = [e.result for e in runs if not e.study or e.study.study.kind != "bisect"]
     found = {
         "At a glance": [
             *(chart for each in runs if each.study for chart in searches.of(each.study)),
-            *(chart for each in judged for chart in _verdict_charts(each)),
+            *(chart for each in single for chart in _verdict_charts(each)),
             *(chart for each in plain for chart in conversations.of(each)),
             *(c for each in results for c in frontier.of(each)),
             *speeds.answer(),
