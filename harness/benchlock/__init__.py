@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from benchlock.records.result import Cell, Check, Environment, Metric, Result
     from benchlock.records.samples import Sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Cell", "Check", "Environment", "Metric", "Result", "Sample", "load"]
 
 

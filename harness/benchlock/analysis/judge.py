@@ -17,7 +17,7 @@ from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
 from benchlock.telemetry import rest
 
-METHOD = 3
+METHOD = 4
 
 
 def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
