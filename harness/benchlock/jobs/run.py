@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from benchlock.base import shipped, system
 from benchlock.base.errors import MissingRequirementError
@@ -137,12 +136,8 @@ def ready(request: Request, pending: PendingPlan) -> Job:
     if request.key:
         openssh.check_key(request.key.expanduser())
     folder = _folder(request, pending)
-    keys = {f"{name}_KEY": key for each in pending.secrets.values() for name, key in each.items()}
-    engines = pending.manifest.engines
-    envs, names = (each.env for each in engines.values()), [*engines, *pending.manifest.models]
-    redactor = Redactor.for_this_machine(keys, *envs, names=names)
-    remote = (urlsplit(e.url).hostname for e in engines.values() if e.url and e.outside == "remote")
-    redactor = redactor.model_copy(update={"servers": list(dict.fromkeys(remote))})
+    _ = pending.secrets  # A variable that is not set is refused before any download.
+    redactor = Redactor.for_manifest(pending.manifest)
     lock = Lock(schema=1) if pending.original else Lock.read(pending.document.lock_path)
     if request.resume:
         begun, manifest = folder.plan(), redactor.data(pending.manifest.as_stored())

@@ -8,11 +8,13 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
 from benchlock.base.files import sha256_of
 from benchlock.base.pydantic_models import Record
+from benchlock.manifest.manifest import Manifest
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
 # Shorter values are switches and numbers, which also stand in harmless places.
@@ -55,6 +57,17 @@ class Redactor(Record):
             user=user,
             host=socket.gethostname(),
         )
+
+    @classmethod
+    def for_manifest(cls, manifest: Manifest) -> Self:
+        """Return the redactor for everything that is stored about this manifest's engines."""
+        engines = manifest.engines.values()
+        variables = (name for engine in engines for name in engine.variables.values())
+        keys = {f"{name}_KEY": os.environ.get(name, "").strip() for name in variables}
+        names = [*manifest.engines, *manifest.models]
+        redactor = cls.for_this_machine(keys, *(engine.env for engine in engines), names=names)
+        hosts = (urlsplit(e.url).hostname for e in engines if e.url and e.outside == "remote")
+        return redactor.model_copy(update={"servers": list(dict.fromkeys(hosts))})
 
     def data(self, value: Any) -> Any:
         """A JSON value. Bare names stay, since a host may be called "llama" or "cpu"."""
