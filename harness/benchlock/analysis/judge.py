@@ -12,7 +12,7 @@ from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.plan import Plan, PlannedCell
-from benchlock.records.reasons import OTHER_SIDE_FAILED
+from benchlock.records.reasons import OTHER_SIDE_FAILED, Code, code_of_cell
 from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
 from benchlock.telemetry import rest
@@ -78,13 +78,14 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
     if data := _case(progress, cell.id):
         data, unknown = metrics.computed(data)
         found = list(_check(data))
-    status, reason = _status(progress, cell, found)
+    status, reason, code = _status(progress, cell, found)
     attempts, counted = progress.attempts(cell.id), set(map(id, progress.counted(cell.id)))
     judged = Cell(
         id=cell.id,
         params=cell.params,
         status=status,
         reason=reason,
+        reason_code=code,
         checks=found,
         # A pilot, or the good half of a void pair, has only warmed the machine.
         samples=[
@@ -117,24 +118,28 @@ def _check(data: CellData) -> Iterator[Check]:
             yield Check(name=name, outcome=finding[0], detail=finding[1])
 
 
-def _status(progress: Progress, cell: PlannedCell, found: list[Check]) -> tuple[Status, str | None]:
+def _status(
+    progress: Progress, cell: PlannedCell, results: list[Check]
+) -> tuple[Status, str | None, str | None]:
+    """Return the cell's status, and its reason as a sentence and as a code."""
     if cell.skipped:
-        return "skipped", cell.skipped
-    done, wanted = progress.done(cell.id), progress.wanted(cell.id)
+        return "skipped", cell.skipped, code_of_cell("skipped", cell.skipped)
+    done = progress.done(cell.id)
+    wanted = progress.wanted(cell.id)
     failures = progress.failures(cell.id)
     tried = done | {entry.launch for entry in failures if not entry.pilot}
     # An A/B can do without some of its pairs.
     enough = cell.id in progress.pairings and len(tried) >= wanted and len(done) >= FEWEST_LAUNCHES
     if failures and not done and (lack := failures[-1].evidence.lacks):
-        return "skipped", lack
+        return "skipped", lack, Code.UNSUPPORTED
     if failures and not enough:
-        whose = "" if failures[-1].cell == cell.id else OTHER_SIDE_FAILED
-        return "failed", f"{whose}{failures[-1].error}"
+        last = failures[-1]
+        if last.cell != cell.id:
+            return "failed", f"{OTHER_SIDE_FAILED}{last.error}", Code.OTHER_SIDE_FAILED
+        return "failed", last.error, last.error_code
     if len(tried) < wanted:
-        return (
-            "failed",
-            f"the run stopped after {len(done)} of {wanted} launches; --resume finishes it",
-        )
-    if failed := [check.detail for check in found if check.outcome == "fail"]:
-        return "invalid", "; ".join(failed)
-    return "ok", None
+        reason = f"the run stopped after {len(done)} of {wanted} launches; --resume finishes it"
+        return "failed", reason, Code.UNFINISHED
+    if failed := [check.detail for check in results if check.outcome == "fail"]:
+        return "invalid", "; ".join(failed), Code.CHECK_FAILED
+    return "ok", None, None

@@ -6,6 +6,7 @@ from pydantic import AwareDatetime, ConfigDict, Field, model_validator
 
 from benchlock.base.pydantic_models import Record
 from benchlock.manifest.params import Params
+from benchlock.records import reasons
 from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.environment import Environment
 from benchlock.records.metric import Metric, Ratio, with_formulas
@@ -85,6 +86,11 @@ class Cell(Record):
     params: Params
     status: Status
     reason: str | None = None
+    """Why the cell is not `ok`, as a sentence."""
+    reason_code: str | None = Field(
+        default_factory=lambda data: reasons.code_of_cell(data.get("status"), data.get("reason"))
+    )
+    """Why the cell is not `ok`, as a code that never changes, such as `out_of_memory`."""
     checks: list[Check]
     samples: list[Sample]
     metrics: dict[str, Metric] = Field(json_schema_extra=with_formulas)

@@ -7,10 +7,24 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field
 
 from benchlock.base.pydantic_models import Record
+from benchlock.records import reasons
 from benchlock.records.metric import Scope
 from benchlock.records.weights import Shape
 
 Natural = Annotated[int, Field(ge=0)]
+
+
+class Fallible(Record):
+    """A request or a launch, with the reason if it failed."""
+
+    error: str | None = None
+    """Why it failed, as a sentence."""
+    error_code: str | None = Field(default_factory=lambda data: reasons.code_in(data.get("error")))
+    """Why it failed, as a code that never changes, such as `out_of_memory` or `rate_limited`."""
+    http_status: int | None = Field(
+        default_factory=lambda data: reasons.status_in(data.get("error"))
+    )
+    """The status with which a server refused it."""
 
 
 class TrainingStep(Record):
@@ -34,7 +48,7 @@ class Quality(Record):
     log_perplexity: float
 
 
-class Measurement(Record):
+class Measurement(Fallible):
     """One repeat, or one request of it. Instants count from the start of its launch.
 
     Null means not reported.
@@ -43,8 +57,6 @@ class Measurement(Record):
     start_ns: int
     """When the work began, or the request was sent or due."""
     end_ns: int
-    error: str | None = None
-    """Why the request failed."""
     wait_ns: Natural | None = None
     """How much later the request was sent than it could have been."""
     client_cpu_ns: Natural | None = None
@@ -238,12 +250,11 @@ class Trace(Record):
     """The device is a MIG slice, so all but its memory is read from the whole card."""
 
 
-class Launch(Record):
+class Launch(Fallible):
     """One engine process."""
 
     launch: Natural
     started_at: AwareDatetime
-    error: str | None = None
     pilot: bool = False
     """It warmed up an A/B, or was too short for `min_measured_s`. It enters no metric."""
     evidence: Evidence = Field(default_factory=Evidence)
