@@ -1,7 +1,8 @@
-"""What study.json holds: a question, the runs that were made for it, and the answer."""
+"""The records in study.json: a question, the runs that were made for it, and the answer."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -18,56 +19,65 @@ Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
 
 
 class TuneQuestion(Record):
+    compares_builds: ClassVar[bool] = False
+
     kind: Literal["tune"] = "tune"
     goal: str
-    """A rate."""
+    """The name of the rate to maximize, such as `decode_tok_s`."""
     cell: Params
-    """With the engine's own defaults for all that is searched."""
+    """The test, with the engine's own defaults for every setting that is tuned."""
     candidates: list[Settings]
-    """What each changes in that cell."""
+    """The settings that each candidate changes in that test."""
     max_kld: float | None = None
 
 
 class TuneAnswer(Record):
     settings: Settings
-    """Keys of a manifest. There are none where the defaults won."""
+    """The advised settings, as keys of a manifest. They are empty if the defaults won."""
     change_percent: float | None
-    """Against the defaults, in pairs that ran after the choice. Null if the defaults do not run."""
+    """The best candidate's speed against the defaults, or null if the defaults do not run."""
     ci_percent: Interval | None
     verdict: Literal["faster", "slower", "unchanged", "inconclusive"]
     tok_s: float
+    """The speed with the advised settings."""
     default_tok_s: float | None
     command: str | None
 
 
 class BisectQuestion(Record):
+    compares_builds: ClassVar[bool] = True
+    """Whether the rounds are meant to run different builds of the engine."""
+
     kind: Literal["bisect"] = "bisect"
     commits: Annotated[list[Commit], Field(min_length=2)]
-    """The oldest first."""
-    subjects: list[str]
+    """The commits of the range, the oldest first."""
+    subjects: list[str] = Field(default_factory=list)
+    """The commits' subjects. They are stored only with --share-source."""
     cells: list[Params]
 
 
 class BisectAnswer(Record):
     commit: Commit | None = None
     commits: list[Commit] | None = None
-    """Where the culprit cannot be told from its neighbours."""
+    """The range that holds the change, if no single commit can be named."""
     change_percent: float | None = None
-    """From the last commit before them that works, to the last of them."""
+    """The change from the last working commit before the range to the range's last commit."""
     ci_percent: Interval | None = None
     cell: int
-    """Of the question's."""
+    """The index of the test in `question.cells`."""
     whole_percent: float
-    """From one end to the other."""
+    """The change from the oldest commit to the newest."""
 
 
 class CapacityQuestion(Record):
+    compares_builds: ClassVar[bool] = False
+
     kind: Literal["capacity"] = "capacity"
     by: Literal["concurrency", "rate"]
     cell: Params
-    """With the limits, and the server's settings."""
+    """The test, with its latency limits and the server's settings."""
     start: float | None = None
-    """The first load. Without one, a lone stream's pace gives the first rate."""
+    """The first load. If it is null, the pace of a single stream gives the first rate."""
     turns: int = Field(default=1, ge=1)
     """The fewest requests that a stream sends in one repeat."""
 
@@ -75,7 +85,7 @@ class CapacityQuestion(Record):
 class CapacityAnswer(Record):
     concurrency: int | None = None
     rate: float | None = None
-    """One of the two is set. It is 0 if even a lone stream misses the limits."""
+    """Either this or `concurrency` is set. It is 0 if even a single stream misses the limits."""
     limited_by: str
     """The key of the limit that broke, `errors`, or `queue` for one that kept growing."""
     broke_at: float
@@ -85,12 +95,15 @@ class CapacityAnswer(Record):
 Question = TuneQuestion | BisectQuestion | CapacityQuestion
 StudyAnswer = TuneAnswer | BisectAnswer | CapacityAnswer
 Kind = Literal["tune", "bisect", "capacity"]
+Conclusion = tuple[StudyAnswer | None, str | None]
+"""A study's answer, and the reason if the study is inconclusive."""
 
 
 class Round(Record):
-    """What a strategy asks for: some candidates, a comparison of two commits, or a load."""
+    """One run that a strategy asks for: some candidates, a comparison of two commits, or a load."""
 
-    purpose: Literal["quality", "search", "confirm"]
+    purpose: Literal["quality", "search", "confirm", "check"]
+    """A `check` follows a failure, and repeats something that is known to work."""
     candidates: list[int] = Field(default_factory=list)
     commits: tuple[int, int] | None = None
     cell: int | None = None
@@ -98,11 +111,15 @@ class Round(Record):
     load: float | None = None
     requests: int | None = None
     launches: int
+    wait_s: float = 0
+    """The pause before the round, in which a passing fault may end."""
     seconds: float | None = None
-    """What its measuring took, once it is over."""
+    """The time that the pause and the measuring took. It is null until the round has ended."""
 
 
 class Study(Record):
+    """A question, the rounds that have been run for it so far, and the answer once there is one."""
+
     schema_: Literal[1] = Field(alias="schema")
     kind: Kind
     method: int
@@ -110,35 +127,47 @@ class Study(Record):
     status: Literal["running", "answered", "inconclusive"] = "running"
     answer: StudyAnswer | None = None
     reason: str | None = None
-    """Why it is inconclusive."""
+    """Why the study is inconclusive."""
     budget_s: float | None
     rounds: list[Annotated[str, Field(pattern=r"^round-\d+$")]] = Field(default_factory=list)
-    """The run folders beside this file."""
+    """The names of the run folders beside this file."""
     asked: list[Round] = Field(default_factory=list)
-    """One for each of those."""
+    """What the strategy asked for in each of `rounds`."""
+    resumed_after: int = Field(default=0, ge=0)
+    """The number of rounds that had ended at the last --resume. Retries count from there."""
+    abandoned_s: float = Field(default=0, ge=0)
+    """The time spent on rounds that were stopped and discarded because the budget ran out."""
     unbuilt: dict[Commit, str] = Field(default_factory=dict)
-    """The commits that do not build, with the end of what their build said."""
+    """The commits that do not build, each with its build's error."""
     question: Annotated[Question, Field(discriminator="kind")]
 
     @property
     def ended_rounds(self) -> list[str]:
-        return [name for name, each in zip(self.rounds, self.asked, strict=False) if each.seconds]
+        return [name for name, step in zip(self.rounds, self.asked, strict=False) if step.seconds]
 
     @property
     def spent_s(self) -> float:
-        return sum(each.seconds or 0 for each in self.asked)
+        return self.abandoned_s + sum(step.seconds or 0 for step in self.asked)
+
+    @property
+    def left_s(self) -> float:
+        return math.inf if self.budget_s is None else self.budget_s - self.spent_s
 
     @property
     def launches(self) -> int:
-        """Of the rounds that have ended."""
-        return sum(each.launches for each in self.asked if each.seconds)
+        """The number of launches in the rounds that have ended."""
+        return sum(step.launches for step in self.asked if step.seconds)
+
+    @property
+    def launch_s(self) -> float:
+        """The mean time of a launch so far, without the pauses. It is 0 before the first."""
+        measuring_s = sum(step.seconds - step.wait_s for step in self.asked if step.seconds)
+        return max(0, measuring_s) / max(1, self.launches)
 
     @property
     def launches_left(self) -> float:
-        """In the budget, at the pace so far."""
-        if self.budget_s is None or not self.launches:
-            return float("inf")
-        return (self.budget_s - self.spent_s) * self.launches / self.spent_s
+        """The number of launches that still fit in the budget, at the pace so far."""
+        return self.left_s / self.launch_s if self.launch_s else math.inf
 
 
 def parse_study(data: Any, source: object) -> Study:
