@@ -1,4 +1,4 @@
-"""The metrics: their formulas, and the summary of one."""
+"""The formula of every metric, and the records that summarize a metric's values."""
 
 from typing import Any, Literal
 
@@ -10,8 +10,8 @@ from benchlock.manifest.workloads import WORKLOADS, MetricSpec
 Scope = Literal["board", "SoC", "package"]
 Clock = Literal["engine", "client", "sensor"]
 
-# Those that several workloads share. s is when a request was sent or due, and f and l are its first
-# and last token.
+# These metrics are shared by several workloads. In the formulas, s is when a request was sent or
+# due, and f and l are the times of its first and last token.
 _SHARED: dict[str, tuple[Any, ...]] = {
     "prefill_tok_s": (
         "tok/s",
@@ -74,11 +74,12 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     ),
 }
 METRICS = {name: MetricSpec(*row) for name, row in _SHARED.items()} | {
-    name: spec for each in WORKLOADS.values() for name, spec in each.metrics.items()
+    name: spec for workload in WORKLOADS.values() for name, spec in workload.metrics.items()
 }
 
 
 def with_formulas(schema: dict[str, Any]) -> None:
+    """Add every metric's formula to the JSON schema of a cell's metrics."""
     metric = schema["additionalProperties"]
     schema["properties"] = {
         name: metric | {"description": spec.formula, "better": spec.better}
@@ -87,10 +88,12 @@ def with_formulas(schema: dict[str, Any]) -> None:
 
 
 class Metric(Record):
+    """The summary of one metric's values in one cell."""
+
     unit: str
     clock: Clock
     n: int | None = Field(ge=1)
-    """The values that mean, median, stdev, cv, min and max are taken over.
+    """The number of values that mean, median, stdev, cv, min and max are taken over.
 
     Only an imported summary lacks it, and then also median, min and max.
     """
@@ -101,7 +104,7 @@ class Metric(Record):
     min: float | None
     max: float | None
     ci95: tuple[float, float] | None
-    """Student's interval for the mean."""
+    """Student's 95% confidence interval for the mean."""
     interval_over: Literal["launches", "repeats", "chunks"]
     launch_means: list[float] = Field(default_factory=list)
     p90: float | None = None
@@ -111,12 +114,15 @@ class Metric(Record):
 
     @property
     def typical(self) -> float:
+        """The median, or the mean if there is no median."""
         return self.mean if self.median is None else self.median
 
 
 class Ratio(Record):
+    """The ratio of one metric between two cells."""
+
     ratio: float
     """One cell's geometric mean over the other's."""
     ci95: tuple[float, float] | None
-    """On logarithms: Welch's interval, or for speculation that of the pairs."""
+    """Welch's 95% interval on the logarithms, or the paired interval for speculation."""
     interval_over: Literal["launches", "repeats"]

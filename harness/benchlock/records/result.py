@@ -1,4 +1,4 @@
-"""What result.json holds: the judged cells, and all that their figures depend on."""
+"""The contents of result.json: the judged cells, and everything that their figures depend on."""
 
 from typing import Any, Literal, Self
 
@@ -21,6 +21,8 @@ Status = Literal["ok", "invalid", "failed", "skipped"]
 
 
 class Check(Record):
+    """The outcome of one check on a cell."""
+
     name: str
     outcome: Outcome
     detail: str
@@ -41,17 +43,17 @@ class Stage(Record):
     """The turn, from 1, or the most tokens in a prompt: a power of two."""
     requests: int
     prompt_tokens: float | None
-    """Their mean."""
+    """The mean length of the requests' prompts."""
     metrics: dict[str, Metric]
 
 
 class Against(Record):
-    """A cell beside another of the same run: the baseline engine's, or the plain one."""
+    """A cell compared with the baseline engine's cell, or with itself without speculation."""
 
     engine: str
     cell: str | None = None
     ratios: dict[str, Ratio] = Field(default_factory=dict)
-    """By metric. The first is the main one."""
+    """The ratio for each metric, with the main metric first."""
     differs: list[str] = Field(default_factory=list)
     refused: str | None = None
     """Why there is no ratio."""
@@ -71,10 +73,12 @@ class LeftOut(Record):
     place: str
     reason: str
     text: str
-    """Its start."""
+    """The start of the row's text."""
 
 
 class Cell(Record):
+    """One combination of engine, model, workload and settings, with its figures and checks."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "if": {"properties": {"status": {"const": "ok"}}},
@@ -95,15 +99,15 @@ class Cell(Record):
     samples: list[Sample]
     metrics: dict[str, Metric] = Field(json_schema_extra=with_formulas)
     unknown: dict[str, str]
-    """Why a metric is absent."""
+    """The reason for each metric that is absent."""
     bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
-    """Where the mean of an absent metric must be."""
+    """The lower and upper bound on the mean of a metric that is absent."""
     requests: Requests | None = None
     by_turn: list[Stage] = Field(default_factory=list)
     by_depth: list[Stage] = Field(default_factory=list)
     baseline: Against | None = None
     plain: Against | None = None
-    """For a cell that speculates, beside the same one that does not."""
+    """The comparison of a speculating cell with the same cell without speculation."""
     launches: list[Launch] = Field(default_factory=list)
     imported: Imported | None = None
 
@@ -115,9 +119,11 @@ class Cell(Record):
 
 
 class Result(Record):
+    """A whole run: what was asked, where it ran, and every cell."""
+
     schema_: Literal[1] = Field(alias="schema")
     method: int = Field(ge=1)
-    """Raised whenever a formula or check changes."""
+    """The version of the formulas and checks. It rises whenever one of them changes."""
     benchlock_version: str
     run_id: str
     created_at: AwareDatetime
@@ -125,10 +131,10 @@ class Result(Record):
     origin: Literal["measured", "imported"]
     salt: str
     manifest: dict[str, Any]
-    """As it ran, after overrides."""
+    """The manifest as it ran, after overrides."""
     environment: Environment
     idle_power_w: dict[str, float]
-    """By device, before the first launch."""
+    """Each device's power before the first launch."""
     models: dict[str, Weights]
     cells: list[Cell]
     comparison: Ab | Reproduction | None = None
@@ -136,12 +142,13 @@ class Result(Record):
 
     @property
     def ab(self) -> Ab | None:
-        """Its A/B, also where that repeats another's."""
-        found = self.comparison
-        return found.ab if isinstance(found, Reproduction) else found
+        """The run's A/B comparison, also if the run reproduces an earlier A/B."""
+        comparison = self.comparison
+        return comparison.ab if isinstance(comparison, Reproduction) else comparison
 
     @property
     def good(self) -> bool:
+        """Whether a cell is ok, none is invalid or failed, and any reproduction confirms."""
         statuses = {cell.status for cell in self.cells}
         confirmed = not isinstance(self.comparison, Reproduction) or self.comparison.confirms
         return confirmed and "ok" in statuses and not statuses & {"invalid", "failed"}

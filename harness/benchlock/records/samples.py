@@ -1,7 +1,8 @@
-"""What a launch leaves behind. Every metric, check and status is computed from these."""
+"""The records of a launch, from which every metric, check and status is computed."""
 
 import itertools
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
@@ -35,13 +36,13 @@ class TrainingStep(Record):
     backward_ns: Natural
     optimizer_ns: Natural
     loss: float | None = None
-    """Null where it was not finite."""
+    """The loss, or null if it was not finite."""
     applied: bool = True
-    """False where float16 overflowed, so that the optimizer did nothing."""
+    """Whether the optimizer applied the step. It does not when float16 overflows."""
 
 
 class Quality(Record):
-    """One chunk of a text, beside the reference. Its second half is scored."""
+    """The scores of one chunk of a text against the reference. Only its second half is scored."""
 
     kld: float
     same_top_percent: float
@@ -49,9 +50,9 @@ class Quality(Record):
 
 
 class Measurement(Fallible):
-    """One repeat, or one request of it. Instants count from the start of its launch.
+    """The times and counts of one repeat, or of one request in it.
 
-    Null means not reported.
+    Instants count from the start of the launch. A field is null if the engine did not report it.
     """
 
     start_ns: int
@@ -60,23 +61,23 @@ class Measurement(Fallible):
     wait_ns: Natural | None = None
     """How much later the request was sent than it could have been."""
     client_cpu_ns: Natural | None = None
-    """What the client spent on the whole repeat. One request of each repeat has it."""
+    """The client's CPU time for the whole repeat, stored with one request of that repeat."""
     prompt_tokens: Natural | None = None
-    """Over all sequences, cached ones included."""
+    """The prompt tokens of all sequences, including cached ones."""
     fewest_prompt_tokens: Natural | None = None
-    """What was sent has at least so many."""
+    """A lower bound on the tokens in the prompt that was sent."""
     cached_tokens: Natural | None = None
-    """As the server counted them."""
+    """The prompt tokens that the server says it took from its cache."""
     computed_tokens: Natural | None = None
-    """The prompt's tokens in `prefill_ns`, where the server says."""
+    """The prompt tokens that the server says it computed in `prefill_ns`."""
     fixed_tokens: Natural | None = None
     """BOS and the chat template's start, which every prompt has and a server may have cached."""
     shared_tokens: Natural | None = None
     """The prefix that was shared on purpose, or the prompt of a conversation's last turn."""
     asked_tokens: tuple[Natural, Natural] | None = None
-    """The prompt's and the answer's, where lengths are spread."""
+    """The requested lengths of the prompt and the answer, if they vary between requests."""
     turn: Natural | None = None
-    """Its place in a conversation, from 1."""
+    """The request's position in its conversation, counted from 1."""
     prefill_ns: Natural | None = None
     output_tokens: Natural | None = None
     decode_tokens: Natural | None = None
@@ -85,34 +86,42 @@ class Measurement(Fallible):
     rates: dict[str, float] | None = None
     """The tokens a second that a command printed in place of times."""
     load_ns: Natural | None = None
-    """The loading at the start of this sample."""
+    """The time spent loading the model at the start of this sample."""
     queue_ns: Natural | None = None
-    """What a server with its model loaded says it spent before the prefill."""
+    """The time that a server with its model already loaded says it spent before the prefill."""
     first_token_ns: int | None = None
     last_token_ns: int | None = None
     chunks: Natural | None = None
     """The events of a stream that held tokens, or text where the counts do not tell."""
     foreign_chunks: Natural | None = None
-    """Text that came before the answer and that the server did not count. It is left out."""
+    """The chunks of text that came before the answer and were not counted. They are not timed."""
     first_chunks: Natural | None = None
-    """How many of those came together with the first."""
+    """The number of chunks that arrived at the same instant as the first, including it."""
     first_tokens: Natural | None = None
-    """The tokens in those, by the server's count or its tokenizer."""
+    """The tokens up to the end of `first_chunks`, by the server's count or its tokenizer."""
     textless_tokens: Natural | None = None
-    """Tokens that came with no text and no chunk, and perhaps before the first chunk."""
+    """The tokens that had no text and no chunk, and may have been made before the first chunk."""
+    unsent_reasoning: bool | None = None
+    """Whether `textless_tokens` are reasoning that the server counted and did not send."""
+    uncounted_reasoning: bool | None = None
+    """Whether the server sent reasoning that none of its counts includes."""
+    ends_in_last_chunk: bool | None = None
+    """Whether the stream shows that the last chunk holds the last token."""
+    ended_unread: bool | None = None
+    """Whether the answer ended early, while the client read its stream only at intervals."""
     joint_chunks: Natural | None = None
     """In a batch, the chunks that came after every stream had its first."""
     longest_gap_ns: Natural | None = None
     counted_by: Literal["tokenizer", "chunks"] | None = None
-    """Where `output_tokens` is from, if not from the engine."""
+    """The source of `output_tokens`, if the engine did not count them."""
     finish_reason: str | None = None
     drafted_tokens: Natural | None = None
     accepted_tokens: Natural | None = None
-    """Of the drafted ones."""
+    """The drafted tokens that the model accepted."""
     answer: str | None = None
     """The start of the SHA-256 of a task's answer."""
     looped: bool | None = None
-    """A task's answer repeated itself until it was cut off."""
+    """Whether a task's answer repeated itself until it was cut off."""
     step: TrainingStep | None = None
     quality: Quality | None = None
 
@@ -126,7 +135,8 @@ class Sample(Measurement):
 
 
 def by_repeat(samples: Sequence[Sample]) -> list[list[Sample]]:
-    groups = itertools.groupby(samples, lambda each: (each.launch, each.warmup, each.repeat))
+    """Split samples, in the order in which they were taken, into one list for each repeat."""
+    groups = itertools.groupby(samples, attrgetter("launch", "warmup", "repeat"))
     return [list(group) for _, group in groups]
 
 
@@ -134,7 +144,7 @@ class Probe(Record):
     """A short greedy text, made with the cell's own settings."""
 
     texts: list[str] = Field(default_factory=list)
-    """As a completion, and as a chat if that was not the expected text."""
+    """The answer, followed by the answer on the other route if the first was not as expected."""
     error: str | None = None
     one_token_ns: Natural | None = None
     """The time of the same request for one token."""
@@ -143,7 +153,7 @@ class Probe(Record):
 
 
 class Score(Record):
-    """The perplexity of a fixed text, through the kernels for so many tokens a pass."""
+    """The perplexity of a fixed text, computed in forward passes of `ubatch` tokens."""
 
     ubatch: int
     perplexity: Annotated[float, Field(gt=0)] | None = None
@@ -156,7 +166,7 @@ class Evidence(Record):
 
     command: list[str] = Field(default_factory=list)
     server_args: list[str] | None = None
-    """Those that start this build's llama-server with the cell's settings."""
+    """The arguments that start this build's llama-server with the cell's settings."""
     env: dict[str, str] = Field(default_factory=dict)
     version: str | None = None
     devices: list[str] = Field(default_factory=list)
@@ -168,13 +178,13 @@ class Evidence(Record):
     dtype: str | None = None
     attention: str | None = None
     attention_kernel: str | None = None
-    """The one that PyTorch's sdpa chose."""
+    """The kernel that PyTorch's scaled dot-product attention chose."""
     shape: Shape | None = None
-    """Of a model that is no GGUF, as the engine loaded it."""
+    """The shape of a model that is not a GGUF file, as the engine loaded it."""
     peak_bytes: Natural | None = None
-    """The most that PyTorch's tensors took on a GPU, or on a CPU the engine's processes."""
+    """The peak memory of PyTorch's tensors on a GPU, or of the engine's processes on a CPU."""
     holds: dict[str, tuple[int, int]] = Field(default_factory=dict)
-    """When each of the short phases was run over and over, for its power to be read."""
+    """The interval in which each short phase ran repeatedly, so that its power could be read."""
     lacks: str | None = None
     """What the device or the build turned out to lack for this cell, which is then skipped."""
     gpu_library: str | None = None
@@ -191,26 +201,26 @@ class Evidence(Record):
     model: str | None = None
     """The server's name for what it served."""
     models_answered: list[str] = Field(default_factory=list)
-    """Those that the answers name."""
+    """The model names that the server gave in its answers."""
     forwarded: bool = False
-    """The server passes this model's requests on to another machine."""
+    """Whether the server passes this model's requests on to another machine."""
     waited_ns: Natural | None = None
-    """For an outside server that had answered earlier in the run."""
+    """The time spent waiting for an external server that had answered earlier in the run."""
     weights_sha256: str | None = None
     parameters: Natural | None = None
     other_models: list[str] = Field(default_factory=list)
-    """What else an outside server had loaded."""
+    """The other models that an external server had loaded."""
     load_ns: Natural | None = None
-    """The launch's first loading."""
+    """The time that the model took to load for the first time in this launch."""
     load_clock: Literal["engine", "client"] = "client"
     one_token_decode_ns: Natural | None = None
     """The decode time that a command claims for a single token."""
     request: dict[str, Any] | None = None
-    """What a server was asked, but for the prompt and the length."""
+    """The body of the requests, without the prompt and the output length."""
     refused_fields: list[str] = Field(default_factory=list)
-    """What was left out of it, since the server would not take it."""
+    """The fields that were left out of the requests because the server refused them."""
     setup_errors: list[str] = Field(default_factory=list)
-    """Of the requests that only fit the prompt or probe the engine."""
+    """The errors of the unmeasured requests that fit the prompt or probe the engine."""
     probe: Probe | None = None
     scores: list[Score] = Field(default_factory=list)
     report: dict[str, Any] = Field(default_factory=dict)
@@ -218,6 +228,8 @@ class Evidence(Record):
 
 
 class Reading(Record):
+    """The values that one sensor gave at one instant."""
+
     at_ns: int
     power_w: float | None = None
     energy_j: float | None = None
@@ -232,6 +244,20 @@ class Reading(Record):
     encoder_percent: float | None = None
 
 
+class Activity(Record):
+    """What other programs did on a device during about half a second of a launch."""
+
+    start_ns: int
+    end_ns: int
+    programs: list[str] = Field(default_factory=list)
+    """The other programs that held a GPU at the end of the interval."""
+    own_cores: float | None = None
+    """The mean number of CPU cores that benchlock and the engine kept busy."""
+    other_cores: float | None = None
+    """The mean number of CPU cores that all other programs kept busy."""
+    idle_cores: float | None = None
+
+
 class Trace(Record):
     """One sensor's readings, from before a launch's engine starts until after it ends."""
 
@@ -244,19 +270,21 @@ class Trace(Record):
     lost: str | None = None
     """How the device stopped answering."""
     other_programs: list[str] = Field(default_factory=list)
+    activity: list[Activity] = Field(default_factory=list)
+    """The CPU's load in every interval, or the intervals in which another program held the GPU."""
     rest: Reading | None = None
-    """The baseline: the card before the launch, once our own earlier work had died down."""
+    """The idle baseline: a reading before the launch, once earlier launches had died down."""
     shared: bool = False
-    """The device is a MIG slice, so all but its memory is read from the whole card."""
+    """Whether the device is a MIG slice, for which all but memory is read from the whole GPU."""
 
 
 class Launch(Fallible):
-    """One engine process."""
+    """One start of an engine process, or one pass against an external server."""
 
     launch: Natural
     started_at: AwareDatetime
     pilot: bool = False
-    """It warmed up an A/B, or was too short for `min_measured_s`. It enters no metric."""
+    """Whether it enters no metric, as an A/B's warm-up or as too short for `min_measured_s`."""
     evidence: Evidence = Field(default_factory=Evidence)
     log: str
     artifacts: list[str] = Field(default_factory=list)
@@ -264,7 +292,7 @@ class Launch(Fallible):
 
 
 class Entry(Launch):
-    """One file of the journal."""
+    """One file of the journal: a launch with its samples and its sensor readings."""
 
     cell: str
     samples: list[Sample] = Field(default_factory=list)
