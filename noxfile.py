@@ -1,14 +1,13 @@
 """The nox sessions: benchmarks, checks and builds. Arguments after `--` reach the command."""
 
+import ast
 import os
 import shlex
 import signal
 import subprocess
 import sys
-import tempfile
 import tomllib
 import venv
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,9 +18,17 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".nox" / "benchlock"
 PYTHON = str(ENVIRONMENT / "bin" / "python")
 CARDS = tomllib.loads((ROOT / "images/hardware.toml").read_text(encoding="utf-8"))["cards"]
-# The plain list has no room for every card. `--list --json` and `--session` know them all.
+# A plain `--list` has no room for every card. `--list --json` and `--session` know them all.
 SHOWN_CARDS = ("5090", "4090", "3090", "7900xtx", "strix-halo", "h100")
-DOWNLOADS = 3
+# uv reads none of pip's settings, so each is passed on in the variables that uv does read.
+UV_VARIABLES = {
+    "index-url": ["UV_DEFAULT_INDEX"],
+    "extra-index-url": ["UV_EXTRA_INDEX_URL"],
+    "trusted-host": ["UV_INSECURE_HOST"],
+    "cert": ["SSL_CERT_FILE"],
+    "client-cert": ["SSL_CLIENT_CERT"],
+    "proxy": ["HTTP_PROXY", "HTTPS_PROXY"],
+}
 WORDS = set(sys.argv[1:])
 IS_LIST = bool(WORDS & {"-l", "--list", "--list-sessions"})
 IS_PLAIN_LIST = IS_LIST and WORDS.isdisjoint({"--json", "-s", "--session", "--sessions"})
@@ -34,42 +41,68 @@ if not (IS_LIST and "--json" in WORDS):
     nox.options.sessions = ["lint", "types", "tests"]
 
 
-def side_by_side(*commands: list[str]) -> None:
-    children = [subprocess.Popen(each, stdout=sys.stderr) for each in commands]
-    if any([child.wait() for child in children]):  # noqa: C419
-        sys.exit(3)
+def pip_settings(python: str) -> dict[str, str]:
+    """Return the settings that `pip install` would take from its files and from $PIP_*."""
+    listing = subprocess.check_output([python, "-m", "pip", "config", "list"], text=True)
+    lines = [line.partition("=") for line in listing.splitlines()]
+    return {
+        key.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "install.", ":env:.")
+        for key, _, value in lines
+        if key.startswith(section)
+    }
 
 
-def downloaded(pip: list[str], requirements: Path, scratch: Path) -> list[str]:
-    """The lock's files, checked by hash. One pip would wait for each package's page in turn."""
-    entries = requirements.read_text(encoding="utf-8").replace("\\\n", " ").splitlines()
-    parts = [scratch / f"{number}.txt" for number in range(DOWNLOADS)]
-    for number, part in enumerate(parts):
-        part.write_text("\n".join(entries[number::DOWNLOADS]), encoding="utf-8")
-    download = [*pip, "download", "--no-deps", "--require-hashes", "--dest", str(scratch / "files")]
-    side_by_side(*([*download, "--requirement", str(part)] for part in parts))
-    return list(map(str, (scratch / "files").iterdir()))
+def uv_environment(settings: dict[str, str]) -> dict[str, str]:
+    """Return the environment in which uv uses the same indexes, proxy and certificates as pip."""
+    environment = {"UV_SYSTEM_CERTS": "1"} | dict(os.environ)
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        environment["SSL_CERT_FILE"] = bundle
+    for key, names in UV_VARIABLES.items():
+        if value := " ".join(settings.get(key, "").split()):
+            environment |= dict.fromkeys(names, os.path.expanduser(value))  # noqa: PTH111
+    # pip passes over a folder that is missing, whereas uv would stop.
+    places = map(os.path.expanduser, settings.get("find-links", "").split())
+    if links := [place for place in places if "://" in place or Path(place).exists()]:
+        environment["UV_FIND_LINKS"] = ",".join(links)
+    return environment
+
+
+def installer() -> tuple[list[str], dict[str, str]]:
+    """Return the command that installs into the shared environment, and its variables."""
+    # A nox that the user installed may come without uv.
+    if not (find_spec("uv") and find_spec("pip")):
+        return [PYTHON, "-m", "pip", "install", "--no-compile"], dict(os.environ)
+    settings = pip_settings(sys.executable)
+    # Like pip, look in every index. That is safe here, since each file must match its hash.
+    options = ["--python", PYTHON, "--index-strategy", "unsafe-best-match"]
+    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        options.append("--no-index")
+    return [sys.executable, "-m", "uv", "pip", "install", *options], uv_environment(settings)
 
 
 def install(lock: str) -> None:
+    """Install a lock of requirements/ and benchlock itself, unless that was done already."""
     requirements = ROOT / "requirements" / f"{lock}.txt"
-    stamp, wanted = ENVIRONMENT / f"{lock}.installed", bytes(ROOT) + requirements.read_bytes()
+    stamp = ENVIRONMENT / f"{lock}.installed"
+    wanted = bytes(ROOT) + requirements.read_bytes()
     if Path(PYTHON).exists() and stamp.exists() and stamp.read_bytes() == wanted:
         return
     print(f"Installing requirements/{lock}.txt, once.", file=sys.stderr)
     if not Path(PYTHON).exists():
         venv.create(ENVIRONMENT, symlinks=True, clear=True)
-    # A first figure need not wait for a second pip, nor for bytecode that it never uses.
-    pip = [sys.executable, "-m", "pip", "--quiet", "--python", PYTHON]
-    if lock == "dev" or not find_spec("pip") or int(version("pip").partition(".")[0]) < 23:
+    add, environment = installer()
+    # The offline kit is packed with pip. A first figure need not wait for it.
+    if lock == "dev" or add[0] == PYTHON:
         subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
-        pip = [PYTHON, "-m", "pip", "--quiet"]
-    add = [*pip, "install", "--no-deps", "--no-compile"]
-    with tempfile.TemporaryDirectory(dir=ENVIRONMENT) as scratch:
-        side_by_side([*add, *downloaded(pip, requirements, Path(scratch))])
-    side_by_side([*add, "--no-build-isolation", "--editable", str(ROOT)])
+    locked = ["--require-hashes", "--requirement", str(requirements)]
+    for packages in (locked, ["--no-build-isolation", "--editable", str(ROOT)]):
+        words = [*add, "--quiet", "--no-deps", *packages]
+        if subprocess.call(words, env=environment, stdout=sys.stderr):
+            sys.exit(3)
     # Python 3.11 reads this file in the locale's encoding, which may lack the folder's letters.
     for path in ENVIRONMENT.glob("lib/*/site-packages/*benchlock.pth"):
+        path.unlink()  # It may be a hard link into uv's cache.
         path.write_text(os.path.relpath(ROOT / "harness", path.parent), encoding="ascii")
     stamp.write_bytes(wanted)
 
@@ -81,7 +114,7 @@ def tool(session: nox.Session, name: str, *arguments: str) -> None:
 
 
 def command(name: str, about: str, *arguments: str, lock: str = "run", **defaults: str) -> None:
-    """A session that is one call of benchlock, in the caller's folder and with its exit code."""
+    """Define a session that calls benchlock in the caller's folder, and ends with its exit code."""
 
     def call(session: nox.Session) -> None:
         install(lock)
@@ -138,12 +171,11 @@ command("publish", "Verify a bundle and file it under results/: -- BUNDLE", "pub
 command("site", "Build the leaderboard from results/.", "site")
 command("doctor", "List the GPUs and check the machine.", "doctor")
 command("benchlock", "Any benchlock command: -- show RUN")
-command("pins", "Check the pins; refresh the locks and Dockerfiles.", "pins", lock="dev")
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff, the layers, and hadolint."""
+    """Run ruff and hadolint, and check the import layers."""
     tool(session, "ruff", "check")
     tool(session, "ruff", "format", "--check")
     tool(session, "lint-imports")
@@ -152,26 +184,26 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """mypy --strict."""
+    """Run mypy --strict."""
     tool(session, "mypy")
 
 
 def plain_tests(session: nox.Session, marked: str) -> None:
     chosen = ["-m", f"{marked} and not image and not builds and not gpu"]
-    # By file, since the tests of a file share the runs that its fixtures make.
+    # Distribute by file, since the tests of a file share the runs that its fixtures make.
     two_at_a_time = ["--numprocesses=logical", "--maxprocesses=2", "--dist=loadfile"]
     tool(session, "pytest", *(session.posargs or [*chosen, *two_at_a_time]))
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The quick tests. Arguments choose among the slow ones too."""
+    """Run the quick tests. Arguments can select slow tests too."""
     plain_tests(session, "not slow")
 
 
 @nox.session(name="slow-tests")
 def slow_tests(session: nox.Session) -> None:
-    """Real Ollama, PyTorch and Slurm, and whole A/Bs, studies and reproductions."""
+    """Test real Ollama, PyTorch and Slurm, and whole A/Bs, studies and reproductions."""
     plain_tests(session, "slow")
 
 
@@ -183,7 +215,7 @@ def image_tests(session: nox.Session) -> None:
 
 @nox.session(name="build-tests")
 def build_tests(session: nox.Session) -> None:
-    """The GPU images, checked without a card, and the other ways to build. It takes hours."""
+    """Test the GPU images without a GPU, and the other ways to build. This takes hours."""
     tool(session, "pytest", "-m", "builds", *session.posargs)
 
 
@@ -195,11 +227,21 @@ def gpu_check(session: nox.Session) -> None:
 
 @nox.session(name="offline-kit")
 def offline_kit(session: nox.Session) -> None:
-    """Pack what a machine with no network needs to check its card: -- --python 3.12"""
+    """Pack a GPU check for a machine with no network, as in `-- --python 3.12`."""
     tool(session, "python", "kit/pack.py", *session.posargs)
 
 
 @nox.session
 def schemas(session: nox.Session) -> None:
     """Write schemas/ from the models."""
-    tool(session, "python", "-m", "benchlock.records.write_schemas")
+    tool(session, "python", "tools/write_schemas.py")
+
+
+@nox.session
+def pins(session: nox.Session) -> None:
+    """Check the pins, and refresh the locks and Dockerfiles."""
+    install("dev")
+    environment = uv_environment(pip_settings(PYTHON))
+    script = [PYTHON, "tools/refresh_pins.py", *session.posargs]
+    if code := subprocess.call(script, env=environment):
+        sys.exit(code)

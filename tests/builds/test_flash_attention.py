@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import refresh_pins
 from benchlock.base import shipped
 from benchlock.builds import flash_attention, steps
 from benchlock.builds.stages import BuildOptions, Stages
-from benchlock.jobs import pins as pins_job
 from benchlock.recipes import released
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file, step_file
 from benchlock.recipes.native_recipe import FLASH_TOOLCHAIN, NativeRecipe
@@ -83,7 +83,7 @@ def test_it_is_not_built_for_a_card_that_cannot_run_it(docker, image, layer, rea
 @pytest.mark.builds
 def test_a_source_package_with_another_hash_is_found_out():
     *package, sha256 = TODAY.source(TWO)
-    assert sha256 in pins_job.check_flash_attention([*package, "0" * 64])
+    assert sha256 in refresh_pins.check_flash_attention([*package, "0" * 64])
 
 
 @pytest.mark.builds

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+import refresh_pins
 from benchlock.base import shipped
 from benchlock.base.errors import MissingRequirementError
 from benchlock.builds import steps
-from benchlock.jobs import pins as pins_job
 from benchlock.models import convert
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.catalog import catalog
@@ -22,13 +22,13 @@ from support import ROOT, run
 
 
 def test_the_schemas_are_those_of_the_models():
-    run("-m", "benchlock.records.write_schemas", ".", program=[sys.executable])
+    run(ROOT / "tools/write_schemas.py", ".", program=[sys.executable])
     for path in shipped.SCHEMAS.iterdir():
         assert path.read_text() == Path(path.name).read_text(), "run ./nox -s schemas"
 
 
 def test_the_dockerfiles_and_the_kept_converters_follow_the_pins():
-    for path, text in (pins_job.rendered(pins()) | convert.todays_copies()).items():
+    for path, text in (refresh_pins.rendered(pins()) | convert.todays_copies()).items():
         assert path.read_text() == text, "run ./nox -s pins"
 
 
@@ -36,7 +36,7 @@ def test_locks_hold_a_hash_for_each_package_and_no_address():
     for name in pins().conda:
         packages = json.loads((shipped.LOCKS / f"{name}.json").read_text())["packages"]
         assert all(re.fullmatch(r"[0-9a-f]{64}", package["sha256"]) for package in packages)
-    for path, wanted in pins_job.python_locks().items():
+    for path, wanted in refresh_pins.python_locks().items():
         locked = re.findall(r"^([\w-]+)==.*\n +--hash", path.read_text(), re.MULTILINE)
         assert {re.split(r"[<>]", name)[0].replace("_", "-") for name in wanted} <= set(locked)
     for path in (*shipped.LOCKS.iterdir(), *(ROOT / "requirements").iterdir()):
@@ -92,11 +92,11 @@ def test_the_stack_id_follows_recipe_and_arguments_but_not_the_harness(tmp_path,
 def test_an_image_pin_is_marked_checked_only_if_its_registry_agrees(tmp_path, monkeypatch):
     file = shutil.copy(shipped.IMAGES / "pins.toml", tmp_path / "pins.toml")
     before, digest = file.read_text(), f"sha256:{'a' * 64}"
-    monkeypatch.setattr(pins_job, "_digest", lambda _: digest)
+    monkeypatch.setattr(refresh_pins, "_digest", lambda _: digest)
     pin = pins().images["ollama"]
-    assert digest in pins_job.check_image("ollama", pin, file)
+    assert digest in refresh_pins.check_image("ollama", pin, file)
     assert file.read_text() == before
-    assert pins_job.check_image("ollama", pin.model_copy(update={"digest": None}), file) is None
+    assert refresh_pins.check_image("ollama", pin.model_copy(update={"digest": None}), file) is None
     assert f'{pin.tag}"\ndigest = "{digest}"\nchecked = true' in file.read_text()
 
 

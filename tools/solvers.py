@@ -1,4 +1,4 @@
-"""Solving the locks. Each solver returns the new text, and what the old one had wrong."""
+"""The solvers that turn lists of conda, Python and Debian packages into lock files."""
 
 import asyncio
 import json
@@ -18,21 +18,23 @@ from benchlock.builds import upstream
 from benchlock.builds.docker_engine import DockerEngine, docker_errors
 
 CHANNEL = "conda-forge"
-# The oldest system that the native runtime serves.
+# These virtual packages describe the oldest system that the native runtime supports.
 SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0", "__cuda": "12.9"}
 OLDEST_PYTHON = "3.11"
 
 
 @dataclass(frozen=True)
 class Solved:
+    """The text of a new lock file, and the faults that were found in the old one."""
+
     text: str
     wrong: list[str]
-    """Packages whose locked hash is not their upstream's."""
+    """The packages whose locked hash differs from the one that their upstream serves."""
 
 
 def conda(specs: list[str], old: str, upgrade: bool) -> Solved:
-    locked = {each["file"]: each for each in json.loads(old)["packages"]} if old else {}
-    names = {each["name"] for each in locked.values()}
+    locked = {package["file"]: package for package in json.loads(old)["packages"]} if old else {}
+    names = {package["name"] for package in locked.values()}
     try:
         served, solved = asyncio.run(_solve(specs, names, set() if upgrade else set(locked)))
     except Exception as error:  # rattler's errors share no base class
@@ -52,7 +54,7 @@ def conda(specs: list[str], old: str, upgrade: bool) -> Solved:
         for record in sorted(solved, key=lambda record: record.name.normalized)
     ]
     packages = ",\n".join(map(json.dumps, rows))
-    wrong = [file for file, each in locked.items() if served.get(file) != each["sha256"]]
+    wrong = [file for file, package in locked.items() if served.get(file) != package["sha256"]]
     return Solved(f'{{"channel": "{CHANNEL}", "packages": [\n{packages}\n]}}\n', wrong)
 
 
@@ -60,8 +62,8 @@ async def _solve(
     specs: list[str], names: set[str], keep: set[str]
 ) -> tuple[dict[str, str], list[rattler.RepoDataRecord]]:
     gateway = rattler.Gateway()
-    found = await gateway.query([CHANNEL], ["linux-64", "noarch"], sorted(names), recursive=False)
-    records = [record for source in found for record in source]
+    sources = await gateway.query([CHANNEL], ["linux-64", "noarch"], sorted(names), recursive=False)
+    records = [record for source in sources for record in source]
     name, version, build = rattler.PackageName, rattler.Version, rattler.BuildString("0")
     system = [rattler.GenericVirtualPackage(name(n), version(v), build) for n, v in SYSTEM.items()]
     solved = await rattler.solve(
@@ -82,7 +84,7 @@ def _hashes(lock: str) -> dict[str, set[str]]:
 
 def python(requirements: list[str], old: str, upgrade: bool) -> Solved:
     with tempfile.TemporaryDirectory() as scratch:
-        # The old versions are kept, but not their hashes, so that each is asked for again.
+        # Keep the old versions but not their hashes, so that uv fetches every hash again.
         out = Path(scratch, "lock.txt")
         out.write_text("" if upgrade else "\n".join(_hashes(old)), encoding="utf-8")
         flags = "--quiet --generate-hashes --no-header --no-annotate --universal --no-cache".split()

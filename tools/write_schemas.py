@@ -1,4 +1,4 @@
-"""Writes the JSON schemas from the models: python -m benchlock.records.write_schemas [FOLDER]"""
+"""Write the JSON schemas from the pydantic models: `python tools/write_schemas.py [FOLDER]`."""
 
 import json
 import sys

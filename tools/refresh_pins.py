@@ -1,22 +1,26 @@
-"""`./nox -s pins`: checks every pin against its upstream, and refreshes what is made from them."""
+"""Check every pin against its upstream, and refresh the locks and Dockerfiles."""
 
+import argparse
+import logging
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import jinja2
-import tomlkit
+import tomli_w
 from docker.errors import DockerException
 
+import solvers
 from benchlock.base import shipped
-from benchlock.base.errors import MissingRequirementError
+from benchlock.base.errors import NOT_GOOD, MissingRequirementError
 from benchlock.base.files import sha256_of_file, write_whole
 from benchlock.base.toml_text import read_toml
-from benchlock.builds import solvers, steps
+from benchlock.builds import steps
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.builds.llama_build import fetch_command
 from benchlock.hardware.doctor import Finding
@@ -25,14 +29,13 @@ from benchlock.recipes import released
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import ImagePin, PackagePin, Pins, pins
+from benchlock.report.text import formats
 
 Check = Callable[[], str | None]
-"""Returns what is wrong, and raises MissingRequirementError where the upstream does not answer."""
+"""A check returns what is wrong, or raises MissingRequirementError if the upstream is silent."""
 
 
 def refresh(upgrade: bool) -> list[Finding]:
-    if not (shipped.ROOT / "pyproject.toml").exists():
-        raise MissingRequirementError("Pins are refreshed in a checkout. Run ./nox -s pins there.")
     findings = [_finding(name, check) for name, check in _checks(upgrade)]
     pins.cache_clear()
     for path, text in (rendered(pins()) | convert.todays_copies()).items():
@@ -47,13 +50,14 @@ def _finding(name: str, check: Check) -> Finding:
             return Finding(name=name, outcome="fail", detail=wrong)
     except MissingRequirementError as error:
         return Finding(name=name, outcome="warn", detail=f"not checked: {str(error)[:160]}")
-    return Finding(name=name, outcome="pass", detail="as its upstream has it")
+    return Finding(name=name, outcome="pass", detail="it matches its upstream")
 
 
 def python_locks() -> dict[Path, list[str]]:
-    """The requirements of each lock of Python packages."""
+    """Return the requirements that each lock of Python packages is solved from."""
     project = read_toml(shipped.ROOT / "pyproject.toml")
-    groups, needed = project["dependency-groups"], project["project"]["dependencies"]
+    groups = project["dependency-groups"]
+    needed = project["project"]["dependencies"]
     building = project["build-system"]["requires"]
     return {
         shipped.LOCKS / "installer.txt": groups["installer"],
@@ -76,10 +80,11 @@ def _checks(upgrade: bool) -> Iterator[tuple[str, Check]]:
     for layer, package in pins().flash_attention.items():
         source = TODAY.source(layer)
         yield f"{package.name} {package.version}", partial(check_flash_attention, source)
-    conda, debian, base = pins().conda, pins().debian, pins().images["debian_mesa"].reference
+    conda = pins().conda
+    base = pins().images["debian_mesa"].reference
     locks = {shipped.LOCKS / f"{name}.json": partial(solvers.conda, conda[name]) for name in conda}
     locks |= {path: partial(solvers.python, wanted) for path, wanted in python_locks().items()}
-    for name, packages in debian.items():
+    for name, packages in pins().debian.items():
         locks[shipped.LOCKS / f"{name}.txt"] = partial(solvers.debian, packages, base=base)
     for path, solve in locks.items():
         yield str(path.relative_to(shipped.ROOT)), partial(_check_lock, path, solve, upgrade)
@@ -96,9 +101,13 @@ def check_image(name: str, pin: ImagePin, file: Path) -> str | None:
     digest = _digest(pin.tag)
     if pin.digest not in (None, digest):
         return f"the registry has {digest} for this tag; put that in pins.toml if it is meant"
-    document = tomlkit.parse(file.read_bytes())
-    document["images"][name].update(digest=digest, checked=True)
-    write_whole(file, document.as_string())
+    # Only these two keys are replaced, so that the file keeps its comments.
+    keys = rf"(\[images\.{name}]\ntag = .*\n)(?:digest = .*\n)?((?:#.*\n)*)checked = .*\n"
+    checked = tomli_w.dumps({"digest": digest, "checked": True})
+    text, count = re.subn(keys, rf"\1\2{checked}", file.read_text(encoding="utf-8"))
+    if not count:
+        return f"[images.{name}] must begin with the keys tag, digest and checked, in that order"
+    write_whole(file, text)
     return None
 
 
@@ -128,8 +137,8 @@ def _check_crate(pin: PackagePin) -> str | None:
         command = [str(cargo / "cargo"), "info", f"{pin.name}@{pin.version}"]
         steps.run(command, "cargo info", "", Path(scratch), home)
         [crate] = Path(scratch).glob(f"registry/cache/*/{pin.name}-{pin.version}.crate")
-        found = sha256_of_file(crate)
-    return None if found == pin.sha256 else f"the crate's SHA-256 is {found}"
+        sha256 = sha256_of_file(crate)
+    return None if sha256 == pin.sha256 else f"the crate's SHA-256 is {sha256}"
 
 
 def check_flash_attention(source: list[str]) -> str | None:
@@ -139,8 +148,8 @@ def check_flash_attention(source: list[str]) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
         command: list[str | Path] = ["bash", script, *source, *places, scratch]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if found := re.search(r"Got +([0-9a-f]{64})", done.stderr):
-        return f"the package's SHA-256 is {found[1]}"
+    if mismatch := re.search(r"Got +([0-9a-f]{64})", done.stderr):
+        return f"the package's SHA-256 is {mismatch[1]}"
     if done.returncode:
         raise MissingRequirementError(done.stderr.strip().splitlines()[-1])
     return None
@@ -151,7 +160,7 @@ def _check_lock(
 ) -> str | None:
     solved = solve(path.read_text(encoding="utf-8") if path.exists() else "", upgrade)
     if solved.wrong and not upgrade:
-        return f"gone, or with another hash: {', '.join(solved.wrong)}; --upgrade replaces them"
+        return f"{', '.join(solved.wrong)} are gone or have another hash; --upgrade replaces them"
     write_whole(path, solved.text)
     return None
 
@@ -163,3 +172,20 @@ def rendered(pins: Pins) -> dict[Path, str]:
         shipped.IMAGES / name / "Dockerfile": template.render(name=name, image=image, pins=pins)
         for name, image in catalog().images.items()
     }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./nox -s pins --", description=__doc__)
+    parser.add_argument("--upgrade", action="store_true", help="take the newest packages that fit")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("benchlock").setLevel(logging.INFO)
+    findings = refresh(parser.parse_args().upgrade)
+    sys.stdout.write(formats.findings([], findings))
+    outcomes = {finding.outcome for finding in findings}
+    if "fail" in outcomes:
+        return NOT_GOOD
+    return MissingRequirementError.exit_code if "warn" in outcomes else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
