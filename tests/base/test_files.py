@@ -2,6 +2,7 @@
 
 import codecs
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 from hypothesis import example, given
@@ -26,27 +27,31 @@ def read(data, **how):
 @example("")
 @example("# coding: latin-1\nÃ©\r\n")
 @example("\x1b[1m\x01\x02 ± \x1b[0m")
+@example('{"a": [1, 2], "b": "±"} | x_y = f(*z) # é')
 @example("+/v8 is how UTF-7 starts")
 def test_unicode_reads_back_exactly_however_odd_it_looks(text):
     for encoding, marks in MARKS.items():
         for mark in marks:
-            for latin_1 in (False, True):
-                assert read(mark + text.encode(encoding), latin_1=latin_1) == text
+            assert read(mark + text.encode(encoding)) == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_so_does_a_file_so_large_that_the_library_only_samples_it(encoding):
     text = "a" * 10**7 + "±"
-    assert len(found := read(text.encode(encoding), limit=2**25, latin_1=True)) == len(text)
+    assert len(found := read(text.encode(encoding), limit=2**25)) == len(text)
     assert found[-2:] == "a±"
 
 
-@given(st.binary(), st.binary())
-def test_other_bytes_are_refused_or_else_latin_1_and_never_guessed(before, after):
-    data = b"a" + before + b" \xb1 " + after
+@given(st.text(st.characters(codec="cp1252")))
+def test_windows_1252_is_read_and_the_user_is_told(text):
+    text = f"“Größe” ± {text} €\r\n"
+    with TestCase().assertLogs("benchlock", "WARNING"):
+        assert read(text.encode("cp1252")) == text
+
+
+def test_bytes_of_no_known_encoding_are_refused():
     with pytest.raises(BadInputError, match="Save the file as UTF-8"):
-        read(data)
-    assert read(data, latin_1=True) == data.decode("latin-1")
+        read("これは、日本語です。".encode("shift_jis"))
 
 
 def test_a_file_past_the_limit_or_missing_is_refused():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import re
@@ -16,14 +17,24 @@ _ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F
 TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
 CHECK_PATH = "Check the path: letter case counts, and folders are separated by /."
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+# By default the library also scores how natural a text looks, and it then takes valid UTF-8 with
+# much punctuation, such as code or a table, for Windows-1252. That would change a user's prompt.
+_DECODING: dict[str, Any] = {
+    "cp_isolation": ["utf_8", "utf_16", "cp1252"],
+    "steps": 1,
+    "chunk_size": 1,
+    "threshold": math.inf,
+    "preemptive_behaviour": False,
+}
+log = logging.getLogger(__name__)
 
 
-def read_text(path: Path, limit: int = limits.TYPED_BYTES, latin_1: bool = False) -> str:
-    """UTF-8, or UTF-16 with its mark. Nothing is guessed, as a guess could change a prompt."""
-    from charset_normalizer import from_bytes  # the processes that only write files may lack it
+def read_text(path: Path, limit: int = limits.TYPED_BYTES, latin_1: bool = True) -> str:
+    """Return the text of a file in UTF-8, UTF-16 with a byte order mark, or Windows-1252."""
+    from charset_normalizer import from_bytes  # Processes that only write files may lack it.
 
     try:
-        # A pipe has no size to ask for.
+        # A pipe reports a size of 0, so it is read until it passes the limit.
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             data = b"" if size > limit else file.read(size or limit + 1)
@@ -33,24 +44,16 @@ def read_text(path: Path, limit: int = limits.TYPED_BYTES, latin_1: bool = False
         raise BadInputError(
             f"{path} is past the limit of {size_text(limit)}. Is it the right file?"
         )
-    allowed = ["utf_8", "utf_16", "latin_1"] if latin_1 else ["utf_8", "utf_16"]
-    # The first of them that decodes it counts, however odd its text looks to the library.
-    fits = from_bytes(
-        data,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        cp_isolation=allowed,
-        preemptive_behaviour=False,
-    )
-    if not fits:
+    if (text := from_bytes(data, **_DECODING).best()) is None:
         raise BadInputError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    return str(min(fits, key=lambda fit: allowed.index(fit.encoding)))
+    if text.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", path)
+    return str(text)
 
 
 def without_halves(text: str) -> str:
-    """JSON may hold half of a surrogate pair, which no UTF-8 can store. The length is kept."""
-    return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
+    """Replace each lone surrogate escape in JSON, which UTF-8 cannot store, keeping the length."""
+    return _ESCAPES.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
 
 
 def read_json(path: Path) -> Any:
@@ -63,7 +66,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """After a crash or on a full disk, `path` holds its old content or the new, never a part."""
+    """Write a file atomically, so that a crash leaves its old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -84,5 +87,5 @@ def sha256_of_file(path: Path) -> str:
 
 
 def sha256_of(value: object) -> str:
-    """The hash of a JSON value, whatever the order of its keys."""
+    """Return the hash of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(_sorted_json(value).encode()).hexdigest()
