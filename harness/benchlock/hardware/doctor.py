@@ -10,7 +10,7 @@ from benchlock.base.units import GIB, MIB, size_text
 from benchlock.cache import cache
 from benchlock.hardware.target import Target
 from benchlock.recipes.pins import pins
-from benchlock.records.machine import Gpu
+from benchlock.records.machine import Gpu, Host
 from benchlock.telemetry.survey import MachineInfo
 
 CUDA_12_DRIVER = 525
@@ -23,10 +23,27 @@ LOW_MEMORY_GIB = 4
 
 
 class Finding(Record):
+    """The outcome of one check of the machine, and its fix if the check did not pass."""
+
     name: str
     outcome: Literal["pass", "warn", "fail"]
     detail: str
     fix: str | None = None
+
+
+class ListedGpu(Record):
+    index: int
+    hardware: str
+    image: str
+    facts: Gpu
+
+
+class Diagnosis(Record):
+    """The report of `benchlock doctor`."""
+
+    gpus: list[ListedGpu]
+    host: Host
+    checks: list[Finding]
 
 
 def judged(
