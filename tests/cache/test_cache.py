@@ -8,9 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 import benchlock
+from benchlock.base.errors import MissingRequirementError
+from benchlock.base.files import write_whole
 from benchlock.builds import steps
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.jobs import cache as job
+from benchlock.cache import cache as folders
+from benchlock.planning import stores
 from benchlock.recipes.build_inputs import TODAY
 from support import ONCE, paced, run, start, wait_until, write_manifest
 
@@ -28,12 +31,13 @@ def cache(*words):
 
 
 def test_it_shows_and_frees_what_benchlock_made_and_nothing_else(empty_cache):
+    folders.tool_folder("packages")
     tool = steps.installed("libraries-cpu")
     hub = empty_cache / "models/hub/me--model/listings"
     theirs = [empty_cache / name for name in ("sources/mine", "models/hub/mine", "photos")]
     for folder in (hub, *theirs):
         folder.mkdir(parents=True)
-        (folder / "file").write_bytes(os.urandom(1 << 20))
+        (folder / "0123456789abcdef.json").write_bytes(os.urandom(1 << 20))
     kept, _ = cache()
     assert kept["me/model"] == pytest.approx(1 << 20, rel=0.1)
     # The packages are the same files under other names.
@@ -42,7 +46,68 @@ def test_it_shows_and_frees_what_benchlock_made_and_nothing_else(empty_cache):
     assert list(cache("--free", "Me/Model")[1]) == ["me/model"]
     assert "Freed: " in run("cache", "--free", "all").stdout
     assert (cache(), tool.exists(), hub.exists()) == ([{}, {}], False, False)
-    assert all((folder / "file").exists() for folder in theirs)
+    assert all(any(folder.iterdir()) for folder in theirs)
+
+
+def download(path):
+    with folders.exclusive(path):
+        path.write_text("weights")
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_shared_disk_keeps_all_that_benchlock_did_not_make(empty_cache):
+    theirs = {
+        "cuda/bin/nvcc",
+        "ccache/0/x",
+        "packages/pkgs/numpy/x",
+        "sources/thesis-202612301200/.complete",
+        "models/converted/0123456789abcdef/model.gguf",
+        "models/hub/me--model/notes.txt",
+        f"models/hub/me--model/{'a' * 40}/my-own-quant.gguf",
+        f"models/hub/me--other/{'a' * 40}/model.gguf",
+        "models/ollama/blobs/sha256-abc",
+        "models/ollama/manifests/registry/library/mine/latest",
+    }
+    for name in theirs:
+        write_whole(empty_cache / name, "mine")
+    folders.tool_folder("cuda")
+    folders.made(empty_cache / "sources/0123456789ab", lambda at: (at / "file").touch())
+    write_whole(empty_cache / "models/hub/me--model/listings/0123456789abcdef.json", "{}")
+    download(empty_cache / f"models/hub/me--model/{'a' * 40}/model.gguf")
+    kept, freed = stores.list_and_free(["all"], empty_cache / "models")
+    assert (kept, [item.name for item in freed]) == ([], ["me/model", "sources/0123456789ab"])
+    assert files_in(empty_cache) == theirs
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_downloaded_tags_are_freed_unless_the_users_ollama_has_that_store(
+    empty_cache, monkeypatch, is_shared
+):
+    store = empty_cache / "models/ollama"
+    download(store / "blobs/sha256-abc")
+    write_whole(store / "manifests/registry/library/m/latest", '{"digest": "sha256:abc"}')
+    before = files_in(store)
+    monkeypatch.setenv("OLLAMA_MODELS", str(store if is_shared else empty_cache / "elsewhere"))
+    stores.list_and_free(["models"], empty_cache / "models")
+    assert files_in(store) == (before if is_shared else set())
+
+
+def test_an_interrupted_folder_is_made_again_but_the_users_is_not_emptied(empty_cache):
+    def interrupted(folder):
+        (folder / "half").touch()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        folders.made(empty_cache / "sources/ours", interrupted)
+    assert files_in(folders.made(empty_cache / "sources/ours", print)) == {".complete"}
+    write_whole(empty_cache / "sources/theirs/work.c", "mine")
+    for _ in range(2):
+        with pytest.raises(MissingRequirementError):
+            folders.made(empty_cache / "sources/theirs", print)
+    assert files_in(empty_cache / "sources/theirs") == {"work.c"}
 
 
 def test_the_images_of_both_docker_and_podman_are_listed_and_freed(monkeypatch):
@@ -57,7 +122,7 @@ def test_the_images_of_both_docker_and_podman_are_listed_and_freed(monkeypatch):
         return DockerEngine(client, {}, is_podman=name == "podman")
 
     monkeypatch.setattr(DockerEngine, "connect", connect)
-    kept, freed = job.list_and_free(["images"], None)
+    kept, freed = stores.list_and_free(["images"], Path("models"))
     assert removed == [(each.engine, each.name) for each in freed]
     assert (kept, removed) == ([], [("docker", tag), ("podman", tag)])
 

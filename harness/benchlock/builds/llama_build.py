@@ -64,7 +64,7 @@ class LlamaBuild:
         in_stage = self.in_stage.get(backend) if is_todays else None
         toolchain = _STAGE_TOOLCHAIN if in_stage else steps.installed(lock, part)
         script = steps.laid_out(part) / step_file("compile.sh")
-        compiler_cache = Path(os.environ.get("CCACHE_DIR", cache.root() / "ccache")).absolute()
+        compiler_cache = Path(os.getenv("CCACHE_DIR") or cache.tool_folder("ccache")).absolute()
         compiler_cache.mkdir(parents=True, exist_ok=True)
         options = part.arguments.get("ARCHITECTURE", ""), part.arguments[CMAKE_OPTIONS]
         with cache.build_folder() as scratch:

@@ -1,4 +1,8 @@
-"""The cache folder, which runs share. Nothing in it counts until it is whole."""
+"""The cache folder, which runs share and which may also hold the user's own files.
+
+An entry counts only once it is complete. The lock file under which an entry was made stays beside
+it, as the proof that benchlock made it and may remove it.
+"""
 
 import hashlib
 import logging
@@ -7,7 +11,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,14 +24,19 @@ from benchlock.base.files import sha256_of, sha256_of_file, write_whole
 from benchlock.base.units import GIB, MIB, size_text
 
 log = logging.getLogger(__name__)
-# Left free for the run's own files.
+# This much space is left free for the run's own files.
 SPARE_BYTES = 64 * MIB
 COMPLETE = ".complete"
+TOOL_MARK = ".benchlock"
 
 
 def root() -> Path:
     if given := os.environ.get("BENCHLOCK_CACHE"):
         return Path(given).expanduser().absolute()
+    return default_root()
+
+
+def default_root() -> Path:
     return platformdirs.user_cache_path("benchlock")
 
 
@@ -36,7 +45,10 @@ def _is_plain(path: Path | str) -> bool:
 
 
 def plain_root() -> Path:
-    """For compilers. Under a name with a space, CMake silently misreads what gcc links with."""
+    """Return a cache folder for compilers, whose path is plain ASCII without spaces.
+
+    Under a path with a space, CMake silently misreads what gcc links with.
+    """
     if _is_plain(root()):
         return root()
     key = hashlib.sha256(bytes(root())).hexdigest()[:12]
@@ -55,11 +67,28 @@ def build_folder() -> AbstractContextManager[str]:
     return tempfile.TemporaryDirectory(prefix="benchlock-", dir=parent)
 
 
+def lock_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
+def tool_folder(name: str) -> Path:
+    """Return a folder that another program fills, such as the compiler's cache.
+
+    The folder is marked as benchlock's only if it is created here, so one that the user already
+    had under the same name is never freed.
+    """
+    folder = root() / name
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        (folder / TOOL_MARK).touch()
+    return folder
+
+
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Only one process at a time makes `path`."""
+    """Hold the lock that lets one process at a time make `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    lock = filelock.FileLock(lock_of(path))
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -69,16 +98,18 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        # Some versions of filelock remove the file.
+        lock_of(path).touch()
 
 
 def in_use(on_wait: Callable[[], object], alone: bool = False) -> AbstractContextManager[None]:
-    """Runs share this lock, and whoever frees the cache holds it alone."""
+    """Lock the cache. Runs share the lock, and a command that frees the cache holds it alone."""
     root().mkdir(parents=True, exist_ok=True)
     return machine_lock.held(root(), on_wait, alone)
 
 
 def busy() -> AbstractContextManager[None]:
-    """For work that would slow a benchmark on this machine."""
+    """Wait until no benchmark is measuring on this machine, and keep one from starting."""
     waiting = partial(log.info, "Waiting for another benchmark on this machine to end")
     return machine_lock.held(machine_lock.place(), waiting, alone=False)
 
@@ -88,8 +119,16 @@ def is_made(folder: Path) -> bool:
 
 
 def made(folder: Path, make: Callable[[Path], object]) -> Path:
-    """`folder`, filled once by `make`. It is filled in place, since conda prefixes cannot move."""
+    """Return `folder`, after filling it with `make` unless it is complete already.
+
+    The folder is filled in place, because a conda prefix cannot be moved.
+    """
     if not is_made(folder):
+        if any(folder.glob("*")) and not lock_of(folder).exists():
+            raise MissingRequirementError(
+                f"benchlock needs the folder {folder}, which holds files that it did not make. "
+                "Move them, or set $BENCHLOCK_CACHE to another folder."
+            )
         with exclusive(folder):
             if not is_made(folder):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -112,13 +151,13 @@ def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
 
 
 def note_place(sha256: str, path: Path) -> None:
-    """A run stores no path of this machine, and a command that is to be pasted here needs one."""
+    """Remember where weights are, for suggested commands, since a run stores no local path."""
     if place_of(sha256) != path.absolute():
         write_whole(note("places", sha256), bytes(path.absolute()))
 
 
 def place_of(sha256: str) -> Path | None:
-    """Where these weights were when a run last used them, if a file is still there."""
+    """Return where these weights were when a run last used them, if a file is still there."""
     if not (noted := note("places", sha256)).exists():
         return None
     return path if (path := Path(os.fsdecode(noted.read_bytes()))).exists() else None
@@ -137,6 +176,7 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
 
 
 def sha256(path: Path) -> str:
+    """Return the file's SHA-256, which is computed again only when the file has changed."""
     status = path.stat()
     # No program can set the ctime back, so an edit that restores the mtime still shows.
     key = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

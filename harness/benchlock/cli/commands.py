@@ -108,7 +108,7 @@ def report(
 
 def site(
     results: Annotated[Path, _folder("The published bundles.")] = Path("results"),
-    out: Annotated[Path, _folder("An earlier site there is replaced.")] = Path("site"),
+    out: Annotated[Path, _folder("Only the pages of an earlier site are replaced.")] = Path("site"),
     signers: bundles.Signers = None,
     _verbose: options.Verbose = False,
 ) -> None:
@@ -179,10 +179,11 @@ def cache(
 ) -> None:
     """Show what benchlock keeps on the disk, and free it."""
     from benchlock.cache.cache import root
-    from benchlock.jobs.cache import list_and_free
+    from benchlock.planning.pending_plan import models_folder
+    from benchlock.planning.stores import list_and_free
     from benchlock.report.text import formats
 
-    kept, freed = list_and_free(free or (), models_dir)
+    kept, freed = list_and_free(free or (), models_folder(models_dir))
     if as_json:
         lists = {"kept": kept, "freed": freed}
         items = {key: [e.model_dump(mode="json") for e in each] for key, each in lists.items()}

@@ -1,92 +1,180 @@
-"""What benchlock keeps on the disk between runs, and freeing it."""
+"""Listing and freeing what benchlock keeps between runs, on the disk and in container engines.
 
+The user may keep other things in the same folders, so a thing is listed only where there is proof
+that benchlock made it.
+"""
+
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn, get_args
 
 from docker.errors import APIError
+from pydantic import Field
 
-from benchlock.base.errors import MissingRequirementError
+from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
 from benchlock.base.pydantic_models import Record
-from benchlock.builds.docker_engine import DockerEngine
+from benchlock.base.spelling import fixed_word
+from benchlock.builds.docker_engine import DockerEngine, docker_errors
 from benchlock.cache import cache
 from benchlock.runtimes.remote import VOLUME
 
+log = logging.getLogger(__name__)
 Kind = Literal["models", "tools", "builds", "images", "stages"]
-# Only names that benchlock gives, since the user may keep other things in the same folders.
-_HASHED = r".*[0-9a-f]{12}.*"
-_IN_CACHE: dict[str, tuple[Kind, str]] = {
-    **dict.fromkeys(("prefixes", "sif"), ("tools", _HASHED)),
-    **dict.fromkeys(("compiled", "sources", "mirrors", "recipes"), ("builds", _HASHED)),
-    "packages": ("tools", "pkgs"),
-    "models": ("models", "ollama"),
-    ".": ("builds", "ccache|cuda"),
+# These subfolders of the cache hold the folders that `cache.made` fills.
+_MADE_IN: dict[str, Kind] = {
+    **dict.fromkeys(("prefixes", "sif"), "tools"),
+    **dict.fromkeys(("compiled", "sources", "mirrors", "recipes"), "builds"),
 }
+# Other programs fill these, each of which is or lies in a `cache.tool_folder`.
+_OF_TOOLS: dict[str, Kind] = {"packages/pkgs": "tools", "ccache": "builds", "cuda": "builds"}
 _REPOSITORIES: dict[str, Kind] = {"benchlock": "images", "benchlock-stage": "stages"}
 
 
 class Item(Record):
+    """One thing that can be freed: some files, a container image or a volume."""
+
     kind: Kind
     name: str
-    bytes: int | None
+    bytes: int | None = None
     path: Path | None = None
     engine: str | None = None
-    """Docker or Podman, for what has no path."""
+    """The container engine that holds an item which has no path."""
+    parts: list[Path] = Field(default_factory=list, exclude=True)
+    """The files and folders that benchlock made, in the order in which they are removed."""
 
 
-def _size(folder: Path, seen: set[int]) -> int:
-    """A file with several links counts where it is first met."""
+def _size(parts: Sequence[Path], seen_inodes: set[int]) -> int:
+    """Return the disk space in use. A file with several hard links counts where it is first met."""
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
+    for part in parts:
+        inside = (f"{parent}/{name}" for parent, _, names in os.walk(part) for name in names)
+        for file in inside if part.is_dir() else [part]:
             with suppress(OSError):
-                if (status := os.lstat(f"{parent}/{name}")).st_ino not in seen:
+                if (status := os.lstat(file)).st_ino not in seen_inodes:
                     total += status.st_blocks * 512
-                    seen.add(status.st_ino)
+                    seen_inodes.add(status.st_ino)
     return total
 
 
-def _folders(models: Path) -> Iterator[tuple[Kind, str, Path]]:
-    for path in sorted(models.glob("hub/*")):
-        if (path / "listings").is_dir() or any(path.glob("[0-9a-f]" * 40)):
-            yield "models", path.name.replace("--", "/"), path
-    for path in sorted(models.glob(f"converted/{'[0-9a-f]' * 16}")):
-        made = next((each.name for each in path.glob("model*")), "unfinished")
-        yield "models", f"converted/{path.name} ({made})", path
-    roots = dict.fromkeys((cache.root(), cache.plain_root()))
-    for root, (parent, (kind, pattern)) in product(roots, _IN_CACHE.items()):
-        for path in sorted((root / parent).glob("[!.]*/")):
-            if re.fullmatch(pattern, path.name) and path.is_dir() and not path.is_symlink():
-                yield kind, str(path.relative_to(root)), path
+def _made_folders(parent: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield each folder that `cache.made` began, with its parts."""
+    for folder in sorted(parent.glob(f"*{'[0-9a-f]' * 12}*/")):
+        if cache.lock_of(folder).is_file() and folder.is_dir() and not folder.is_symlink():
+            # The mark goes first, so that a half-removed folder never counts as complete.
+            yield folder, [folder / cache.COMPLETE, folder, cache.lock_of(folder)]
 
 
-def on_disk(models: Path) -> list[Item]:
-    seen: set[int] = set()
-    return [Item(kind=k, name=n, bytes=_size(at, seen), path=at) for k, n, at in _folders(models)]
+def _downloads(folder: Path) -> list[Path]:
+    """Return the files that benchlock downloaded into a folder, with their locks."""
+    files = []
+    for lock in sorted(folder.rglob(".?*.lock")):
+        name = lock.name[1:].removesuffix(".lock")
+        files += [lock.with_name(name), lock.with_name(f"{name}.partial"), lock]
+    return [file for file in files if file.is_file()]
 
 
-def in_docker(engine: DockerEngine) -> Iterator[Item]:
+def _ollama_downloads(store: Path) -> list[Path]:
+    """Return the files of benchlock's Ollama store, or nothing if the user's Ollama shares it."""
+    blobs = _downloads(store / "blobs")
+    theirs = filter(None, (os.environ.get("OLLAMA_MODELS"), "~/.ollama/models"))
+    is_theirs = any(Path(path).expanduser().resolve() == store.resolve() for path in theirs)
+    if is_theirs or set(store.glob("blobs/sha256-*")) - set(blobs):
+        return []
+    digests = [blob.name.removesuffix(".partial").replace("-", ":").encode() for blob in blobs]
+    manifests = filter(Path.is_file, store.glob("manifests/*/*/*/*"))
+    return [file for file in manifests if any(map(file.read_bytes().__contains__, digests))] + blobs
+
+
+def _on_disk(models: Path) -> Iterator[Item]:
+    for folder in sorted(models.glob("hub/*")):
+        if listings := sorted(folder.glob(f"listings/{'[0-9a-f]' * 16}.json")):
+            name = folder.name.replace("--", "/")
+            yield Item(kind="models", name=name, path=folder, parts=_downloads(folder) + listings)
+    for folder, parts in _made_folders(models / "converted"):
+        product = next((file.name for file in folder.glob("model*")), "unfinished")
+        name = f"converted/{folder.name} ({product})"
+        yield Item(kind="models", name=name, path=folder, parts=parts)
+    if parts := _ollama_downloads(models / "ollama"):
+        yield Item(kind="models", name="models/ollama", path=models / "ollama", parts=parts)
+    for root in dict.fromkeys((cache.root(), cache.plain_root())):
+        for parent, kind in _MADE_IN.items():
+            for folder, parts in _made_folders(root / parent):
+                yield Item(kind=kind, name=f"{parent}/{folder.name}", path=folder, parts=parts)
+    for name, kind in _OF_TOOLS.items():
+        folder = cache.root() / name
+        is_marked = (cache.root() / name.partition("/")[0] / cache.TOOL_MARK).is_file()
+        # Release 0.1.0 left no mark, but the default folder is benchlock's by its name.
+        is_ours = is_marked or cache.root() == cache.default_root()
+        if is_ours and folder.is_dir() and not folder.is_symlink():
+            yield Item(kind=kind, name=name, path=folder, parts=[folder])
+
+
+def _in_engine(engine: DockerEngine) -> Iterator[Item]:
     for repository, kind in _REPOSITORIES.items():
         for tag, size in engine.tags(repository).items():
             if re.fullmatch(rf"{repository}:.*-[0-9a-f]{{12}}", tag):
                 yield Item(kind=kind, name=tag, bytes=size, engine=engine.name)
-    if any(each.name == VOLUME for each in engine.client.volumes.list(filters={"name": VOLUME})):
-        yield Item(kind="models", name=VOLUME, bytes=None, engine=engine.name)
+    if VOLUME in (volume.name for volume in engine.client.volumes.list(filters={"name": VOLUME})):
+        yield Item(kind="models", name=VOLUME, engine=engine.name)
 
 
-def remove(item: Item, engines: Mapping[str, DockerEngine]) -> None:
-    if item.path:
-        # First, so that a half-removed folder never counts as made.
-        (item.path / cache.COMPLETE).unlink(missing_ok=True)
-        shutil.rmtree(item.path)
-    elif item.engine:
+def _remove(item: Item, engines: Mapping[str, DockerEngine]) -> None:
+    if item.engine:
         api = engines[item.engine].client.api
-        try:
-            api.remove_volume(item.name) if item.name == VOLUME else api.remove_image(item.name)
-        except APIError as error:
-            raise MissingRequirementError(f"{item.name} stays: {error.explanation}.") from error
+        remove = api.remove_volume if item.name == VOLUME else api.remove_image
+        remove(item.name)
+    for part in item.parts:
+        if part.is_dir():
+            shutil.rmtree(part)
+        else:
+            part.unlink(missing_ok=True)
+    for parent, _, _ in os.walk(item.path, topdown=False) if item.path else ():
+        with suppress(OSError):  # A folder stays if it holds anything of the user's.
+            Path(parent).rmdir()
+
+
+def _refuse() -> NoReturn:
+    raise MissingRequirementError(
+        f"A run is using {cache.root()}. Let it end, and repeat the command."
+    )
+
+
+def _chosen(items: Sequence[Item], words: Sequence[str]) -> list[Item]:
+    def names(item: Item) -> set[str]:
+        return {"all", item.kind, item.name.partition(" ")[0].lower()}
+
+    known = {"all", *get_args(Kind)}.union(*map(names, items))
+    words = [fixed_word(word, known) for word in words]
+    for word in words:
+        if word not in known:
+            raise BadInputError(
+                f"--free {word}: the cache has no such thing. {nearest(word, known)}"
+            )
+    return [item for item in items if names(item).intersection(words)]
+
+
+def list_and_free(free: Sequence[str], models: Path) -> tuple[list[Item], list[Item]]:
+    """Free the items that `free` names. Return the items that are kept, and the freed ones."""
+    seen_inodes: set[int] = set()
+    items = [
+        item.model_copy(update={"bytes": _size(item.parts, seen_inodes)})
+        for item in _on_disk(models)
+    ]
+    engines = {engine.name: engine for engine in DockerEngine.all_present()}
+    with docker_errors("list its images"):
+        items += (item for engine in engines.values() for item in _in_engine(engine))
+    freed = []
+    if chosen := _chosen(items, free):
+        with cache.in_use(_refuse, alone=True), docker_errors("remove an image"):
+            for item in chosen:
+                try:
+                    _remove(item, engines)
+                    freed.append(item)
+                except APIError as error:
+                    log.warning("%s was not freed: %s.", item.name, error.explanation)
+    return [item for item in items if item not in freed], freed
