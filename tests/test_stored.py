@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, verifies, resumes and gives the same figures.
+"""What earlier releases stored still opens, verifies and gives the same figures.
 
 The files are in stored/. These tests use only the command line and `import benchlock`.
 """
@@ -24,6 +24,7 @@ from benchlock.cli.main import app
 
 STORED = Path(__file__).with_name("stored")
 BUNDLES = "served toy invalid nvml two-cards amdgpu pytorch ab reproduction".split()
+BUNDLES += [f"method-3/{name}" for name in ("added", "paired", "repeated", "conversation")]
 FINISHED = [*BUNDLES, "import"]
 ON_THE_CPU = ("--hardware", "cpu", "--runtime", "native")
 COMMANDS = typer.main.get_command(app)
@@ -67,6 +68,10 @@ def program(*words, code=0):
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     assert code in (None, done.returncode), done.stdout + done.stderr
     return done
+
+
+def key_of(name):
+    return (STORED / name).with_name("key.pub")
 
 
 def unpacked(name, into=Path()):
@@ -119,15 +124,18 @@ def lost(then, now):
     }
 
 
+def is_prose(place):
+    parts = place.split(".")
+    return not PROSE.isdisjoint(parts) or parts[-2:-1] == ["unknown"]
+
+
 def figures(result):
-    """All but the wording. Of a reason, only that there is one."""
+    """Return every value by its place, keeping of a text only the fact that there is one."""
     data = result.model_dump(mode="json", exclude={"method", "benchlock_version"})
-    found = {}
-    for place, value in leaves(data).items():
-        parts = place.split(".")
-        is_prose = not PROSE.isdisjoint(parts) or parts[-2:-1] == ["unknown"]
-        found[place] = "(some words)" if is_prose and isinstance(value, str) else value
-    return found
+    return {
+        place: "(some words)" if is_prose(place) and isinstance(value, str) else value
+        for place, value in leaves(data).items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +144,7 @@ def changes(tmp_path_factory):
     found = {}
     for name in BUNDLES:
         folder = unpacked(name, tmp_path_factory.mktemp("judged"))
-        then = figures(benchlock.load(folder))
+        then = figures(benchlock.Result.model_validate(read(folder / "result.json")))
         (folder / "result.json").unlink()
         now = figures(benchlock.load(folder))
         pairs = {at: (then.get(at, ABSENT), now.get(at, ABSENT)) for at in then | now}
@@ -167,18 +175,24 @@ def test_each_listed_correction_is_made(changes):
 @pytest.mark.parametrize("name", BUNDLES)
 def test_a_bundle_verifies_and_is_said_to_be_corrected_only_if_it_is(name, changes):
     bundle = STORED / f"{name}.tar.gz"
-    found = json.loads(command("verify", bundle, "--signers", STORED / "key.pub", "--json"))
+    found = json.loads(command("verify", bundle, "--signers", key_of(name), "--json"))
     assert found["verdict"] == "trusted"
     assert bool(found["corrections"]) == bool(changes[name]), found["corrections"]
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_a_result_opens_with_every_value_that_it_had(name):
+def test_a_result_opens_with_every_value_that_it_had_or_its_correction(name, changes):
     paths = forms(name)
     stored = read(paths[1])
     result = benchlock.load(paths[0])
-    assert lost(stored, result.model_dump(mode="json")) == {}
-    assert lost(stored, json.loads(command("show", paths[-1], "--format", "json"))) == {}
+    shown = json.loads(command("show", paths[-1], "--format", "json"))
+    assert shown == result.model_dump(mode="json")
+    gone = set(lost(stored, shown))
+    if corrected := changes.get(name):
+        gone = {
+            at for at in gone - {"method"} if not is_prose(at) and f"{name}: {at}" not in corrected
+        }
+    assert not gone
     for path in paths:
         assert benchlock.load(path) == result
         assert f"cells: {len(stored['cells'])}" in command("validate", path)
@@ -187,14 +201,14 @@ def test_a_result_opens_with_every_value_that_it_had(name):
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_result_is_shown_in_every_format_and_reported(name):
     folder, *_, last = forms(name)
-    cells = read(folder / "result.json")["cells"]
+    cells = benchlock.load(folder).model_dump(mode="json")["cells"]
     rows = list(csv.DictReader(io.StringIO(command("show", last, "--format", "csv"))))
     assert {(row["cell"], row["status"]) for row in rows} == {(c["id"], c["status"]) for c in cells}
     means = {(row["cell"], row["metric"]): float(row["mean"]) for row in rows if row["mean"]}
     assert means == {(c["id"], key): m["mean"] for c in cells for key, m in c["metrics"].items()}
 
     first = next(cell for cell in cells if cell["status"] == "ok")
-    command("report", last, "--signers", STORED / "key.pub", "--out", "report.html")
+    command("report", last, "--signers", key_of(name), "--out", "report.html")
     texts = [command("show", last, "--format", each) for each in ("table", "md")]
     for text in (*texts, Path("report.html").read_text(encoding="utf-8")):
         assert any(shows(text, metric["mean"]) for metric in main_metrics(first))

@@ -84,10 +84,10 @@ def test_an_unfinished_run_with_an_unknown_sensor_is_not_judged():
         benchlock.load("run")
 
 
-def test_a_result_with_only_an_unknown_check_is_shown():
+def test_a_bundle_with_an_unknown_check_asks_for_an_upgrade():
     write_bundle(renamed("check"))
-    assert "future" in {check.name for check in benchlock.load(BUNDLE).cells[0].checks}
-    assert run("show", BUNDLE).stdout == run("show", STORED).stdout
+    with newer("check"):
+        benchlock.load(BUNDLE)
 
 
 def test_a_reproduction_names_an_unknown_workload_that_only_its_manifest_has():

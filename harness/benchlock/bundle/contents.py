@@ -11,9 +11,8 @@ from typing import Any
 from benchlock.analysis.checks.checks import CHECKS
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.bundle import archive
+from benchlock.bundle import archive, corrections
 from benchlock.bundle.archive import FlawError, Members
-from benchlock.bundle.corrections import differences
 from benchlock.recipes.build_inputs import id_of_hashes
 from benchlock.records.folder import RunFolder, parse_entry, parse_plan
 from benchlock.records.plan import Plan
@@ -87,19 +86,27 @@ def texts(members: Mapping[str, bytes], folder: str, names: Iterable[str]) -> di
     return {name: members[f"{folder}/{name}"].decode(errors="replace") for name in names}
 
 
-def examined(members: Mapping[str, bytes], stated: Result) -> tuple[Judged, list[str]]:
-    """With today's corrections to an older method. Under the same one, nothing may differ."""
-    if stated.method > METHOD:
+def require_known_method(result: Result, source: object) -> None:
+    if result.method > METHOD:
         raise MissingRequirementError(
-            f"Method {stated.method} needs a later benchlock. Upgrade it."
+            f"{source}: method {result.method} needs a later benchlock. Upgrade it."
         )
-    again, theirs = judged(members), stated.model_dump(mode="json")
+
+
+def examined(members: Mapping[str, bytes], stated: Result) -> tuple[Judged, list[str]]:
+    """Judge a bundle's samples again, and list the corrections to its stated result.
+
+    Only a result of an older method may need corrections. Any other difference is a flaw.
+    """
+    require_known_method(stated, "result.json")
+    again = judged(members)
     _check_recipes(members, again.plan)
-    require_known(theirs, {"check": (CHECKS, "cells.*.checks.*.name")}, "result.json")
-    found = list(map(str, differences(theirs, again.result.model_dump(mode="json"))))
-    if found and stated.method == METHOD:
-        raise FlawError(f"the result does not follow from the samples: {found[0]}")
-    return again, found
+    checks = [{"name": check.name} for cell in stated.cells for check in cell.checks]
+    require_known({"checks": checks}, {"check": (CHECKS, "checks.*.name")}, "result.json")
+    differences = list(map(str, corrections.between(stated, again.result)))
+    if differences and stated.method == METHOD:
+        raise FlawError(f"the result does not follow from the samples: {differences[0]}")
+    return again, differences
 
 
 def _check_recipes(members: Mapping[str, bytes], plan: Plan) -> None:

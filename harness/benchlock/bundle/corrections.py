@@ -21,8 +21,19 @@ class Difference(NamedTuple):
     stated: Any
     due: Any
 
+    @property
+    def place(self) -> str:
+        return place(self.at)
+
     def __str__(self) -> str:
-        return f"{place(self.at)} is {str(self.stated)[:60]}, and should be {str(self.due)[:60]}"
+        return f"{self.place} is {str(self.stated)[:60]}, and should be {str(self.due)[:60]}"
+
+
+def between(stated: Result, due: Result) -> Iterator[Difference]:
+    """Yield each value of a stored result that is not what its samples give, wording aside."""
+    if stated == due:
+        return iter(())
+    return differences(stated.model_dump(mode="json"), due.model_dump(mode="json"))
 
 
 def differences(stated: Any, due: Any, at: tuple[int | str, ...] = ()) -> Iterator[Difference]:
