@@ -94,6 +94,21 @@ def test_a_host_that_is_cut_off_loses_and_doubles_no_sample(docker, cable, goes_
         assert max(a) < min(b) or max(b) < min(a)
 
 
+def test_launches_outlive_a_pruned_container(docker, cable):
+    words = (*RUN, "--host", "ssh://b")
+    with start(*words) as process:
+        wait_until(lambda: process.poll() is not None or has_launched(docker, "b"), seconds=3000)
+        cable.cut()
+        process.communicate()
+    [container] = left_of(docker, "b")
+    container.wait()
+    container.remove(v=True)
+    cable.is_cut = False
+    assert "samples" not in run(*words, "--resume").stderr
+    assert_whole("b")
+    assert not docker.client.volumes.list(filters={"name": container.name})
+
+
 def test_ctrl_c_stops_the_remote_run_and_keeps_its_launches(docker, cable, tmp_path):
     config = tmp_path / "docker"
     env = {"DOCKER_CONFIG": str(config)}

@@ -197,9 +197,9 @@ class RemoteRuntime(DockerRuntime):
             self._remote.send_weights(request.files)
             container = self._engine.client.containers.create(
                 **settings,
-                name=f"benchlock-{request.plan.run_id}",
+                name=_run_name(folder),
                 volumes=_shared_volumes(),
-                mounts=[Mount(str(OUT), "", "volume")],
+                mounts=[Mount(str(OUT), _run_name(folder), "volume")],
                 log_config=LogConfig(type="json-file"),
             )
             container.put_archive(str(OUT), containers.packed(files))
@@ -234,16 +234,27 @@ def _follow(container: Container, folder: RunFolder, request: HarnessRequest | N
         ) from error
 
 
+def _run_name(folder: RunFolder) -> str:
+    """Return the name of the run's container, and of the volume that holds its launches.
+
+    A named volume outlives its container. If the container is pruned before it is collected, the
+    resumed run mounts the same volume and finds its launches there.
+    """
+    return f"benchlock-{folder.plan().run_id}"
+
+
 def _collect(container: Container, folder: RunFolder) -> None:
     containers.collect(container, OUT, folder)
     containers.remove(container)
+    with suppress(NotFound):
+        container.client.api.remove_volume(_run_name(folder))  # type: ignore[union-attr]
 
 
 @docker_errors("find the earlier run")
 def rejoin(engine: DockerEngine, folder: RunFolder) -> None:
     """Waits for what an earlier call left running there, and collects it."""
     try:
-        container = engine.client.containers.get(f"benchlock-{folder.plan().run_id}")
+        container = engine.client.containers.get(_run_name(folder))
     except NotFound:
         return
     log.info("Collecting the run that went on there")
