@@ -302,6 +302,17 @@ def test_only_a_trusted_bundle_is_published(signed):
     assert path.read_bytes() == (signed / "out.tar.gz").read_bytes()
 
 
+def test_publishing_with_the_signers_own_key_lists_that_key(signed):
+    bundle = signed / "out.tar.gz"
+    assert bundles.publish(bundle, None, "me", new_key("other"))[1] is None
+    assert not Path("results").exists()
+    for _ in range(2):
+        _, path = bundles.publish(bundle, None, "me", Path(shutil.copy(signed / "key", ".")))
+    listed = Path("results/allowed_signers")
+    assert bundles.verify(path, listed, None)[0].signer == "me"
+    assert listed.read_text().count("\nme ") == 1
+
+
 def test_a_remote_servers_name_is_not_stored():
     engine = {"kind": "openai", "url": "http://GPU-box.invalid:8000/v1"}
     name = write_manifest({"workload": "generate"}, engine=engine, model={"served_as": "x"})

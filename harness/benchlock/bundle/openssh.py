@@ -31,6 +31,10 @@ def check_key(key: Path) -> None:
         )
 
 
+def public_key(private_key: Path) -> str:
+    return _keygen("-y", "-f", private_key).stdout.decode()
+
+
 def signature(data: bytes, key: Path) -> bytes:
     # From stdin: given a file, ssh-keygen would keep an old signature and exit with 0.
     done = _keygen("-Y", "sign", "-n", NAMESPACE, "-f", key, data=data)

@@ -6,10 +6,22 @@ from pathlib import Path
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_json, read_text
+from benchlock.bundle import openssh
 
 log = logging.getLogger(__name__)
 _KEY = re.compile(r"(ssh|ecdsa|sk)-[\w@.-]+[ \t]+AAAA[\w+/]{40,}=*(?!\S)")
 _NAME = re.compile(r"[\w@.+-]+")
+
+
+def line_for(key: Path, name: str | None) -> str:
+    """Return the line that lists a key as an allowed signer, without the key's comment."""
+    if not _NAME.fullmatch(name := name or key.stem):
+        raise BadInputError(f'A signer cannot be called "{name}". Give one word with --name.')
+    openssh.check_key(key)
+    public = next(filter(Path.is_file, (Path(f"{key}.pub"), key)))
+    if not (match := _KEY.search(read_text(public)) or _KEY.search(openssh.public_key(key))):
+        raise BadInputError(f"--key {key}: its public key cannot be read. Name its .pub file.")
+    return f'{name} namespaces="{openssh.NAMESPACE}" {match[0]}\n'
 
 
 def allowed(path: Path, name: str | None) -> str:

@@ -52,16 +52,28 @@ def verify(
 
 
 def publish(
-    bundle: Bundle, signers: Signers = None, name: Name = None, _verbose: options.Verbose = False
+    bundle: Bundle,
+    signers: Signers = None,
+    name: Name = None,
+    key: Annotated[
+        Path | None,
+        Option(
+            metavar="SSH_KEY", help="The key that signed it, to add to results/allowed_signers."
+        ),
+    ] = None,
+    _verbose: options.Verbose = False,
 ) -> None:
     """Verify a bundle and file it under results/, by hardware."""
     from benchlock.jobs import bundles
     from benchlock.report.text import formats
 
-    found, path = bundles.publish(bundle, signers, name)
+    found, path = bundles.publish(bundle, signers, name, key)
     sys.stderr.write(formats.verification(found))
     if found.verdict == "unknown signer":
-        log.info("If the key is yours, add your name and its .pub to results/allowed_signers.")
+        log.info(
+            "If you signed it, add --key SSH_KEY --name YOUR_NAME, which lists the public key in "
+            "results/allowed_signers."
+        )
     if not path:
         raise Exit(NOT_GOOD)
     print(path)

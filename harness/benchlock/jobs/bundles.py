@@ -1,12 +1,13 @@
 """`benchlock sign`, `verify` and `publish`."""
 
+import json
 import logging
 import re
 from pathlib import Path
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import write_whole
+from benchlock.base.files import read_text, write_whole
 from benchlock.bundle import archive, contents, openssh, signers, study_contents, sums, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.verification import Opened, Verification
@@ -19,10 +20,19 @@ log = logging.getLogger(__name__)
 RESULTS = Path("results")
 
 
+def default_path(folder: Path) -> Path:
+    """Return where a run's bundle goes by default, which is beside its folder."""
+    return Path(f"{folder}.tar.gz")
+
+
 def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool = True) -> Path:
-    """With `anew`, it takes the place of an earlier bundle."""
-    folder, key = RunFolder(run.expanduser().resolve()), key.expanduser()
-    out = out.expanduser() if out else folder.path.with_name(f"{folder.path.name}.tar.gz")
+    """Pack a run or study into a signed bundle, and return the bundle's path.
+
+    With `anew`, an earlier bundle of the same run is replaced. No other file ever is.
+    """
+    folder = RunFolder(run.expanduser().resolve())
+    key = key.expanduser()
+    out = out.expanduser() if out else default_path(folder.path)
     study = read_study(folder.path) if (folder.path / STUDY).is_file() else None
     is_finished = folder.result_file.is_file() and folder.plan_file.is_file()
     if not (study.status != "running" if study else is_finished):
@@ -44,13 +54,26 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
         raise BadInputError(f"{run}: {flaw}. Sign a run as benchlock wrote it.") from flaw
     members[sums.SUMS] = sums.text_for(members)
     members[sums.SIGNATURE] = openssh.signature(members[sums.SUMS], key)
-    if anew:
-        write_whole(out, archive.packed(members))
+    if anew and _is_bundle_of_same_run(out, members):
+        write_whole(out.resolve(), archive.packed(members))
     else:
-        _write_new(out, archive.packed(members), "Remove it, or sign with another --out.")
+        advice = f"Sign {run} into another file with `benchlock sign --out`."
+        _write_new(out, archive.packed(members), advice)
     if warn and result:
         say_support(result)
     return out
+
+
+def _is_bundle_of_same_run(path: Path, members: archive.Members) -> bool:
+    """Return whether the file is a signed bundle of the run or study that `members` hold."""
+    try:
+        earlier = archive.unpacked(path)
+        sums.check_nothing_unlisted(earlier)
+        # A study is known by the run of its first round.
+        plan = min(name for name in members if Path(name).name == "plan.json")
+        return bool(json.loads(earlier[plan])["run_id"] == json.loads(members[plan])["run_id"])
+    except (BadInputError, FlawError, LookupError, TypeError, ValueError):
+        return False
 
 
 def say_support(result: Result) -> None:
@@ -62,9 +85,10 @@ def say_support(result: Result) -> None:
 
 
 def _write_new(path: Path, data: bytes, advice: str) -> None:
-    if path.exists() and not (path.is_file() and path.read_bytes() == data):
-        raise BadInputError(f"{path} already exists. {advice}")
-    write_whole(path, data)
+    if not path.exists():
+        write_whole(path.resolve(), data)
+    elif not path.is_file() or path.read_bytes() != data:
+        raise BadInputError(f"{path} already exists, and is not replaced. {advice}")
 
 
 def verify(
@@ -75,11 +99,21 @@ def verify(
 
 
 def publish(
-    bundle: Path, listed: Path | None, name: str | None
+    bundle: Path, listed: Path | None, name: str | None, key: Path | None = None
 ) -> tuple[Verification, Path | None]:
-    """Files a trusted bundle under results/ in the current folder."""
+    """Copy a trusted bundle into results/ under the current folder, and return its new path.
+
+    A bundle that `key` signed is trusted too, and that key is then added to the folder's signers.
+    """
     here = RESULTS / shipped.SIGNERS.name
-    found, opened = verify(bundle, listed or (here if here.is_file() else None), name)
+    project_list = here if here.is_file() else shipped.SIGNERS
+    found, opened = verify(bundle, listed or project_list, name)
+    if key and found.verdict == "unknown signer":
+        line = signers.line_for(key.expanduser(), name)
+        found, opened = verification.verify(bundle.expanduser(), line)
+        if found.verdict == "trusted":
+            write_whole(here.resolve(), f"{read_text(project_list).rstrip()}\n{line}")
+            log.info('Your key is now in %s, under the name "%s".', here, found.signer)
     if found.verdict != "trusted" or not opened:
         return found, None
     result = opened.judged.result

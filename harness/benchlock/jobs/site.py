@@ -1,5 +1,6 @@
-"""`benchlock site`: a static leaderboard of the trusted bundles."""
+"""Building a static leaderboard of the trusted bundles, in a folder that may hold other files."""
 
+import filecmp
 import logging
 import multiprocessing
 import re
@@ -16,7 +17,9 @@ from pathlib import Path
 
 from benchlock.base import meter, shipped, system
 from benchlock.base.errors import BadInputError, BenchlockError
+from benchlock.base.files import sha256_of_file
 from benchlock.bundle import signers, verification
+from benchlock.jobs.report import is_ours, refuse_to_overwrite, sealed
 from benchlock.records.comparison import Reproduction
 from benchlock.report.heading import machine
 from benchlock.report.html import board, report
@@ -24,20 +27,22 @@ from benchlock.report.html.board import Listing
 
 log = logging.getLogger(__name__)
 MARK = ".benchlock-site"
-# Each takes about 100 MB.
+# Each worker process takes about 100 MB.
 MOST_WORKERS = 6
 
 
 @dataclass(frozen=True)
 class _Writer:
+    """The part of the build that runs in the worker processes."""
+
     allowed: str
     folder: Path
 
     def write(self, name: str, text: str) -> None:
-        (self.folder / name).write_text(text, encoding="utf-8", errors="replace")
+        (self.folder / name).write_bytes(sealed(text))
 
     def page(self, path: Path, repeats: Sequence[tuple[str, str]] = ()) -> Listing | str:
-        """Writes a bundle's page, or says why it gets none."""
+        """Write a bundle's page and return its listing, or return why it is left out."""
         try:
             found, opened = verification.verify(path, self.allowed)
         except BenchlockError as error:
@@ -92,8 +97,10 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
             if isinstance(found, str):
                 log.warning("%s is left out: %s", path, found)
             elif found.run_id in listings:
-                # Or one reproduction, signed by three, would count three times.
-                log.warning("%s is left out: it is the run of %s", path, listings[found.run_id][0])
+                # Otherwise one reproduction that three people signed would count three times.
+                log.warning(
+                    "%s is left out: it holds the same run as %s", path, listings[found.run_id][0]
+                )
             else:
                 listings[found.run_id] = path, found
         kept = [listing for _, listing in listings.values()]
@@ -108,26 +115,73 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
     return len(kept)
 
 
+def _earlier_files(site: Path) -> Iterator[Path]:
+    """Yield the pages that an earlier build wrote, each after its copy of the bundle."""
+    for page in site.glob(f"runs/*{'[0-9a-f]' * 12}.html"):
+        copy = site / f"bundles/{page.stem}.tar.gz"
+        if is_ours(page):
+            if copy.is_file() and sha256_of_file(copy)[:12] == page.stem[-12:]:
+                yield copy
+            yield page
+
+
+def _install(new: Path, site: Path, replaceable: Sequence[Path]) -> None:
+    """Move the new files into the site, and then remove the earlier ones that are now stale."""
+    # The front page comes last, so that its links always lead somewhere.
+    files = [*sorted(new.glob("*/*")), new / "index.html"]
+    moves = {site / file.relative_to(new): file for file in files}
+    changed = {
+        target: file
+        for target, file in moves.items()
+        if not (target.is_file() and filecmp.cmp(target, file, shallow=False))
+    }
+    refuse_to_overwrite(changed, "--out")
+    site.mkdir(exist_ok=True)
+    (site / MARK).touch()
+    for target, file in changed.items():
+        target.parent.mkdir(exist_ok=True)
+        shutil.move(file, target.resolve())
+    for file in replaceable:
+        if file not in moves:
+            file.unlink()
+
+
+def _may_hold_site(folder: Path, results: Path) -> bool:
+    """Return whether the folder is new, an earlier site, or a fresh checkout for one."""
+    if not folder.exists() or (folder / MARK).exists():
+        return True
+    return folder.is_dir() and all(
+        entry.name == "CNAME" or results.is_relative_to(entry) for entry in folder.glob("[!.]*")
+    )
+
+
 def build(results: Path, out: Path, listed: Path | None) -> int:
-    """Returns how many bundles it shows. An earlier site stays until the new one is whole."""
-    results, out = results.expanduser(), out.expanduser().resolve()
+    """Build the site, and return how many bundles it shows.
+
+    An earlier site stays as it is until the new one is complete. Only the files that an earlier
+    build wrote are replaced or removed.
+    """
+    results = results.expanduser()
+    out = out.expanduser().resolve()
     if not results.is_dir():
         raise BadInputError(f"There is no folder {results}. Name the one with bundles: --results.")
-    if out.exists() and not (out / MARK).exists() and (not out.is_dir() or any(out.iterdir())):
+    if not _may_hold_site(out, results.resolve()):
         raise BadInputError(f"{out} holds something else than a site. Name another with --out.")
-    own = results / shipped.SIGNERS.name
-    listed = listed or (own if own.is_file() else shipped.SIGNERS)
+    beside = results / shipped.SIGNERS.name
+    listed = listed or (beside if beside.is_file() else shipped.SIGNERS)
     allowed = signers.allowed(listed.expanduser(), None)
-    skipped, found = ((results / "runs").resolve(), out), sorted(results.rglob("*.tar.gz"))
-    paths = [path for path in found if not any(map(path.resolve().is_relative_to, skipped))]
+    # A site among the results is not read back, but results that are kept inside the site are.
+    skipped = [(results / "runs").resolve()]
+    if not results.resolve().is_relative_to(out):
+        skipped.append(out)
+    bundles = sorted(results.rglob("*.tar.gz"))
+    paths = [path for path in bundles if not any(map(path.resolve().is_relative_to, skipped))]
+    inputs = {path.resolve() for path in paths}
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        new = Path(scratch, "new")
+        new = Path(scratch)
         for name in ("runs", "bundles"):
-            (new / name).mkdir(parents=True)
-        (new / MARK).touch()
+            (new / name).mkdir()
         count = _fill(_Writer(allowed, new), paths)
-        if out.exists():
-            out.rename(Path(scratch, "old"))
-        new.rename(out)
+        _install(new, out, [file for file in _earlier_files(out) if file.resolve() not in inputs])
     return count
