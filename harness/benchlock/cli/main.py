@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from benchlock import __version__
 from benchlock.base import errors
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, run, streams, studies
+from benchlock.cli import bundles, commands, comparisons, machine, run, streams, studies
 
 log = logging.getLogger("benchlock")
 # By the question that they answer, as in the README.
@@ -65,13 +65,12 @@ for command in (
     bundles.sign,
     bundles.verify,
     bundles.publish,
-    commands.doctor,
-    commands.cards,
+    machine.doctor,
+    machine.cards,
     commands.cache,
 ):
     app.command()(command)
 app.command("import")(commands.import_)
-app.command(hidden=True)(commands.pins)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,14 +3,14 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
 
-import tomlkit
+import tomli_w
 
 from benchlock.base import shipped, system
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
 from benchlock.base.files import write_whole
 from benchlock.base.spelling import fixed_word
+from benchlock.base.toml_text import read_toml
 from benchlock.builds.docker_engine import DockerEngine, docker_errors
 from benchlock.builds.image import ImageBuild
 from benchlock.builds.stages import BuildOptions
@@ -88,7 +88,8 @@ def _list_as_published(stack_id: str, reference: str) -> None:
         log.info("This is no checkout. Put the line under [published] in images/pins.toml of one.")
         return
     file = shipped.IMAGES / "pins.toml"
-    pins: Any = tomlkit.parse(file.read_text(encoding="utf-8"))
-    pins["published"][stack_id] = reference
-    write_whole(file, tomlkit.dumps(pins))
+    # [published] is the file's last table. Rewriting only its lines keeps the comments above it.
+    head, heading, _ = file.read_text(encoding="utf-8").rpartition("\n[published]\n")
+    published = read_toml(file)["published"] | {stack_id: reference}
+    write_whole(file, head + heading + tomli_w.dumps(published))
     log.info("It is now listed in %s.", file)
