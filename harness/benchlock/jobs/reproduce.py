@@ -73,26 +73,30 @@ def _verified(asked: Asked) -> tuple[Verification, Opened]:
 def _manifest(document: Document, settings: Sequence[str]) -> tuple[Manifest, dict[str, object]]:
     """With what is to change in every cell."""
     changes: dict[str, object] = {}
-    private = {name for name, prompt in document.manifest.prompts.items() if prompt.dataset}
+    private = {
+        name: "file" if prompt.file else "dataset"
+        for name, prompt in document.manifest.prompts.items()
+        if prompt.is_private
+    }
     for setting in settings:
         path, value = parse_setting(setting)
         if path == ("launches",):
             changes = {"launches": value}
-        elif path[::2] == ("prompts", "dataset") and path[1] in private:
-            private.remove(path[1])
+        elif path[1:] and path[::2] == ("prompts", private.get(path[1], "")):
+            del private[path[1]]
         elif path[0] != "engines":
             raise BadInputError(
                 f"--set {setting}: that would be another benchmark. "
                 "Only launches and engines.NAME.KEY can change."
             )
-    if any(prompt.file for prompt in document.manifest.prompts.values()):
+    if any(prompt.file and not prompt.sha256 for prompt in document.manifest.prompts.values()):
         raise NotTrustedError(
             f"{document.path} would read a file of yours as a prompt. No run of benchlock's does."
         )
-    for name in private:
+    for name, key in private.items():
         raise BadInputError(
-            f"{document.path} holds only the hash of its publisher's own dataset. If you have the "
-            f"file, name it: --set prompts.{name}.dataset=FILE"
+            f"{document.path} holds only the hash of its publisher's own prompts. If you have the "
+            f"file, name it: --set prompts.{name}.{key}=FILE"
         )
     return document.variant([], settings), changes
 

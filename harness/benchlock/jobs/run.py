@@ -137,7 +137,7 @@ def ready(request: Request, pending: PendingPlan) -> Job:
         openssh.check_key(request.key.expanduser())
     folder = _folder(request, pending)
     _ = pending.secrets  # A variable that is not set is refused before any download.
-    redactor = Redactor.for_manifest(pending.manifest)
+    redactor = Redactor.for_manifest(pending.manifest, (cell.params for cell in pending.cells))
     lock = Lock(schema=1) if pending.original else Lock.read(pending.document.lock_path)
     if request.resume:
         begun, manifest = folder.plan(), redactor.data(pending.manifest.as_stored())

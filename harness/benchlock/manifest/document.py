@@ -1,5 +1,6 @@
 """A manifest file: its paths, and the changes that a run asks for."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.validation import parse
-from benchlock.manifest import overrides, quants
+from benchlock.manifest import overrides, quants, withheld
 from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.params import Params
 from benchlock.manifest.prompts import datasets
 from benchlock.manifest.prompts.conversation_files import conversations_in
 from benchlock.manifest.prompts.prompt import Prompt
@@ -74,15 +76,13 @@ class Document:
         """A run keeps a prompt's text itself, so that its folder is whole."""
         data = manifest.as_written()
         for name, prompt in manifest.prompts.items():
-            if prompt.file:
-                data["prompts"][name] = {"text": datasets.text_in(self.resolve(prompt.file))}
-            elif prompt.dataset:
+            if prompt.is_private:
                 is_chats = any(
                     "conversation" in each.axes()["workload"]
                     and name in each.prompts_for("conversation")
                     for each in manifest.benchmarks
                 )
-                data["prompts"][name] = self._with_set(name, prompt, is_chats)
+                data["prompts"][name] = self._read(name, prompt, is_chats)
         for benchmark in manifest.benchmarks:
             for workload in benchmark.axes()["workload"]:
                 for name in benchmark.prompts_for(workload):
@@ -90,21 +90,45 @@ class Document:
                         data["prompts"][name] = datasets.shipped(name)
         return data
 
-    def _with_set(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
-        path, taken = self.resolve(str(prompt.dataset)), dict[str, Any]()
-        if is_chats:
-            most = {"max_conversations": prompt.max_conversations}
+    def _read(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
+        path, taken = self.resolve(str(prompt.file or prompt.dataset)), dict[str, Any]()
+        origin: dict[str, Any]
+        if prompt.file:
+            taken["text"] = datasets.text_in(path)
+            origin = {"file": path.name, "sha256": prompt.model_copy(update=taken).set_sha256}
+        elif is_chats:
+            origin = {"dataset": path.name, "max_conversations": prompt.max_conversations}
             taken["conversations"] = conversations_in(path, prompt.max_conversations)
         else:
-            most = {"max_tasks": prompt.max_tasks}
+            origin = {"dataset": path.name, "max_tasks": prompt.max_tasks}
             taken["tasks"] = datasets.tasks_in(path, name, prompt.max_tasks)
         found = prompt.model_copy(update=taken).set_sha256
         if prompt.sha256 not in (None, found):
             raise BadInputError(
-                f"{self.path}, prompts.{name}: the {next(iter(taken))} of {path} have the "
+                f"{self.path}, prompts.{name}: what is taken from {path} has the "
                 f"SHA-256 {found}, not {prompt.sha256}. Get the right file."
             )
-        return taken if prompt.publish else {"dataset": path.name, **most, **taken}
+        return taken if prompt.publish else origin | taken
+
+
+def with_withheld_values(
+    manifest: Manifest, cells: Mapping[str, Params], source: Path
+) -> tuple[Manifest, Mapping[str, Params]]:
+    """Return a stored manifest and its cells with their withheld values, asking for those needed.
+
+    The folder of a model is not asked for, since weights can be found by their hash.
+    """
+    data = manifest.as_written()
+    arguments = {name: params.args for name, params in cells.items() if params.args}
+    if not withheld.MARK.search(json.dumps([data["engines"], data["models"], arguments])):
+        return manifest, cells
+    used = dict.fromkeys(params.engine for params in cells.values())
+    engines = [(f"engines.{name}", data["engines"][name]) for name in used]
+    withheld.ask_for([*engines, *(("args", args) for args in arguments.values())], source)
+    return parse(Manifest, withheld.filled(data), source), {
+        name: params.model_copy(update={"args": withheld.filled(params.args)})
+        for name, params in cells.items()
+    }
 
 
 def _from_here(path: tuple[str, ...], value: object) -> overrides.Change:

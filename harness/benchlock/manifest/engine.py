@@ -13,6 +13,7 @@ from benchlock.base.pydantic_models import Text, Typed
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine_kinds import KINDS, EngineKind
 from benchlock.manifest.extras import ExtraBody, Headers, Variable, variable_of
+from benchlock.manifest.withheld import MARK
 
 if TYPE_CHECKING:
     Kind = str
@@ -146,7 +147,9 @@ class Engine(Typed):
                 raise ValueError(f'"{key}" cannot reach a server that already runs. Remove it')
         if self.kind == "command" and not self.command:
             raise ValueError('"command" is missing. Add the program and its arguments, as a list')
-        if self.kind == "openai" and not (self.url or "port" in self.placeholders):
+        # In a stored manifest, {port} may be in a word that is withheld.
+        takes_port = "port" in self.placeholders or any(map(MARK.search, self.command or ()))
+        if self.kind == "openai" and not (self.url or takes_port):
             raise ValueError('set "url", or a "command" that takes {port}')
         for key in ("api_key_env", "headers"):
             if key in given and not (self.url or self.command):

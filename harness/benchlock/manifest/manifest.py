@@ -23,6 +23,8 @@ class Manifest(Typed):
     description: str | None = None
     tolerance_percent: Annotated[float, Field(ge=0, lt=100)] | None = None
     """Launches are added until others could reproduce each cell within it."""
+    public: list[Text] = Field(default_factory=list)
+    """The variables, headers, fields, flags and words whose values may be stored with a run."""
     models: Annotated[dict[str, ModelSource], Field(min_length=1)]
     engines: Annotated[dict[str, Engine], Field(min_length=1)]
     prompts: dict[str, Prompt] = Field(default_factory=dict)
@@ -77,6 +79,14 @@ class Manifest(Typed):
         drafts = self.drafts
         return [name for name in self.models if name not in drafts] or list(self.models)
 
+    @property
+    def argument_lists(self) -> list[tuple[str, ...]]:
+        """Every list of `args` in the benchmarks and in their `exclude` tables."""
+        lists = [args for benchmark in self.benchmarks for args in benchmark.axes().get("args", ())]
+        rules = (rule for benchmark in self.benchmarks for rule in benchmark.exclude)
+        lists += (as_list(rule["args"]) for rule in rules if "args" in rule)
+        return [tuple(map(str, args)) for args in lists]
+
     def keys_set_for(self, workload: str) -> set[str]:
         """Those that a benchmark of this workload names."""
         every = (each.axes() for each in self.benchmarks)
@@ -89,7 +99,8 @@ class Manifest(Typed):
         """With a hash in place of the texts that their owner has not asked to publish."""
         data = self.as_written()
         for name, prompt in self.prompts.items():
-            if prompt.dataset and prompt.entries:
-                del data["prompts"][name]["conversations" if prompt.conversations else "tasks"]
+            if prompt.is_private and (prompt.text or prompt.entries):
+                for key in ("text", "tasks", "conversations"):
+                    data["prompts"][name].pop(key, None)
                 data["prompts"][name]["sha256"] = prompt.set_sha256
         return data

@@ -26,6 +26,7 @@ from benchlock.manifest.params import (
     longest_of,
 )
 from benchlock.manifest.prompts import sizes
+from benchlock.manifest.withheld import Withholder
 from benchlock.manifest.workloads import WORKLOADS
 
 # Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
@@ -69,6 +70,9 @@ def cell_id(params: Params) -> str:
 
 
 def _id_of(values: dict[str, Any]) -> str:
+    if values["args"]:
+        # A plain hash would let anyone test guesses of a secret among the arguments.
+        values = values | {"args": Withholder().arguments("args", values["args"])}
     return f"{values['workload']}-{sha256_of(values)[:10]}"
 
 

@@ -16,7 +16,7 @@ from benchlock.cache import cache
 from benchlock.hardware import fit, target
 from benchlock.hardware.target import Target
 from benchlock.manifest import matrix
-from benchlock.manifest.document import Document
+from benchlock.manifest.document import Document, with_withheld_values
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.fleet import Allocation, Member
 from benchlock.manifest.lock import Lock
@@ -123,6 +123,7 @@ class PendingPlan:
         cells: Mapping[str, Params],
         baselines: Mapping[str, str | None] | None = None,
     ) -> Self:
+        manifest, cells = with_withheld_values(manifest, cells, document.path)
         memory_mib = chosen.machine.host.memory_mib or 0
         planned = [
             PlannedCell(

@@ -130,14 +130,14 @@ def harness_request(materials: Materials, folder: Path, redactor: Redactor) -> H
         plan=plan,
         folder=folder,
         files={sha256: path for _, paths in fetched.values() for sha256, path in paths.items()},
-        engines={name: each.site.given(keys.get(name, {})) for name, each in engines.items()},
+        engines={
+            name: each.site.model_copy(update={"secrets": keys[name]})
+            for name, each in engines.items()
+        },
         models=manifest.models,
-        prompts={name: prompt.texts(None)[0] for name, prompt in manifest.prompts.items()},
-        tasks={name: prompt.tasks for name, prompt in manifest.prompts.items()},
-        conversations={n: e.conversations for n, e in manifest.prompts.items() if e.conversations},
-        private=[name for name, prompt in manifest.prompts.items() if prompt.dataset],
+        texts=manifest.prompts,
         gpu_addresses=pending.target.addresses,
         gpu_env=pending.target.gpu_env(in_container=prepared.runtime.is_container),
         redactor=redactor,
-        turn=machine_lock.place() if locks else None,
+        machine_lock=machine_lock.place() if locks else None,
     )

@@ -9,6 +9,7 @@ from benchlock.base.pydantic_models import Record
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
+from benchlock.manifest.prompts.prompt import Prompt
 from benchlock.records.ab_plan import AbPlan
 from benchlock.records.comparison import Original
 from benchlock.records.environment import Environment
@@ -78,13 +79,12 @@ class EngineSite(Record):
     """As the manifest has it, with the program of its `command` found."""
     programs: Path | None = None
     cwd: Path | None = None
-    api_key: str | None = Field(default=None, repr=False)
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
-    """By the variables' names. Older images read only `api_key`."""
+    """The value of each variable that the engine's table names."""
 
-    def given(self, secrets: dict[str, str]) -> "EngineSite":
-        key = secrets.get(self.engine.api_key_env or "")
-        return self.model_copy(update={"api_key": key, "secrets": secrets})
+    @property
+    def api_key(self) -> str | None:
+        return self.secrets.get(self.engine.api_key_env or "")
 
 
 class HarnessRequest(Record):
@@ -96,21 +96,37 @@ class HarnessRequest(Record):
     """By SHA-256."""
     engines: dict[str, EngineSite]
     models: dict[str, ModelSource]
-    prompts: dict[str, str]
-    tasks: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
-    """By the prompt's name and the kind of task."""
-    conversations: dict[str, list[str]] = Field(default_factory=dict)
-    private: list[str] = Field(default_factory=list)
-    """The prompts whose text must stay out of the run folder."""
+    texts: dict[str, Prompt]
+    """The manifest's prompts, with the text of the private ones."""
     gpu_addresses: dict[str, str]
     """By a GPU's id: NVIDIA's UUID, or AMD's PCI address."""
     gpu_env: dict[str, str]
     """Makes engines see just those GPUs."""
     redactor: Redactor
-    turn: Path | None = None
+    machine_lock: Path | None = None
     """The lock that one benchmark of a machine holds at a time."""
     detached: bool = False
     """The harness goes on when its stdin closes."""
+
+    @property
+    def turn(self) -> Path | None:
+        return self.machine_lock
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        return {name: prompt.texts(None)[0] for name, prompt in self.texts.items()}
+
+    @property
+    def tasks(self) -> dict[str, dict[str, list[str]]]:
+        return {name: prompt.tasks for name, prompt in self.texts.items()}
+
+    @property
+    def conversations(self) -> dict[str, list[str]]:
+        return {name: prompt.conversations for name, prompt in self.texts.items()}
+
+    @property
+    def private(self) -> list[str]:
+        return [name for name, prompt in self.texts.items() if prompt.is_private]
 
 
 class Event(Record):

@@ -1,101 +1,266 @@
-"""Takes secrets, home paths and the names of host and user out of what a run stores."""
+"""Takes secrets, private paths and the names of the host and the user out of what is stored."""
 
 import getpass
+import json
+import logging
 import os
 import re
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import Field
 
 from benchlock.base.files import sha256_of
 from benchlock.base.pydantic_models import Record
+from benchlock.manifest import known_settings, placeholders
 from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.overrides import parse_value
+from benchlock.manifest.params import Params
+from benchlock.manifest.withheld import MARK, SYSTEM_FOLDERS, Withholder, map_leaves
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD)($|_)", re.IGNORECASE)
-# Shorter values are switches and numbers, which also stand in harmless places.
-_SHORTEST_SECRET = 8
+log = logging.getLogger(__name__)
+# A build inherits the shell's variables. They are never stored, but its errors may echo them.
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASS|PASSWORD|PASSWD|PAT)($|_)", re.I)
+# A text of this length does not occur by chance. A shorter one is looked for only as a whole word.
+_DISTINCT_LENGTH = 8
 _ALWAYS = {
     r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "GPU-<uuid>",
     r"MIG-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "MIG-<uuid>",
     r"\bhf_[A-Za-z0-9]{30,}": "<secret>",
     r"(?<=://)[^/@\s]+@": "<secret>@",
 }
+# Under these keys, records hold the values of a manifest's engines and arguments.
+_VALUE_KEYS = frozenset(
+    "command build args server_args env headers extra_body request url health".split()
+)
+# Under these keys, records hold text that an engine, a server or the operating system wrote.
+_FOREIGN_KEYS = frozenset(
+    "error setup_errors skipped lacks report version models_answered finish_reason unbuilt".split()
+)
+
+
+def _spellings(value: str) -> Iterator[str]:
+    """Yield the forms in which a program may echo a value, or the secret part of one."""
+    parts = [value, *re.findall(r"[\w.+/~-]+", value), *re.findall(r"[^\s'\"]+", value)]
+    for part in parts:
+        is_word = re.fullmatch(r"[a-zA-Z][a-z]{0,11}", part) or known_settings.FLAG.fullmatch(part)
+        if part != value and (is_word or known_settings.is_setting("", part)):
+            continue
+        if len(part.encode(errors="replace")) >= len("1234"):
+            yield from (part, json.dumps(part)[1:-1], json.dumps(part, ensure_ascii=False)[1:-1])
+            yield from (repr(part)[1:-1], ascii(part)[1:-1], repr(os.fsencode(part))[2:-1])
+            yield from (quote(os.fsencode(part)), quote(os.fsencode(part), safe=""))
+
+
+def _echo_pattern(text: str) -> str:
+    """Return a pattern for the text, and for its start where a message was cut short."""
+    if len(text) < _DISTINCT_LENGTH and text.isascii():
+        return rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+    starts = (re.escape(text[:end]) for end in range(min(len(text), 200) - 1, 7, -1))
+    return rf"{re.escape(text)}|(?={re.escape(text[:8])})(?:{'|'.join(starts) or '(?!)'})(?=$|;)"
+
+
+@cache
+def _announce(names: tuple[str, ...]) -> None:
+    log.info(
+        "The values of %s may be private, so they are not stored, and `reproduce` will ask for "
+        "them. To store those that are not private, list them at the top of the manifest: "
+        "public = %s",
+        ", ".join(names),
+        json.dumps(names[:1]),
+    )
 
 
 class Redactor(Record):
-    secrets: list[str]
+    """Rewrites records and logs before they are stored. Applying it twice changes nothing more."""
+
+    secrets: dict[str, str] = Field(repr=False)
+    """The mark for each text that must not be stored."""
     home: str
     user: str
     host: str
+    words: dict[str, str] = Field(default_factory=dict, repr=False)
+    """The stored form of each of the manifest's values that is withheld in whole or in part."""
+    folders: dict[str, str] = Field(default_factory=dict)
+    """The mark for the folder of each absolute path in the manifest."""
+    top_folders: list[str] = Field(default_factory=list)
+    """The folders at the root of this machine, by which any other absolute path is known."""
+    names: list[str] = Field(default_factory=list)
+    """The manifest's names, which must survive a placeholder key such as "lm-studio"."""
     servers: list[str] = Field(default_factory=list)
-    """The names of other machines that the manifest's URLs hold."""
+    """The names of other machines in the manifest's URLs."""
 
     @classmethod
-    def for_this_machine(
-        cls, *environments: Mapping[str, str], names: Collection[str] = ()
-    ) -> Self:
-        """`names` stay as they are, though a placeholder key such as "lm-studio" may be in one."""
-        secrets = {
-            value
-            for environment in (os.environ, *environments)
-            for name, value in environment.items()
-            if _SECRET_NAME.search(name)
-            and len(value) >= _SHORTEST_SECRET
-            and not any(value in each for each in names)
-        }
+    def for_this_machine(cls) -> Self:
+        """Return the redactor for text that has no manifest, such as an imported table."""
         user = ""
         with suppress(KeyError, OSError):
             user = getpass.getuser()
-        return cls(
-            secrets=sorted(secrets, key=len, reverse=True),
-            home=str(Path.home()).rstrip("/"),
-            user=user,
-            host=socket.gethostname(),
-        )
+        secrets = {
+            value: "<secret>"
+            for name, value in os.environ.items()
+            if _SECRET_NAME.search(name) and len(value) >= _DISTINCT_LENGTH
+        }
+        home = str(Path.home()).rstrip("/")
+        return cls(secrets=secrets, home=home, user=user, host=socket.gethostname())
 
     @classmethod
-    def for_manifest(cls, manifest: Manifest) -> Self:
-        """Return the redactor for everything that is stored about this manifest's engines."""
-        engines = manifest.engines.values()
+    def for_manifest(cls, manifest: Manifest, cells: Iterable[Params] = ()) -> Self:
+        """Return the redactor for everything that is stored about a run of this manifest.
+
+        The cells matter where they have `args` that the manifest lacks, as an A/B's base may.
+        """
+        models, engines = manifest.models.values(), manifest.engines.values()
+        model_names = [name for model in models for name in (*model.names, model.hub) if name]
+        withholder = Withholder({*manifest.public, *model_names})
+        for engine in engines:
+            withholder.engine(engine.model_dump(exclude_defaults=True))
+        for model in models:
+            withholder.path(model.path or "")
+        for arguments in {*manifest.argument_lists, *(tuple(params.args) for params in cells)}:
+            withholder.arguments("args", arguments)
+        withholder.remember_folders()
+        if withholder.names:
+            _announce(tuple(sorted(withholder.names)))
+
+        machine = cls.for_this_machine()
         variables = (name for engine in engines for name in engine.variables.values())
-        keys = {f"{name}_KEY": os.environ.get(name, "").strip() for name in variables}
-        names = [*manifest.engines, *manifest.models]
-        redactor = cls.for_this_machine(keys, *(engine.env for engine in engines), names=names)
+        keys = dict.fromkeys((os.environ.get(name, "").strip() for name in variables), "<secret>")
+        values = keys | withholder.values
+        echoes = {text: mark for value, mark in values.items() for text in _spellings(value)}
         hosts = (urlsplit(e.url).hostname for e in engines if e.url and e.outside == "remote")
-        return redactor.model_copy(update={"servers": list(dict.fromkeys(hosts))})
+        top_folders = {path.name for path in Path("/").glob("*/")} - SYSTEM_FOLDERS
+        return machine.model_copy(
+            update={
+                "secrets": machine.secrets | echoes,
+                "words": withholder.words,
+                "folders": withholder.folders,
+                "top_folders": sorted(top_folders),
+                "names": [*manifest.engines, *manifest.models, *model_names],
+                "servers": list(dict.fromkeys(hosts)),
+            }
+        )
 
     def data(self, value: Any) -> Any:
-        """A JSON value. Bare names stay, since a host may be called "llama" or "cpu"."""
+        """Return a record's JSON as it may be stored.
+
+        Bare names of the user and the host stay, since a host may be called "llama" or "cpu".
+        """
         if isinstance(value, dict):
-            return {key: self.data(each) for key, each in value.items()}
+            return {key: self._field(key, field) for key, field in value.items()}
         if isinstance(value, list):
-            return [self.data(each) for each in value]
-        return self._string(value) if isinstance(value, str) else value
+            return [self.data(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if value[:4].lower() == "set:":
+            return value[:4] + self._setting(value[4:])
+        # Such a word is one of the record's own, such as a workload or a check.
+        return value if re.fullmatch(r"[a-z_]*", value) else self._text(value, self._long_secrets)
 
     def prose(self, text: str) -> str:
-        """An engine's log or error message."""
-        text, hosts = self._string(text), dict.fromkeys((self.host, *self.servers), "<host>")
+        """Return an engine's log or an error message as it may be stored."""
+        text = self._foreign(text)
+        hosts = dict.fromkeys((self.host, *self.servers), "<host>")
         for name, mark in ({self.user: "<user>"} | hosts).items():
             if name:
-                text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", mark, text)
+                text = re.sub(rf"(?<![\w.<-]){re.escape(name)}(?![\w-])", mark, text)
         return text
 
-    def _string(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, "<secret>")
+    def _field(self, key: str, value: Any) -> Any:
+        if key in _VALUE_KEYS:
+            return map_leaves(value, self._word)
+        if key in _FOREIGN_KEYS:
+            return map_leaves(value, self._foreign)
+        if key == "settings" and isinstance(value, list):
+            return [self._setting(setting) for setting in value]
+        return self.data(value)
+
+    def _setting(self, setting: str) -> str:
+        """Return the KEY=VALUE of an A/B's side. Its value may be TOML, with escapes."""
+        key, equals, text = setting.partition("=")
+        value = parse_value(text.strip())
+        stored = self.words.get(text.strip()) or map_leaves(value, self._known_word)
+        if stored != value:
+            text = stored if isinstance(stored, str) else json.dumps(stored, ensure_ascii=False)
+        return key + equals + self._foreign(text)
+
+    def _known_word(self, leaf: Any) -> Any:
+        return self.words.get(str(leaf), leaf)
+
+    def _word(self, leaf: Any) -> Any:
+        if not isinstance(leaf, str) or leaf in self.words:
+            return self._text(stored, None) if (stored := self._known_word(leaf)) != leaf else leaf
+        # In the command that a launch records, the placeholders have been filled.
+        for pattern, stored in self._filled_words:
+            if pattern.fullmatch(leaf):
+                return stored
+        if leaf.startswith("/") and not known_settings.ROUTES.fullmatch(leaf.split("/")[1]):
+            return self._foreign(leaf)
+        return self.data(leaf)
+
+    def _foreign(self, leaf: Any) -> Any:
+        if not isinstance(leaf, str):
+            return leaf
+        text = self._text(leaf, self._all_secrets)
+        if self.top_folders and "/" in text:
+            tops = "|".join(map(re.escape, self.top_folders))
+            text = re.sub(rf"(?<![\w.~>/-])/({tops})(/[^/\s'\":,]+)*(?=/)", "<folder>", text)
+        return text
+
+    def _text(self, text: str, secrets: re.Pattern[str] | None) -> str:
+        if secrets:
+            text = secrets.sub(self._mark_of, text)
+        for folder in sorted(self.folders, key=len, reverse=True) if "/" in text else ():
+            text = re.sub(rf"(?<![\w.~>/-]){re.escape(folder)}(?=/)", self._folder_mark, text)
         if "/" in text and self.home:
             text = re.sub(rf"(?<![\w.-]){re.escape(self.home)}(?![\w.-])", "~", text)
         if "/" in text and self.user:
             text = re.sub(rf"(/[^/\s]+/){re.escape(self.user)}(?=/)", r"\1<user>", text)
         for server in self.servers:
             named = rf"(?i)(?<=://)\[?{re.escape(server)}]?(?![\w.-])"
-            # Enough of a hash for --resume to tell two servers apart, and too little to name one.
+            # This is enough of a hash for --resume to tell two servers apart, but not to name one.
             text = re.sub(named, f"server-{sha256_of(server)[:4]}.invalid", text)
         for pattern, mark in _ALWAYS.items():
             text = re.sub(pattern, mark, text)
         return text
+
+    def _mark_of(self, match: re.Match[str]) -> str:
+        return match[0] if MARK.fullmatch(match[0]) else self.secrets.get(match[0], "<secret>")
+
+    def _folder_mark(self, match: re.Match[str]) -> str:
+        # A longer path through the home folder would show the user's name.
+        is_above_home = match.string.startswith(f"{self.home}/", match.start())
+        is_above_home = is_above_home and len(match[0]) < len(self.home)
+        return match[0] if is_above_home else self.folders[match[0]]
+
+    def _pattern(self, shortest: int) -> re.Pattern[str] | None:
+        texts = [
+            text
+            for text in sorted(self.secrets, key=len, reverse=True)
+            if len(text) >= shortest and not any(text in name for name in self.names)
+        ]
+        patterns = [MARK.pattern, *map(_echo_pattern, texts)]
+        return re.compile("|".join(patterns), re.MULTILINE) if texts else None
+
+    @cached_property
+    def _long_secrets(self) -> re.Pattern[str] | None:
+        return self._pattern(_DISTINCT_LENGTH)
+
+    @cached_property
+    def _all_secrets(self) -> re.Pattern[str] | None:
+        return self._pattern(1)
+
+    @cached_property
+    def _filled_words(self) -> list[tuple[re.Pattern[str], str]]:
+        anything = dict.fromkeys(placeholders.NAMES, "\0")
+        templates = ((placeholders.filled(w, anything), s) for w, s in self.words.items())
+        return [
+            (re.compile(".*".join(map(re.escape, template.split("\0"))), re.DOTALL), stored)
+            for template, stored in templates
+            if "\0" in template
+        ]

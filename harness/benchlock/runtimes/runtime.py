@@ -28,7 +28,7 @@ from benchlock.runtimes import passthrough
 log = logging.getLogger(__name__)
 STOP_WITHIN_S = 20
 # Where a container has the run folder, the weights and the machine's lock.
-OUT, MODELS, MACHINE_LOCK = Path("/out"), Path("/models"), Path("/turn")
+OUT, MODELS, MACHINE_LOCK = Path("/out"), Path("/models"), Path("/machine-lock")
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def follow(lines: Iterable[bytes], folder: Path) -> None:
 def contained(request: HarnessRequest) -> HarnessRequest:
     """As a container is to read it."""
     files = {sha256: MODELS / sha256 for sha256 in request.files}
-    inside = {"folder": OUT, "files": files, "turn": request.turn and MACHINE_LOCK}
+    inside = {"folder": OUT, "files": files, "machine_lock": request.machine_lock and MACHINE_LOCK}
     return request.model_copy(update=inside)
 
 
@@ -155,7 +155,11 @@ def binds(request: HarnessRequest) -> dict[Path, Path]:
     folders = (site.programs for site in request.engines.values() if site.programs)
     own = {each.parent: each.parent for each in folders if not each.is_relative_to(PREFIX)}
     files = {MODELS / sha256: path for sha256, path in request.files.items()}
-    return files | own | ({MACHINE_LOCK: machine_lock.made(request.turn)} if request.turn else {})
+    return (
+        files
+        | own
+        | ({MACHINE_LOCK: machine_lock.made(request.machine_lock)} if request.machine_lock else {})
+    )
 
 
 def from_image(name: str, record: ImageRecord, runtime: RuntimeInfo, engines: set[str]) -> Prepared:

@@ -26,7 +26,7 @@ def _tidied(text: str) -> str:
 class Prompt(Typed):
     text: Text | None = None
     file: Text | None = None
-    """One prompt. A run keeps its text."""
+    """One prompt. A run keeps only its hash, unless `publish` is set."""
     tasks: dict[Text, Annotated[list[Text], Field(min_length=1)]] = Field(default_factory=dict)
     """Prompts by their kind of task. Each kind is a cell."""
     conversations: list[Annotated[str, AfterValidator(_tidied)]] = Field(default_factory=list)
@@ -43,13 +43,22 @@ class Prompt(Typed):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if sum(map(bool, (self.text, self.file, self.dataset or self.entries))) != 1:
+        # Once a private file has been read, its prompt has both the file's name and its text.
+        is_read = self.text and self.sha256 == self.set_sha256
+        sources = (self.text, self.file and not is_read, self.dataset or self.entries)
+        if sum(map(bool, sources)) != 1:
             raise ValueError('a prompt has either "text" or "file", or a "dataset". Set one')
-        if not self.dataset and (
-            idle := self.model_fields_set & {"max_tasks", "max_conversations", "publish", "sha256"}
-        ):
+        given = self.model_dump(exclude_defaults=True).keys()
+        if not self.dataset and (idle := given & {"max_tasks", "max_conversations"}):
             raise ValueError(f'"{min(idle)}" goes with "dataset". Remove it')
+        if not self.is_private and (idle := given & {"publish", "sha256"}):
+            raise ValueError(f'"{min(idle)}" goes with "dataset" or "file". Remove it')
         return self
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the text is from a file. One that is to be published loses its name when read."""
+        return bool(self.file or self.dataset)
 
     @property
     def entries(self) -> dict[str, list[str]] | list[str]:
@@ -57,7 +66,7 @@ class Prompt(Typed):
 
     @property
     def set_sha256(self) -> str:
-        return sha256_of(self.entries)
+        return sha256_of(self.entries or self.text)
 
     @property
     def every_task(self) -> list[str]:
