@@ -69,12 +69,12 @@ class Withholder:
         self._public = public
         self.words: dict[str, str] = {}
         """The stored form of each whole value or word that has a mark in it."""
-        self.values: dict[str, str] = {}
-        """The mark of each withheld value."""
+        self.values: set[str] = set()
+        """The values that are withheld."""
         self.folders: dict[str, str] = {}
         """The mark of each folder."""
-        self.names: dict[str, None] = {}
-        """The flags, variables, headers and fields whose values are withheld, in order."""
+        self.names: set[str] = set()
+        """The flags, variables, headers and fields whose values are withheld."""
 
     def path(self, text: str) -> str:
         """Return a path with a mark in place of its folder, if it is absolute."""
@@ -93,9 +93,9 @@ class Withholder:
         return stored
 
     def _mark(self, name: str, value: str, kind: str = "withheld") -> str:
-        self.names[name] = None
-        self.values[value] = f"<{kind}:{_tag(value)}>"
-        return self._noted(value, self.values[value])
+        self.names.add(name)
+        self.values.add(value)
+        return self._noted(value, f"<{kind}:{_tag(value)}>")
 
     def _value(self, key: str, name: str, value: str, kind: str = "withheld") -> str:
         """Return the stored form of a value. `key` is the manifest's key that holds it."""

@@ -79,8 +79,8 @@ def _announce(names: tuple[str, ...]) -> None:
 class Redactor(Record):
     """Rewrites records and logs before they are stored. Applying it twice changes nothing more."""
 
-    secrets: dict[str, str] = Field(repr=False)
-    """The mark for each text that must not be stored."""
+    secrets: list[str] = Field(repr=False)
+    """The texts that are replaced wherever a program echoes them."""
     home: str
     user: str
     host: str
@@ -101,11 +101,11 @@ class Redactor(Record):
         user = ""
         with suppress(KeyError, OSError):
             user = getpass.getuser()
-        secrets = {
-            value: "<secret>"
+        secrets = [
+            value
             for name, value in os.environ.items()
             if _SECRET_NAME.search(name) and len(value) >= _DISTINCT_LENGTH
-        }
+        ]
         home = str(Path.home()).rstrip("/")
         return cls(secrets=secrets, home=home, user=user, host=socket.gethostname())
 
@@ -130,14 +130,13 @@ class Redactor(Record):
 
         machine = cls.for_this_machine()
         variables = (name for engine in engines for name in engine.variables.values())
-        keys = dict.fromkeys((os.environ.get(name, "").strip() for name in variables), "<secret>")
-        values = keys | withholder.values
-        echoes = {text: mark for value, mark in values.items() for text in _spellings(value)}
+        keys = (os.environ.get(name, "").strip() for name in variables)
+        echoes = {text for value in (*keys, *withholder.values) for text in _spellings(value)}
         hosts = (urlsplit(e.url).hostname for e in engines if e.url and e.outside == "remote")
         top_folders = {path.name for path in Path("/").glob("*/")} - SYSTEM_FOLDERS
         return machine.model_copy(
             update={
-                "secrets": machine.secrets | echoes,
+                "secrets": sorted({*machine.secrets, *echoes}),
                 "words": withholder.words,
                 "folders": withholder.folders,
                 "top_folders": sorted(top_folders),
@@ -214,11 +213,11 @@ class Redactor(Record):
 
     def _text(self, text: str, secrets: re.Pattern[str] | None) -> str:
         if secrets:
-            text = secrets.sub(self._mark_of, text)
-        for folder in sorted(self.folders, key=len, reverse=True) if "/" in text else ():
-            text = re.sub(rf"(?<![\w.~>/-]){re.escape(folder)}(?=/)", self._folder_mark, text)
-        if "/" in text and self.home:
-            text = re.sub(rf"(?<![\w.-]){re.escape(self.home)}(?![\w.-])", "~", text)
+            text = secrets.sub(lambda match: match["mark"] or "<secret>", text)
+        folders = self.folders | {self.home: "~"} if "/" in text else {}
+        for folder in sorted(filter(None, folders), key=len, reverse=True):
+            whole = rf"(?<![\w.~>-]){re.escape(folder)}(?![\w.-])"
+            text = re.sub(whole, folders[folder], text)
         if "/" in text and self.user:
             text = re.sub(rf"(/[^/\s]+/){re.escape(self.user)}(?=/)", r"\1<user>", text)
         for server in self.servers:
@@ -229,22 +228,13 @@ class Redactor(Record):
             text = re.sub(pattern, mark, text)
         return text
 
-    def _mark_of(self, match: re.Match[str]) -> str:
-        return match[0] if MARK.fullmatch(match[0]) else self.secrets.get(match[0], "<secret>")
-
-    def _folder_mark(self, match: re.Match[str]) -> str:
-        # A longer path through the home folder would show the user's name.
-        is_above_home = match.string.startswith(f"{self.home}/", match.start())
-        is_above_home = is_above_home and len(match[0]) < len(self.home)
-        return match[0] if is_above_home else self.folders[match[0]]
-
     def _pattern(self, shortest: int) -> re.Pattern[str] | None:
         texts = [
             text
             for text in sorted(self.secrets, key=len, reverse=True)
             if len(text) >= shortest and not any(text in name for name in self.names)
         ]
-        patterns = [MARK.pattern, *map(_echo_pattern, texts)]
+        patterns = [f"(?P<mark>{MARK.pattern})", *map(_echo_pattern, texts)]
         return re.compile("|".join(patterns), re.MULTILINE) if texts else None
 
     @cached_property
