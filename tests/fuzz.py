@@ -21,7 +21,7 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["benchlock"]) if __name__ == "__main__" else nullcontext():
     from benchlock.base import shipped
     from benchlock.base.errors import BenchlockError, LaunchError
-    from benchlock.bundle import archive, signers, sums
+    from benchlock.bundle import archive, openssh, sums
     from benchlock.bundle.importers import reader, result
     from benchlock.engines import ggml_log, openai, paiml
     from benchlock.engines.adapter import Pace
@@ -109,7 +109,7 @@ def bundle(data):
     checked = _or_none(archive.FlawError, lambda: sums.check_hashes(archive.unpacked(FILE)))
     _or_none(archive.FlawError, sums.check_nothing_unlisted, {sums.SUMS: data})
     FILE.write_bytes(data)
-    allowed = _or_none(BenchlockError, signers.allowed, FILE, None) or ""
+    allowed = _or_none(BenchlockError, openssh.allowed_signers, FILE, None) or ""
     return checked or [line.split()[0].decode() for line in allowed.encode().splitlines()]
 
 

@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 
 from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
-from benchlock.bundle import signers, sums
+from benchlock.bundle import openssh, sums
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.engines.adapter import Pace
@@ -232,10 +232,10 @@ KEY = st.binary(min_size=32, max_size=32).map(
 def test_a_list_of_signers_reads_back(listed, end):
     lines = [f"{name} {key}" if name else key for name, key in listed]
     Path("keys").write_bytes(end.join(["# trusted", "", *lines]).encode())
-    allowed = signers.allowed(Path("keys"), "bare")
+    allowed = openssh.allowed_signers(Path("keys"), "bare")
     assert allowed.splitlines() == [f"{name or 'bare'} {key}" for name, key in listed]
     Path("keys").write_bytes(allowed.encode())
-    assert signers.allowed(Path("keys"), "other") == allowed
+    assert openssh.allowed_signers(Path("keys"), "other") == allowed
 
 
 @given(st.lists(WORD, min_size=1, max_size=3), st.integers(0, 99), SCALAR | st.lists(SCALAR))

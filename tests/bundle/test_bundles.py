@@ -204,7 +204,7 @@ def test_an_older_method_passes_with_its_corrections(signed, members, monkeypatc
     found = verified(signed, signed_again(old, signed / "key"))
     assert found.verdict == "trusted"
     assert found.corrections == ["cells[1].metrics.decode_tok_s.mean is 6.0, and should be 5.0"]
-    assert found.summary == ["cell 2 (own m generate 512+4): decode_tok_s was 6, and is 5"]
+    assert found.summary == ["test 2 (own m generate 512+4): decode_tok_s was 6, and is 5"]
 
 
 def test_corrections_are_summed_up_by_figure_and_check_with_their_reasons(signed):

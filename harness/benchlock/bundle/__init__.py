@@ -1,1 +1,1 @@
-"""Bundles: a run folder, packed and signed."""
+"""Bundles, which are run folders that have been packed and signed."""

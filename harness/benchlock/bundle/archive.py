@@ -1,4 +1,4 @@
-"""A bundle's tar.gz. It is read into memory, so nothing in it can reach the disk."""
+"""Packing and unpacking a bundle's tar.gz, in memory, so that no member can reach the disk."""
 
 import codecs
 import gzip
@@ -16,7 +16,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.base.limits import BUNDLE_BYTES, BUNDLE_MEMBERS
 from benchlock.base.units import MIB, size_text
 
-# No part of a name starts with a dot, so none is ".." either.
+# No part of a member's name may start with a dot, which also rules out "..".
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 _GZIP = b"\x1f\x8b"
@@ -26,7 +26,7 @@ Members = dict[str, bytes]
 
 
 class FlawError(Exception):
-    """The bundle is not as it was made, or not as one must be. The message says how."""
+    """The bundle was changed after it was made, or is malformed. The message says how."""
 
 
 class DamageError(FlawError):
@@ -34,12 +34,13 @@ class DamageError(FlawError):
 
 
 def size_of(sizes: Iterable[int]) -> int:
-    """At most, of a plain tar of such files."""
+    """Return an upper bound on the size of an uncompressed tar of files with these sizes."""
     blocks = sum(1 + math.ceil(size / tarfile.BLOCKSIZE) for size in sizes)
     return (blocks + 2) * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
 
 
 def excess(size: int, count: int) -> str | None:
+    """Describe how a bundle of this size would pass the limits, or return None if it fits."""
     if size <= BUNDLE_BYTES and count <= BUNDLE_MEMBERS:
         return None
     return (
@@ -49,7 +50,7 @@ def excess(size: int, count: int) -> str | None:
 
 
 def packed(members: Mapping[str, bytes]) -> bytes:
-    """The same members give the same bytes, whoever packs them and when."""
+    """Return a tar.gz of the members, whose bytes do not depend on who packs it or when."""
     plain = io.BytesIO()
     with tarfile.open(fileobj=plain, mode="w", format=tarfile.PAX_FORMAT) as archive:
         for name, content in sorted(members.items()):
@@ -64,7 +65,7 @@ def packed(members: Mapping[str, bytes]) -> bytes:
     return zipped.getvalue()
 
 
-def _ends(path: Path) -> tuple[bytes, bytes]:
+def _first_and_last_block(path: Path) -> tuple[bytes, bytes]:
     with path.open("rb") as file:
         start = file.read(tarfile.BLOCKSIZE)
         file.seek(max(0, path.stat().st_size - tarfile.BLOCKSIZE))
@@ -72,13 +73,13 @@ def _ends(path: Path) -> tuple[bytes, bytes]:
 
 
 def is_bundle(path: Path) -> bool:
-    """Whether it is meant as one. A browser may have renamed it, or saved something else as it."""
+    """Return whether the file has the name or the first bytes of a bundle, valid or not."""
     is_named = path.name.lower().endswith((".tar.gz", ".tgz", ".tar"))
-    return path.is_file() and (is_named or _ends(path)[0].startswith(_GZIP))
+    return path.is_file() and (is_named or _first_and_last_block(path)[0].startswith(_GZIP))
 
 
-def _what_else(start: bytes) -> str:
-    """What a download left in place of a bundle."""
+def _describe_other_file(start: bytes) -> str:
+    """Say what a download left in place of a bundle, from the file's first bytes."""
     if start[257:262] == b"ustar":
         return "it is a plain tar, as some browsers leave it; pack it again with gzip"
     signs = {
@@ -93,21 +94,21 @@ def _what_else(start: bytes) -> str:
 
 def unpacked(path: Path) -> Members:
     if not path.is_file():
-        raise BadInputError(f"{path} is no file. Name a bundle, which `benchlock sign` makes.")
-    start, end = _ends(path)
+        raise BadInputError(f"{path} is not a file. Name a bundle, which `benchlock sign` makes.")
+    start, end = _first_and_last_block(path)
     cut = DamageError(
         f"the download is truncated, cut off at {path.stat().st_size:,} bytes; download it again"
     )
     if _GZIP.startswith(start):
         raise cut
     if not start.startswith(_GZIP):
-        raise DamageError(_what_else(start))
+        raise DamageError(_describe_other_file(start))
     try:
         return _members(_inflated(path))
     except EOFError as error:
         raise cut from error
     except _DAMAGED as error:
-        # Some downloaders make the file at its full size first. A whole one ends in its length.
+        # Some downloaders first fill the file with zeros. A complete gzip file ends in its length.
         if end.endswith(bytes(8)):
             raise DamageError(
                 "the download is truncated, and ends in zeros; download it again"
@@ -116,8 +117,8 @@ def unpacked(path: Path) -> Members:
 
 
 def _inflated(path: Path) -> bytes:
-    """It is measured first, so that one past the limit takes no memory."""
-    # Several times as fast as zlib.
+    """Decompress a bundle, measuring it first so that an oversized one takes no memory."""
+    # zlib-ng is several times as fast as zlib.
     with gzip_ng.GzipNGFile(path) as file:  # type: ignore[no-untyped-call]
         while file.read(MIB):
             if file.tell() > BUNDLE_BYTES:
@@ -135,15 +136,15 @@ def _members(data: bytes) -> Members:
             if count >= BUNDLE_MEMBERS:
                 raise FlawError(f"it has more than the limit of {BUNDLE_MEMBERS} members")
             if not _PLAIN_NAME.fullmatch(name) and not (member.isdir() and name == "."):
-                raise FlawError(f"the path {name[:100]} leaves the folder, or is no plain name")
+                raise FlawError(f"the path {name[:100]} leaves the folder, or is not a plain name")
             if member.isdir():
                 continue
             if not member.isfile() or member.issparse():
-                raise FlawError(f"{name} is a link, or otherwise no plain file")
+                raise FlawError(f"{name} is a link, or is otherwise not a regular file")
             if name in members:
                 raise FlawError(f"{name} is in the archive twice")
             members[name] = data[member.offset_data : member.offset_data + member.size]
-        # tar may unpack what stands there, where Python's reader has stopped.
+        # The tar program may unpack data beyond the point where Python's reader stops.
         if data[archive.offset :].strip(b"\0"):
             raise FlawError("there is more after the archive's last member")
     return members

@@ -22,14 +22,15 @@ from benchlock.records.schemas import validate_result
 from benchlock.records.stored_names import require_known
 
 log = logging.getLogger(__name__)
-# Not artifacts/: binary traces cannot be redacted.
+# A bundle leaves out artifacts/, because binary traces cannot be redacted.
 _NAMES = ("result.json", "plan.json", "manifest.toml", "manifest.lock")
-# At most, for a line of the list of hashes, and for a signature.
-_SUM_BYTES, _SIGNATURE_BYTES = 200, 8192
+# These are upper bounds on one line of the list of hashes, and on a signature.
+_SUM_BYTES = 200
+_SIGNATURE_BYTES = 8192
 
 
 def of_folder(folder: RunFolder) -> Members:
-    """Nothing is read before it is known to fit."""
+    """Read the files of a run that go into its bundle, once they are known to fit."""
     paths = [folder.path / name for name in (*_NAMES, *folder.plan().recipe_files)]
     paths = [path for path in (*paths, *folder.journal_files()) if path.is_file()]
     logs = [path for path in folder.path.glob("logs/[0-9]*.log") if path.is_file()]
@@ -37,13 +38,15 @@ def of_folder(folder: RunFolder) -> Members:
         raise BadInputError(f"{folder.path}: {excess}. Split the run with --only.")
     # No figure rests on the logs, and how long they get is not known before the run.
     if excess := _excess(paths + logs):
-        log.warning("The logs are left out. With them %s.", excess)
+        log.warning(
+            "The logs stay in the run folder but are left out of the bundle, or %s.", excess
+        )
         logs = []
     return {str(path.relative_to(folder.path)): path.read_bytes() for path in paths + logs}
 
 
 def _excess(paths: list[Path]) -> str | None:
-    """With the list of hashes and its signature."""
+    """Describe how these files, their hashes and a signature would pass a bundle's limits."""
     sizes = [*(path.stat().st_size for path in paths), len(paths) * _SUM_BYTES, _SIGNATURE_BYTES]
     return archive.excess(archive.size_of(sizes), len(sizes))
 
@@ -66,10 +69,11 @@ def result_of(members: Mapping[str, bytes]) -> Result:
 
 @dataclass(frozen=True)
 class Judged:
+    """A bundle's plan and journal, and the result that the current method gives for them."""
+
     plan: Plan
     journal: list[Entry]
     result: Result
-    """By today's method."""
 
 
 def judged(members: Mapping[str, bytes]) -> Judged:
@@ -113,6 +117,6 @@ def _check_recipes(members: Mapping[str, bytes], plan: Plan) -> None:
     stack = plan.environment.stack
     for name, sha256 in plan.recipe_files.items():
         if name not in members or hashlib.sha256(members[name]).hexdigest() != sha256:
-            raise FlawError(f"{name} is not the file that the stack was built from")
+            raise FlawError(f"{name} is not the file that the engines were built from")
     if stack.id != id_of_hashes(stack.files, stack.arguments):
-        raise FlawError("the stack's id is not that of its recipe")
+        raise FlawError("the id of the engines' build does not match its recipe")

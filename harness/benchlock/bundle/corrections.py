@@ -1,4 +1,4 @@
-"""Where a stored result differs from today's judgement of its samples."""
+"""Finding where a stored result differs from what the current method gives for its samples."""
 
 import math
 from collections.abc import Iterator
@@ -10,13 +10,15 @@ from benchlock.manifest.params import describe
 from benchlock.records.result import Result
 
 _is_close = partial(math.isclose, rel_tol=1e-9, abs_tol=1e-9)
-# Wording may change without a new method.
+# The values of these keys are not compared, since wording may change without a new method.
 _PROSE = {"benchlock_version", "method", "detail", "reason", "refused", "differs"}
-# Each stands for its table, whose other values change with it.
+# In a summary, each of these keys stands for its whole table, whose other values change with it.
 _MAIN_KEYS = ("mean", "ratio", "change_percent", "outcome")
 
 
 class Difference(NamedTuple):
+    """One value as it was stored and as it should be, with its path in the JSON."""
+
     at: tuple[int | str, ...]
     stated: Any
     due: Any
@@ -37,6 +39,7 @@ def between(stated: Result, due: Result) -> Iterator[Difference]:
 
 
 def differences(stated: Any, due: Any, at: tuple[int | str, ...] = ()) -> Iterator[Difference]:
+    """Yield each place where two JSON values differ by more than wording or rounding."""
     if isinstance(stated, dict) and isinstance(due, dict):
         for key in dict.fromkeys([*stated, *due]):
             if at[-1:] == ("unknown",) and key in stated and key in due:
@@ -54,22 +57,25 @@ def differences(stated: Any, due: Any, at: tuple[int | str, ...] = ()) -> Iterat
 
 
 def summary(stated: Result, due: Result) -> list[str]:
-    """For people: a line for each figure or check, under its cell's name."""
-    found = list(differences(_with_named_checks(stated), _with_named_checks(due)))
-    tables = {each.at[:-1] for each in found if each.at[-1] in _MAIN_KEYS}
+    """Return a readable line for each corrected figure or check, under the name of its test."""
+    changes = list(differences(_with_named_checks(stated), _with_named_checks(due)))
+    tables = {change.at[:-1] for change in changes if change.at[-1] in _MAIN_KEYS}
     lines = []
-    for at, old, new in found:
+    for at, old, new in changes:
         is_part = at[-1] not in _MAIN_KEYS and any(at[:n] in tables for n in range(len(at)))
         is_added = at[:2] == ("comparison", "cells") and old is None
         if is_part or is_added or at[2:3] == ("unknown",):
             continue
-        name, why = at[:-1] if at[-1] in _MAIN_KEYS else at, None
+        name = at[:-1] if at[-1] in _MAIN_KEYS else at
+        why = None
         text = place(name)
         if at[0] == "cells" and at[2:] and isinstance(index := at[1], int):
-            cell, text = due.cells[index], place(name[2:]).removeprefix("metrics.")
+            cell = due.cells[index]
+            text = place(name[2:]).removeprefix("metrics.")
             reasons = cell.unknown | {"status": cell.reason}
             reasons |= {f"checks.{c.name}": c.detail for c in cell.checks if c.outcome != "pass"}
-            why, text = reasons.get(text), f"cell {index + 1} ({describe(cell.params)}): {text}"
+            why = reasons.get(text)
+            text = f"test {index + 1} ({describe(cell.params)}): {text}"
         lines.append(f"{text} was {_shown(old)}, and is {_shown(new)}{f': {why}' if why else ''}")
     return lines
 

@@ -1,5 +1,6 @@
-"""Signatures, by ssh-keygen. Agents, passphrases and hardware keys are its business."""
+"""Signing with ssh-keygen, checking a signature, and reading whose keys to trust."""
 
+import logging
 import re
 import subprocess
 import tempfile
@@ -8,8 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.files import read_json, read_text
 from benchlock.bundle.archive import FlawError
 
+log = logging.getLogger(__name__)
+_KEY = re.compile(r"(ssh|ecdsa|sk)-[\w@.-]+[ \t]+AAAA[\w+/]{40,}=*(?!\S)")
+_NAME = re.compile(r"[\w@.+-]+")
 NAMESPACE = "benchlock"
 
 
@@ -23,7 +28,7 @@ def _keygen(*words: str | Path, data: bytes = b"") -> subprocess.CompletedProces
 
 
 def check_key(key: Path) -> None:
-    """As far as that can be done without asking for a passphrase."""
+    """Check that the file is an SSH key, as far as is possible without its passphrase."""
     if not key.is_file() or _keygen("-l", "-f", key).returncode:
         raise BadInputError(
             f"--key {key}: this is no SSH key. Name your private key, or the .pub of one in your "
@@ -31,12 +36,8 @@ def check_key(key: Path) -> None:
         )
 
 
-def public_key(private_key: Path) -> str:
-    return _keygen("-y", "-f", private_key).stdout.decode()
-
-
 def signature(data: bytes, key: Path) -> bytes:
-    # From stdin: given a file, ssh-keygen would keep an old signature and exit with 0.
+    # The data goes to stdin. Given a file, ssh-keygen would keep an old signature and exit with 0.
     done = _keygen("-Y", "sign", "-n", NAMESPACE, "-f", key, data=data)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
@@ -58,18 +59,18 @@ def _files(*contents: bytes) -> Iterator[list[Path]]:
 
 
 def fingerprint(data: bytes, signed: bytes) -> str:
-    """Of the key that made a valid signature. Anyone's key can."""
+    """Check a signature, and return the fingerprint of its key, whether trusted or not."""
     with _files(signed) as [file]:
         done = _keygen("-Y", "check-novalidate", "-n", NAMESPACE, "-s", file, data=data)
     if b"namespace does not match" in done.stderr:
         raise FlawError(f'it was signed for another namespace than "{NAMESPACE}"')
-    if done.returncode or not (found := re.search(rb"SHA256:\S+", done.stdout)):
-        raise FlawError("the signature is not that of this list of hashes")
-    return found[0].decode()
+    if done.returncode or not (match := re.search(rb"SHA256:\S+", done.stdout)):
+        raise FlawError("the signature does not match the list of hashes")
+    return match[0].decode()
 
 
 def signer(data: bytes, signed: bytes, allowed: str) -> str | None:
-    """The name under which a list of allowed signers trusts the key, for this namespace and now."""
+    """Return the signer's name, if the list of allowed signers trusts its key for bundles now."""
     with _files(signed, allowed.encode()) as [file, signers]:
         given = ("-s", file, "-f", signers)
         for name in _keygen("-Y", "find-principals", *given).stdout.decode().splitlines():
@@ -77,3 +78,46 @@ def signer(data: bytes, signed: bytes, allowed: str) -> str | None:
             if not done.returncode:
                 return name
     return None
+
+
+def signer_line(key: Path, name: str | None) -> str:
+    """Return the line that lists a key as an allowed signer, without the key's comment."""
+    if not _NAME.fullmatch(name := name or key.stem):
+        raise BadInputError(f'A signer cannot be called "{name}". Give one word with --name.')
+    check_key(key)
+    public = next(filter(Path.is_file, (Path(f"{key}.pub"), key)))
+    if not (
+        match := _KEY.search(read_text(public))
+        or _KEY.search(_keygen("-y", "-f", key).stdout.decode())
+    ):
+        raise BadInputError(f"--key {key}: its public key cannot be read. Name its .pub file.")
+    return f'{name} namespaces="{NAMESPACE}" {match[0]}\n'
+
+
+def allowed_signers(path: Path, name: str | None) -> str:
+    """Read a file as a list of allowed signers, naming a bare key `name` or after the file."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        keys = (item.get("key") if isinstance(item, dict) else item for item in read_json(path))
+        text = "\n".join(map(str, keys))
+    if "PRIVATE KEY-----" in text:
+        raise BadInputError(
+            f"{path} is a private key. Name its .pub, and keep this one to yourself."
+        )
+    lines = []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (key := _KEY.search(line)):
+            raise BadInputError(
+                f"{path}, line {number}: there is no whole public key. "
+                "Write each as NAME ssh-ed25519 AAAA..., on one line."
+            )
+        if not key.start() and not _NAME.fullmatch(name or path.stem):
+            raise BadInputError(
+                f"{path}, line {number}: the key needs a name of one word. Give one with --name."
+            )
+        lines.append(line if key.start() else f"{name or path.stem} {line}")
+    if not lines:
+        log.warning("%s lists no key, so no signer is trusted.", path)
+    return "".join(f"{line}\n" for line in lines)

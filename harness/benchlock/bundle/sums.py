@@ -1,4 +1,4 @@
-"""SHA256SUMS, as `sha256sum -c` reads it."""
+"""A bundle's list of hashes, in the format that `sha256sum -c` reads."""
 
 import hashlib
 import re
@@ -20,9 +20,9 @@ def _listed(members: Mapping[str, bytes]) -> list[tuple[str, str]]:
         raise FlawError(f"it has no {SUMS}")
     listed = []
     for number, line in enumerate(members[SUMS].decode(errors="replace").splitlines(), 1):
-        if not (found := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?(.+)", line)):
-            raise FlawError(f"line {number} of {SUMS} is no hash and name")
-        listed.append((found[2], found[1]))
+        if not (match := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?(.+)", line)):
+            raise FlawError(f"line {number} of {SUMS} is not a hash and a file name")
+        listed.append((match[2], match[1]))
     return listed
 
 
@@ -37,7 +37,7 @@ def check_hashes(members: Mapping[str, bytes]) -> str:
 
 
 def check_nothing_unlisted(members: Mapping[str, bytes]) -> str:
-    """`sha256sum -c` does not look at these."""
+    """Check that no file was added to the bundle, which `sha256sum -c` would not notice."""
     if unlisted := members.keys() - dict(_listed(members)).keys() - {SUMS, SIGNATURE}:
         raise FlawError(f"{min(unlisted)} was added: it is not in {SUMS}")
     return "every file is listed"

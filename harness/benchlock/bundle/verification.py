@@ -1,4 +1,4 @@
-"""Verifying a bundle. Whether it is whole is kept apart from whether its signer is trusted."""
+"""Verifying a bundle, which checks its integrity separately from whether its signer is trusted."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,19 +16,21 @@ Verdict = Literal["trusted", "unknown signer", "unsigned", "damaged", "tampered"
 
 
 class Verification(Record):
+    """The outcome of verifying a bundle, as `verify --json` prints it."""
+
     verdict: Verdict
     signer: str | None
     """The name in the list of allowed signers."""
     fingerprint: str | None
     steps: list[Check]
-    """As far as they got."""
+    """The steps that were taken, up to the first that failed."""
     corrections: list[str]
-    """Where today's method differs from the older one that judged the run."""
+    """The values where the current method differs from the older one that judged the run."""
     summary: list[str]
-    """The same for people, with a line for each figure or check."""
+    """The corrections in readable form, with a line for each figure or check."""
 
     def refusal(self, bundle: Path) -> str:
-        """Of a bundle that did not open."""
+        """Return the error message for a bundle that is damaged or was tampered with."""
         flaw = self.steps[-1].detail
         if self.verdict == "damaged":
             return f"{bundle} is damaged: {flaw}."
@@ -37,12 +39,14 @@ class Verification(Record):
 
 @dataclass(frozen=True)
 class Opened:
+    """The contents of a bundle that has passed verification."""
+
     members: archive.Members
     judged: contents.Judged
     sha256: str
-    """Of the bundle."""
+    """The hash of the bundle's file."""
     study: study_contents.StudyResults | None = None
-    """If it is a study's, whose last round is then the one that was judged."""
+    """The study, if the bundle holds one. `judged` is then its last round."""
 
 
 @dataclass
@@ -58,11 +62,12 @@ class _Progress:
 
 
 def verify(path: Path, allowed: str) -> tuple[Verification, Opened | None]:
-    """With its contents, unless it is damaged or was tampered with. No key inside it counts."""
-    progress, opened = _Progress(), None
+    """Verify a bundle, and return its contents too unless it is damaged or was tampered with."""
+    progress = _Progress()
+    opened = None
     verdict: Verdict
     try:
-        opened = _walk(path, allowed, progress)
+        opened = _take_steps(path, allowed, progress)
         verdict = "unknown signer" if progress.fingerprint else "unsigned"
         verdict = "trusted" if progress.signer else verdict
     except FlawError as flaw:
@@ -71,11 +76,12 @@ def verify(path: Path, allowed: str) -> tuple[Verification, Opened | None]:
     return Verification(verdict=verdict, **vars(progress)), opened
 
 
-def _walk(path: Path, allowed: str, progress: _Progress) -> Opened:
+def _take_steps(path: Path, allowed: str, progress: _Progress) -> Opened:
     members = archive.unpacked(path)
     progress.step(f"{len(members)} plain files")
 
-    listed, signed = members.get(sums.SUMS, b""), members.get(sums.SIGNATURE)
+    listed = members.get(sums.SUMS, b"")
+    signed = members.get(sums.SIGNATURE)
     if signed is None:
         progress.step("there is none", "warn")
     else:
@@ -100,7 +106,9 @@ def _walk(path: Path, allowed: str, progress: _Progress) -> Opened:
     judged, progress.corrections = contents.examined(members, result)
     if progress.corrections:
         progress.summary = corrections.summary(result, judged.result)
-        progress.step(f"judged by method {result.method}, which today's corrects", "warn")
+        progress.step(
+            f"judged by method {result.method}, which the current method corrects", "warn"
+        )
     else:
         progress.step("every figure and check follows from the samples")
     return Opened(members, judged, sha256_of_file(path))
@@ -112,7 +120,9 @@ def _of_study(members: archive.Members, path: Path, progress: _Progress) -> Open
     whole, last, progress.corrections = study_contents.examined(members, stated)
     progress.summary = progress.corrections
     if progress.corrections:
-        progress.step(f"judged by method {stated.study.method}, which today's corrects", "warn")
+        progress.step(
+            f"judged by method {stated.study.method}, which the current method corrects", "warn"
+        )
     else:
         progress.step("every figure follows from the samples, and the answer from the rounds")
     return Opened(members, last, sha256_of_file(path), whole)

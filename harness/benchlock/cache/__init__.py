@@ -1,1 +1,1 @@
-"""The folder that runs share."""
+"""The cache of models, tools and builds that runs share."""

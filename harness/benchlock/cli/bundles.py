@@ -1,4 +1,4 @@
-"""The commands for bundles."""
+"""The commands `sign`, `verify` and `publish`."""
 
 import logging
 import sys
@@ -16,7 +16,12 @@ Signers = Annotated[
     Path | None, Option(metavar="FILE", help="Whose keys to trust. Default: the project's list.")
 ]
 Name = Annotated[
-    str | None, Option("--name", metavar="NAME", help="For bare keys. Default: the file's name.")
+    str | None,
+    Option(
+        "--name",
+        metavar="NAME",
+        help="The signer's name for a key that has none. Default: the file's name.",
+    ),
 ]
 
 
@@ -45,10 +50,10 @@ def verify(
     from benchlock.jobs import bundles
     from benchlock.report.text import formats
 
-    found, _ = bundles.verify(bundle, signers, name)
-    text = found.model_dump_json(indent=1) + "\n" if as_json else formats.verification(found)
+    outcome, _ = bundles.verify(bundle, signers, name)
+    text = outcome.model_dump_json(indent=1) + "\n" if as_json else formats.verification(outcome)
     sys.stdout.write(text)
-    raise Exit(0 if found.verdict == "trusted" else NOT_GOOD)
+    raise Exit(0 if outcome.verdict == "trusted" else NOT_GOOD)
 
 
 def publish(
@@ -63,13 +68,13 @@ def publish(
     ] = None,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Verify a bundle and file it under results/, by hardware."""
+    """Verify a bundle and copy it into results/, by hardware."""
     from benchlock.jobs import bundles
     from benchlock.report.text import formats
 
-    found, path = bundles.publish(bundle, signers, name, key)
-    sys.stderr.write(formats.verification(found))
-    if found.verdict == "unknown signer":
+    outcome, path = bundles.publish(bundle, signers, name, key)
+    sys.stderr.write(formats.verification(outcome))
+    if outcome.verdict == "unknown signer":
         log.info(
             "If you signed it, add --key SSH_KEY --name YOUR_NAME, which lists the public key in "
             "results/allowed_signers."

@@ -1,4 +1,4 @@
-"""The small commands. Each imports its job when it is called, so that --help stays quick."""
+"""The commands that measure nothing. Each imports its code late, so that --help stays quick."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from benchlock.base.errors import NOT_GOOD, MissingRequirementError
+from benchlock.base.errors import NOT_GOOD
 from benchlock.cli import bundles, groups, options
 
 if TYPE_CHECKING:
@@ -85,9 +85,9 @@ def show(
     from benchlock.records.result import Result
     from benchlock.report.text.formats import FORMATS, study
 
-    found = opened(run)
+    result = opened(run)
     sys.stdout.write(
-        FORMATS[format_](found) if isinstance(found, Result) else study(found, format_)
+        FORMATS[format_](result) if isinstance(result, Result) else study(result, format_)
     )
 
 
@@ -138,36 +138,6 @@ def import_(
     raise Exit(0 if result.good else NOT_GOOD)
 
 
-def doctor(as_json: options.Json = False, _verbose: options.Verbose = False) -> None:
-    """List the GPUs, check the machine, and give the fix for each failure."""
-    from benchlock.jobs.doctor import diagnose
-    from benchlock.records.cards import Identity
-    from benchlock.report.text import formats
-
-    found = diagnose()
-    if as_json:
-        print(found.model_dump_json(indent=1))
-    else:
-        gpus = [
-            f"GPU {g.index}: {Identity.of(g.facts).title}, --hardware {g.hardware}, image {g.image}"
-            for g in found.gpus
-        ]
-        sys.stdout.write(formats.findings(gpus or ["No GPU was found."], found.checks))
-    if any(check.outcome == "fail" for check in found.checks):
-        raise Exit(MissingRequirementError.exit_code)
-
-
-def cards(as_json: options.Json = False, _verbose: options.Verbose = False) -> None:
-    """List the known cards, with their figures and the source of each."""
-    from benchlock.jobs import cards as job
-    from benchlock.recipes.catalog import catalog
-
-    if as_json:
-        print(json.dumps({"cards": job.listed(), "sources": catalog().sources}, indent=1))
-    else:
-        sys.stdout.write(job.as_text())
-
-
 def cache(
     free: Annotated[
         list[str] | None,
@@ -186,26 +156,7 @@ def cache(
     kept, freed = list_and_free(free or (), models_folder(models_dir))
     if as_json:
         lists = {"kept": kept, "freed": freed}
-        items = {key: [e.model_dump(mode="json") for e in each] for key, each in lists.items()}
+        items = {key: [item.model_dump(mode="json") for item in lists[key]] for key in lists}
         print(json.dumps({"folder": str(root()), **items}, indent=1))
     else:
         sys.stdout.write(formats.cache(root(), kept, freed))
-
-
-def pins(
-    upgrade: Annotated[
-        bool, Option("--upgrade", help="Take the newest packages that fit.")
-    ] = False,
-    _verbose: options.Verbose = False,
-) -> None:
-    """Check every pin against its upstream, and refresh the locks and Dockerfiles."""
-    from benchlock.jobs.pins import refresh
-    from benchlock.report.text import formats
-
-    checks = refresh(upgrade)
-    sys.stdout.write(formats.findings([], checks))
-    outcomes = {check.outcome for check in checks}
-    if "fail" in outcomes:
-        raise Exit(NOT_GOOD)
-    if "warn" in outcomes:
-        raise Exit(MissingRequirementError.exit_code)

@@ -1,4 +1,4 @@
-"""`benchlock sign`, `verify` and `publish`."""
+"""Signing a run into a bundle, verifying a bundle, and publishing one."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_text, write_whole
-from benchlock.bundle import archive, contents, openssh, signers, study_contents, sums, verification
+from benchlock.bundle import archive, contents, openssh, study_contents, sums, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.verification import Opened, Verification
 from benchlock.records.folder import RunFolder
@@ -36,7 +36,9 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
     study = read_study(folder.path) if (folder.path / STUDY).is_file() else None
     is_finished = folder.result_file.is_file() and folder.plan_file.is_file()
     if not (study.status != "running" if study else is_finished):
-        raise BadInputError(f"{run} is no finished, measured run. Check the path, or --resume it.")
+        raise BadInputError(
+            f"{run} is not a finished, measured run. Check the path, or --resume it."
+        )
     openssh.check_key(key)
     members = study_contents.of_folder(folder.path) if study else contents.of_folder(folder)
     result = None
@@ -77,11 +79,12 @@ def _is_bundle_of_same_run(path: Path, members: archive.Members) -> bool:
 
 
 def say_support(result: Result) -> None:
-    found = verdicts.of_support(result)
-    if found and found.advice:
-        log.warning("%s %s", found.sentence, found.advice)
-    elif found:
-        log.info("%s", found.sentence)
+    """Tell the user how closely a reproduction could confirm this run."""
+    support = verdicts.of_support(result)
+    if support and support.advice:
+        log.warning("%s %s", support.sentence, support.advice)
+    elif support:
+        log.info("%s", support.sentence)
 
 
 def _write_new(path: Path, data: bytes, advice: str) -> None:
@@ -94,7 +97,7 @@ def _write_new(path: Path, data: bytes, advice: str) -> None:
 def verify(
     bundle: Path, listed: Path | None, name: str | None
 ) -> tuple[Verification, Opened | None]:
-    allowed = signers.allowed((listed or shipped.SIGNERS).expanduser(), name)
+    allowed = openssh.allowed_signers((listed or shipped.SIGNERS).expanduser(), name)
     return verification.verify(bundle.expanduser(), allowed)
 
 
@@ -107,18 +110,18 @@ def publish(
     """
     here = RESULTS / shipped.SIGNERS.name
     project_list = here if here.is_file() else shipped.SIGNERS
-    found, opened = verify(bundle, listed or project_list, name)
-    if key and found.verdict == "unknown signer":
-        line = signers.line_for(key.expanduser(), name)
-        found, opened = verification.verify(bundle.expanduser(), line)
-        if found.verdict == "trusted":
+    outcome, opened = verify(bundle, listed or project_list, name)
+    if key and outcome.verdict == "unknown signer":
+        line = openssh.signer_line(key.expanduser(), name)
+        outcome, opened = verification.verify(bundle.expanduser(), line)
+        if outcome.verdict == "trusted":
             write_whole(here.resolve(), f"{read_text(project_list).rstrip()}\n{line}")
-            log.info('Your key is now in %s, under the name "%s".', here, found.signer)
-    if found.verdict != "trusted" or not opened:
-        return found, None
+            log.info('Your key is now in %s, under the name "%s".', here, outcome.signer)
+    if outcome.verdict != "trusted" or not opened:
+        return outcome, None
     result = opened.judged.result
     title = str(result.manifest.get("name"))[:60]
     stem = re.sub(r"[^\w-]+", "-", f"{title}-{result.created_at:%Y%m%d}-{result.run_id[:8]}")
     path = RESULTS / re.sub(r"[^\w-]+", "-", result.environment.hardware.name) / f"{stem}.tar.gz"
-    _write_new(path, bundle.expanduser().read_bytes(), "This run has been published.")
-    return found, path
+    _write_new(path, bundle.expanduser().read_bytes(), "This run has already been published.")
+    return outcome, path

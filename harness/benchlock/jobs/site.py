@@ -18,7 +18,7 @@ from pathlib import Path
 from benchlock.base import meter, shipped, system
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import sha256_of_file
-from benchlock.bundle import signers, verification
+from benchlock.bundle import openssh, verification
 from benchlock.jobs.report import is_ours, refuse_to_overwrite, sealed
 from benchlock.records.comparison import Reproduction
 from benchlock.report.heading import machine
@@ -44,15 +44,17 @@ class _Writer:
     def page(self, path: Path, repeats: Sequence[tuple[str, str]] = ()) -> Listing | str:
         """Write a bundle's page and return its listing, or return why it is left out."""
         try:
-            found, opened = verification.verify(path, self.allowed)
+            checked, opened = verification.verify(path, self.allowed)
         except BenchlockError as error:
             return str(error)
-        if not opened or not found.signer:
-            return found.verdict
+        if not opened or not checked.signer:
+            return checked.verdict
         result = opened.judged.result
         name = str(result.manifest.get("name"))
         page = f"{re.sub(r'[^A-Za-z0-9]+', '-', name[:40])}-{opened.sha256[:12]}".lstrip("-")
-        shown = [report.Shown(f"{page}.tar.gz", result, opened.judged.journal, found, opened.study)]
+        shown = [
+            report.Shown(f"{page}.tar.gz", result, opened.judged.journal, checked, opened.study)
+        ]
         links = report.Links(f"../bundles/{page}.tar.gz", repeats)
         self.write(f"runs/{page}.html", report.render(shown, report.sections(shown), links))
         shutil.copyfile(path, self.folder / f"bundles/{page}.tar.gz")
@@ -64,8 +66,8 @@ class _Writer:
             kind=opened.study.study.kind if opened.study else result.kind,
             card=machine(result),
             date=f"{result.created_at:%Y-%m-%d}",
-            signer=found.signer,
-            fingerprint=str(found.fingerprint),
+            signer=checked.signer,
+            fingerprint=str(checked.fingerprint),
             rows=[] if opened.study else list(board.rows_of(result)),
             reproduction=result.comparison if isinstance(result.comparison, Reproduction) else None,
         )
@@ -73,7 +75,7 @@ class _Writer:
 
 def _link(attempt: Listing) -> tuple[str, str]:
     cells = attempt.reproduction.cells if attempt.reproduction else []
-    counts = Counter(each.verdict for each in cells)
+    counts = Counter(cell.verdict for cell in cells)
     return attempt.page, f"{attempt.signer}: {', '.join(f'{n} {v}' for v, n in counts.items())}"
 
 
@@ -89,25 +91,27 @@ def _workers(tasks: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
+    """Write the pages of the trusted bundles and the front page, and return the bundles' count."""
     listings: dict[str, tuple[Path, Listing]] = {}
     with _workers(len(paths)) as pool, meter.ending():
         written = zip(paths, pool.map(writer.page, paths), strict=True)
-        for done, (path, found) in enumerate(written, 1):
+        for done, (path, listing) in enumerate(written, 1):
             meter.tick("Verifying", done, len(paths))
-            if isinstance(found, str):
-                log.warning("%s is left out: %s", path, found)
-            elif found.run_id in listings:
+            if isinstance(listing, str):
+                log.warning("%s is left out: %s", path, listing)
+            elif listing.run_id in listings:
                 # Otherwise one reproduction that three people signed would count three times.
                 log.warning(
-                    "%s is left out: it holds the same run as %s", path, listings[found.run_id][0]
+                    "%s is left out: it holds the same run as %s", path, listings[listing.run_id][0]
                 )
             else:
-                listings[found.run_id] = path, found
+                listings[listing.run_id] = path, listing
         kept = [listing for _, listing in listings.values()]
         attempts = board.repeats(kept)
+        # The page of a run that was reproduced is written again, with links to the reproductions.
         again = {path: attempts[e.sha256] for path, e in listings.values() if e.sha256 in attempts}
-        list(pool.map(writer.page, again, (list(map(_link, each)) for each in again.values())))
-    pages = {each.page for each in kept}
+        list(pool.map(writer.page, again, ([*map(_link, group)] for group in again.values())))
+    pages = {listing.page for listing in kept}
     for file in writer.folder.glob("*/*"):
         if file.name.partition(".")[0] not in pages:
             file.unlink()
@@ -169,7 +173,7 @@ def build(results: Path, out: Path, listed: Path | None) -> int:
         raise BadInputError(f"{out} holds something else than a site. Name another with --out.")
     beside = results / shipped.SIGNERS.name
     listed = listed or (beside if beside.is_file() else shipped.SIGNERS)
-    allowed = signers.allowed(listed.expanduser(), None)
+    allowed = openssh.allowed_signers(listed.expanduser(), None)
     # A site among the results is not read back, but results that are kept inside the site are.
     skipped = [(results / "runs").resolve()]
     if not results.resolve().is_relative_to(out):

@@ -1,4 +1,4 @@
-"""All that a run's figures depend on, but for the weights and the cells."""
+"""The record of everything that a run's figures depend on, apart from its weights and cells."""
 
 from typing import Literal
 
@@ -10,11 +10,11 @@ from benchlock.records.registry import CONTAINERS
 
 class RuntimeInfo(Record):
     name: str
-    """Such as docker, podman, native or apptainer. In an imported run it is `unknown`."""
+    """The runtime, such as docker, podman, native or apptainer. An imported run has `unknown`."""
     version: str | None = None
     scheduler: Literal["slurm"] | None = None
     image_id: str | None = None
-    """Informative only: it differs between Docker's image stores."""
+    """The image's id, which is never compared because it differs between Docker's image stores."""
 
     @property
     def is_container(self) -> bool:
@@ -27,4 +27,4 @@ class Environment(Record):
     runtime: RuntimeInfo
     stack: Stack
     engines: dict[str, EngineBuild]
-    """By the manifest's names."""
+    """The build of each engine, by its name in the manifest."""

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 class RuntimeKind(NamedTuple):
     runtime_class: str
-    """A subclass of `Runtime`, as MODULE:CLASS in runtimes/."""
+    """The subclass of `Runtime`, written as MODULE:CLASS in runtimes/."""
     is_container: bool = False
-    """It builds images, and hides the host's files and the cards that were not chosen."""
+    """Whether the runtime builds images, and hides the host's files and its other GPUs."""
     images: str | None = None
-    """With this pattern it is chosen by an `--image` that matches, not by `--runtime`."""
+    """The pattern of an `--image` that selects this runtime, in place of `--runtime`."""
 
 
 _DOCKER_API = RuntimeKind("docker_runtime:DockerRuntime", is_container=True)
 RUNTIMES = {
-    "container": _DOCKER_API,  # Docker, or else Podman. A run stores which it was.
+    "container": _DOCKER_API,  # This means Docker, or else Podman. A run stores which it was.
     "docker": _DOCKER_API,
     "podman": _DOCKER_API,
     "native": RuntimeKind("native:NativeRuntime"),
@@ -32,14 +32,14 @@ CONTAINERS = tuple(name for name, kind in RUNTIMES.items() if kind.is_container)
 
 class Platform(NamedTuple):
     sensor: str
-    """Its stored name, and its module in telemetry/, with `discover`, `scope` and `GpuSensor`."""
+    """The sensor's stored name, which is also the name of its module in telemetry/."""
     reads_counters: bool = False
-    """Power and load are differences between two readings, and the load is only the time awake."""
+    """Whether power and load (as time awake) come from the difference between two readings."""
     scrubs_memory: bool = False
-    """An empty card may be busy while its driver starts."""
+    """Whether an unused GPU may look busy while its driver starts."""
 
 
-# By vendor. Their order numbers the cards for `--gpu`.
+# The keys are vendors. Their order numbers the GPUs for `--gpu`.
 PLATFORMS = {
     "nvidia": Platform("nvml", scrubs_memory=True),
     "amd": Platform("amdgpu"),

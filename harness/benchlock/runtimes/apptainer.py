@@ -1,4 +1,4 @@
-"""The Apptainer runtime, for clusters: one of the project's images, with today's harness on it."""
+"""The Apptainer runtime for clusters, which runs the current harness on a benchlock image."""
 
 import csv
 import io
@@ -35,7 +35,7 @@ _GPU_FLAGS = {"cuda": "--nv", "hip": "--rocm", "vulkan": "--rocm"}
 
 
 def _mount(at: Path, path: Path, *flags: str) -> str:
-    """As CSV, which lets a path hold commas and colons."""
+    """Return a --mount option, written as CSV so that a path may hold commas and colons."""
     text = io.StringIO()
     csv.writer(text).writerow(["type=bind", f"source={path}", f"destination={at}", *flags])
     return f"--mount={text.getvalue().strip()}"
@@ -87,11 +87,12 @@ class ApptainerRuntime(Runtime):
     def _inside(
         self, reads: Mapping[Path, Path], writes: Mapping[Path, Path], *flags: str
     ) -> Iterator[list[str]]:
-        mounts = [_mount(*each, "ro") for each in reads.items()]
-        mounts += (_mount(*each) for each in writes.items())
+        """Give the start of a command line that runs a program inside the image."""
+        mounts = [_mount(at, path, "ro") for at, path in reads.items()]
+        mounts += (_mount(at, path) for at, path in writes.items())
         with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
-            own = ["--containall", "--no-eval", f"--workdir={scratch}", *flags]
-            yield ["apptainer", "--quiet", "--nocolor", "exec", *own, *mounts, str(self._file)]
+            fixed = ["--containall", "--no-eval", f"--workdir={scratch}", *flags]
+            yield ["apptainer", "--quiet", "--nocolor", "exec", *fixed, *mounts, str(self._file)]
 
     def call(self, prepared: Prepared, command: Command) -> None:
         reads = {path: path for path in command.reads}

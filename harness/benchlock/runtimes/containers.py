@@ -27,10 +27,10 @@ _WRITTEN_THERE = ("journal", "logs", "artifacts")
 
 
 def confined(engine: DockerEngine, image: str) -> dict[str, Any]:
-    """Arguments for `containers.create`."""
+    """Return the arguments of `containers.create` for a container with the fewest privileges."""
     # In a rootless engine the container's root is the caller, and another host has no caller.
     as_root = engine.is_rootless or engine.is_remote
-    # SELinux would keep out the card and the user's files, whose labels are not ours to change.
+    # SELinux would block the GPU and the user's files, whose labels are not ours to change.
     unlabelled = (
         ["label=disable"] if engine.is_podman or engine.has_security_option("selinux") else []
     )
@@ -52,7 +52,7 @@ def confined(engine: DockerEngine, image: str) -> dict[str, Any]:
 
 @contextmanager
 def created(engine: DockerEngine, **settings: Any) -> Iterator[Container]:
-    """It is removed with the block."""
+    """Create a container, and remove it when the block ends."""
     with _passthrough_errors():
         if engine.is_podman:
             container = podman.create(engine.client, settings)
@@ -65,6 +65,7 @@ def created(engine: DockerEngine, **settings: Any) -> Iterator[Container]:
 
 
 def lines_of(frames: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
+    """Reassemble the lines of a container's streams from their interleaved frames."""
     rest: dict[int, bytes] = {}
     for stream, data in frames:
         *whole, rest[stream] = (rest.get(stream, b"") + data).split(b"\n")
@@ -75,7 +76,7 @@ def lines_of(frames: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
 def started(
     container: Container, request: HarnessRequest | None = None
 ) -> Iterator[Iterator[bytes]]:
-    """What it prints. Its stdin gets the request, and closes with the block."""
+    """Start a container with the request on its stdin, and give the lines that it prints."""
     streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
     with closing(container.attach_socket(params=streams)) as attached:
         wire: socket.socket = attached._sock  # type: ignore[union-attr]  # noqa: SLF001
@@ -106,10 +107,11 @@ def remove(container: Container) -> None:
         try:
             container.remove(force=True, v=True)
         except APIError:
-            container.wait(condition="removed", timeout=60)  # it was already removing itself
+            container.wait(condition="removed", timeout=60)  # It was already removing itself.
 
 
 def packed(files: Mapping[str, Path]) -> Iterator[bytes]:
+    """Yield a tar of the files in pieces, so that large weights never sit in memory."""
     for name, path in files.items():
         member = tarfile.TarInfo(name)
         member.size = path.stat().st_size
@@ -122,16 +124,19 @@ def packed(files: Mapping[str, Path]) -> Iterator[bytes]:
 
 
 def collect(container: Container, there: Path, folder: RunFolder) -> None:
-    """Nothing here is replaced, and the result comes last, so it may be cut off at any point."""
+    """Copy what the harness wrote in a container into the run folder.
+
+    No local file is replaced and the result comes last, so the copy may be cut off at any point.
+    """
     with tempfile.TemporaryFile(dir=folder.path) as packed:
         packed.writelines(container.get_archive(str(there))[0])
         packed.seek(0)
         with tarfile.open(fileobj=packed, mode="r:") as archive:
-            files = {PurePosixPath(each.name).parts[1:]: each for each in archive if each.isfile()}
+            files = {PurePosixPath(file.name).parts[1:]: file for file in archive if file.isfile()}
             wanted = [parts for parts in files if parts[1:] and parts[0] in _WRITTEN_THERE]
             last = files.keys() & {(folder.result_file.name,)}
-            # A launch's log before its entry.
-            for parts in (*sorted(wanted, key=lambda each: (each[0] == "journal", each)), *last):
+            # A launch's log is written before its journal entry.
+            for parts in (*sorted(wanted, key=lambda name: (name[0] == "journal", name)), *last):
                 path = folder.path.joinpath(*parts)
                 if not any(part.startswith(".") for part in parts) and not path.exists():
                     write_whole(path, (archive.extractfile(files[parts]) or io.BytesIO()).read())

@@ -1,4 +1,4 @@
-"""How a container is given its GPUs, and the checks that it can be."""
+"""Passing GPUs through to a container, and checking that this will work."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ from benchlock.telemetry.survey import Node
 
 WRITE_SPEC = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
 NO_CGROUPS = "sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place"
-# What the engines' own messages mean, and what to do about them. On missing CDI specs:
+# This table gives the fix for each error of Docker's or Podman's. On missing CDI specs, see
 # https://github.com/NVIDIA/nvidia-container-toolkit/issues/434
 START_FAILURES = {
     "unresolvable CDI devices": f"Write the CDI spec: {WRITE_SPEC}",
@@ -39,7 +39,7 @@ def _are_in_specs(engine: DockerEngine, target: Target) -> bool:
 
 
 def nvidia_route(engine: DockerEngine, target: Target) -> str | None:
-    """The toolkit's hook if it is installed, or else CDI. Podman takes only CDI."""
+    """Choose how NVIDIA GPUs are passed: by the toolkit's hook, or else (and in Podman) by CDI."""
     if engine.is_remote:
         return target.machine.nvidia_route
     if engine.is_podman:
@@ -65,24 +65,24 @@ def device_nodes(target: Target) -> list[str]:
 
 
 def nvidia_request(route: str | None, uuids: list[str] | None) -> DeviceRequest:
-    """For those cards, or else for all."""
+    """Return the request for the GPUs with these UUIDs, or for all GPUs if none is given."""
     if route == "cdi":
-        names = [f"nvidia.com/gpu={each}" for each in uuids or ["all"]]
+        names = [f"nvidia.com/gpu={uuid}" for uuid in uuids or ["all"]]
         return DeviceRequest(driver="cdi", device_ids=names)
     which: dict[str, Any] = {"device_ids": uuids} if uuids else {"count": -1}
     return DeviceRequest(driver="nvidia", capabilities=[["gpu"]], **which)
 
 
 def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
-    """Arguments for `containers.create`."""
+    """Return the arguments of `containers.create` that pass the target's GPUs."""
     if target.device == "gpu" and target.backend == "cuda":
-        # WSL passes all cards or none, and older CDI specs name them only by index.
+        # WSL passes all GPUs or none, and older CDI specs name them only by index.
         # CUDA_VISIBLE_DEVICES then picks among them.
         by_index = engine.is_podman and not _are_in_specs(engine, target)
         uuids = None if target.machine.host.wsl or by_index else list(target.addresses.values())
         return {"device_requests": [nvidia_request(nvidia_route(engine, target), uuids)]}
     nodes = device_nodes(target)
-    # By number: the image has no `render` group, and its id differs between hosts.
+    # Groups go by number, since the image has no `render` group and its id differs between hosts.
     # https://github.com/ROCm/ROCm-docker/issues/90
     groups = sorted({str(target.machine.nodes[node].gid) for node in nodes})
     if groups and engine.is_podman and engine.is_rootless:
@@ -96,17 +96,19 @@ def findings(target: Target, docker: DockerEngine | None) -> Iterator[Finding]:
         yield judged("toolkit", False, "Podman's Docker API ignores GPU requests", fix)
     elif docker and target.gpus and target.backend == "cuda":
         yield from _toolkit(docker, target)
-    nodes, by_group = device_nodes(target), bool(docker and not docker.is_rootless)
+    nodes = device_nodes(target)
+    by_group = bool(docker and not docker.is_rootless)
     for node in nodes:
         yield _permission(node, target.machine.nodes.get(node), by_group)
     if docker and docker.is_podman and docker.is_rootless and nodes:
         runtime = docker.info.get("DefaultRuntime")
-        fix = "Install crun: only it keeps your groups, which may be what opens the card."
+        fix = "Install crun: no other runtime keeps the groups that may give you access to the GPU."
         yield judged("groups", runtime == "crun", f"Podman runs with {runtime}", fix, "warn")
 
 
 def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
-    name, route = docker.name.title(), nvidia_route(docker, target)
+    name = docker.name.title()
+    route = nvidia_route(docker, target)
     configure = "nvidia-ctk runtime configure --runtime=docker"
     if docker.is_podman:
         setup = WRITE_SPEC

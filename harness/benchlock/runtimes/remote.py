@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 VOLUME = "benchlock-models"
 _CUT_OFF = (DockerException, requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CERTIFICATES = ".certificates.pem"
-# It holds off other benchmarks, as a build on this machine would, until its stdin closes.
+# This script surveys the host, and keeps benchmarks from starting there until its stdin closes.
 _HELPER = f"""
 exec 9< {MACHINE_LOCK}
 flock --shared --nonblock 9 || {{ echo waiting; flock --shared 9; }}
@@ -58,15 +58,15 @@ def connected(address: str) -> Iterator[DockerEngine]:
         try:
             client = docker.DockerClient(tunnel.url, timeout=2 * ANSWER_S)
             stack.callback(client.close)
-            # The SDK keeps a connection for each URL, and here each would be a process.
+            # The SDK keeps a connection for each URL, and each would be an ssh process here.
             adapter: Any = client.api.get_adapter(client.api.base_url)
             pool = partial(adapter.get_connection, client.api.base_url)
             adapter.get_connection = lambda *_: pool()
             engine = DockerEngine.of(client, is_remote=True)
         except (DockerException, requests.RequestException) as error:
             raise MissingRequirementError(
-                f"Its Docker engine does not answer: {tunnel.error() or type(error).__name__}. "
-                f"`{tunnel.docker} info` must work, and ask nothing."
+                f"The host's Docker does not answer: {tunnel.error() or type(error).__name__}. "
+                f"`{tunnel.docker} info` must work without a prompt."
             ) from error
         yield engine
 
@@ -80,12 +80,14 @@ def _shared_volumes() -> dict[str, dict[str, str]]:
 
 @dataclass(frozen=True)
 class Remote:
+    """A remote Docker host that has been surveyed and is ready to receive weights."""
+
     engine: DockerEngine
     machine: MachineInfo
     helper: Container
-    """It describes the machine and takes the weights."""
+    """The container that surveys the machine and receives the weights."""
     helper_stack: ExitStack
-    """To be closed before the measuring."""
+    """The stack that ends the helper container, which must be closed before measuring."""
 
     def _missing(self, token: str, hashes: list[str]) -> list[str]:
         command = ["python", "-m", "benchlock.measure.store", str(MODELS), token, *hashes]
@@ -93,20 +95,20 @@ class Remote:
         words = bytes(printed).decode(errors="replace")  # type: ignore[arg-type]
         if code != 0:
             raise MissingRequirementError(
-                f"Its weights cannot be checked: {words[-200:]}. Try again."
+                f"The weights on the host cannot be checked: {words[-200:]}. Try again."
             )
         return words.split()
 
     def send_weights(self, files: Mapping[str, Path]) -> None:
-        """Sends the weights that the host lacks, and has it check them."""
+        """Send the weights that the host lacks, and have it check their hashes."""
         token = secrets.token_hex(8)
         if not files or not (missing := self._missing(token, list(files))):
             return
-        size = sum(files[each].stat().st_size for each in missing)
+        size = sum(files[sha256].stat().st_size for sha256 in missing)
         free = self.machine.free_disk or 0
         if size > free:
             raise MissingRequirementError(
-                f"The weights need {size_text(size)}, and its Docker has {size_text(free)} free. "
+                f"The weights need {size_text(size)}, and the host has {size_text(free)} free. "
                 f"Free some space there; `docker volume rm {VOLUME}` removes earlier weights."
             )
         log.info("Sending %s of weights, once", size_text(size))
@@ -127,7 +129,7 @@ def _start_helper(engine: DockerEngine, image: str, route: str | None, stack: Ex
         **containers.confined(engine, image),
         entrypoint=["sh", "-c", _HELPER],
         volumes=volumes,
-        # For the names of the programs on its cards.
+        # The survey reads the names of the programs that use the GPUs.
         pid_mode="host",
         device_requests=[passthrough.nvidia_request(route, None)] if route else None,
         labels={LABEL: "helper"},
@@ -138,34 +140,35 @@ def _start_helper(engine: DockerEngine, image: str, route: str | None, stack: Ex
     line = b""
     for line in stack.enter_context(containers.started(helper)):
         if line == b"waiting":
-            log.info("Waiting for another benchmark on it to end")
+            log.info("Waiting for another benchmark on the host to end")
         elif line.startswith(b"{"):
             machine = MachineInfo.model_validate_json(line)
-            # A container sees its own system's name.
+            # A container sees the name of its own operating system, not the host's.
             host = machine.host.model_copy(update={"os": engine.info.get("OperatingSystem")})
             machine = machine.model_copy(update={"host": host, "nvidia_route": route})
             return Remote(engine, machine, helper, stack)
     raise MissingRequirementError(
-        f"It could not be inspected: {line.decode(errors='replace')}. Try again."
+        f"The host could not be inspected: {line.decode(errors='replace')}. Try again."
     )
 
 
 def _remove_helper(helper: Container) -> None:
-    with suppress(DockerException, requests.RequestException):  # it also ends with its connection
+    # If this fails, the helper still ends when its connection closes.
+    with suppress(DockerException, requests.RequestException):
         containers.remove(helper)
 
 
 @contextmanager
 def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
-    """It takes the image without any engine, whose layers the others share."""
-    own = {k: v for k, v in options.arguments.items() if k in ("BASE", *MIRRORS)}
-    image = ImageBuild(engine, "cpu", (), replace(options, arguments=own)).build()
+    """Survey the host, using the image without engines whose layers the other images share."""
+    shared = {k: v for k, v in options.arguments.items() if k in ("BASE", *MIRRORS)}
+    image = ImageBuild(engine, "cpu", (), replace(options, arguments=shared)).build()
     with ExitStack() as stack:
-        with docker_errors("inspect it"):
+        with docker_errors("inspect the host"):
             remote = _start_helper(engine, image, None, stack)
-            # NVML is there only in a container that has been given the cards.
-            has_cards = remote.machine.nvidia_on_bus or remote.machine.host.wsl
-            for route in ("nvidia", "cdi") if has_cards else ():
+            # NVML is there only in a container that has been given the GPUs.
+            has_gpus = remote.machine.nvidia_on_bus or remote.machine.host.wsl
+            for route in ("nvidia", "cdi") if has_gpus else ():
                 with suppress(APIError, MissingRequirementError):
                     if (given := _start_helper(engine, image, route, stack)).machine.gpus:
                         remote = given
@@ -174,6 +177,8 @@ def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
 
 
 class RemoteRuntime(DockerRuntime):
+    """A runtime that sends the weights to a host, measures there and collects the launches."""
+
     def __init__(self, remote: Remote, setup: Setup) -> None:
         super().__init__(remote.engine, setup)
         self._remote = remote
@@ -186,7 +191,8 @@ class RemoteRuntime(DockerRuntime):
         return None
 
     def execute(self, request: HarnessRequest) -> None:
-        folder, settings = RunFolder(request.folder), self._for_harness(request)
+        folder = RunFolder(request.folder)
+        settings = self._for_harness(request)
         kept = (folder.plan_file, *folder.numbered_files())
         files = {str(path.relative_to(folder.path)): path for path in kept}
         if certificates := host_certificates(settings):
@@ -208,7 +214,7 @@ class RemoteRuntime(DockerRuntime):
 
 
 def _follow(container: Container, folder: RunFolder, request: HarnessRequest | None = None) -> None:
-    """Follows the harness to its end and takes what it wrote. With a request, starts it first."""
+    """Follow the harness to its end and collect its files, starting it first if given a request."""
     try:
         try:
             if request:
@@ -230,7 +236,7 @@ def _follow(container: Container, folder: RunFolder, request: HarnessRequest | N
         if isinstance(error, OSError) and error.filename:
             raise
         raise MissingRequirementError(
-            "The connection dropped. The run goes on there if it can; --resume collects it."
+            "The connection dropped. The run may continue on the host; --resume collects it."
         ) from error
 
 
@@ -252,12 +258,12 @@ def _collect(container: Container, folder: RunFolder) -> None:
 
 @docker_errors("find the earlier run")
 def rejoin(engine: DockerEngine, folder: RunFolder) -> None:
-    """Waits for what an earlier call left running there, and collects it."""
+    """Wait for a run that an earlier command left on the host, and collect its launches."""
     try:
         container = engine.client.containers.get(_run_name(folder))
     except NotFound:
         return
-    log.info("Collecting the run that went on there")
+    log.info("Collecting the run that continued on the host")
     try:
         _follow(container, folder)
     except BenchlockError:

@@ -1,4 +1,4 @@
-"""One job of Slurm's: submitted, followed and cancelled by Slurm's own commands."""
+"""Submitting, following and cancelling a Slurm job with Slurm's own commands."""
 
 import logging
 import re
@@ -17,9 +17,9 @@ from benchlock.manifest.fleet import Allocation
 
 log = logging.getLogger(__name__)
 POLL_S = 0.25
-# A cluster's controller serves many. It is asked less and less often, down to this.
+# A cluster's controller serves many users, so the pause between queries grows up to this.
 LONGEST_POLL_S = 30
-# One for the engine, and one for the harness and its sensors.
+# A GPU job needs one CPU for the engine, and one for the harness and its sensors.
 GPU_JOB_CPUS = 2
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"} | {
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN")
@@ -38,7 +38,7 @@ def _options(allocation: Allocation) -> list[str]:
     named = allocation.model_dump(include={"partition", "gres"}) | {"time": allocation.time_limit}
     words = [f"--{name}={value}" for name, value in named.items() if value]
     if not allocation.gres and not re.search(r"--gpus|--gres|--cpus", " ".join(allocation.sbatch)):
-        words.append("--exclusive")  # a figure for the CPU is true only of a node to itself
+        words.append("--exclusive")  # Other jobs on the node would slow a CPU benchmark.
     elif allocation.gres:
         words.append(f"--cpus-per-task={GPU_JOB_CPUS}")
     return [*words, *allocation.sbatch]
@@ -46,17 +46,19 @@ def _options(allocation: Allocation) -> list[str]:
 
 @dataclass(frozen=True)
 class BatchJob:
+    """A job that has been submitted to Slurm."""
+
     id: str
     folder: Path
-    """It has the job's log and id. The nodes must see it."""
+    """The folder with the job's log and id, which the compute nodes must see."""
 
     @classmethod
     def submit(cls, command: Sequence[str], allocation: Allocation, folder: Path) -> Self:
-        own = ["--job-name=benchlock", "--nodes=1", "--ntasks=1", "--export=ALL"]
+        fixed = ["--job-name=benchlock", "--nodes=1", "--ntasks=1", "--export=ALL"]
         files = [f"--chdir={folder}", "--output=log", "--open-mode=append"]
         write_whole(folder / "log", "")
         script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-        done = _call("sbatch", "--parsable", *own, *_options(allocation), *files, script=script)
+        done = _call("sbatch", "--parsable", *fixed, *_options(allocation), *files, script=script)
         if done.returncode:
             said = "; ".join(re.sub(r"sbatch: (error: )?", "", done.stderr).strip().splitlines())
             kind = MissingRequirementError if "contact slurm controller" in said else BadInputError
@@ -67,14 +69,14 @@ class BatchJob:
 
     @classmethod
     def left_in(cls, folder: Path) -> Self | None:
-        """One that is still queued or running."""
+        """Return the job that was submitted from this folder, if it is still queued or running."""
         if not (folder / "id").exists():
             return None
         job = cls((folder / "id").read_text(encoding="utf-8"), folder)
         return None if job.state()[0] in _ENDED else job
 
     def state(self) -> tuple[str, str]:
-        """With why it waits."""
+        """Return the job's state, and Slurm's reason if it is waiting."""
         done = _call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={self.id}")
         if done.returncode and "Invalid job id" not in done.stderr:
             return "UNKNOWN", done.stderr.strip()
@@ -82,7 +84,7 @@ class BatchJob:
         return state or "FORGOTTEN", reason
 
     def follow(self, show: Callable[[str], None], is_done: Callable[[], bool]) -> str:
-        """The state in which it ended. An interruption cancels it."""
+        """Show the job's log until it ends, and return its last state. Ctrl-C cancels the job."""
         try:
             return self._follow(show, is_done)
         except KeyboardInterrupt:
@@ -91,18 +93,22 @@ class BatchJob:
             raise
 
     def _follow(self, show: Callable[[str], None], is_done: Callable[[], bool]) -> str:
-        shown, asked, pause, seen = 0, 0.0, POLL_S, ("", "")
+        shown_bytes = 0
+        polled_at = 0.0
+        pause = POLL_S
+        seen = ("", "")
         while True:
-            if time.monotonic() - asked >= (POLL_S if is_done() else pause):
-                asked, pause = time.monotonic(), min(1.3 * pause, LONGEST_POLL_S)
+            if time.monotonic() - polled_at >= (POLL_S if is_done() else pause):
+                polled_at = time.monotonic()
+                pause = min(1.3 * pause, LONGEST_POLL_S)
                 if (now := self.state()) != seen and now[0] == "PENDING" and now[1] != "None":
                     log.info("Job %s waits: %s", self.id, now[1])
                 seen = now
-            # Opened anew, since a network file system may show no more of an open file.
+            # The log is opened again, since a network file system may not update an open file.
             with (self.folder / "log").open("rb") as file:
-                file.seek(shown)
-                for line in (each for each in file if each.endswith(b"\n")):
-                    shown += len(line)
+                file.seek(shown_bytes)
+                for line in (line for line in file if line.endswith(b"\n")):
+                    shown_bytes += len(line)
                     show(line.decode(errors="replace").rstrip())
             if seen[0] in _ENDED:
                 return seen[0]

@@ -1,4 +1,4 @@
-"""A remote Docker engine on a local socket, through the user's own ssh or Docker context."""
+"""Reaching a remote Docker engine on a local socket, through the user's ssh or Docker context."""
 
 import socket
 import subprocess
@@ -14,7 +14,7 @@ from typing import Any
 
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
 
-# ssh's own defaults would wait for hours on a host that has gone. The user's settings stand.
+# ssh's own defaults would wait for hours on a host that has gone. The user's settings are kept.
 _TIMEOUTS = {"connecttimeout": ("none", "15"), "serveraliveinterval": ("0", "15")}
 _call = partial(subprocess.run, capture_output=True, text=True, check=False)
 
@@ -24,7 +24,7 @@ class Tunnel:
     url: str
     log: Path
     docker: str
-    """How the user would call that engine's `docker`."""
+    """The command with which the user would reach the same engine."""
 
     def error(self) -> str | None:
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
@@ -32,7 +32,7 @@ class Tunnel:
 
 
 def _endpoint(context: str) -> str:
-    """From the CLI, since the SDK finds no context where there is no config.json."""
+    """Ask the Docker CLI for a context's address. The SDK finds none without a config.json."""
     listing = ["docker", "context", "ls", "--format", "{{.Name}} {{.DockerEndpoint}}"]
     lines = _call(listing).stdout.splitlines() if which("docker") else []
     known = dict(line.partition(" ")[::2] for line in lines)
@@ -52,9 +52,9 @@ def _ssh(address: str, folder: Path) -> Iterator[list[str]]:
         )
     settings = _call(["ssh", "-G", address]).stdout.splitlines()
     theirs = dict(line.partition(" ")[::2] for line in settings)
-    # Several hosts at once cannot share a terminal for their questions.
+    # Prompts are turned off, because several hosts at once cannot share one terminal.
     options = {"BatchMode": "yes", "RemoteCommand": "none", "ClearAllForwardings": "yes"}
-    options |= {key: own for key, (unset, own) in _TIMEOUTS.items() if theirs.get(key) == unset}
+    options |= {key: ours for key, (unset, ours) in _TIMEOUTS.items() if theirs.get(key) == unset}
     if "controlpath" not in theirs:
         options |= {"ControlMaster": "auto", "ControlPath": f"{folder}/ssh", "ControlPersist": "10"}
     ssh = ["ssh", "-T", *(f"-o{key}={value}" for key, value in options.items())]
@@ -71,7 +71,7 @@ def _serving(docker: list[str], folder: Path) -> Iterator[None]:
     with (folder / "log").open("ab") as log, socket.socket(socket.AF_UNIX) as server:
         server.bind(f"{folder}/docker")
         server.listen()
-        # Out of reach of Ctrl-C, after which there is still a container to stop.
+        # A new session keeps the tunnel open after Ctrl-C, when a container must still be stopped.
         command = [*docker, "system", "dial-stdio"]
         start = partial(subprocess.Popen, command, stderr=log, start_new_session=True)
 
@@ -95,10 +95,10 @@ def _serving(docker: list[str], folder: Path) -> Iterator[None]:
 
 @contextmanager
 def tunnelled(address: str) -> Iterator[Tunnel]:
-    """`address` is an ssh:// URL or the name of a Docker context."""
+    """Open a tunnel to an ssh:// URL, or to the Docker context of that name."""
     url = address if "://" in address else _endpoint(address)
     with ExitStack() as stack:
-        # In /tmp, since a socket's path must be short.
+        # The folder is in /tmp, because a socket's path must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "benchlock-", "/tmp")))
         docker = plain = ["docker", "--context", address]
         if url.startswith("ssh://"):
