@@ -37,7 +37,7 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
     is_finished = folder.result_file.is_file() and folder.plan_file.is_file()
     if not (study.status != "running" if study else is_finished):
         raise BadInputError(
-            f"{run} is not a finished, measured run. Check the path, or --resume it."
+            f"{run} holds no finished, measured run. Check the path, or --resume it."
         )
     openssh.check_key(key)
     members = study_contents.of_folder(folder.path) if study else contents.of_folder(folder)

@@ -102,7 +102,9 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
             elif listing.run_id in listings:
                 # Otherwise one reproduction that three people signed would count three times.
                 log.warning(
-                    "%s is left out: it holds the same run as %s", path, listings[listing.run_id][0]
+                    "%s is left out: it is the run of %s, and a run counts once",
+                    path,
+                    listings[listing.run_id][0],
                 )
             else:
                 listings[listing.run_id] = path, listing
