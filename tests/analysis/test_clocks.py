@@ -75,9 +75,9 @@ def test_a_baseline_and_compare_give_the_true_ratio_and_name_the_clock():
     [match] = matching.compare(made(base=LLAMA), made(head=OLLAMA)).cells
     for each in (result.cells[1].baseline, match):
         assert factors(each) == {"decode_tok_s": 0.8, "prefill_tok_s": 0.8, "output_tok_s": 0.8}
-        assert "decode and prefill compared by the client's clock" in each.differs
+        assert "decode and prefill compared by when the tokens arrived" in each.differs
     assert (match.base_mean, match.head_mean) == pytest.approx((125, 100), rel=0.01)
-    assert "compared by the client's clock" in FORMATS["md"](result)
+    assert "compared by when the tokens arrived" in FORMATS["md"](result)
 
 
 def test_an_ab_of_unlike_engines_finds_the_truly_slower():
@@ -98,7 +98,7 @@ def test_only_one_version_of_ollama_is_compared_by_its_own_clock(version, factor
 def test_where_the_client_cannot_time_the_tokens_the_whole_rate_stands_in():
     against = made(base=LLAMA, head=OLLAMA | {"chunks": 100}).cells[1].baseline
     assert factors(against) == {"output_tok_s": 0.8}
-    assert "the client could not time it" in against.differs[-1]
+    assert "could not time it" in against.differs[-1]
 
 
 def test_a_template_that_only_one_engine_keeps_cached_is_named():

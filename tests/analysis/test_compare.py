@@ -11,6 +11,7 @@ from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.plan import Plan, PlannedCell
+from benchlock.report.text.formats import comparisons
 from support import decodes, make_entry, make_params, make_plan, run
 
 SECONDS = [2.0, 2.04, 1.98]
@@ -70,8 +71,8 @@ def test_noisy_launches_do_not_look_slower_than_one_launch_with_their_mean():
     ("head", "words"),
     [
         (made({}, sha256="2"), "other weights"),
-        (made({"output_tokens": 64}), "no cell with this workload"),
-        (made({"evidence": {"gpu_weight_bytes": 0}}), "this cell is invalid"),
+        (made({"output_tokens": 64}), "its nearest has output_tokens 128"),
+        (made({"evidence": {"gpu_weight_bytes": 0}}), "B's test is invalid"),
     ],
 )
 def test_what_is_not_alike_is_not_ranked(head, words):
@@ -104,3 +105,25 @@ def test_the_command_prints_each_run_against_the_first():
     first, second = json.loads(run("compare", *runs, "--json", code=1).stdout)["comparisons"]
     assert (bool(first["cells"][0]["ratios"]), second["cells"][0]["ratios"]) == (True, {})
     assert "Name a second" in run("compare", "a", code=2).stderr
+
+
+@pytest.mark.parametrize("seconds", [[1, 2, 4], [2]])
+def test_the_ratio_is_that_of_the_means_beside_it(seconds):
+    [match] = matching.compare(made({}, seconds=seconds), made({})).cells
+    assert match.ratios["decode_tok_s"].ratio == pytest.approx(match.head_mean / match.base_mean)
+
+
+@pytest.mark.parametrize("status", ["failed", "skipped"])
+def test_a_run_that_never_learnt_its_weights_is_not_said_to_have_others(status):
+    whole = made({})
+    cell = whole.cells[0].model_copy(update={"status": status, "reason": "stopped", "launches": []})
+    stopped = whole.model_copy(update={"models": {}, "cells": [cell]})
+    for pair in ((whole, stopped), (stopped, whole)):
+        text = comparisons(pair[0], pair[1:], [matching.compare(*pair)], "md")
+        assert ": stopped" in text
+        assert "weights" not in text
+
+
+def test_weights_without_a_hash_are_not_called_other_weights():
+    [match] = matching.compare(made({}), made({}).model_copy(update={"models": {}})).cells
+    assert "not known to be the same" in match.refused

@@ -36,7 +36,7 @@ def test_a_server_joins_with_its_own_tag_and_one_that_is_down_costs_only_its_cel
     assert (len(near.cells[0].launches), "hosts" in near.manifest) == (2, False)
     assert box.cells[0].launches[0].evidence.request["model"] == "plain"
     assert not box.environment.engines["openai"].pinned
-    assert "its stack is unpinned, and there is no telemetry" in done.stdout
+    assert "cannot rebuild its software, or read its sensors" in done.stdout
     [ratio] = again["comparisons"][0]["cells"][0]["ratios"].values()
     assert f"{ratio['ratio']:.2f}x" in done.stdout
     assert again["hosts"]["box"]["result"]["run_id"] == box.run_id

@@ -2,15 +2,23 @@
 
 import random
 import shlex
+import subprocess
+from pathlib import Path
 
+import pytest
+
+from benchlock.analysis import commands
+from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.analysis.judge import judge
 from benchlock.records.plan import Plan, PlannedCell
+from benchlock.records.redaction import Redactor
 from benchlock.records.samples import Quality, Sample
 from benchlock.report.choices import choices
-from benchlock.report.html import frontier
-from benchlock.report.layout import numbered_notes
+from benchlock.report.html import run_charts
+from benchlock.report.layout import Answer, Sheet, numbered_notes
 from benchlock.report.sheet import sheet_of
 from benchlock.report.text.formats import FORMATS
+from benchlock.report.text.terminal import render
 from support import decodes, make_entry, make_params, make_plan
 
 ARGS = {"server_args": ["-m", "model/model.gguf", "-ngl", "999"]}
@@ -68,7 +76,7 @@ def test_the_frontier_leaves_out_a_row_that_is_slower_and_worse():
     result = result_of(QUANTS)
     [choice] = choices(result)
     assert [row.cell.params.model for row in choice.frontier] == ["q2; rm", "q4", "q8"]
-    [chart] = frontier.of(result)
+    [chart] = run_charts.frontiers(result)
     assert len(chart.svg.partition('points="')[2].partition('"')[0].split()) == 3
     assert "#5 q4-slow" in chart.svg
 
@@ -83,7 +91,7 @@ def test_another_model_is_no_rival_and_one_launch_gives_no_winner():
     rows = {"large": (50, None), "small": (200, None)}
     assert not sheet_of(result_of(rows, layers=["small"])).answers
     [answer] = sheet_of(result_of(rows, launches=1)).answers
-    assert "One launch cannot tell" in answer.details[0]
+    assert answer.headline.startswith("No verdict")
 
 
 def test_ollamas_answer_is_a_modelfile():
@@ -110,4 +118,49 @@ def test_warnings_that_differ_in_their_figures_are_one_line():
         "All: variation warns: the samples vary by 9.5 to 23.5%; Q4_0",
         "#1: failed: code 1",
         "#2: failed: code 2",
+    ]
+
+
+def test_a_tie_is_not_headlined_as_a_win():
+    [answer] = sheet_of(result_of({"a": (50, None), "b": (50.2, None)}, noise=0.05)).answers
+    assert answer.headline.startswith("A tie")
+    assert all(name in answer.headline for name in ("#1 a", "#2 b"))
+
+
+def test_the_terminal_prints_a_headline_once():
+    assert render(Sheet([], [], ["note"] * 100, answers=[Answer("Won.")])).count("Won.") == 1
+
+
+def command_for(kind, args=(), stated=None, place=None, env=None, **params):
+    params = make_params(**params)
+    result = judge(
+        make_plan(params), [make_entry(decodes(2), evidence={"server_args": list(args)})]
+    )
+    build = result_of({"m": (50, None)}, kind=kind).environment.engines["e"]
+    result.environment.engines["e"] = build
+    result.manifest.update(benchmarks=[{"context": stated}], engines={"e": {"env": env or {}}})
+    return "\n".join(commands.lines_for(RunCell(result, result.cells[0]), lambda _: place))
+
+
+@pytest.mark.parametrize(
+    ("context", "stated", "printed"),
+    [(256, None, 4096), (256, 256, 4096), (16384, None, 16384), (2048, 2048, 2048)],
+)
+def test_a_command_has_a_usable_context_or_the_users_own(context, stated, printed):
+    given = {"context": context, "slots": 4, "stated": stated}
+    assert f"PARAMETER num_ctx {printed}\n" in command_for("ollama", **given)
+    args = ["-c", str(4 * context), "-np", "4"]
+    assert command_for("llama.cpp", args, **given) == f"llama-server -c {4 * printed} -np 4"
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_shell_finds_paths_under_the_home_folder(is_stored):
+    args = ["-m", "x", "--lora", "~/it's; a/l.gguf", "--file=~/a b", "~"]
+    line = command_for("llama.cpp", args, place=Path("/h/u/a b/x.gguf"), env={"L": "~/l:~/m"})
+    if is_stored:
+        line = Redactor(secrets=[], home="/h/u", user="", host="").data(line)
+    shell = ["/bin/sh", "-c", f"printf '%s\\n' {line}"]
+    assert subprocess.check_output(shell, env={"HOME": "/h/u"}, text=True).splitlines() == [
+        *("env", "L=/h/u/l:/h/u/m", "llama-server", "-m", "/h/u/a b/x.gguf"),
+        *("--lora", "/h/u/it's; a/l.gguf", "--file=/h/u/a b", "~"),
     ]

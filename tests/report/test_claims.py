@@ -1,17 +1,23 @@
 """No format states as a fact what another calls unknown."""
 
 import csv
+from pathlib import Path
 
 import pytest
 
+import benchlock
 from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
+from benchlock.records.result import Check
+from benchlock.report import changes, fleet
 from benchlock.report.html import board, report
+from benchlock.report.sheet import check_text, sheet_of
 from benchlock.report.text.formats import FORMATS
-from support import decodes, make_entry, make_params, make_plan
+from made_up import write_run
+from support import ROOT, decodes, make_entry, make_params, make_plan
 
 UNSET = ["gpu_layers", "ubatch", "cache_type_k", "cache_type_v", "flash_attention"]
 
@@ -35,7 +41,7 @@ def test_csv_states_the_settings_that_an_engine_was_given():
 
 
 @pytest.mark.parametrize("evidence", [{"unset": [*UNSET, "context"]}, None])
-def test_csv_states_nothing_of_an_outside_server_that_it_did_not_say(evidence):
+def test_csv_states_nothing_of_an_external_server_that_it_did_not_say(evidence):
     result = measured("openai", "remote", evidence, device="server", context=512)
     assert set(columns(result, *UNSET, "context", "format", "hardware")) == {""}
 
@@ -59,7 +65,7 @@ def test_the_scoreboard_and_the_site_state_no_setting_that_did_not_arrive():
     assert "n_ubatch" not in text
     assert f"Not from llama.cpp: e. Unknown: {', '.join(sorted(UNSET))}." in text
     [row] = board.rows_of(result)
-    assert row.setup == "unpinned, cpu, its own settings, one launch"
+    assert row.setup == "not benchlock's build, cpu, its own settings, one launch"
 
 
 def test_the_scoreboard_names_the_checks_that_warn():
@@ -76,3 +82,41 @@ def test_a_comparison_calls_such_a_setting_unknown():
 def test_the_page_does_not_give_the_clients_card_as_the_servers():
     page = report.render([report.Shown("r", measured("openai", "remote", device="server"))], {})
     assert (">Card<" in page, ">Client&#39;s card<" in page) == (False, True)
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "ollama"])
+def test_the_version_that_an_engine_reported_is_shown_everywhere(kind):
+    old, new = (measured(kind, evidence={"version": version}) for version in ("0.23.1", "0.24.0"))
+    shown = [report.Shown("new", new)]
+    drawn = report.sections(shown)
+    texts = [FORMATS[form](new) for form in ("table", "md", "csv", "scoreboard")]
+    texts += [report.render(shown, {}), drawn["At a glance"][0].svg, next(board.rows_of(new)).setup]
+    texts += fleet.sheet_of({"host": new}, {}, []).heading
+    assert all("0.24.0" in text for text in texts)
+    comparison = matching.compare(old, new)
+    assert [(row.base, row.head) for row in comparison.differences] == [("0.23.1", "0.24.0")]
+    assert "0.24.0" in changes.comparison_sheet(old, new, comparison).heading[1]
+
+
+def test_a_build_without_vector_instructions_gets_its_fix():
+    check = Check(name="vector_instructions", outcome="warn", detail="the build lacks AVX2")
+    assert "-DGGML_NATIVE=ON" in check_text(check)
+
+
+def test_a_page_of_a_folder_does_not_call_the_run_unsigned():
+    assert "not signed" not in report.render([report.Shown("r", measured("llama.cpp"))], {})
+
+
+def test_a_chart_ranks_only_one_test():
+    tests = [{"output_tokens": size, "engine": name} for size in (8, 128) for name in "ab"]
+    charts = report.sections([report.Shown("r", write_run(Path("r"), tests))])["At a glance"]
+    assert [("tg8" in c.svg, "tg128" in c.svg) for c in charts] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("name", ["ab", "reproduction"])
+def test_a_change_is_the_one_between_the_columns_beside_it(name):
+    sheet = sheet_of(benchlock.load(ROOT / f"tests/stored/{name}.tar.gz"))
+    rows = [row[-5:-2] for table in sheet.tables if "change" in table.head for row in table.rows]
+    assert len(rows) > 1
+    for base, head, change in rows:
+        assert 100 * (float(head) / float(base) - 1) == pytest.approx(float(change[:-1]), abs=0.1)

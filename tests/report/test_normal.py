@@ -109,7 +109,7 @@ def test_well_below_names_every_recorded_cause():
     assert "the PCIe link is generation 3, where the card has generation 4" in text
     assert "the PCIe link is x4, where the card has x16" in text
     assert "throttled for 100% of the time" in text
-    assert "Recorded" not in answer(DECODE, gpus=[gpu])
+    assert "Possible causes" not in answer(DECODE, gpus=[gpu])
 
 
 def test_another_programs_load_is_a_cause():
@@ -132,9 +132,9 @@ def test_where_no_cause_is_recorded_it_says_what_was_not_read():
         ({"cache_type_k": "q8_0"}, {}, "default settings"),
         ({"args": ["-nkvo", "1"]}, {}, "default settings"),
         ({"flash_attention": "auto", "evidence": {"flash_attention": None}}, {}, "did not say"),
-        ({"rate": 900}, {}, "not ok"),
+        ({"rate": 900}, {}, "no valid figure"),
         ({}, {"build": {"kind": "ollama"}}, "llama-bench's"),
-        ({}, {"build": {"prebuilt": True}}, "conda-forge's ready build"),
+        ({}, {"build": {"prebuilt": True}}, "conda-forge's prebuilt binary"),
         ({}, {"gpus": [{}, {"id": "gpu-1"}]}, "of one card"),
         ({}, {"gpus": [{"mig": {"profile": "1g.10gb"}}]}, "MIG slice"),
         ({}, {"hardware": {"name": "sm89"}}, "none of this test for this card on CUDA"),
@@ -152,7 +152,7 @@ def test_layers_on_the_cpu_are_named(asked):
     cell = {"rate": 20, "gpu_layers": asked, "evidence": {"gpu_layers": 20}}
     text = answer(cell)
     assert "The share of the card's bandwidth is unknown" in text
-    assert "can slow a card: 13 of 33 layers ran on the CPU" in text
+    assert "a slow result: 13 of 33 layers ran on the CPU" in text
     assert "In #2 tg128, 13 of 33 layers ran on the CPU" in answer(DECODE, cell)
 
 
@@ -192,23 +192,23 @@ READY = {"prebuilt": True, "version": "b9222"}
 
 
 @pytest.mark.parametrize("name", ["table", "md", "scoreboard"])
-def test_a_ready_build_is_labelled(name, monkeypatch):
+def test_a_prebuilt_binary_is_labelled(name, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     told = {"gpu_weight_bytes": 0, "gpu_layers": 0, "version": "not-its-own"}
     on_cpu = FORMATS[name](on_card({"rate": 10, "device": "cpu", "evidence": told}, build=READY))
-    assert "b9222, conda-forge's ready build, not the pinned one" in on_cpu
+    assert "b9222, conda-forge's prebuilt binary, not benchlock's" in on_cpu
     assert "2 to 2.8 times slower" in on_cpu
     assert "not-its-own" not in on_cpu
     on_gpu = FORMATS[name](on_card(DECODE, build=READY))
-    assert "b9222, conda-forge's ready build" in on_gpu
+    assert "b9222, conda-forge's prebuilt binary" in on_gpu
     assert "slower" not in on_gpu
     assert "conda-forge" not in FORMATS[name](on_card(DECODE))
 
 
-def test_the_site_ranks_a_ready_build_apart():
+def test_the_site_ranks_a_prebuilt_binary_apart():
     [ready], [pinned] = rows_of(on_card(DECODE, build=READY)), rows_of(on_card(DECODE))
     assert ready.board != pinned.board
-    assert ready.board.test == "tg128, on conda-forge's ready build"
+    assert ready.board.test == "tg128, on conda-forge's prebuilt binary"
 
 
 def test_each_published_run_is_of_a_listed_card_and_within_its_bandwidth():

@@ -207,12 +207,12 @@ def test_a_site_replaces_only_a_site():
     assert run("site").stdout == "site/index.html\n"
     Path("site/runs/stale.html").touch()
     site.build(Path("results"), Path("site"), None)
-    assert not Path("site/runs/stale.html").exists()
+    assert Path("site/runs/stale.html").exists()
     with pytest.raises(BadInputError, match="something else than a site"):
         site.build(Path("results"), Path("results"), None)
 
 
-def test_a_report_says_whether_it_is_normal_and_labels_a_ready_build(browser):
+def test_a_report_says_whether_it_is_normal_and_labels_a_prebuilt_binary(browser):
     for name, build in (("a", {}), ("b", READY)):
         Path(name).mkdir()
         result = on_card(DECODE, build=build).model_copy(update={"run_id": name})
@@ -222,5 +222,5 @@ def test_a_report_says_whether_it_is_normal_and_labels_a_ready_build(browser):
         assert "Is this normal? Yes" in pinned
         assert "(build c76b420)" in pinned
         assert "not compared with published figures" in ready
-        assert "conda-forge's ready build" in page.inner_text("header")
-        assert "(ready build)" in page.locator("figure").first.text_content()
+        assert "conda-forge's prebuilt binary" in page.inner_text("header")
+        assert "(prebuilt)" in page.locator("figure").first.text_content()

@@ -4,7 +4,7 @@ import pytest
 
 from benchlock.analysis.judge import judge
 from benchlock.planning.preview import Preview
-from benchlock.report.labels import labels
+from benchlock.report.layout import labels
 from benchlock.report.text.formats import FORMATS, dry_run
 from support import decodes, make_entry, make_params, make_plan
 

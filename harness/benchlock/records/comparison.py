@@ -13,14 +13,18 @@ Interval = tuple[float, float]
 
 
 class Difference(Record):
+    """A fact about the machine or its software that differs between two runs."""
+
     what: str
     base: str
     head: str
 
 
 class Change(Record):
+    """How one cell's main figure changed from the base to the head."""
+
     cell: str
-    """The head's."""
+    """The id of the head cell."""
     metric: str | None = None
     base_mean: float | None = None
     head_mean: float | None = None
@@ -32,7 +36,7 @@ class Change(Record):
 
 
 class PairedChange(Change):
-    """From a fit of the log launch means to the side and a quadratic in time, at 95%."""
+    """An A/B's change, with a 95% interval, from a regression that allows for drift."""
 
     base: str
     verdict: Literal["faster", "slower", "unchanged", "inconclusive"] = "inconclusive"
@@ -45,11 +49,11 @@ class PairedChange(Change):
     t: float | None = None
     p: float | None = None
     p_holm: float | None = None
-    """Corrected for the number of targets, or of controls."""
+    """The p-value with Holm's correction for the number of targets, or of controls."""
     paired_stdev_percent: float | None = None
-    """Of the pairs' log ratios."""
+    """The standard deviation of the pairs' log ratios."""
     paired_t: float | None = None
-    """The plain paired test, which takes the machine's drift for noise."""
+    """The statistic of Student's paired t-test, which takes the machine's drift for noise."""
     paired_p: float | None = None
     step_percent: float | None = None
     """A sudden change of the machine's speed, for both sides."""
@@ -57,12 +61,14 @@ class PairedChange(Change):
 
 
 class Ab(Record):
+    """The outcome of an A/B."""
+
     kind: Literal["ab"] = "ab"
     sides: dict[SideName, StoredSide]
     margin_percent: float
     cells: list[PairedChange]
     geomean_percent: float | None = None
-    """Over the target cells that have an interval."""
+    """The geometric mean of the changes of the target cells that have an interval."""
     geomean_ci_percent: Interval | None = None
 
 
@@ -70,7 +76,7 @@ class Provenance(Record):
     run_id: str
     bundle_sha256: Sha256
     fingerprint: str | None
-    """Of the key that signed the bundle."""
+    """The fingerprint of the key that signed the bundle."""
 
 
 class Original(Record):
@@ -83,16 +89,16 @@ class Original(Record):
     metrics: dict[str, dict[str, Metric]]
     """The rates of its ok cells, by the cell's id."""
     texts: dict[str, list[str]] = Field(default_factory=dict)
-    """Likewise, the hashes of their greedy texts."""
+    """The hashes of its ok cells' greedy texts, by the cell's id."""
     ab: Ab | None = None
 
 
 class RepeatedChange(Change):
-    """Welch's 90% interval on the log launch means, widened by the drift that they show."""
+    """A reproduction's change, with Welch's 90% interval on the logs, widened by any drift."""
 
     verdict: Literal["reproduced", "differs", "inconclusive"] = "inconclusive"
     more_launches: dict[SideName, int] | None = None
-    """About how many would settle it: the publisher's as `base`, this run's as `head`."""
+    """The further launches that would settle it: the publisher's (`base`) and ours (`head`)."""
     within_percent: float | None = None
     """The tightest tolerance at which it would be `reproduced`. Under three launches, none is."""
     supported_percent: float | None = None
@@ -100,22 +106,24 @@ class RepeatedChange(Change):
     drift_percent: float | None = None
     """The standard deviation of the slow drift, in the run that shows more."""
     launches: tuple[int, int] | None = None
-    """The publisher's, and this run's."""
+    """The number of the publisher's launches, and of this run's."""
     same_text: bool | None = None
     """Whether the probes' greedy texts are equal. It does not change the verdict."""
 
 
 class Reproduction(Record):
+    """The outcome of repeating a published run."""
+
     kind: Literal["reproduction"] = "reproduction"
     original: Provenance
     tolerance_percent: float
     same_hardware: bool
-    """If not, this is a comparison of two cards or processors."""
+    """False if the run is only a comparison of two cards or processors."""
     same_binaries: dict[str, bool]
-    """For each engine whose programs were hashed."""
+    """Whether the binaries are the publisher's, for each engine whose programs were hashed."""
     cells: list[RepeatedChange]
     differences: list[Difference]
-    """The likeliest cause first."""
+    """What differs between the machines, with the likeliest cause of a gap first."""
     ab: Ab | None = None
     original_ab: Ab | None = None
 
@@ -124,21 +132,24 @@ class Reproduction(Record):
         """The cells where the original A/B was faster or slower, and this one was not."""
         ours = {change.cell: change.verdict for change in self.ab.cells} if self.ab else {}
         theirs = self.original_ab.cells if self.original_ab else []
-        found = (change for change in theirs if change.verdict in ("faster", "slower"))
-        return [each.cell for each in found if ours.get(each.cell, each.verdict) != each.verdict]
+        findings = (change for change in theirs if change.verdict in ("faster", "slower"))
+        return [c.cell for c in findings if ours.get(c.cell, c.verdict) != c.verdict]
 
     @property
     def confirms(self) -> bool:
-        return {each.verdict for each in self.cells} == {"reproduced"} and not self.lost_findings
+        return {cell.verdict for cell in self.cells} == {"reproduced"} and not self.lost_findings
 
 
 class Match(Record):
+    """A cell of the head run beside its counterpart in the base run, if it has one."""
+
     cell: str
     base: str | None = None
     ratios: dict[str, Ratio] = Field(default_factory=dict)
-    """By metric. The first is the main one."""
+    """The ratios by metric, with the main one first."""
     base_mean: float | None = None
     head_mean: float | None = None
+    """The main ratio is this over `base_mean`. Over launches, both are geometric means."""
     differs: list[str] = Field(default_factory=list)
     refused: str | None = None
 
@@ -148,6 +159,6 @@ class Unpaired(Record):
 
     base: str
     head: str
-    """The runs' ids."""
+    """The id of the head run, as `base` is that of the base run."""
     cells: list[Match]
     differences: list[Difference]

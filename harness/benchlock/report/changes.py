@@ -1,30 +1,28 @@
-"""A/Bs, reproductions and comparisons as tables and notes."""
+"""The tables and notes of A/Bs, reproductions and `benchlock compare`."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from benchlock.records.ab_plan import StoredSide
+from benchlock.analysis.compare.differences import CAUSES
 from benchlock.records.comparison import (
     Ab,
     Change,
     Difference,
+    Match,
     PairedChange,
     RepeatedChange,
     Reproduction,
+    Unpaired,
 )
-from benchlock.records.result import Cell
-from benchlock.report.labels import labels
-from benchlock.report.layout import Table
-from benchlock.report.tables import number
+from benchlock.records.result import Cell, Result
+from benchlock.report.heading import engines_text, left_out, prebuilt_remark, title, which_run
+from benchlock.report.layout import Sheet, Table, labels, numbered_notes
+from benchlock.report.tables import number, times
 
-CAUSES = {
-    "power limit": "it lowers the clocks under load, prefill most",
-    "throttling": "heat or a power brake lowers the clocks",
-    "IOMMU": "translation slows an integrated GPU's reads of memory",
-    "governor": "it slows the CPU thread that feeds the card",
-    "PCIe link": "it matters where layers are on the CPU or on several cards",
-}
+GEOMETRIC = "Speeds that are compared are geometric means over the launches."
 _FIGURES = frozenset("#,base,head,theirs,yours,change,95% interval,90% interval".split(","))
-_SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
+# Results store the names on the left.
+_FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
 
 
 def _shown(value: float | None, text: Callable[[float], str]) -> str:
@@ -43,54 +41,61 @@ def with_span(percent: float, interval: tuple[float, float] | None) -> str:
     return f"{signed(percent)} ({span(interval)})"
 
 
-def _p_value(p: float) -> str:
-    return "<0.001" if p < 0.001 else f"{p:.3f}"
+def _compared_means(change: Change, head: Cell) -> tuple[float | None, float | None]:
+    """Return the base's and the head's means, such that the change is the one between them.
+
+    A change is estimated on logarithms, so it lies between geometric means and not between the
+    stored arithmetic ones. In an A/B, the base's is thereby corrected for the machine's drift.
+    """
+    metric = head.metrics.get(change.metric or "")
+    if change.change_percent is None or change.metric == "kld" or not metric:
+        return change.base_mean, change.head_mean
+    mean = statistics.geometric_mean(metric.launch_means or [metric.mean])
+    return mean / (1 + change.change_percent / 100), mean
 
 
-def _figures(change: Change) -> list[str]:
+def _figures(change: Change, head: Cell) -> list[str]:
     text = "{:.5f}".format if change.metric == "kld" else number
-    means = (_shown(mean, text) for mean in (change.base_mean, change.head_mean))
+    means = (_shown(mean, text) for mean in _compared_means(change, head))
     return [*means, _shown(change.change_percent, signed), span(change.ci_percent)]
 
 
+def _arithmetic_means(change: Change, head: Cell) -> Iterator[str]:
+    """Give the means that other formats have, if the table's figures are not the same."""
+    stored = [_shown(mean, number) for mean in (change.base_mean, change.head_mean)]
+    if stored != [_shown(mean, number) for mean in _compared_means(change, head)]:
+        yield f"the arithmetic means are {' and '.join(stored)}"
+
+
 def _units(changes: Sequence[Change]) -> str:
-    names = dict.fromkeys(each.metric.removesuffix("_tok_s") for each in changes if each.metric)
-    rates = " or ".join(name for name in names if name != "kld")
-    units = [f"{rates} tok/s"] if rates else []
+    names = dict.fromkeys(c.metric.removesuffix("_tok_s") for c in changes if c.metric)
+    rates = " or ".join(name.replace("_", " ") for name in names if name != "kld")
+    units = [f"{rates} tok/s, as geometric means"] if rates else []
     units += ["KLD for quality"] if "kld" in names else []
-    return f"The means are {', or '.join(units)}."
-
-
-def side_text(side: StoredSide) -> str:
-    if not (revision := side.revision):
-        return side.name
-    more = " and uncommitted work" if revision.uncommitted else ""
-    return f"{side.name} ({revision.commit[:12]}{more})"
+    return f"The figures are {', or '.join(units)}."
 
 
 def ab_tables(ab: Ab, cells: Sequence[Cell], numbers: Sequence[int]) -> Iterator[Table]:
     by_id = {cell.id: cell for cell in cells}
     names = labels([by_id[change.cell].params for change in ab.cells])
     numbered = list(zip(map(str, numbers), names.rows, ab.cells, strict=True))
-    for control, title in ((False, "target"), (True, "control")):
+    for control, kind in ((False, "target"), (True, "control")):
         rows = [
-            [place, *name, *_figures(change), _verdict(change, by_id)]
+            [place, *name, *_figures(change, by_id[change.cell]), _verdict(change, by_id)]
             for place, name, change in numbered
             if change.control == control
         ]
-        head = ["#", *names.head[:-1], title, "base", "head", "change", "95% interval", "verdict"]
+        head = ["#", *names.head[:-1], kind, "base", "head", "change", "95% interval", "verdict"]
         if rows:
             yield Table(head, rows, _FIGURES)
-    head = ["#", "pairs won", f"paired {_SIGMA}", "t", "p (Holm)", "plain paired t"]
+    head = ["#", "pairs with head faster", "spread between pairs", "p-value"]
     rows = [
         [
             place,
             f"{change.won} of {change.pairs}"
             + (f", {len(change.void)} void" if change.void else ""),
             _shown(change.paired_stdev_percent, "{:.2f}%".format),
-            _shown(change.t, "{:.2f}".format),
-            _shown(change.p_holm, _p_value),
-            _shown(change.paired_t, "{:.2f}".format),
+            _shown(change.p_holm, lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"),
         ]
         for place, _, change in numbered
         if change.won is not None
@@ -112,10 +117,11 @@ def ab_legend(ab: Ab) -> Iterator[str]:
         over = f"{count} of the {len(targets)} targets" if count < len(targets) else "the targets"
         mean = with_span(ab.geomean_percent, ab.geomean_ci_percent)
         yield f"Geometric mean over {over}: {mean}."
-    if any(each.control and each.verdict in ("faster", "slower") for each in ab.cells):
-        yield "A control moved: the change reaches further than meant, or the machine is uneven."
+    if any(change.control and change.verdict in ("faster", "slower") for change in ab.cells):
+        yield "A control moved: the change reaches further than meant, or the machine is unsteady."
     if measured:
         yield f"{_units(ab.cells)} Unchanged is within ±{ab.margin_percent:g}%."
+        yield "The p-value is how often noise alone gives so large a change in any of the tests."
 
 
 def ab_remarks(change: PairedChange, head: Cell) -> Iterator[str]:
@@ -124,55 +130,60 @@ def ab_remarks(change: PairedChange, head: Cell) -> Iterator[str]:
     if change.control and change.verdict in ("faster", "slower"):
         yield "this control moved"
     if change.void and change.metric:
-        yield f"a failed launch voided pair {', '.join(str(each + 1) for each in change.void)}"
+        yield f"a failed launch voided pair {', '.join(str(pair + 1) for pair in change.void)}"
     if change.step_percent is not None:
         where = f"at pair {(change.step_at_pair or 0) + 1}"
         yield f"the machine's speed stepped by {signed(change.step_percent)} {where}; run it again"
-    target, interval = head.params.target_ci_percent, change.ci_percent
+    target = head.params.target_ci_percent
+    interval = change.ci_percent
     at_limit = change.pairs + len(change.void) == head.params.max_launches
     if target and interval and at_limit and interval[1] - interval[0] > 2 * target:
         yield f"the interval is wider than ±{target:g}%; raise max_launches"
+    yield from _arithmetic_means(change, head)
 
 
-def reproduction_table(found: Reproduction, cells: Sequence[Cell]) -> Table:
-    names, places = labels([cell.params for cell in cells]), {c.id: n for n, c in enumerate(cells)}
+def reproduction_table(reproduction: Reproduction, cells: Sequence[Cell]) -> Table:
+    names = labels([cell.params for cell in cells])
+    changes = {change.cell: change for change in reproduction.cells}
     rows = [
-        [str(places[each.cell] + 1), *names.rows[places[each.cell]], *_figures(each), each.verdict]
-        for each in found.cells
+        [str(place), *name, *_figures(change, cell), change.verdict]
+        for place, (cell, name) in enumerate(zip(cells, names.rows, strict=True), 1)
+        if (change := changes.get(cell.id))
     ]
     head = ["#", *names.head, "theirs", "yours", "change", "90% interval", "verdict"]
     return Table(head, rows, _FIGURES)
 
 
 def differences_table(differences: Sequence[Difference], base: str, head: str) -> Iterator[Table]:
-    if rows := [[each.what, each.base, each.head] for each in differences]:
+    if rows := [[_FACT_TITLES.get(d.what, d.what), d.base, d.head] for d in differences]:
         yield Table(["differs", base, head], rows)
 
 
-def causes(differences: Sequence[Difference]) -> Iterator[str]:
+def _causes(differences: Sequence[Difference]) -> Iterator[str]:
     if len(differences) > 1:
         yield "What differs is listed with the likeliest cause of a gap first."
-    yield from (f"{each.what}: {CAUSES[each.what]}." for each in differences if each.what in CAUSES)
+    yield from (f"{d.what}: {CAUSES[d.what].effect}." for d in differences if d.what in CAUSES)
 
 
-def reproduction_legend(found: Reproduction) -> Iterator[str]:
-    if not found.same_hardware:
+def reproduction_legend(reproduction: Reproduction) -> Iterator[str]:
+    changes = reproduction.cells
+    if not reproduction.same_hardware:
         yield "This is other hardware, so it is a comparison and no reproduction."
-    if any(change.metric for change in found.cells):
-        yield f"{_units(found.cells)} Reproduced is within ±{found.tolerance_percent:g}%."
-    for same, words in ((True, "are identical to"), (False, "are not")):
-        if names := [name for name, each in found.same_binaries.items() if each == same]:
+    if any(change.metric for change in changes):
+        yield f"{_units(changes)} Reproduced is within ±{reproduction.tolerance_percent:g}%."
+    for wanted, words in ((True, "are identical to"), (False, "are not")):
+        if names := [name for name, same in reproduction.same_binaries.items() if same == wanted]:
             yield f"The binaries of {' and '.join(names)} {words} the publisher's."
-    if (texts := {each.same_text for each in found.cells} - {None}) == {True}:
-        yield "The greedy texts are the publisher's."
+    if (texts := {change.same_text for change in changes} - {None}) == {True}:
+        yield "The greedy texts are the same as the publisher's."
     elif texts:
         yield "Greedy texts may differ between machines, whose kernels round differently."
-    if not found.differences:
-        yield "Nothing on record differs between the two machines and stacks."
-    yield from causes(found.differences)
+    if not reproduction.differences:
+        yield "Nothing on record differs between the two machines and their software."
+    yield from _causes(reproduction.differences)
 
 
-def reproduction_remarks(change: RepeatedChange, cell: Cell, found: Reproduction) -> Iterator[str]:
+def reproduction_remarks(change: RepeatedChange, cell: Cell, whole: Reproduction) -> Iterator[str]:
     if change.reason and cell.status == "ok":
         yield change.reason
     if more := change.more_launches:
@@ -181,7 +192,63 @@ def reproduction_remarks(change: RepeatedChange, cell: Cell, found: Reproduction
         yours = len(cell.metrics[str(change.metric)].launch_means) + more["head"]
         how = f": --set launches={yours}" if more["head"] else ""
         yield f"about {' and '.join(whose)} would settle it{how}"
-    for theirs in found.original_ab.cells if found.original_ab else ():
+    for theirs in whole.original_ab.cells if whole.original_ab else ():
         if theirs.cell == cell.id and theirs.change_percent is not None:
-            again = ", and this run does not show that" if cell.id in found.lost_findings else ""
+            again = ", and this run does not show that" if cell.id in whole.lost_findings else ""
             yield f"their head was {signed(theirs.change_percent)}, {theirs.verdict}{again}"
+    yield from _arithmetic_means(change, cell)
+
+
+def interval_remarks(match: Match) -> Iterator[str]:
+    """Say where the interval of a match's ratios is weaker than one over launches."""
+    if any(ratio.ci95 and ratio.interval_over == "repeats" for ratio in match.ratios.values()):
+        yield "a run has one launch, so the interval covers only its repeats"
+    if not all(ratio.ci95 for ratio in match.ratios.values()):
+        yield "a run gives no count of its repeats, or has just one, so there is no interval"
+
+
+def _match_remarks(match: Match) -> Iterator[str]:
+    if match.refused:
+        yield f"not compared: {match.refused}"
+    if match.differs:
+        yield f"B differs from A: {'; '.join(match.differs)}"
+    yield from interval_remarks(match)
+
+
+def _match_rows(place: int, label: list[str], match: Match) -> Iterator[list[str]]:
+    start = [str(place), *label]
+    means = [_shown(mean, number) for mean in (match.base_mean, match.head_mean)]
+    if not match.ratios:
+        yield [*start, "", *means, ""]
+    for name, ratio in match.ratios.items():
+        yield [*start, name.removesuffix("_tok_s"), *means, times(ratio)]
+        start = [""] * len(start)
+        means = ["", ""]
+
+
+def comparison_sheet(base: Result, head: Result, comparison: Unpaired) -> Sheet:
+    """Return the sheet of `benchlock compare` for one run against the first."""
+    matches = comparison.cells
+    params = {cell.id: cell.params for cell in head.cells}
+    names = labels([params[match.cell] for match in matches])
+    numbered = enumerate(zip(names.rows, matches, strict=True), 1)
+    rows = [row for place, (label, match) in numbered for row in _match_rows(place, label, match)]
+    columns = ["#", *names.head, "tok/s", "A", "B", "B / A"]
+    tables = [Table(columns, rows, frozenset({"#", "A", "B", "B / A"}))] if rows else []
+    ratios = [ratio for match in matches for ratio in match.ratios.values()]
+    notes = ["In brackets is the 95% interval."] if any(ratio.ci95 for ratio in ratios) else []
+    if any(ratio.interval_over == "launches" for ratio in ratios):
+        notes.append(GEOMETRIC)
+    if ratios:
+        notes.append("The runs were made apart, so a change in the machine counts as a change too.")
+    heading = []
+    for mark, run in (("A", base), ("B", head)):
+        heading.append(f"{mark}: {title(run)}, {which_run(run)}, {engines_text(run)}")
+        if run.left_out:
+            notes.append(f"In {mark}, {left_out(run)}.")
+        if remark := prebuilt_remark(run, run.cells):
+            notes.append(f"{mark} ran {remark}.")
+    skips = dict.fromkeys(cell.reason for cell in head.cells if cell.status == "skipped")
+    notes += (f"B skipped some tests: {reason}" for reason in skips)
+    notes += [*_causes(comparison.differences), *numbered_notes(list(map(_match_remarks, matches)))]
+    return Sheet(heading, [*tables, *differences_table(comparison.differences, "A", "B")], notes)

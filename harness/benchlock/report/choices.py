@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from benchlock.analysis.cell_data import PRIMARY
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, fair_metrics
 from benchlock.analysis.stats.estimates import Spread, holm, welch
 from benchlock.manifest.params import Params, is_streamed_batch, speculates
 from benchlock.manifest.workloads import WORKLOADS
@@ -14,57 +14,57 @@ from benchlock.records.metric import Metric
 from benchlock.records.result import Cell, Result
 
 SIGNIFICANT = 0.05
-# What most people wait for comes first.
+# The workloads that most people wait for come first.
 _ORDER = ("decode", "generate", "serve", "batch", "prefill")
 
 
 class Costs:
+    """Looks up what a timed cell gives up for its speed: quality, and space on disk."""
+
     def __init__(self, result: Result) -> None:
         self._result = result
         self._scored = defaultdict(list)
         for cell in result.cells:
             if cell.status == "ok" and "kld" in cell.metrics:
-                self._scored[self._lossy(cell.params)].append(cell)
+                self._scored[self._output_key(cell.params)].append(cell)
 
-    def _lossy(self, params: Params) -> Hashable:
-        """What decides the output, beyond the kernels' rounding."""
+    def _output_key(self, params: Params) -> Hashable:
+        """Return the parameters that decide the output, beyond the kernels' rounding."""
         return params.engine, params.model, params.cache_type_k, params.cache_type_v
 
     def quality(self, cell: Cell) -> Cell | None:
-        """The quality cell of the same engine, weights and caches, and of the nearest settings."""
-        own = cell.params.used().items()
+        """Return the quality cell with this engine, weights and caches, and nearest settings."""
+        settings = cell.params.used().items()
         # The user's own arguments may change the output in any way.
-        found = [
-            c for c in self._scored[self._lossy(cell.params)] if c.params.args == cell.params.args
-        ]
+        scored = self._scored[self._output_key(cell.params)]
         return max(
-            found, key=lambda c: sum(each in own for each in c.params.used().items()), default=None
+            (other for other in scored if other.params.args == cell.params.args),
+            key=lambda other: sum(item in settings for item in other.params.used().items()),
+            default=None,
         )
 
     def file_bytes(self, cell: Cell) -> int | None:
-        """With its draft's."""
-        build, models = (
-            self._result.environment.engines.get(cell.params.engine),
-            self._result.models,
-        )
-        if (build and build.outside) or cell.params.model not in models:
+        """Return the size of a cell's weights, with those of its draft model."""
+        models = self._result.models
+        if RunCell(self._result, cell).is_external or cell.params.model not in models:
             return None
-        return sum(
-            models[n].size for n in (cell.params.model, cell.params.draft_model) if n in models
-        )
+        names = cell.params.model, cell.params.draft_model
+        return sum(models[name].size for name in names if name in models)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One of the cells between which a user chooses."""
+
     number: int
-    """In the result's tables."""
-    each: RunCell
+    """The row's number in the result's tables."""
+    run_cell: RunCell
     speed: Metric
     quality: Cell | None
 
     @property
     def cell(self) -> Cell:
-        return self.each.cell
+        return self.run_cell.cell
 
     @property
     def kld(self) -> float | None:
@@ -80,74 +80,68 @@ class Choice:
 
     @cached_property
     def ties(self) -> list[Row]:
-        """Those that cannot be told from the fastest.
+        """The rows whose difference from the fastest is within the noise, by Welch's t-test.
 
-        The fastest of many is partly the luckiest, so the tests are corrected for all pairs.
+        The fastest of many is partly the luckiest, so Holm's correction is widened to all pairs.
         """
         best, *others = (Spread.of(row.speed.launch_means) for row in self.rows)
-        chances = [welch(each, best).p if min(each.n, best.n) > 1 else 1 for each in others]
-        corrected = (each * len(self.rows) / 2 for each in holm(chances))
+        p_values = [welch(other, best).p if min(other.n, best.n) > 1 else 1 for other in others]
+        corrected = (p * len(self.rows) / 2 for p in holm(p_values))
         return [row for row, p in zip(self.rows[1:], corrected, strict=True) if p >= SIGNIFICANT]
 
     @cached_property
     def scored(self) -> list[Row]:
-        """Those with a KLD on the same text, and against the same reference, as the first has."""
+        """The rows with a KLD on the same text and reference as the first row that has one."""
 
         def scale(row: Row) -> Hashable:
             params = row.quality.params if row.quality else None
-            return params and (
-                params.reference,
-                params.prompt_sha256,
-                params.context,
-                params.chunks,
-            )
+            keys = ("reference", "prompt_sha256", "context", "chunks")
+            return params and tuple(getattr(params, key) for key in keys)
 
         first = next(filter(None, map(scale, self.rows)), None)
         return [row for row in self.rows if first and scale(row) == first]
 
     @cached_property
     def frontier(self) -> list[Row]:
-        """No other row is both faster and closer to the reference."""
-        found: list[Row] = []
+        """The Pareto frontier: the rows that no other beats in both speed and KLD."""
+        frontier: list[Row] = []
         for row in self.scored:
-            if not found or (row.kld or 0) < (found[-1].kld or 0):
-                found.append(row)
-        return found
+            if not frontier or (row.kld or 0) < (frontier[-1].kld or 0):
+                frontier.append(row)
+        return frontier
 
 
-def _model(each: RunCell) -> Hashable:
-    """Equal for its quants. Nobody needs telling that a smaller model is faster."""
-    weights = each.run.models.get(each.cell.params.model)
-    if weights and (shape := weights.shape) and not (each.build and each.build.outside):
+def _model(run_cell: RunCell) -> Hashable:
+    """Return a key that a model's quants share, since a smaller model is no rival of theirs."""
+    weights = run_cell.run.models.get(run_cell.cell.params.model)
+    if weights and (shape := weights.shape) and not run_cell.is_external:
         return shape.architecture, shape.layers, f"{shape.pass_parameters:.3g}"
-    return each.family or each.cell.params.model
+    return run_cell.family or run_cell.cell.params.model
 
 
 def choices(result: Result) -> list[Choice]:
-    """An A/B and a reproduction have answers of their own."""
+    """Group and rank a run's rows. An A/B, a reproduction and an import have no choices."""
     if result.comparison or result.origin != "measured":
         return []
-    groups, costs = defaultdict(list), Costs(result)
+    groups: dict[Hashable, dict[int, RunCell]] = defaultdict(dict)
     for number, cell in enumerate(result.cells, 1):
-        params, each = cell.params, RunCell(result, cell)
+        params = cell.params
         is_timed = WORKLOADS[params.workload].is_timed and not speculates(params)
         if cell.status == "ok" and is_timed and PRIMARY[params.workload] in cell.metrics:
-            groups[each.work, is_streamed_batch(params), _model(each)].append((number, each))
-    found = []
+            run_cell = RunCell(result, cell)
+            key = run_cell.key.work, is_streamed_batch(params), _model(run_cell)
+            groups[key][number] = run_cell
+    costs = Costs(result)
+    ranked = []
     for group in groups.values():
-        first = group[0][1]
-        rate = PRIMARY[first.cell.params.workload]
-        own_clocks = all(
-            each.timed.is_like(first.timed)
-            and each.cell.metrics[rate].clock == first.cell.metrics[rate].clock
-            for _, each in group
-        )
+        cells = list(group.values())
+        rate = PRIMARY[cells[0].cell.params.workload]
         rows = [
-            Row(number, each, each.cell.metrics[name], costs.quality(each.cell))
-            for number, each in group
-            if (name := rate if own_clocks else each.timed.across_engines(rate))
+            Row(number, run_cell, run_cell.cell.metrics[name], costs.quality(run_cell.cell))
+            for number, run_cell, name in zip(group, cells, fair_metrics(cells, rate), strict=True)
+            if name
         ]
         if len(rows) > 1 and all(row.speed.min for row in rows):
-            found.append(Choice(sorted(rows, key=lambda row: -row.speed.mean), rate))
+            ranked.append(Choice(sorted(rows, key=lambda row: -row.speed.mean), rate))
     places = {workload: place for place, workload in enumerate(_ORDER)}
-    return sorted(found, key=lambda c: places.get(c.rows[0].cell.params.workload, len(places)))
+    return sorted(ranked, key=lambda c: places.get(c.rows[0].cell.params.workload, len(places)))

@@ -3,48 +3,73 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, engine_version
+from benchlock.records.ab_plan import StoredSide
 from benchlock.records.comparison import Reproduction
 from benchlock.records.result import Cell, Result
-from benchlock.records.samples import Evidence
-from benchlock.report import changes
 
-READY_BUILD = "conda-forge's ready build"
+PREBUILT = "conda-forge's prebuilt binary"
 
 
-def ready_build(result: Result, cells: Iterable[Cell]) -> str | None:
-    """What must stand beside the figures of these cells, if `--prebuilt` made any."""
+def prebuilt_remark(result: Result, cells: Iterable[Cell]) -> str | None:
+    """Return the remark that must stand beside these cells if `--prebuilt` measured any of them."""
     builds = result.environment.engines
-    ready = [c for c in cells if (build := builds.get(c.params.engine)) and build.prebuilt]
-    text = f"{READY_BUILD}, not the pinned one"
-    if any(cell.params.device == "cpu" for cell in ready):
+    prebuilt = [c for c in cells if (build := builds.get(c.params.engine)) and build.prebuilt]
+    text = f"{PREBUILT}, not benchlock's own build"
+    if any(cell.params.device == "cpu" for cell in prebuilt):
         return f"{text}; on a CPU it measured 2 to 2.8 times slower, being compiled for SSE3 only"
-    return text if ready else None
+    return text if prebuilt else None
 
 
-def _evidence(result: Result, key: str, name: str) -> Iterator[Evidence]:
-    cells = (cell for cell in result.cells if getattr(cell.params, key) == name)
-    return (launch.evidence for cell in cells for launch in cell.launches)
+def short_version(version: str | None) -> str:
+    """Return a version with any full commit hash cut to 12 characters."""
+    return re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version or "")
+
+
+def engine_text(result: Result, name: str) -> str:
+    """Return an engine's kind and its version, as far as that is known."""
+    kind = result.environment.engines[name].kind
+    version = short_version(engine_version(result, name))
+    return f"{'OpenAI-compatible server' if kind == 'openai' else kind} {version}".strip()
+
+
+def engines_text(result: Result) -> str:
+    """List a run's engines with their versions, on one line."""
+    return ", ".join(dict.fromkeys(engine_text(result, n) for n in result.environment.engines))
+
+
+def side_text(side: StoredSide) -> str:
+    """Return the name of an A/B's side, with its commit if benchlock built it."""
+    if not (revision := side.revision):
+        return side.name
+    more = " and uncommitted work" if revision.uncommitted else ""
+    return f"{side.name} ({revision.commit[:12]}{more})"
+
+
+def is_external(result: Result) -> bool:
+    """Tell whether every engine of the run is a server that benchlock did not start."""
+    builds = result.environment.engines.values()
+    return bool(builds) and all(build.outside for build in builds)
 
 
 def is_elsewhere(result: Result) -> bool:
-    """Whether its hardware is only the client's."""
+    """Tell whether the run's recorded hardware is only the client's."""
     ran = (RunCell(result, cell) for cell in result.cells if cell.status != "skipped")
     has_engines = result.origin == "measured" and bool(result.environment.engines)
-    return has_engines and all(each.is_elsewhere for each in ran)
+    return has_engines and all(run_cell.is_elsewhere for run_cell in ran)
 
 
 def machine(result: Result) -> str:
     environment = result.environment
     if is_elsewhere(result):
-        return "outside servers" if len(environment.engines) > 1 else "an outside server"
+        return "external servers" if len(environment.engines) > 1 else "an external server"
     if environment.hardware.name == "cpu" and environment.host.cpu:
         return f"CPU ({environment.host.cpu})"
     return environment.hardware.title
 
 
 def left_out(result: Result) -> str:
-    """Of an imported file."""
+    """Say how many rows of an imported file could not be read, if any."""
     count = len(result.left_out)
     return f"{count} of the file's rows {'is' if count == 1 else 'are'} left out" if count else ""
 
@@ -53,61 +78,81 @@ def title(result: Result) -> str:
     return f"{result.manifest.get('name')} on {machine(result)}"
 
 
+def which_run(result: Result) -> str:
+    """Return the words that tell this run from others of the same manifest and machine."""
+    if result.origin == "imported":
+        return "imported and unverified"
+    return f"run {result.run_id[:8]} of {result.created_at:%Y-%m-%d}"
+
+
 def heading(result: Result) -> Iterator[str]:
-    environment = result.environment
     yield title(result)
     if result.origin == "imported":
         yield "imported from llama-bench's output, and unverified"
         yield from filter(None, [left_out(result)])
-        yield from environment.engines
+        yield from result.environment.engines
         looks = {c.params.model: c.imported.look for c in result.cells if c.imported}
-        yield from (f"{n}: {e.parameters} parameters" for n, e in looks.items() if e.parameters)
+        yield from (f"{n}: {k.parameters} parameters" for n, k in looks.items() if k.parameters)
         if len({tuple(cell.params.args) for cell in result.cells}) == 1:
-            yield from (f"with {each}" for each in result.cells[0].params.args)
-    else:
-        yield from _comparison(result)
-        yield from stack_lines(result)
-
-
-def _comparison(result: Result) -> Iterator[str]:
-    comparison = result.comparison
-    if isinstance(comparison, Reproduction):
+            yield from (f"with {word}" for word in result.cells[0].params.args)
+        return
+    if isinstance(comparison := result.comparison, Reproduction):
         relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
         theirs = comparison.original
         yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
     sides = result.ab.sides if result.ab else {}
-    yield from (f"{name}: {changes.side_text(side)}" for name, side in sides.items())
+    yield from (f"{name}: {side_text(side)}" for name, side in sides.items())
+    yield from stack_lines(result)
 
 
 def stack_lines(result: Result) -> Iterator[str]:
-    environment, sides = result.environment, result.ab.sides if result.ab else {}
-    options = dict.fromkeys(side.options for side in sides.values() if side.revision)
-    yield from (f"compiled with {each}" for each in options if each)
-    compiled = [name for side in sides.values() if side.revision for name in side.engines]
-    base = environment.stack.base
-    unpinned = f", {base.origin} base" if base and base.origin != "digest" else ""
-    stack = f", stack {environment.stack.id[:12]}{unpinned}" if environment.stack.engines else ""
-    scheduled = " under Slurm" if environment.runtime.scheduler else ""
-    yield f"{environment.runtime.name} runtime{scheduled}{stack}"
+    """Yield the lines that name a run's runtime, engines and weights."""
+    environment = result.environment
+    built_sides = [side for side in result.ab.sides.values() if side.revision] if result.ab else []
+    options = dict.fromkeys(side.options for side in built_sides if side.options)
+    yield from (f"compiled with {text}" for text in options)
+    if not is_external(result):
+        yield _runtime(result)
+    # The line of a side that was built from a revision has named its commit already.
+    compiled = {name for side in built_sides for name in side.engines}
     for name, build in environment.engines.items():
-        if name in compiled:
-            continue
-        version = re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", build.version or "your own build")
-        reported = (e.version for e in _evidence(result, "engine", name) if e.version)
+        origin = prebuilt_remark(result, (c for c in result.cells if c.params.engine == name))
         if build.outside:
-            version = f"{next(reported, '')} at a {build.outside} URL".lstrip()
-        elif not build.version and build.kind == "openai":
-            version = next(reported, version)
-        remark = ready_build(result, (c for c in result.cells if c.params.engine == name))
-        remark = remark or ("" if build.pinned else "unpinned")
-        yield f"{name}: {build.kind} {version}" + (f", {remark}" if remark else "")
+            origin = (
+                f"at a URL on {'the same' if build.outside == 'loopback' else 'another'} machine"
+            )
+        elif not origin and not build.pinned:
+            origin = "not benchlock's pinned build" if build.version else "the user's own build"
+        if name not in compiled:
+            yield ", ".join(filter(None, (f"{name}: {engine_text(result, name)}", origin)))
+    yield from _weights_lines(result)
+
+
+def _runtime(result: Result) -> str:
+    runtime = result.environment.runtime
+    stack = result.environment.stack
+    text = f"{runtime.name} runtime" + (" under Slurm" if runtime.scheduler else "")
+    if runtime.name == "native":
+        text += " (no container)"
+    if stack.engines:
+        text += f", build recipe {stack.id[:12]}"
+    if stack.engines and stack.base and stack.base.origin != "digest":
+        is_bootstrapped = stack.base.origin == "debootstrap"
+        text += f", on a base image {'from debootstrap' if is_bootstrapped else 'with no digest'}"
+    return text
+
+
+def _weights_lines(result: Result) -> Iterator[str]:
     for name, weights in result.models.items():
         is_config = weights.source.endswith("#config")
         what: str = "a config, with random weights" if is_config else weights.format
         if shape := weights.shape:
             what = f"{shape.architecture} {shape.parameters / 1e9:.3g}B {shape.quant or ''}".strip()
         yield f"{name}: {what}, sha256 {weights.sha256[:12]}"
-    for name in dict.fromkeys(cell.params.model for cell in result.cells):
-        served = {(e.model, e.weights_sha256) for e in _evidence(result, "model", name) if e.model}
-        for model, sha256 in sorted(served, key=str):
-            yield f"{name}: served as {model}" + (f", sha256 {sha256[:12]}" if sha256 else "")
+    yield from dict.fromkeys(
+        f"{cell.params.model}: served as {evidence.model}"
+        + (f", sha256 {evidence.weights_sha256[:12]}" if evidence.weights_sha256 else "")
+        for cell in result.cells
+        for evidence in (launch.evidence for launch in cell.launches)
+        if evidence.model
+    )

@@ -1,4 +1,4 @@
-"""Plain rows and notes, which each format then lays out."""
+"""A report as plain rows and notes, which each format then lays out."""
 
 import itertools
 import re
@@ -6,8 +6,27 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from benchlock.manifest.labels import labels_of
+from benchlock.manifest.params import Params
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NUMBER = re.compile(r"((?<![\w.+-])[+-]?\d+(?:\.\d+)?(?![\w]|\.\d))")
+_PATH = re.compile(
+    r"""
+    # A path starts a word or follows a flag such as -I. It is no part of a URL, unit or hash.
+    (?: (?<![\w./\\<>\]%+~-]) (?<!SHA256:) | (?<=-[A-Z]) )
+    # The routes of an API and the kernel's own files say nothing about the user.
+    (?!/(?:v\d|api|dev|proc|sys)/)
+    (?P<root> (?:file://)?(?=/[^/\s]{1,255}/) | ~(?=/) | "\$HOME"(?=/) | [A-Za-z]:(?=[/\\][^/]) )
+    # A folder's name may have several words, but a flag, another path or a unit ends it.
+    (?P<folders> (?: [/\\]{1,2} [^/\\\s:"]{1,255}
+        (?: (?<!\.gguf)(?<![,;.]) [ ] (?!-\S|[~.']) [^/\\\s:"=]{1,255} ){0,5}?
+        (?=[/\\]) (?!/s\b) )* )
+    [/\\]{1,2} (?P<name> [^/\\\s:"',;)]* )
+    """,
+    re.VERBOSE,
+)
+_HOME = re.compile(r"[/\\](home|Users)[/\\]+[^/\\]*[/\\]?$")
 
 
 @dataclass(frozen=True)
@@ -20,41 +39,64 @@ class Table:
 
 @dataclass(frozen=True)
 class Answer:
+    """One finding of a run, in a sentence, with its details."""
+
     headline: str
     details: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
-    """Lines to paste, which no format may fold."""
+    """Lines to paste, which no format may wrap."""
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """All that is printed about one result, in no particular format."""
+
     heading: list[str]
     tables: list[Table]
     notes: list[str]
     closing: list[str] = field(default_factory=list)
-    """The answer that a sheet ends with, and then its details."""
+    """The sentence that ends the sheet, followed by its details."""
     answers: list[Answer] = field(default_factory=list)
-    """They stand above the tables."""
+    """The findings that stand above the tables."""
+
+
+def labels(cells: Sequence[Params]) -> Table:
+    """Return the columns that tell these cells apart."""
+    return Table(*labels_of(cells))
 
 
 def printable(text: str) -> str:
-    """Without the characters that steer a terminal or end a line."""
-    return text if text.isprintable() else _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Escape the characters that steer a terminal or end a line."""
+    return text if text.isprintable() else _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def unbroken(numbers: Iterable[int]) -> Iterator[list[int]]:
-    """The stretches in which each number is one more than the last."""
+def shareable(text: str) -> str:
+    """Make text printable, and shorten each absolute path or path under `~` to its last name.
+
+    Every format that is meant for other people passes all its text through here, so a path stays
+    out whichever field held it, and whichever release stored it.
+    """
+
+    def shortened(path: re.Match[str]) -> str:
+        # The last name of a home folder is its owner's.
+        return "~" if _HOME.search(path[0]) else f".../{path['name']}"
+
+    return printable(_PATH.sub(shortened, text) if "/" in text or "\\" in text else text)
+
+
+def consecutive(numbers: Iterable[int]) -> Iterator[list[int]]:
+    """Split numbers into stretches in which each is one more than the last."""
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         yield [number for _, number in pairs]
 
 
 def _ranges(numbers: list[int]) -> Iterator[str]:
-    for run in unbroken(numbers):
+    for run in consecutive(numbers):
         yield f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run))
 
 
-def _spanned(texts: Sequence[str]) -> str:
-    """One for all that differ only in their figures, with the range of each."""
+def _merged(texts: Sequence[str]) -> str:
+    """Merge texts that differ only in their figures, giving the range of each figure."""
 
     def span(values: Sequence[str]) -> str:
         if len(set(values)) == 1:
@@ -65,15 +107,15 @@ def _spanned(texts: Sequence[str]) -> str:
 
 
 def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:
-    """Each distinct remark once, with the rows that it is about. Like warnings are one."""
+    """List each row's remarks once, with the rows that they are about. Like warnings are merged."""
     alike = defaultdict(list)
     for number, texts in enumerate(remarks, 1):
         for text in texts:
             words = _NUMBER.split(text)[::2] if " warns: " in text else [text]
             alike[tuple(words)].append((number, text))
     rows = {
-        _spanned([text for _, text in each]): list(dict.fromkeys(number for number, _ in each))
-        for each in alike.values()
+        _merged([text for _, text in group]): list(dict.fromkeys(number for number, _ in group))
+        for group in alike.values()
     }
     return [
         f"All: {text}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from benchlock.analysis.compare.differences import CAUSES
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.base.units import size_text
 from benchlock.manifest.params import short_name
@@ -26,16 +27,16 @@ _BACKENDS = {"cuda": "CUDA", "hip": "ROCm", "vulkan": "Vulkan"}
 class _Compared:
     """A cell beside the published figures of its test."""
 
-    each: RunCell
+    run_cell: RunCell
     figures: list[Figure]
 
     @property
     def tok_s(self) -> float:
-        return self.each.cell.metrics[f"{self.each.cell.params.workload}_tok_s"].mean
+        return self.run_cell.cell.metrics[f"{self.run_cell.cell.params.workload}_tok_s"].mean
 
     @property
     def side(self) -> str | None:
-        near = NEAR[self.each.cell.params.workload]
+        near = NEAR[self.run_cell.cell.params.workload]
         if self.tok_s < near * self.figures[0].tok_s:
             return "below"
         return "above" if self.tok_s > self.figures[-1].tok_s / near else None
@@ -44,22 +45,23 @@ class _Compared:
         ends = dict.fromkeys((self.figures[0], self.figures[-1]))
         theirs = " to ".join(f"{number(end.tok_s)} (build {end.build})" for end in ends)
         count = f"{len(self.figures)} published runs" if self.figures[1:] else "one published run"
-        attention = "on" if published.flash_attention(self.each) else "off"
-        text = f"{_name(self.each)} fa={attention}: {number(self.tok_s)} tok/s; {count}, {theirs}"
+        attention = "on" if published.flash_attention(self.run_cell) else "off"
+        name = f"{_name(self.run_cell)} fa={attention}"
+        text = f"{name}: {number(self.tok_s)} tok/s; {count}, {theirs}"
         if not self.side:
             return text
         nearest = self.figures[0 if self.side == "below" else -1]
         return f"{text}: {abs(self.tok_s / nearest.tok_s - 1):.0%} {self.side}"
 
 
-def _name(each: RunCell) -> str:
-    place = [cell.id for cell in each.run.cells].index(each.cell.id) + 1
-    return f"#{place} {short_name(each.cell.params)}"
+def _name(run_cell: RunCell) -> str:
+    place = [cell.id for cell in run_cell.run.cells].index(run_cell.cell.id) + 1
+    return f"#{place} {short_name(run_cell.cell.params)}"
 
 
 def _best(cells: Sequence[RunCell]) -> RunCell | None:
-    with_share = (each for each in cells if each.cell.status == "ok" and "mbu" in each.cell.metrics)
-    return max(with_share, key=lambda each: each.cell.metrics["mbu"].mean, default=None)
+    with_share = (c for c in cells if c.cell.status == "ok" and "mbu" in c.cell.metrics)
+    return max(with_share, key=lambda run_cell: run_cell.cell.metrics["mbu"].mean, default=None)
 
 
 def _share(cells: Sequence[RunCell]) -> str:
@@ -70,8 +72,8 @@ def _share(cells: Sequence[RunCell]) -> str:
             f"Decode reached {best.cell.metrics['mbu'].mean:.0%} of the {whose} bandwidth "
             f"({hardware.bandwidth_gb_s or 0:.0f} GB/s), in {_name(best)}."
         )
-    ok_cells = [each.cell for each in cells if each.cell.status == "ok"]
-    why = "no ok cell decodes with the card to itself" if ok_cells else "no cell on the card is ok"
+    ok_cells = [run_cell.cell for run_cell in cells if run_cell.cell.status == "ok"]
+    why = "no valid test decodes wholly on the GPU" if ok_cells else "no test on the GPU is valid"
     why = next((cell.unknown["mbu"] for cell in ok_cells if "mbu" in cell.unknown), why)
     return f"The share of the card's bandwidth is unknown: {why}."
 
@@ -79,23 +81,15 @@ def _share(cells: Sequence[RunCell]) -> str:
 def _causes(cells: Sequence[RunCell]) -> Iterator[str]:
     yield from filter(None, map(published.layers_on_cpu, cells))
     for gpu in cells[0].run.environment.hardware.gpus:
-        limit, default = gpu.power_limit_w, gpu.default_power_limit_w
-        if limit and default and round(limit) < round(default):
-            yield f"the power limit is {limit:.0f} W, where the default is {default:.0f} W"
-        for what, link, best in (
-            ("generation ", gpu.pcie_generation, gpu.card_pcie_generation),
-            ("x", gpu.pcie_width, gpu.card_pcie_width),
-        ):
-            if link and best and link < best and not gpu.integrated:
-                yield f"the PCIe link is {what}{link}, where the card has {what}{best}"
-    warnings = [c for each in cells for c in each.cell.checks if c.outcome == "warn"]
+        yield from (text for cause in CAUSES.values() for text in cause.shortfall(gpu))
+    warnings = [c for run_cell in cells for c in run_cell.cell.checks if c.outcome == "warn"]
     for name in _SLOWING:
         yield from [check.detail for check in warnings if check.name == name][:1]
 
 
 def _no_cause(cells: Sequence[RunCell]) -> str:
     gpu = cells[0].run.environment.hardware.gpus[0]
-    checks = (check for each in cells for check in each.cell.checks)
+    checks = (check for run_cell in cells for check in run_cell.cell.checks)
     was_read = {
         "the power limit": gpu.power_limit_w and gpu.default_power_limit_w,
         "the PCIe link": gpu.integrated or (gpu.pcie_width and gpu.card_pcie_width),
@@ -108,16 +102,16 @@ def _no_cause(cells: Sequence[RunCell]) -> str:
 
 def _recorded(cells: Sequence[RunCell]) -> list[str]:
     causes = "; ".join(dict.fromkeys(_causes(cells)))
-    return [f"Recorded, and can slow a card: {causes}."] if causes else []
+    return [f"Possible causes of a slow result: {causes}."] if causes else []
 
 
 def _spilled(cells: Sequence[RunCell]) -> list[str]:
-    found = ((each, published.layers_on_cpu(each)) for each in cells)
-    return [f"In {_name(each)}, {text}, which is slower." for each, text in found if text][:1]
+    spills = ((_name(run_cell), published.layers_on_cpu(run_cell)) for run_cell in cells)
+    return [f"In {name}, {text}, which is slower." for name, text in spills if text][:1]
 
 
 def _against(cells: Sequence[RunCell], compared: Sequence[_Compared]) -> Iterator[str]:
-    below = [one.each for one in compared if one.side == "below"]
+    below = [one.run_cell for one in compared if one.side == "below"]
     above = any(one.side == "above" for one in compared)
     verdict = "Yes, it is near"
     if below or above:
@@ -153,7 +147,7 @@ def _alone(cells: Sequence[RunCell], reasons: Sequence[str | None]) -> Iterator[
 
 
 def answer(result: Result) -> list[str]:
-    """Nothing unless cells ran on a card. An A/B and a reproduction have answers of their own."""
+    """Answer "Is this normal?" for a plain run on a GPU. Other results get no answer."""
     cells = [
         RunCell(result, cell)
         for cell in result.cells
@@ -162,10 +156,10 @@ def answer(result: Result) -> list[str]:
     on_card = result.origin == "measured" and result.environment.hardware.gpus and cells
     if result.comparison or not on_card:
         return []
-    reasons = [published.other_test(each) for each in cells]
+    reasons = [published.other_test(run_cell) for run_cell in cells]
     compared = [
-        _Compared(each, figures)
-        for each, reason in zip(cells, reasons, strict=True)
-        if not reason and (figures := published.figures_for(each))
+        _Compared(run_cell, figures)
+        for run_cell, reason in zip(cells, reasons, strict=True)
+        if not reason and (figures := published.figures_for(run_cell))
     ]
     return list(_against(cells, compared) if compared else _alone(cells, reasons))

@@ -1,4 +1,4 @@
-"""A result as a heading, tables and notes."""
+"""A result as a heading, answers, tables and notes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,20 +7,39 @@ from benchlock.analysis import commands
 from benchlock.analysis.cell_data import PRIMARY
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Ab, PairedChange, Reproduction
-from benchlock.records.result import Cell, Result
+from benchlock.records.result import Cell, Check, Result
 from benchlock.report import answer, changes, normal, verdicts
-from benchlock.report.heading import heading
+from benchlock.report.heading import heading, is_external
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import is_rough, number, tables
 
 _WITH_INTERVALS = {"prefill_tok_s", "ttft_ms", "goodput_s", *PRIMARY.values()}
+# Advice is added when a result is shown, so that results which are already stored get it too.
+_ADVICE = {
+    "vector_instructions": "for full speed, build the engine with -DGGML_NATIVE=ON, or let "
+    'benchlock build it by leaving out "path" and --prebuilt',
+}
+_METRIC_NAMES = {
+    "power_w": "power",
+    "energy_j": "energy",
+    "mj_per_token": "energy per token",
+    "mbu": "share of memory bandwidth (mbu)",
+    "mfu": "share of peak FLOP/s (mfu)",
+    "peak_memory_mib": "peak memory",
+}
+
+
+def check_text(check: Check) -> str:
+    """Return the note for a check that warns or could not be made, with any advice for it."""
+    if check.outcome != "warn":
+        return f"{check.name} is unknown: {check.detail}"
+    return "; ".join(filter(None, (f"{check.name} warns: {check.detail}", _ADVICE.get(check.name))))
 
 
 def doubts(cell: Cell) -> Iterator[str]:
-    for check in cell.checks if cell.status == "ok" else ():
-        if check.outcome in ("warn", "unknown"):
-            verb = "warns" if check.outcome == "warn" else "is unknown"
-            yield f"{check.name} {verb}: {check.detail}"
+    """Yield the notes on an ok cell's checks that warn or could not be made."""
+    checks = cell.checks if cell.status == "ok" else ()
+    return (check_text(check) for check in checks if check.outcome in ("warn", "unknown"))
 
 
 def _remarks(cell: Cell) -> Iterator[str]:
@@ -30,12 +49,11 @@ def _remarks(cell: Cell) -> Iterator[str]:
         return
     over_repeats = (m.ci95 for m in cell.metrics.values() if m.interval_over == "repeats")
     if cell.params.launches == 1 and any(over_repeats):
-        yield "one launch, so ± covers its repeats only"
+        yield "launches is 1, so ± covers only the repeats"
     phases = (cell.metrics.get(f"{phase}_tok_s") for phase in ("prefill", "decode"))
-    if not WORKLOADS[cell.params.workload].under_load and any(
-        m and m.clock == "client" for m in phases
-    ):
-        yield "timed by the client's clock"
+    is_client_timed = any(metric and metric.clock == "client" for metric in phases)
+    if is_client_timed and not WORKLOADS[cell.params.workload].under_load:
+        yield "timed by when its tokens arrived, since the engine reports no times"
     yield from (f"ran in {c.detail}" for c in cell.checks if c.name == "dtype_and_attention")
     if against := cell.baseline:
         if against.refused:
@@ -48,9 +66,9 @@ def _remarks(cell: Cell) -> Iterator[str]:
     yield from doubts(cell)
     by_reason = defaultdict(list)
     for name, reason in cell.unknown.items():
-        by_reason[reason].append(name)
+        by_reason[reason].append(_METRIC_NAMES.get(name, name))
     for reason, names in by_reason.items():
-        yield f"no {', '.join(names)}: {reason}"
+        yield f"no figure for {', '.join(names)}: {reason}"
     if itl := cell.bounds.get("itl_ms"):
         gap = number(cell.metrics["chunk_gap_ms"].mean)
         yield f"ITL is from {number(itl[0])} to {number(itl[1])} ms; chunks came {gap} ms apart"
@@ -60,22 +78,24 @@ def _legend(result: Result) -> Iterator[str]:
     sound = [cell for cell in result.cells if cell.status == "ok"]
     metrics = [metric for cell in sound for metric in cell.metrics.values()]
     if any(metric.ci95 and metric.interval_over == "launches" for metric in metrics):
-        yield "± is the 95% interval over launches."
+        over = "passes" if is_external(result) else "launches, each a fresh start of the engine"
+        yield f"± is the 95% interval over {over}."
     if any(is_rough(m) for c in sound for name, m in c.metrics.items() if name in _WITH_INTERVALS):
         yield "~ marks a figure whose interval is wider than the figure; raise launches."
     if any(cell.plain and cell.plain.ratios for cell in sound):
-        yield "Against plain is the ratio of decode speeds, with its 95% interval over pairs."
+        yield "Speed-up is decode speed over that without speculation, with its 95% interval."
     yield from answer.quality_legend(result)
     if any(WORKLOADS[cell.params.workload].under_load for cell in sound):
-        yield "Latencies under load are the median / p90 / p99, as far as the requests suffice."
+        yield "Latencies under load are median / p90 / p99; p90 needs 10 requests, and p99 100."
     if any(cell.baseline and cell.baseline.ratios for cell in sound):
         yield "A ratio above 1 is faster than the baseline; in brackets is its 95% interval."
-    if sources := sorted(
-        {f"{metric.scope} ({metric.method})" for metric in metrics if metric.scope}
-    ):
-        yield f"Power is that of the {', '.join(sources)}. J is for one repeat."
+        yield changes.GEOMETRIC
+    if any("mbu" in cell.metrics or "mfu" in cell.metrics for cell in sound):
+        yield "mbu is the share of the GPU's memory bandwidth in use, and mfu that of its FLOP/s."
+    if sources := sorted({f"{m.scope} ({m.method})" for m in metrics if m.scope}):
+        yield f"Power is that of the {', '.join(sources)}. J is the energy of one repeat."
         if idle := [f"{device} {watts:.0f} W" for device, watts in result.idle_power_w.items()]:
-            yield f"Idle, and not subtracted: {', '.join(idle)}."
+            yield f"Idle power, which is not subtracted: {', '.join(idle)}."
 
 
 def _of_ab(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
@@ -83,40 +103,40 @@ def _of_ab(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
 
     def remarks(change: PairedChange) -> Iterator[str]:
         yield from changes.ab_remarks(change, cells[change.cell])
-        base, head = (list(doubts(cells[each])) for each in (change.base, change.cell))
-        yield from (each if each in base else f"head: {each}" for each in head)
-        yield from (f"base: {each}" for each in base if each not in head)
+        base, head = (list(doubts(cells[name])) for name in (change.base, change.cell))
+        yield from (text if text in base else f"head: {text}" for text in head)
+        yield from (f"base: {text}" for text in base if text not in head)
 
     notes = [*changes.ab_legend(ab), *numbered_notes(list(map(remarks, ab.cells)))]
     return list(changes.ab_tables(ab, result.cells, range(1, len(ab.cells) + 1))), notes
 
 
-def _of_reproduction(result: Result, found: Reproduction) -> tuple[list[Table], list[str]]:
-    repeated = {change.cell: change for change in found.cells}
-    paired = {change.cell: change for change in found.ab.cells} if found.ab else {}
+def _of_reproduction(result: Result, reproduction: Reproduction) -> tuple[list[Table], list[str]]:
+    ab = reproduction.ab
+    repeated = {change.cell: change for change in reproduction.cells}
+    paired = {change.cell: change for change in ab.cells} if ab else {}
 
     def remarks(cell: Cell) -> Iterator[str]:
         if cell.reason:
             yield f"{cell.status}: {cell.reason}"
         if cell.id in repeated:
-            yield from changes.reproduction_remarks(repeated[cell.id], cell, found)
+            yield from changes.reproduction_remarks(repeated[cell.id], cell, reproduction)
         if cell.id in paired:
-            yield from changes.ab_remarks(paired[cell.id], cell)
+            yield from (f"A/B: {text}" for text in changes.ab_remarks(paired[cell.id], cell))
         yield from doubts(cell)
 
-    shown, legend = (
-        [changes.reproduction_table(found, result.cells)],
-        list(changes.reproduction_legend(found)),
-    )
-    if found.ab:
+    shown = [changes.reproduction_table(reproduction, result.cells)]
+    legend = list(changes.reproduction_legend(reproduction))
+    if ab:
         places = {cell.id: place for place, cell in enumerate(result.cells, 1)}
-        shown += changes.ab_tables(found.ab, result.cells, [places[each] for each in paired])
-        legend += changes.ab_legend(found.ab)
-    shown += changes.differences_table(found.differences, "theirs", "yours")
+        shown += changes.ab_tables(ab, result.cells, [places[name] for name in paired])
+        legend += changes.ab_legend(ab)
+    shown += changes.differences_table(reproduction.differences, "theirs", "yours")
     return shown, [*legend, *numbered_notes(list(map(remarks, result.cells)))]
 
 
 def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Sheet:
+    """Return the sheet of a run, an A/B or a reproduction. `locate` finds weights for commands."""
     lines = list(heading(result))
     if isinstance(result.comparison, Ab):
         return Sheet(lines, *_of_ab(result, result.comparison))
@@ -124,7 +144,7 @@ def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Shee
         closing = verdicts.of_reproduction(result, result.comparison)
         return Sheet(lines, *_of_reproduction(result, result.comparison), closing)
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
-    notes += (f"Left out, {e.place}: {e.reason}: {e.text}" for e in result.left_out)
+    notes += (f"Left out, {row.place}: {row.reason}: {row.text}" for row in result.left_out)
     return Sheet(
         lines, list(tables(result)), notes, normal.answer(result), answer.answers(result, locate)
     )

@@ -9,18 +9,18 @@ from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.metric import METRICS, Metric, Ratio
 from benchlock.records.result import Cell, Result, Stage
 from benchlock.report.choices import Costs, choices
-from benchlock.report.labels import labels
-from benchlock.report.layout import Table
+from benchlock.report.layout import Table, labels
 
 Column = Callable[[Cell], str]
-# llama-perplexity prints each chunk's to five places.
+# llama-perplexity prints each chunk's KLD to five places.
 SMALLEST_KLD = 0.00001
 MOST_TURNS = 8
 TITLES = {name: spec.title for name, spec in METRICS.items() if spec.title}
+TITLES["goodput_s"] = "req/s in limits"
 
 
 def _places(value: float) -> int:
-    """For three significant digits."""
+    """Return the decimal places that show three significant digits."""
     return max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
 
 
@@ -29,6 +29,7 @@ def number(value: float) -> str:
 
 
 def figure(metric: Metric, interval: bool) -> str:
+    """Return a metric's mean as text, with its 95% interval if that is asked for and usable."""
     if metric.unit == "share":
         return f"{metric.mean:.1%}"
     if metric.unit == "%" and metric.mean < 0.1:
@@ -46,7 +47,7 @@ def figure(metric: Metric, interval: bool) -> str:
 
 
 def is_rough(metric: Metric) -> bool:
-    """Its interval reaches below zero, where no speed or time can be."""
+    """Tell whether a metric's interval reaches below zero, where no speed or time can be."""
     return bool(metric.ci95 and metric.ci95[0] < 0)
 
 
@@ -60,14 +61,14 @@ def _means(*names: str, interval: bool = True) -> dict[str, Column]:
 
 def _phases(*phases: str) -> dict[str, Column]:
     return {
-        f"{phase} {unit}": _of_metric(f"{phase}_{unit.lower()}", lambda each: number(each.mean))
+        f"{phase} {unit}": _of_metric(f"{phase}_{unit.lower()}", lambda m: number(m.mean))
         for phase in phases
         for unit in ("ms", "J")
     }
 
 
 def _percentiles(metric: Metric) -> str:
-    return " / ".join(number(each) for each in (metric.median, metric.p90, metric.p99) if each)
+    return " / ".join(number(ms) for ms in (metric.median, metric.p90, metric.p99) if ms)
 
 
 def _requests(cell: Cell) -> str:
@@ -86,7 +87,7 @@ def _ratio(name: str) -> Column:
 
 
 def _whole_rate(cell: Cell) -> str:
-    """For an engine that shows neither of its phases."""
+    """Return the output rate of a cell whose engine reports no separate decode rate."""
     return "" if "decode_tok_s" in cell.metrics else _means("output_tok_s")["output tok/s"](cell)
 
 
@@ -95,9 +96,9 @@ def _against_plain(cell: Cell) -> str:
 
 
 def _thinned(stages: list[Stage]) -> list[Stage]:
-    """The first two, the last, and evenly between. The result and the report have them all."""
+    """Keep the first two turns, the last, and a few evenly between. Charts show them all."""
     step = math.ceil(len(stages) / MOST_TURNS)
-    return [each for each in stages if each.at in (1, 2, stages[-1].at) or not each.at % step]
+    return [turn for turn in stages if turn.at in (1, 2, stages[-1].at) or not turn.at % step]
 
 
 def _stages(
@@ -105,10 +106,10 @@ def _stages(
 ) -> Iterator[Table]:
     names = ("ttft_ms", "decode_tok_s", "cache_reuse_percent")
     rows = [
-        [str(number), place.format(each.at), f"{each.prompt_tokens or 0:.0f}".lstrip("0")]
-        + [figure(each.metrics[n], n == "ttft_ms") if n in each.metrics else "" for n in names]
+        [str(number), place.format(stage.at), f"{stage.prompt_tokens or 0:.0f}".lstrip("0")]
+        + [figure(stage.metrics[n], n == "ttft_ms") if n in stage.metrics else "" for n in names]
         for number, cell in enumerate(result.cells, 1)
-        for each in (stages_of(cell) if cell.status == "ok" else ())
+        for stage in (stages_of(cell) if cell.status == "ok" else ())
     ]
     head = ["#", title, "prompt tokens", *map(TITLES.__getitem__, names)]
     if rows:
@@ -116,6 +117,7 @@ def _stages(
 
 
 def tables(result: Result) -> Iterator[Table]:
+    """Yield a run's tables. Each leaves out the rows and columns that would be empty."""
     names = labels([cell.params for cell in result.cells])
     places = {cell.id: place for place, cell in enumerate(result.cells)}
 
@@ -146,12 +148,11 @@ def tables(result: Result) -> Iterator[Table]:
     yield from table(trained, steps | status, labelled=True)
     yield from table(trained, _phases("forward", "backward", "optimizer"), labelled=False)
     mains = (WORKLOADS[cell.params.workload].main_metric for cell in others)
-    speeds = _means("prefill_tok_s", "decode_tok_s", *dict.fromkeys(mains)) | {
-        "output tok/s": _whole_rate
-    }
+    speeds = _means("prefill_tok_s", "decode_tok_s", *dict.fromkeys(mains))
+    speeds["output tok/s"] = _whole_rate
     yield from table(others, speeds | _means("ttft_ms") | status, labelled=True)
     drafting = [cell for cell in others if "draft_acceptance_percent" in cell.metrics or cell.plain]
-    gains = {"against plain": _against_plain} | _means("draft_acceptance_percent", interval=False)
+    gains = {"speed-up": _against_plain} | _means("draft_acceptance_percent", interval=False)
     yield from table(drafting, gains | _means("peak_memory_mib", interval=False), labelled=True)
     yield from table(scored, _means("kld", "same_top_percent") | status, labelled=True)
     yield from table(scored, _means("perplexity"), labelled=False)
@@ -166,23 +167,24 @@ def tables(result: Result) -> Iterator[Table]:
     reuse = _means("cache_reuse_percent", interval=False)
     yield from table(served, _means("first_turn_ttft_ms", "later_turn_ttft_ms") | reuse, False)
     yield from _stages(result, "turn", lambda cell: _thinned(cell.by_turn), "{}")
-    # Generated conversations are all alike, so their turns say it already.
+    # Generated conversations are all alike, so each of their turns is one depth already.
     yield from _stages(result, "depth", lambda c: c.by_depth if c.params.prompt else [], "to {}")
     costs = Costs(result)
 
     def of_quality(cell: Cell) -> str:
-        return _means("kld", interval=False)["KLD"](found) if (found := costs.quality(cell)) else ""
+        scored = costs.quality(cell)
+        return figure(scored.metrics["kld"], interval=False) if scored else ""
 
     sizes: dict[str, Column] = {
         "file": lambda cell: size_text(size) if (size := costs.file_bytes(cell)) else "",
         **_means("peak_memory_mib", interval=False),
         "KLD": of_quality,
     }
-    varied = {each.cell.id for choice in choices(result) for each in choice.rows}
+    varied = {row.cell.id for choice in choices(result) for row in choice.rows}
     varied -= {cell.id for cell in in_torch}
     weighed = [cell for cell in (*others, *served) if cell.id in varied]
     yield from table(weighed, sizes, labelled=True)
     ratios = {TITLES[n]: _ratio(n) for n in TITLES if n.endswith("_tok_s")}
-    yield from table(result.cells, {"against": baseline} | ratios, labelled=False)
+    yield from table(result.cells, {"ratio to": baseline} | ratios, labelled=False)
     efficiency = _means("power_w", "energy_j", "mj_per_token", "mbu", "mfu", interval=False)
     yield from table(result.cells, efficiency, labelled=True)

@@ -1,23 +1,125 @@
-"""What differs between two runs' machines and stacks, the likeliest cause of a gap first."""
+"""What differs between two cells or two machines, and which differences can slow a run."""
 
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from benchlock.analysis.cell_data import UnknownError
+from benchlock.analysis.cell_data import UnknownError, interface_of
+from benchlock.analysis.compare.run_cell import Conditions, reports
 from benchlock.analysis.metrics.speed import computed_tokens
 from benchlock.base.files import sha256_of
+from benchlock.manifest.params import OPTIONAL, is_streamed_batch, lacked_by
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.comparison import Difference
 from benchlock.records.environment import Environment
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Cell
+from benchlock.records.same_work import SETTING_KEYS
 from benchlock.records.samples import Launch, Sample
 
 UNKNOWN = "unknown"
-# Prompts are fitted to their length within 2%, and a BOS may be cached.
+# Prompts are fitted to their length within 2%, and a BOS token may be cached.
 ALIKE_PROMPTS = 0.05
+
+
+def of_cells(head: Conditions, base: Conditions) -> Iterator[str]:
+    """Say how the conditions of two matched cells differ, each time with the head's value first."""
+    pair = head, base
+    if not head.weights_sha256 or not base.weights_sha256:
+        yield "the weights are not known to be the same"
+    elif head.weights_sha256 != base.weights_sha256:
+        formats = dict.fromkeys(side.params.format for side in pair)
+        yield "different files" + (f" ({' against '.join(formats)})" if len(formats) > 1 else "")
+    ignored = {key for side in pair if side.build for key in lacked_by(side.build.kind)}
+    if is_streamed_batch(head.params) != is_streamed_batch(base.params):
+        streams = f"{head.params.batch_size} served streams"
+        yield " against ".join(streams if is_streamed_batch(s.params) else "a batch" for s in pair)
+        ignored |= {"context", "slots"}
+    for key in (key for key in SETTING_KEYS if key not in ignored):
+        own, other = (_setting_text(side, key) for side in pair)
+        if own != other and not _is_only_unreported(key, head, base):
+            yield f"{key} {own} against {other}"
+    has_command = any(interface_of(side.build) == "command" for side in pair)
+    if has_command and (head.reported("command") or [])[:1] != (base.reported("command") or [])[:1]:
+        yield "a command engine chooses its own sampling"
+    yield from gpu_libraries(head.launches, base.launches)
+    if head.params.chat:
+        yield from _computed_prompts(head.samples, base.samples)
+
+
+def _setting_text(side: Conditions, key: str) -> str:
+    value = getattr(side.known, key)
+    if key == "flash_attention" and side.reported(key) is not None:
+        value = side.reported(key)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if key in ("args", "speculation", "draft_model", "draft_tokens"):
+        return " ".join(value) or "none" if key == "args" else str(value or "none")
+    if value is None and key in OPTIONAL and key not in side.unset and not side.is_imported:
+        return "default"
+    return UNKNOWN if value in (None, "server") else str(value)
+
+
+def _is_only_unreported(key: str, *pair: Conditions) -> bool:
+    """Tell whether two values differ only because one side did not report its own."""
+    texts = [_setting_text(side, key) for side in pair]
+    if getattr(pair[0].params, key) == getattr(pair[1].params, key):
+        return UNKNOWN in texts or "auto" in texts
+    imported = (text for side, text in zip(pair, texts, strict=True) if side.is_imported)
+    return key != "flash_attention" and UNKNOWN in imported
+
+
+def gpu_libraries(head: Sequence[Launch], base: Sequence[Launch]) -> Iterator[str]:
+    """Name the GPU libraries if they differ. Ollama chooses one by the driver and the GPU."""
+    own, other = (" and ".join(sorted(set(reports(side, "gpu_library")))) for side in (head, base))
+    if own and other and own != other:
+        yield f"GPU library {own} against {other}"
+
+
+def _computed_prompts(head: Sequence[Sample], base: Sequence[Sample]) -> Iterator[str]:
+    """Compare the prompt tokens that two chats computed. Ollama caches its template's start."""
+    with suppress(UnknownError, statistics.StatisticsError):
+        own, other = (
+            statistics.median_low(computed_tokens(s) for s in side if not s.warmup and not s.error)
+            for side in (head, base)
+        )
+        if not math.isclose(own, other, rel_tol=ALIKE_PROMPTS):
+            yield f"{own} prompt tokens computed against {other}"
+
+
+def _low_power_limit(gpu: Gpu) -> Iterator[str]:
+    limit, default = gpu.power_limit_w, gpu.default_power_limit_w
+    if limit and default and round(limit) < round(default):
+        yield f"the power limit is {limit:.0f} W, where the default is {default:.0f} W"
+
+
+def _slow_link(gpu: Gpu) -> Iterator[str]:
+    for what, link, best in (
+        ("generation ", gpu.pcie_generation, gpu.card_pcie_generation),
+        ("x", gpu.pcie_width, gpu.card_pcie_width),
+    ):
+        if link and best and link < best and not gpu.integrated:
+            yield f"the PCIe link is {what}{link}, where the card has {what}{best}"
+
+
+class Cause(NamedTuple):
+    """A known cause of a slow result."""
+
+    effect: str
+    shortfall: Callable[[Gpu], Iterable[str]] = lambda _: ()
+    """Says how one GPU is set below what it can do, for a run with nothing to compare it with."""
+
+
+# The keys are names of the facts below.
+CAUSES = {
+    "power limit": Cause("a lower limit lowers the clocks, in prefill most", _low_power_limit),
+    "throttling": Cause("heat or a power brake lowers the clocks"),
+    "IOMMU": Cause("address translation slows an integrated GPU's memory reads"),
+    "governor": Cause("a power-saving governor slows the CPU thread that feeds the GPU"),
+    "PCIe link": Cause("it matters where layers are on the CPU or on several GPUs", _slow_link),
+}
 
 
 def throttled(cells: Sequence[Cell]) -> bool:
@@ -25,37 +127,19 @@ def throttled(cells: Sequence[Cell]) -> bool:
     return any(check.name == "throttling" and check.outcome == "warn" for check in checks)
 
 
-def gpu_libraries(head: Sequence[Launch], base: Sequence[Launch]) -> Iterator[str]:
-    """Ollama chooses among its libraries by the driver and the card."""
-    own, other = (
-        " and ".join(sorted({each.evidence.gpu_library or "" for each in launches} - {""}))
-        for launches in (head, base)
-    )
-    if own and other and own != other:
-        yield f"GPU library {own} against {other}"
-
-
-def computed_prompts(head: Sequence[Sample], base: Sequence[Sample]) -> Iterator[str]:
-    """Of two chats. Ollama keeps the template's start cached, which shortens its whole time."""
-    with suppress(UnknownError, statistics.StatisticsError):
-        own, other = (
-            statistics.median_low(computed_tokens(s) for s in each if not s.warmup and not s.error)
-            for each in (head, base)
-        )
-        if not math.isclose(own, other, rel_tol=ALIKE_PROMPTS):
-            yield f"{own} prompt tokens computed against {other}"
-
-
 def device(environment: Environment) -> str:
-    """What did the work."""
+    """Return the name of the processor or card that did the work."""
     hardware = environment.hardware
     return (environment.host.cpu or UNKNOWN) if hardware.name == "cpu" else hardware.title
 
 
 def _facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
-    host, stack, gpus = environment.host, environment.stack, environment.hardware.gpus
+    """Describe a machine, with the likeliest causes of a gap first. Results store these names."""
+    host = environment.host
+    stack = environment.stack
+    gpus = environment.hardware.gpus
 
-    def each(fact: Callable[[Gpu], object]) -> str:
+    def per_gpu(fact: Callable[[Gpu], object]) -> str:
         return " + ".join(dict.fromkeys(str(fact(gpu) or UNKNOWN) for gpu in gpus)) or "none"
 
     def listed(names: Iterable[str]) -> str:
@@ -65,21 +149,21 @@ def _facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
     return {
         "card": environment.hardware.title,
         **({} if gpus else processor),
-        "power limit": each(lambda gpu: gpu.power_limit_w and f"{gpu.power_limit_w:g} W"),
+        "power limit": per_gpu(lambda gpu: gpu.power_limit_w and f"{gpu.power_limit_w:g} W"),
         "throttling": "yes" if was_throttled else "not seen",
-        "driver": each(lambda gpu: gpu.driver),
+        "driver": per_gpu(lambda gpu: gpu.driver),
         "IOMMU": host.iommu,
         "governor": host.governor,
-        "PCIe link": each(lambda g: g.pcie_width and f"gen {g.pcie_generation} x{g.pcie_width}"),
+        "PCIe link": per_gpu(lambda g: g.pcie_width and f"gen {g.pcie_generation} x{g.pcie_width}"),
         "other programs": listed(environment.hardware.other_programs),
         "power profile": host.power_profile,
         "WSL": "yes" if host.wsl else "no",
-        "card memory": each(lambda gpu: gpu.usable_mib and f"{gpu.usable_mib / 1024:.0f} GiB"),
+        "card memory": per_gpu(lambda gpu: gpu.usable_mib and f"{gpu.usable_mib / 1024:.0f} GiB"),
         **processor,
         "memory": host.memory_mib and f"{host.memory_mib / 1024:.0f} GiB",
         "kernel": host.kernel,
         "kernel options": listed(host.kernel_options),
-        "firmware": each(lambda gpu: listed(map(" ".join, gpu.firmware.items()))),
+        "firmware": per_gpu(lambda gpu: listed(map(" ".join, gpu.firmware.items()))),
         "BIOS": host.bios,
         "runtime": environment.runtime.name,
         "libraries": listed(map(" ".join, stack.drivers.items())),
@@ -105,18 +189,18 @@ def between(
     throttling: tuple[bool, bool],
     builds: Iterable[tuple[EngineBuild | None, EngineBuild | None]],
 ) -> list[Difference]:
-    """`builds` are the engines whose cells were compared."""
+    """List what differs between two runs' machines and the given pairs of engine builds."""
     before, after = _facts(base, throttling[0]), _facts(head, throttling[1])
     if "unknown" in (base.runtime.name, head.runtime.name):
-        # An imported run says no more than this.
+        # An imported run records nothing else about its machine.
         after = {key: after[key] for key in ("card", "processor") if before[key] and after[key]}
-    found = [
+    facts = [
         Difference(what=what, base=str(before[what] or UNKNOWN), head=str(after[what] or UNKNOWN))
         for what in after
         if before[what] != after[what]
     ]
-    engines = dict.fromkeys(each for a, b in builds if a and b for each in _of_engine(a, b))
-    # Another engine or version outweighs all but the device. Another compile of one seldom matters.
-    weighty = [each for each in engines if not each.what.endswith("binaries")]
-    devices = sum(each.what in ("card", "processor") for each in found[:2])
-    return [*found[:devices], *weighty, *found[devices:], *(e for e in engines if e not in weighty)]
+    engines = dict.fromkeys(row for a, b in builds if a and b for row in _of_engine(a, b))
+    # Another engine or version outweighs all but the device. Another compile seldom matters.
+    weighty = [row for row in engines if not row.what.endswith("binaries")]
+    devices = sum(row.what in ("card", "processor") for row in facts[:2])
+    return [*facts[:devices], *weighty, *facts[devices:], *(e for e in engines if e not in weighty)]

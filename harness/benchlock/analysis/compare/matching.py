@@ -1,140 +1,175 @@
-"""The cells of two runs that were made apart, matched by weights and work and never by alias."""
+"""The cells of two separate runs, matched by their weights and work and never by their names."""
 
 import itertools
+import json
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from benchlock.analysis.compare import differences
-from benchlock.analysis.compare.baseline import word
 from benchlock.analysis.compare.clocks import comparable
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.analysis.stats.statistics import ratio_of_summaries
-from benchlock.manifest.params import is_streamed_batch, lacked_by
+from benchlock.recipes.stack import EngineBuild
 from benchlock.records.comparison import Match, Unpaired
 from benchlock.records.result import Result
+from benchlock.records.same_work import MACHINE_SETTINGS, SETTING_KEYS
 
-Key = Callable[[RunCell], Hashable]
-# From sure to loose. What is left over after one is tried by the next.
-_WEIGHTS: list[Key] = [lambda e: e.sha256, lambda e: e.served_as, lambda e: e.family]
+Identity = Callable[[RunCell], Hashable]
+# These identify weights, the surest first. Cells that one leaves unmatched are tried by the next.
+_WEIGHTS: list[Identity] = [lambda c: c.sha256, lambda c: c.served_as, lambda c: c.family]
 # An imported row has no hash.
-_OF_IMPORTED: list[Key] = [lambda e: e.look and e.look.key]
-_MANNERS: list[Key] = [
-    lambda e: (e.kind, str(e.how), e.table),
-    lambda e: (e.kind, str(e.how)),
-    # These follow from the machine.
-    lambda e: (e.kind, str(e.how | dict.fromkeys(("threads", "device", "gpu_layers")))),
-    lambda e: str(e.how | dict.fromkeys(("threads", "device", "gpu_layers"))),
-    # An imported row may not say the others.
-    lambda e: (e.kind, e.how["flash_attention"] is True),
-    lambda e: e.kind,
-    lambda _: None,
-]
+_IMPORTED_WEIGHTS: list[Identity] = [lambda c: c.look and c.look.key]
 
 
-def _partners(bases: list[RunCell], heads: list[RunCell], keys: list[Key]) -> dict[str, RunCell]:
-    """By the head's cell. Two cells match only where no third fits as well."""
-    found: dict[str, RunCell] = {}
-    for weights in keys:
-        for manner in _MANNERS:
-            taken = {each.cell.id for each in found.values()}
-            free = (
-                [e for e in bases if e.cell.id not in taken],
-                [e for e in heads if e.cell.id not in found],
-            )
-            groups: dict[Hashable, tuple[list[RunCell], ...]] = defaultdict(lambda: ([], []))
-            for side, run_cells in enumerate(free):
-                for each in filter(weights, run_cells):
-                    groups[weights(each), each.work, manner(each)][side].append(each)
-            found |= {b[0].cell.id: a[0] for a, b in groups.values() if len(a) == len(b) == 1}
-    return found
+def _keys(run_cell: RunCell, weights: Hashable) -> list[Hashable]:
+    """Return a cell's key with these weights, in forms from the strictest to the loosest."""
+    key = run_cell.key._replace(weights=weights)
+    return [
+        (key, json.dumps(run_cell.manifest_table("engine"))),
+        key,
+        key.without(*MACHINE_SETTINGS),
+        key.without("engine", *MACHINE_SETTINGS),
+        # Flash attention is the one setting that every imported row states.
+        (key.without(*SETTING_KEYS), run_cell.cell.params.flash_attention is True),
+        key.without(*SETTING_KEYS),
+        key.without("engine", *SETTING_KEYS),
+    ]
 
 
-def _why_alone(head: RunCell, bases: list[RunCell], keys: list[Key]) -> str:
-    alike = [each for each in bases if each.work == head.work]
-    if not alike:
-        return "the first run has no cell with this workload"
-    if any(key(head) and key(head) == key(each) for each in alike for key in keys):
-        return "no one cell of the first run is its counterpart"
-    return 'the first run did this with other weights; one "family" would let the two compare'
+def _partners(
+    bases: list[RunCell], heads: list[RunCell], identities: list[Identity]
+) -> dict[str, RunCell]:
+    """Map the heads' ids to their base cells. Two cells match only where no third fits as well."""
+    partners: dict[str, RunCell] = {}
+    for identify in identities:
+        taken = {base.cell.id for base in partners.values()}
+        groups: dict[tuple[int, Hashable], list[list[RunCell]]] = defaultdict(lambda: [[], []])
+        for side, cells in enumerate((bases, heads)):
+            for run_cell in filter(identify, cells):
+                for looseness, key in enumerate(_keys(run_cell, identify(run_cell))):
+                    groups[looseness, key][side].append(run_cell)
+        for _, (of_base, of_head) in sorted(groups.items(), key=lambda item: item[0][0]):
+            free_bases = [base for base in of_base if base.cell.id not in taken]
+            free_heads = [head for head in of_head if head.cell.id not in partners]
+            if len(free_bases) == len(free_heads) == 1:
+                partners[free_heads[0].cell.id] = free_bases[0]
+                taken.add(free_bases[0].cell.id)
+    return partners
 
 
-def _remarks(base: RunCell, head: RunCell) -> Iterator[str]:
-    if not base.sha256 or not head.sha256:
-        yield "the weights are not known to be the same"
-    elif base.sha256 != head.sha256:
-        yield "different files"
-    if base.kind != head.kind:
-        yield f"{head.kind} against {base.kind}"
-    if is_streamed_batch(base.cell.params) != is_streamed_batch(head.cell.params):
-        yield "one is a batch, and the other served streams"
-    for key, asked in head.how.items():
-        value, other = (getattr(each.known, key) for each in (head, base))
-        unsaid = (head.cell.imported and value is None) or (base.cell.imported and other is None)
-        if any(each.kind and key in lacked_by(each.kind) for each in (head, base)):
-            continue  # only one of the two engines has this setting
-        if asked == base.how[key] and None in (value, other):
-            continue  # the cell's own checks say what is unknown
-        if value != other and (key == "flash_attention" or not unsaid):
-            yield f"{key} {word(value)} against {word(other)}"
-    yield from differences.gpu_libraries(head.cell.launches, base.cell.launches)
-    if head.cell.params.chat:
-        yield from differences.computed_prompts(head.cell.samples, base.cell.samples)
+def _without_figure(run_cell: RunCell, side: str) -> str | None:
+    """Say why a cell of run A or B has no figure, unless it is ok."""
+    cell = run_cell.cell
+    outcome = {"failed": "failed", "invalid": "is invalid", "skipped": "was skipped"}
+    return None if cell.status == "ok" else f"{side}'s test {outcome[cell.status]}: {cell.reason}"
+
+
+def _why_unmatched(head: RunCell, bases: list[RunCell], identities: list[Identity]) -> str:
+    """Name the first part of the head's key in which no base cell can be its counterpart."""
+    if reason := _without_figure(head, "B"):
+        return reason
+    if not (same_work := [base for base in bases if base.key.work == head.key.work]):
+        return _other_work(head, bases)
+
+    def agreements(base: RunCell) -> list[bool]:
+        pairs = ((identify(base), identify(head)) for identify in identities)
+        return [one == other for one, other in pairs if one and other]
+
+    same_weights = [base for base in same_work if any(agreements(base))]
+    if any(base.cell.status != "skipped" for base in same_weights):
+        return "the runs did this test in several variants, and none of A's is left to match it"
+    unidentified = [base for base in same_work if not agreements(base)]
+    for base in same_weights + unidentified:
+        if reason := _without_figure(base, "A"):
+            return reason
+    what = "weights that are not known to be the same" if unidentified else "other weights"
+    is_imported = identities is _IMPORTED_WEIGHTS
+    advice = "" if is_imported else '; to compare them anyway, give both models one "family"'
+    return f"A ran this test with {what}{advice}"
+
+
+def _other_work(head: RunCell, bases: list[RunCell]) -> str:
+    """Say how the nearest test of the base run differs from the head's."""
+    own = json.loads(head.key.work)
+    works = (json.loads(base.key.work) for base in bases)
+    gaps = [
+        [
+            "another prompt" if key == "prompt_sha256" else f"{key} {work.get(key, 'unset')}"
+            for key in own | work
+            if own.get(key) != work.get(key)
+        ]
+        for work in works
+        if work["workload"] == own["workload"]
+    ]
+    if not gaps:
+        return f"A has no {own['workload']} test"
+    return f"A has no such test; its nearest has {', '.join(min(gaps, key=len))}"
 
 
 def _match(base: RunCell, head: RunCell) -> Match:
-    blank = Match(cell=head.cell.id, base=base.cell.id)
-    for whose, each in (("this", head), ("the first run's", base)):
-        if each.cell.status != "ok":
-            return blank.model_copy(update={"refused": f"{whose} cell is {each.cell.status}"})
-    own, other = head.cell.metrics, base.cell.metrics
-    names, clocks = comparable(head.cell.params.workload, head.timed, base.timed)
+    if reason := _without_figure(head, "B") or _without_figure(base, "A"):
+        return Match(cell=head.cell.id, base=base.cell.id, refused=reason)
+    names, clock_remarks = comparable(head.cell.params.workload, head.timed, base.timed)
     if not names:
-        return blank.model_copy(update={"refused": "the two have no rate in common"})
-    main = next(iter(names.values()))
-    return blank.model_copy(
-        update={
-            "ratios": {n: ratio_of_summaries(own[a], other[b]) for n, (a, b) in names.items()},
-            "base_mean": other[main[1]].mean,
-            "head_mean": own[main[0]].mean,
-            "differs": [*_remarks(base, head), *clocks],
-        }
+        return Match(cell=head.cell.id, base=base.cell.id, refused="the two have no rate in common")
+    pairs = {rate: (head.cell.metrics[a], base.cell.metrics[b]) for rate, (a, b) in names.items()}
+    ratios = {rate: ratio_of_summaries(*pair) for rate, pair in pairs.items()}
+    main = next(iter(names))
+    # The means that are shown must be the two whose ratio was taken.
+    is_geometric = ratios[main].interval_over == "launches"
+    head_mean, base_mean = (
+        statistics.geometric_mean(metric.launch_means) if is_geometric else metric.mean
+        for metric in pairs[main]
     )
+    engines = [f"{head.kind} against {base.kind}"] if head.kind != base.kind else []
+    return Match(
+        cell=head.cell.id,
+        base=base.cell.id,
+        ratios=ratios,
+        base_mean=base_mean,
+        head_mean=head_mean,
+        differs=[*engines, *differences.of_cells(head.conditions, base.conditions), *clock_remarks],
+    )
+
+
+def _versioned_build(run_cell: RunCell) -> EngineBuild | None:
+    return run_cell.build and run_cell.build.model_copy(update={"version": run_cell.version})
 
 
 def compare(base: Result, head: Result) -> Unpaired:
-    bases, heads = (
-        [RunCell(run, cell) for cell in run.cells if cell.status != "skipped"]
-        for run in (base, head)
-    )
-    keys = _OF_IMPORTED if "imported" in (base.origin, head.origin) else _WEIGHTS
-    partners = _partners(bases, heads, keys)
-    matched = [(partners[each.cell.id], each) for each in heads if each.cell.id in partners]
+    """Compare each cell that the head run attempted with its counterpart in the base run."""
+    bases = [RunCell(base, cell) for cell in base.cells]
+    heads = [RunCell(head, cell) for cell in head.cells if cell.status != "skipped"]
+    identities = _IMPORTED_WEIGHTS if "imported" in (base.origin, head.origin) else _WEIGHTS
+    partners = _partners([b for b in bases if b.cell.status != "skipped"], heads, identities)
+    matched = [(partners[h.cell.id], h) for h in heads if h.cell.id in partners]
     return Unpaired(
         base=base.run_id,
         head=head.run_id,
         cells=[
-            _match(partners[each.cell.id], each)
-            if each.cell.id in partners
-            else Match(cell=each.cell.id, refused=_why_alone(each, bases, keys))
-            for each in heads
+            _match(partners[run_cell.cell.id], run_cell)
+            if run_cell.cell.id in partners
+            else Match(cell=run_cell.cell.id, refused=_why_unmatched(run_cell, bases, identities))
+            for run_cell in heads
         ],
         differences=differences.between(
             base.environment,
             head.environment,
             (differences.throttled(base.cells), differences.throttled(head.cells)),
-            [(a.build, b.build) for a, b in matched],
+            [(_versioned_build(a), _versioned_build(b)) for a, b in matched],
         ),
     )
 
 
 def across(runs: Sequence[Result]) -> list[Unpaired]:
-    """Each run of one manifest against every earlier one.
+    """Compare each run of one manifest with every earlier one.
 
-    There a model's name stands for one model, even where a host has it under its own tag.
+    Within one manifest a model's name stands for one model, even where a host has its own tag.
     """
 
     def with_families(run: Result) -> Result:
-        models = {n: {"family": n} | each for n, each in run.manifest.get("models", {}).items()}
+        models = {n: {"family": n} | table for n, table in run.manifest.get("models", {}).items()}
         return run.model_copy(update={"manifest": run.manifest | {"models": models}})
 
     return [compare(*pair) for pair in itertools.combinations(map(with_families, runs), 2)]

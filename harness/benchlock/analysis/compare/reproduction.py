@@ -1,4 +1,4 @@
-"""Whether a run got the figures of the one that it repeats: a test of equivalence."""
+"""An equivalence test of whether a run got the figures of the run that it repeats."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ from benchlock.records.environment import Environment
 from benchlock.records.metric import Metric
 from benchlock.records.result import Cell
 
-# A fourteenth of what Q8_0 costs Llama 3 8B. No choice of a quant turns on so little.
+# This is a fourteenth of what Q8_0 loses on Llama 3 8B. No choice of a quant turns on so little.
 NEGLIGIBLE_KLD = 0.0001
 
 
 def more_launches(base: Run, head: Run, tolerance: float) -> dict[SideName, int] | None:
-    """If means and spreads stay as they are. The reproducer's come first, being at hand."""
+    """Estimate how many more launches would settle the verdict if means and spreads stay the same.
+
+    The reproducer's launches are tried first, since those are the easier to get.
+    """
     counts = range(FEWEST_LAUNCHES, MOST_ADVISED + 1)
     for theirs, ours in (
         *((0, n) for n in counts),
@@ -35,13 +38,13 @@ def more_launches(base: Run, head: Run, tolerance: float) -> dict[SideName, int]
 
 
 def texts_of(cell: Cell) -> list[str]:
-    """A hash of each greedy text that its launches made: the probe's."""
-    probes = (each.evidence.probe for each in cell.launches if not each.error)
-    return sorted({sha256_of(each.texts[0])[:16] for each in probes if each and each.texts})
+    """Return a hash of each greedy text that the probes of a cell's launches made."""
+    probes = (launch.evidence.probe for launch in cell.launches if not launch.error)
+    return sorted({sha256_of(probe.texts[0])[:16] for probe in probes if probe and probe.texts})
 
 
 def _of_quality(cell: Cell, theirs: float, tolerance_percent: float) -> RepeatedChange:
-    """Both runs scored the same tokens, and a further launch would give the same figure."""
+    """Compare two KLDs directly, since both runs scored the same tokens and neither has noise."""
     ours = cell.metrics["kld"].mean
     gap = abs(ours - theirs)
     within = 0 if gap <= NEGLIGIBLE_KLD else 100 * gap / theirs if theirs > 0 else None
@@ -59,9 +62,9 @@ def _of_quality(cell: Cell, theirs: float, tolerance_percent: float) -> Repeated
 def rates_of(
     original: Original, environment: Environment, cell: Cell
 ) -> tuple[str, Metric, Metric] | None:
-    """The name of the rate that the verdict rests on, the publisher's, and ours."""
+    """Return the name of the rate that the verdict rests on, and both runs' metrics for it."""
     theirs = original.metrics.get(cell.id, {})
-    builds = (each.engines.get(cell.params.engine) for each in (original.environment, environment))
+    builds = (side.engines.get(cell.params.engine) for side in (original.environment, environment))
     names = main_metrics(cell.params.workload, *map(Timed.of, (theirs, cell.metrics), builds))
     if not names or theirs[names[0]].clock != cell.metrics[names[1]].clock:
         return None
@@ -69,16 +72,18 @@ def rates_of(
 
 
 def _change(original: Original, environment: Environment, cell: Cell) -> RepeatedChange:
-    theirs, tolerance = original.metrics[cell.id], original.tolerance_percent
+    theirs = original.metrics[cell.id]
+    tolerance = original.tolerance_percent
     if cell.status != "ok":
         return RepeatedChange(cell=cell.id, reason=f"{cell.status}: {cell.reason}")
     if "kld" in theirs and "kld" in cell.metrics:
         return _of_quality(cell, theirs["kld"].mean, tolerance)
     if not (rates := rates_of(original, environment, cell)):
-        return RepeatedChange(cell=cell.id, reason="the two runs have no rate by the same clock")
+        return RepeatedChange(cell=cell.id, reason="the two runs timed no rate in the same way")
     name, before, after = rates
     base, head = Run.of(before.launch_means), Run.of(after.launch_means)
-    fewest, found = min(base.n, head.n), verdict(base, head, tolerance)
+    fewest = min(base.n, head.n)
+    outcome = verdict(base, head, tolerance)
     interval = repeatability.change(base, head).percents(LEVEL) if fewest > 1 else None
     texts = set(original.texts.get(cell.id, ())), set(texts_of(cell))
     return RepeatedChange(
@@ -88,8 +93,8 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
         head_mean=after.mean,
         change_percent=percent(head.mean - base.mean),
         ci_percent=interval,
-        verdict=found,
-        more_launches=more_launches(base, head, tolerance) if found == "inconclusive" else None,
+        verdict=outcome,
+        more_launches=more_launches(base, head, tolerance) if outcome == "inconclusive" else None,
         within_percent=max(map(abs, interval)) if interval and fewest >= FEWEST_LAUNCHES else None,
         supported_percent=repeatability.supported_percent(base),
         drift_percent=percent(math.sqrt(max(base.drift, head.drift))),
@@ -101,6 +106,7 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
 def compare(
     original: Original, environment: Environment, cells: Sequence[Cell], ab: Ab | None
 ) -> Reproduction:
+    """Judge each cell against the original's, and list what differs between the two machines."""
     theirs = original.environment
     builds = {name: (theirs.engines.get(name), own) for name, own in environment.engines.items()}
     return Reproduction(

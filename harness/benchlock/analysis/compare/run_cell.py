@@ -1,29 +1,99 @@
-"""A cell with what identifies it among those of other runs."""
+"""A cell together with the facts that identify it among the cells of other runs."""
 
-import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from benchlock.analysis.compare.clocks import Timed
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.manifest.params import PROTOCOL, SETTINGS, TORCH_SETTINGS, Params, work_of
+from benchlock.manifest.params import SETTINGS, TORCH_SETTINGS, Params
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.result import Cell, Result
+from benchlock.records.same_work import CellKey
+from benchlock.records.samples import Launch, Sample
 from benchlock.records.weights import Look
 
-_HOW = ("device", *SETTINGS, "draft_model", "args")
-_REPORTED = ("context", "slots", *TORCH_SETTINGS)
-_NOT_THE_WORK = {"engine", "model", "prompt", "reference", "format", *_HOW, *PROTOCOL}
+
+def reports(launches: Sequence[Launch], key: str) -> Iterator[Any]:
+    """Yield each value that the engine reported for this field of its evidence."""
+    values = (getattr(launch.evidence, key) for launch in launches)
+    return (value for value in values if value not in (None, ""))
+
+
+def engine_version(result: Result, name: str) -> str | None:
+    """Return an engine's pinned version, or else the version that it reported in the run."""
+    build = result.environment.engines.get(name)
+    if build and build.version:
+        return build.version
+    cells = (cell for cell in result.cells if cell.params.engine == name)
+    return next((version for c in cells for version in reports(c.launches, "version")), None)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The conditions under which a cell ran: what was asked for, and what the engine reported."""
+
+    params: Params
+    build: EngineBuild | None
+    weights_sha256: str | None
+    launches: Sequence[Launch]
+    samples: Sequence[Sample]
+    is_imported: bool = False
+
+    def reported(self, key: str) -> Any:
+        return next(reports(self.launches, key), None)
+
+    @cached_property
+    def unset(self) -> set[str]:
+        """The settings that did not reach the engine."""
+        build = self.build
+        keys = {key for launch in self.launches for key in launch.evidence.unset}
+        if build and build.outside and build.kind in KINDS:
+            # A cell that never reached its server has no evidence to say so.
+            keys |= {key for key, row in SETTINGS.items() if not row.reaches_outside(build.kind)}
+        return keys & self.params.used().keys()
+
+    @cached_property
+    def known(self) -> Params:
+        """The parameters that a report may state, since `params` is only what was asked for."""
+        reported = {
+            key: value
+            for key in ("context", "slots", *TORCH_SETTINGS)
+            if getattr(self.params, key) and (value := self.reported(key))
+        }
+        return self.params.model_copy(update=dict.fromkeys(self.unset) | reported)
+
+    @property
+    def unknown(self) -> set[str]:
+        """The settings that the engine chose for itself and did not report."""
+        return {key for key in self.unset if getattr(self.known, key) is None}
 
 
 @dataclass(frozen=True)
 class RunCell:
+    """A judged cell with its run, which knows the cell's engine build, weights and machine."""
+
     run: Result
     cell: Cell
 
     @cached_property
-    def work(self) -> str:
-        return work_of(self.cell.params, _NOT_THE_WORK)
+    def conditions(self) -> Conditions:
+        cell = self.cell
+        return Conditions(
+            cell.params, self.build, self.sha256, cell.launches, cell.samples, bool(cell.imported)
+        )
+
+    @cached_property
+    def key(self) -> CellKey:
+        """The key across runs, with the weights' hash, the engine's kind and PyTorch's choices."""
+        chosen = {key: value for key in TORCH_SETTINGS if (value := self.conditions.reported(key))}
+        key = CellKey.of(self.cell.params.model_copy(update=chosen))
+        return key._replace(weights=self.sha256, engine=self.kind)
+
+    @property
+    def known(self) -> Params:
+        return self.conditions.known
 
     @property
     def build(self) -> EngineBuild | None:
@@ -34,68 +104,60 @@ class RunCell:
         return self.build.kind if self.build else None
 
     @property
+    def version(self) -> str | None:
+        return engine_version(self.run, self.cell.params.engine)
+
+    @property
     def timed(self) -> Timed:
         return Timed.of(self.cell.metrics, self.build, self.cell.launches)
 
-    @property
-    def table(self) -> str:
-        """The engine as its manifest has it."""
-        return json.dumps(self.run.manifest.get("engines", {}).get(self.cell.params.engine))
+    def manifest_table(self, key: str) -> dict[str, Any]:
+        """Return the manifest's table for this cell's "engine" or "model"."""
+        return dict(self.run.manifest.get(f"{key}s", {}).get(getattr(self.cell.params, key), {}))
 
     @property
-    def how(self) -> dict[str, object]:
-        """With what `auto` came to, for PyTorch."""
-        ran = {key: told for key in TORCH_SETTINGS if (told := self._told(key))}
-        return {key: getattr(self.cell.params, key) for key in _HOW} | ran
-
-    @cached_property
-    def unset(self) -> set[str]:
-        """The settings that did not reach the engine."""
-        build, used = self.build, self.cell.params.used()
-        found = {key for launch in self.cell.launches for key in launch.evidence.unset}
-        if build and build.outside and build.kind in KINDS:
-            # A cell that never reached its server has no evidence.
-            found |= {key for key, row in SETTINGS.items() if not row.reaches_outside(build.kind)}
-        return found & used.keys()
-
-    @cached_property
-    def known(self) -> Params:
-        """The parameters as a report may state them: `cell.params` is only what was asked for."""
-        params = self.cell.params
-        told = {k: v for k in _REPORTED if getattr(params, k) and (v := self._told(k))}
-        return params.model_copy(update=dict.fromkeys(self.unset) | told)
+    def is_external(self) -> bool:
+        return bool(self.build and self.build.outside)
 
     @property
     def is_elsewhere(self) -> bool:
-        """Whether a server ran it on hardware that the run knows nothing of."""
+        """True if a server ran the cell on hardware that the run knows nothing about."""
         is_remote = bool(self.build and self.build.outside == "remote")
         return not self.cell.imported and (is_remote or self.cell.params.device == "server")
 
-    def _told(self, key: str) -> str | None:
-        return next(filter(None, (getattr(e.evidence, key) for e in self.cell.launches)), None)
-
     @cached_property
     def sha256(self) -> str | None:
-        if self.build and self.build.outside:
-            return self._told("weights_sha256")
+        if self.is_external:
+            return next(reports(self.cell.launches, "weights_sha256"), None)
         weights = self.run.models.get(self.cell.params.model)
         return weights.sha256 if weights else None
 
     @cached_property
     def look(self) -> Look | None:
+        """The weights as llama-bench describes them, which is all that an imported row has."""
         if self.cell.imported:
             return self.cell.imported.look
         weights = self.run.models.get(self.cell.params.model)
-        if not weights or not (shape := weights.shape) or (self.build and self.build.outside):
+        if not weights or not (shape := weights.shape) or self.is_external:
             return None
         name = f"{shape.architecture} {shape.quant or ''}".strip()
         return Look.of(name, shape.tensor_bytes, shape.parameters)
 
     @property
     def family(self) -> str | None:
-        source = self.run.manifest.get("models", {}).get(self.cell.params.model, {})
-        return str(source["family"]) if source.get("family") else None
+        family = self.manifest_table("model").get("family")
+        return str(family) if family else None
 
     @property
     def served_as(self) -> str | None:
-        return None if self.sha256 else self._told("model")
+        """The server's name for weights whose hash is unknown."""
+        return None if self.sha256 else self.conditions.reported("model")
+
+
+def fair_metrics(cells: Sequence[RunCell], rate: str) -> list[str | None]:
+    """Name, for each cell, the metric by which it can be ranked among the others for this rate."""
+    first = cells[0]
+    clocks = {run_cell.cell.metrics[rate].clock for run_cell in cells}
+    if len(clocks) == 1 and all(run_cell.timed.is_like(first.timed) for run_cell in cells):
+        return [rate] * len(cells)
+    return [run_cell.timed.across_engines(rate) for run_cell in cells]

@@ -1,4 +1,4 @@
-"""What tolerance a run can be reproduced at, and which of its cells need further launches."""
+"""How closely a run can be reproduced, and which of its cells need further launches."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ USUAL_PERCENT = 5
 
 @dataclass(frozen=True)
 class Support:
-    """Of one cell."""
+    """How closely one cell can be reproduced."""
 
     cell: Cell
     launches: int
     percent: float | None
-    """Null with under three launches."""
+    """The tightest tolerance that its launches support, or None with fewer than three."""
     needed: int | None
-    """The launches for the usual tolerance. Null where the drift alone is too large."""
+    """The launches that the usual tolerance needs, or None if the drift alone is too large."""
 
 
 def _run_of(cell: Cell) -> Run | None:
@@ -34,8 +34,8 @@ def _run_of(cell: Cell) -> Run | None:
 
 
 def of(result: Result) -> list[Support]:
-    """The weakest first."""
-    found = [
+    """Return the support of each cell that measured a speed, the weakest first."""
+    cells = [
         Support(
             cell,
             run.n,
@@ -45,15 +45,16 @@ def of(result: Result) -> list[Support]:
         for cell in result.cells
         if (run := _run_of(cell))
     ]
-    return sorted(found, key=lambda each: -(float("inf") if each.percent is None else each.percent))
+    return sorted(cells, key=lambda cell: -(float("inf") if cell.percent is None else cell.percent))
 
 
 def is_open(plan: Plan, cell: Cell) -> bool:
+    """Tell whether more launches of a cell could still settle a verdict or reach a tolerance."""
     if not plan.further or not (own := _run_of(cell)) or own.n >= repeatability.MOST_LAUNCHES:
         return False
     if not plan.original:
         return repeatability.lacks_support(own, plan.further.tolerance_percent)
     if not (both := reproduction.rates_of(plan.original, plan.environment, cell)):
         return False
-    base, head = (Run.of(each.launch_means) for each in both[1:])
+    base, head = (Run.of(metric.launch_means) for metric in both[1:])
     return repeatability.is_open(base, head, plan.further.tolerance_percent)

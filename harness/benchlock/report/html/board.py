@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.base.units import count_text
-from benchlock.manifest.params import OPTIONAL, TORCH_SETTINGS, manner, short_name
+from benchlock.manifest.params import OPTIONAL, TORCH_SETTINGS
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Reproduction
+from benchlock.records.metric import Metric
 from benchlock.records.result import Result
-from benchlock.report.heading import READY_BUILD, machine, ready_build
+from benchlock.report.answer import full_name
+from benchlock.report.heading import PREBUILT, machine, prebuilt_remark, short_version
 from benchlock.report.html import template
 from benchlock.report.tables import TITLES, figure
 
@@ -22,6 +24,8 @@ MOST_TOLERANCE_PERCENT = 5
 
 @dataclass(frozen=True)
 class Board:
+    """What the rows of one ranking have in common."""
+
     weights: str
     work: str
     test: str
@@ -31,6 +35,8 @@ class Board:
 
 @dataclass(frozen=True)
 class Row:
+    """One cell on a board."""
+
     cell: str
     board: Board
     card: str
@@ -61,104 +67,105 @@ class Listing:
 
 
 def rows_of(result: Result) -> Iterator[Row]:
-    """A/Bs and weights without a hash are not ranked. A ready build has boards of its own."""
-    if result.ab:
-        return
-    for cell in result.cells:
-        each = RunCell(result, cell)
-        params = each.known
-        # A board holds unlike engines, so it ranks by the client's clock where there is one.
-        fair = {rate: by for rate in cell.metrics if (by := each.timed.across_engines(rate))}
+    """Yield the rows that a run adds to the boards. A/Bs and weights without a hash add none."""
+    for cell in () if result.ab else result.cells:
+        run_cell = RunCell(result, cell)
+        params = run_cell.known
+        # A board holds different engines, so it ranks by the client's timing where there is one.
+        fair = {rate: by for rate in cell.metrics if (by := run_cell.timed.across_engines(rate))}
         name = main_metric(params.workload, fair)
         if cell.status != "ok" or not WORKLOADS[params.workload].is_timed:
             continue
-        if not name or not each.sha256 or not each.build:
+        if not name or not run_cell.sha256 or not (build := run_cell.build):
             continue
-        # A rounded cache makes other output, so it is other work.
-        caches = [
-            f"{k} cache {v}"
-            for k, v in (("K", params.cache_type_k), ("V", params.cache_type_v))
-            if v not in (None, "f16")
-        ]
-        test = " ".join([short_name(params), *manner(params), *caches])
-        if each.build.prebuilt:
-            test += f", on {READY_BUILD}"
-        metric = cell.metrics[fair[name]]
-        attention = {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention))
-        threads = params.threads if params.device == "cpu" else None
-        setup = (
-            (each.build.version or "")[:9] + ("" if each.build.pinned else " unpinned"),
-            ready_build(result, [cell]),
-            result.environment.stack.backend,
-            attention,
-            *(str(getattr(params, key) or "") for key in TORCH_SETTINGS),
-            "its own settings" if any(getattr(params, key) is None for key in each.unset) else "",
-            f"ub {params.ubatch}" if params.ubatch not in (None, 512) else "",
-            count_text(threads, "thread") if threads else "",
-            f"{params.gpu_layers} layers" if params.gpu_layers not in (None, 0, "all") else "",
-            "client's clock" if metric.clock == "client" and name != "output_tok_s" else "",
-            "one launch" if metric.interval_over == "repeats" else "",
-            *(f"{key} {value}" for key, value in params.used().items() if key in OPTIONAL),
-            " ".join(params.args),
+        # A quantized cache gives other output, so it counts as other work.
+        caches = {"K": params.cache_type_k, "V": params.cache_type_v}
+        words = [f"{k} cache {kind}" for k, kind in caches.items() if kind not in (None, "f16")]
+        test = " ".join([full_name(params), *words]) + (
+            f", on {PREBUILT}" if build.prebuilt else ""
         )
+        metric = cell.metrics[fair[name]]
         yield Row(
             cell=cell.id,
-            board=Board(each.sha256, each.work, test, params.workload, TITLES[name]),
-            model=_model_name(each),
-            engine=each.build.kind,
-            setup=", ".join(word.strip() for word in setup if word),
+            board=Board(run_cell.sha256, run_cell.key.work, test, params.workload, TITLES[name]),
+            model=_model_name(run_cell),
+            engine=build.kind,
+            setup=_setup(run_cell, name, metric),
             mean=metric.mean,
             rates={n: m.mean for n, m in cell.metrics.items() if n.endswith("_tok_s")},
             text=figure(metric, interval=True),
             warnings=sum(check.outcome == "warn" for check in cell.checks),
-            card=device_of(each),
+            card=_device(run_cell),
         )
 
 
-def _model_name(each: RunCell) -> str:
-    in_manifest = each.cell.params.model
-    weights, look = each.run.models.get(in_manifest), each.look
-    name = weights.name if weights else in_manifest
-    return f"{name} ({look.name}, {look.parameters})" if look else name
+def _setup(run_cell: RunCell, rate: str, metric: Metric) -> str:
+    """List a row's engine version, and whatever is unusual in its settings and its timing."""
+    params = run_cell.known
+    threads = params.threads if params.device == "cpu" else None
+    words = (
+        short_version(run_cell.version),
+        "" if run_cell.build and run_cell.build.pinned else "not benchlock's build",
+        prebuilt_remark(run_cell.run, [run_cell.cell]),
+        run_cell.run.environment.stack.backend,
+        {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention)),
+        *(getattr(params, key) for key in TORCH_SETTINGS),
+        "its own settings" if run_cell.conditions.unknown else "",
+        f"ub {params.ubatch}" if params.ubatch not in (None, 512) else "",
+        count_text(threads, "thread") if threads else "",
+        f"{params.gpu_layers} layers" if params.gpu_layers not in (None, 0, "all") else "",
+        "timed as tokens arrived" if metric.clock == "client" and rate != "output_tok_s" else "",
+        "one launch" if metric.interval_over == "repeats" else "",
+        *(f"{key} {value}" for key, value in params.used().items() if key in OPTIONAL),
+        " ".join(params.args),
+    )
+    return ", ".join(filter(None, words))
 
 
-def device_of(each: RunCell) -> str:
-    """A run on a card can have cells for the CPU, and for a server elsewhere."""
-    if each.is_elsewhere:
-        return "an outside server"
-    if each.cell.params.device == "cpu":
-        return f"CPU ({each.run.environment.host.cpu or 'unknown'})"
-    return machine(each.run)
+def _model_name(run_cell: RunCell) -> str:
+    weights = run_cell.run.models.get(run_cell.cell.params.model)
+    name = weights.name if weights else run_cell.cell.params.model
+    return f"{name} ({look.name}, {look.parameters})" if (look := run_cell.look) else name
+
+
+def _device(run_cell: RunCell) -> str:
+    """Name what ran a cell. A run on a GPU can also have cells on the CPU or on a server."""
+    if run_cell.is_elsewhere:
+        return "an external server"
+    if run_cell.cell.params.device == "cpu":
+        return f"CPU ({run_cell.run.environment.host.cpu or 'unknown'})"
+    return machine(run_cell.run)
 
 
 def repeats(listings: Sequence[Listing]) -> dict[str, list[Listing]]:
-    """By a bundle's hash, other signers' attempts on the same hardware."""
-    by_hash, found = {each.sha256: each for each in listings}, defaultdict(list)
-    for each in listings:
-        attempt = each.reproduction
+    """Map each bundle's hash to other signers' reproductions of it on the same hardware."""
+    by_hash = {listing.sha256: listing for listing in listings}
+    attempts = defaultdict(list)
+    for listing in listings:
+        attempt = listing.reproduction
         original = attempt and by_hash.get(attempt.original.bundle_sha256)
         if not attempt or not original or attempt.tolerance_percent > MOST_TOLERANCE_PERCENT:
             continue
-        is_other = each.signer != original.signer and each.fingerprint != original.fingerprint
+        is_other = listing.signer != original.signer and listing.fingerprint != original.fingerprint
         rates = {row.cell: row.rates for row in original.rows}
-        # A reproduction carries its own copy of the original's figures.
+        # A reproduction carries its own copy of the original's figures, which could be false.
         is_faithful = all(
             math.isclose(c.base_mean, rates[c.cell].get(c.metric or "", 0))
             for c in attempt.cells
             if c.base_mean and c.cell in rates
         )
-        if is_other and is_faithful and attempt.same_hardware and each.card == original.card:
-            found[original.sha256].append(each)
-    return found
+        if is_other and is_faithful and attempt.same_hardware and listing.card == original.card:
+            attempts[original.sha256].append(listing)
+    return attempts
 
 
 def _tally(row: Row, attempts: Sequence[Listing]) -> tuple[int, int]:
-    """The signers who reproduced it, and those who tried."""
+    """Count the signers who reproduced a row, and those who tried."""
     verdicts = [
-        (each.signer, change.verdict)
-        for each in attempts
-        if each.reproduction
-        for change in each.reproduction.cells
+        (attempt.signer, change.verdict)
+        for attempt in attempts
+        if attempt.reproduction
+        for change in attempt.reproduction.cells
         if change.cell == row.cell
     ]
     return len({who for who, verdict in verdicts if verdict == "reproduced"}), len(dict(verdicts))
@@ -190,5 +197,5 @@ def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> s
         ),
         models=models,
         choices={name: sorted(values) for name, values in choices.items()},
-        listings=sorted(listings, key=lambda each: each.date, reverse=True),
+        listings=sorted(listings, key=lambda listing: listing.date, reverse=True),
     )

@@ -1,125 +1,137 @@
 """The page of one run or several."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from benchlock.analysis.cell_data import main_metric
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.bundle.verification import Verification
 from benchlock.recipes.catalog import image_name
-from benchlock.records.comparison import Ab, PairedChange, RepeatedChange, Reproduction
+from benchlock.records.comparison import Ab
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
-from benchlock.report import changes, sheet, verdicts
-from benchlock.report.heading import is_elsewhere, left_out, machine, ready_build, title
-from benchlock.report.html import (
-    charts,
-    conversations,
-    frontier,
-    opening,
-    searches,
-    template,
-    timeline,
-)
-from benchlock.report.html.charts import Bar, Chart
+from benchlock.report import changes, heading, sheet, verdicts
+from benchlock.report.heading import machine
+from benchlock.report.html import run_charts, searches, template
+from benchlock.report.html.charts import Chart
 from benchlock.report.html.speeds import Speeds
-from benchlock.report.labels import labels
-from benchlock.report.layout import Sheet
+from benchlock.report.layout import Answer, Sheet, labels
 from benchlock.report.studies import sheet as study_sheet
+from benchlock.report.tables import TITLES, figure
+
+MOST_FIGURES = 4
 
 
 @dataclass(frozen=True)
 class Shown:
+    """One run or study on a page."""
+
     name: str
-    """Of its bundle or folder."""
+    """The name of its bundle or folder."""
     result: Result
     journal: Sequence[Entry] = ()
     verification: Verification | None = None
     study: StudyResults | None = None
-    """If it is a study's, whose last round is then the result."""
+    """The study, if it is one. `result` is then its last round."""
+
+    @property
+    def public_name(self) -> str:
+        """The name without its folders. A run in the home folder itself goes by its id."""
+        name = Path(self.name).name
+        return f"run-{self.result.run_id[:8]}" if name in ("", Path.home().name) else name
 
     @property
     def sheet(self) -> Sheet:
         if self.study:
             return study_sheet.sheet_of(self.study)
-        found, ab = sheet.sheet_of(self.result), self.result.comparison
-        return replace(found, answers=[opening.of_ab(ab)]) if isinstance(ab, Ab) else found
+        plain = sheet.sheet_of(self.result)
+        ab = self.result.comparison
+        return replace(plain, answers=[_ab_answer(ab)]) if isinstance(ab, Ab) else plain
 
     @property
-    def figures(self) -> list[opening.Figure]:
-        return [] if self.study else opening.figures(self.result)
+    def caption(self) -> str:
+        """The words that tell it from other runs on the page."""
+        engines = heading.engines_text(self.result)
+        return _joined(self.public_name, heading.which_run(self.result), engines)
+
+    @property
+    def figures(self) -> list[tuple[str, str, str]]:
+        return [] if self.study or self.result.comparison else _main_figures(self.result)
 
     @property
     def signer(self) -> str:
-        found = self.verification
         if self.result.origin == "imported":
             return "nobody: it is imported and unverified"
-        if not found or not found.fingerprint:
+        if not (verified := self.verification):
+            return "not checked: a signature is in a run's bundle, and this page is from its folder"
+        if not verified.fingerprint:
             return "nobody: it is not signed"
-        return f"{found.signer or 'an unknown signer'}, key {found.fingerprint}"
+        return f"{verified.signer or 'an unknown signer'}, key {verified.fingerprint}"
 
     @property
     def command(self) -> str | None:
+        """The command with which a reader checks it."""
         if self.result.origin == "imported":
             return None
-        bundle = self.name if self.verification else f"{self.name}.tar.gz"
+        bundle = self.public_name if self.verification else f"{self.public_name}.tar.gz"
         verb = "verify" if self.study else "reproduce"
         return f"benchlock {verb} {shlex.quote(f'./{bundle}' if bundle[0] == '-' else bundle)}"
 
 
 @dataclass(frozen=True)
 class Links:
-    """What a page of the site has besides."""
+    """The links that a page has only as part of the site."""
 
     download: str
     repeats: Sequence[tuple[str, str]] = ()
     """Each other signer's page, and what that signer found."""
 
 
-def _bars(result: Result, cells: Sequence[PairedChange | RepeatedChange]) -> list[Bar]:
-    params = {cell.id: cell.params for cell in result.cells}
-    names = labels([params[change.cell] for change in cells]).rows if cells else []
-    bars = []
-    for name, each in zip(names, cells, strict=True):
-        if (percent := each.change_percent) is not None:
-            text = f"{changes.signed(percent)}, {each.verdict}"
-            series = charts.VERDICT_SERIES[each.verdict]
-            bars.append(Bar(" · ".join(name), percent, each.ci_percent, text, series))
-    return bars
+def _main_figures(result: Result) -> list[tuple[str, str, str]]:
+    """Return a few figures with their units and labels, first one of each workload and engine."""
+    names = labels([cell.params for cell in result.cells]).rows if result.cells else []
+    seen = Counter[object]()
+    ranked = []
+    for place, (cell, name) in enumerate(zip(result.cells, names, strict=True)):
+        metric = main_metric(cell.params.workload, cell.metrics)
+        if "later_turn_ttft_ms" in cell.metrics:
+            metric = "later_turn_ttft_ms"
+        if cell.status == "ok" and metric:
+            seen[kind := (cell.params.workload, cell.params.engine)] += 1
+            value = figure(cell.metrics[metric], interval=True)
+            ranked.append((seen[kind], place, (value, TITLES[metric], " · ".join(name))))
+    return [row[2] for row in sorted(sorted(ranked)[:MOST_FIGURES], key=lambda row: row[1])]
 
 
-def _ab_charts(result: Result, ab: Ab) -> Iterator[Chart]:
-    sides = " against ".join(changes.side_text(side) for side in reversed(ab.sides.values()))
-    about = f"{sides} on {machine(result)}. 95% intervals; the band is ±{ab.margin_percent:g}%."
-    for control, name in ((False, "Targets"), (True, "Controls, which must not move")):
-        if rows := _bars(result, [change for change in ab.cells if change.control == control]):
-            yield charts.changes(name, about, rows, ab.margin_percent)
-
-
-def _verdict_charts(result: Result) -> Iterator[Chart]:
-    found = result.comparison
-    if isinstance(found, Reproduction) and (rows := _bars(result, found.cells)):
-        name = "Against the publisher's run" if found.same_hardware else "Against other hardware"
-        about = f"On {machine(result)}. 90% intervals; the band is ±{found.tolerance_percent:g}%."
-        yield charts.changes(name, about, rows, found.tolerance_percent)
-    if result.ab:
-        yield from _ab_charts(result, result.ab)
+def _ab_answer(ab: Ab) -> Answer:
+    counts = Counter(change.verdict for change in ab.cells if not change.control)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    headline = f"Of the head's {counts.total()} tests: {tally}."
+    if len(counts) == 1:
+        headline = f"The {'A/B' if 'inconclusive' in counts else 'head'} is {next(iter(counts))}."
+    return Answer(headline, list(changes.ab_legend(ab)))
 
 
 def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
-    results = [each.result for each in runs]
+    """Return the page's charts under their headings."""
     # A study has its own chart, since its answer may rest on more rounds than its last.
-    single = [each.result for each in runs if not each.study]
-    # An A/B's answer is its changes.
-    plain = [each for each in single if not isinstance(each.comparison, Ab)]
-    speeds = Speeds(plain)
-    found = {
+    single = [run for run in runs if not run.study]
+    # An A/B is shown by its changes, and not by its speeds.
+    plain = [run for run in single if not isinstance(run.result.comparison, Ab)]
+    names = [run.public_name for run in plain]
+    if len(set(names)) < len(names):
+        names = [f"run {run.result.run_id[:8]}" for run in plain]
+    speeds = Speeds([(name, run.result) for name, run in zip(names, plain, strict=True)])
+    drawn = {
         "At a glance": [
-            *(chart for each in runs if each.study for chart in searches.of(each.study)),
-            *(chart for each in single for chart in _verdict_charts(each)),
-            *(chart for each in plain for chart in conversations.of(each)),
-            *(c for each in results for c in frontier.of(each)),
+            *(chart for run in runs if run.study for chart in searches.of(run.study)),
+            *(chart for run in single for chart in run_charts.verdicts(run.result)),
+            *(chart for run in plain for chart in run_charts.conversations(run.result)),
+            *(chart for run in runs for chart in run_charts.frontiers(run.result)),
             *speeds.answer(),
         ],
         "Quality": list(speeds.quality()),
@@ -128,16 +140,19 @@ def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
         "Energy": list(speeds.energy()),
         "Share of the card's limit": list(speeds.shares()),
         "Power, clocks and temperature": [
-            chart for each in runs for chart in timeline.of(each.journal, title(each.result))
+            chart
+            for run in runs
+            for chart in run_charts.timeline(run.journal, heading.title(run.result))
         ],
     }
-    return {name: each for name, each in found.items() if each}
+    return {name: charts for name, charts in drawn.items() if charts}
 
 
 def _set_apart(runs: Sequence[Shown]) -> Iterator[tuple[str, str, str]]:
+    """Yield the status, name and reason of each cell that has no true figure."""
     for run in runs:
         cells = run.result.cells
-        which = [machine(run.result)] if len(runs) > 1 else []
+        which = [machine(run.result), run.public_name] if len(runs) > 1 else []
         for cell, name in zip(cells, labels([cell.params for cell in cells]).rows, strict=True):
             if cell.status in ("invalid", "failed"):
                 yield cell.status, " · ".join([*which, *name]), cell.reason or ""
@@ -147,53 +162,57 @@ def _joined(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _card(gpu: Gpu) -> str:
+def _gpu_text(gpu: Gpu) -> str:
     watts = gpu.power_limit_w
     return _joined(gpu.name, gpu.driver and f"driver {gpu.driver}", watts and f"{watts:g} W")
 
 
 def _facts(run: Shown) -> dict[str, str]:
-    result, environment = run.result, run.result.environment
-    host, stack = environment.host, environment.stack
+    """Return what a reader needs in order to check a run, by its heading on the page."""
+    result = run.result
+    host = result.environment.host
+    stack = result.environment.stack
     memory = host.memory_mib and f"{host.memory_mib / 1024:.0f} GiB"
     image = image_name(stack.image, stack.arguments.get("ARCHITECTURE"))
-    card, computer = ("Client's card", "Client") if is_elsewhere(result) else ("Card", "Host")
+    is_client = heading.is_elsewhere(result)
+    gpus = "; ".join(map(_gpu_text, result.environment.hardware.gpus))
     support = None if run.study else verdicts.of_support(result)
     facts = {
         "Measured": f"{result.created_at:%Y-%m-%d}" if result.origin == "measured" else "",
-        card: "; ".join(map(_card, environment.hardware.gpus)),
-        computer: _joined(host.cpu, memory, host.os, host.kernel),
-        "Stack": f"{image}, {stack.id}" if stack.files else "",
-        "Base": stack.base.image if stack.base else "",
-        **{f"Weights of {n}": f"{w.source}, sha256 {w.sha256}" for n, w in result.models.items()},
-        "Reproducing": support.sentence if support else "",
-        "Signed by": run.signer,
+        "Client's card" if is_client else "Card": gpus,
+        "Client" if is_client else "Host": _joined(host.cpu, memory, host.os, host.kernel),
+        "Build recipe": f"{image}, {stack.id}" if stack.files else "",
+        "Base image": stack.base.image if stack.base else "",
     }
+    for name, weights in result.models.items():
+        source = weights.name if weights.source.startswith("path:") else weights.source
+        facts[f"Weights of {name}"] = _joined(source, f"sha256 {weights.sha256}")
+    facts |= {"Reproducing": support.sentence if support else "", "Signed by": run.signer}
     return {name: text for name, text in facts.items() if text}
 
 
 def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | None = None) -> str:
-    results = [each.result for each in runs]
-    names = dict.fromkeys(str(each.manifest.get("name")) for each in results)
+    """Return the page of these runs, with the charts that `sections` drew for them."""
+    results = [run.result for run in runs]
+    names = dict.fromkeys(str(result.manifest.get("name")) for result in results)
     subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
-    machines = dict.fromkeys(map(machine, results))
-    lead = []
+    lead = [run.caption for run in runs]
     if warned := sum(c.outcome == "warn" for r in results for e in r.cells for c in e.checks):
         lead.append(f"Warnings on these figures: {warned}. They are under “All figures”.")
-    if any(each.origin == "imported" for each in results):
+    if any(result.origin == "imported" for result in results):
         lead.append("Imported figures are unverified.")
-    lead += (f"In {title(each)}, {left_out(each)}." for each in results if each.left_out)
+    lead += (f"In {heading.title(r)}, {heading.left_out(r)}." for r in results if r.left_out)
     lead += dict.fromkeys(
-        f"On {machine(each)}, llama.cpp is {remark}."
-        for each in results
-        if (remark := ready_build(each, each.cells))
+        f"On {machine(result)}, llama.cpp is {remark}."
+        for result in results
+        if (remark := heading.prebuilt_remark(result, result.cells))
     )
     return template.fill(
         "report",
-        title=f"{subject} on {', '.join(machines)}",
+        title=f"{subject} on {', '.join(dict.fromkeys(map(machine, results)))}",
         lead=lead,
         sections=drawn,
         set_apart=list(_set_apart(runs)),
-        runs=[(each, each.sheet, _facts(each)) for each in runs],
+        runs=[(run, run.sheet, _facts(run)) for run in runs],
         links=links,
     )

@@ -1,18 +1,22 @@
-"""The charts of some runs' ok cells. One chart holds one model, so that like stands by like."""
+"""The charts that compare the ok cells of one run or several. Each chart holds one model."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, fair_metrics
 from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.records.result import Result
-from benchlock.report.heading import machine
+from benchlock.report.answer import full_name
+from benchlock.report.heading import machine, short_version
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart, Curve
-from benchlock.report.labels import labels
+from benchlock.report.layout import labels
 from benchlock.report.tables import SMALLEST_KLD, figure
 
-MOST_BARS, MOST_CURVES = 12, 5
+MOST_BARS = 12
+MOST_CURVES = 5
 INTERVALS = "Whiskers are 95% intervals."
 _PHASES = (
     ("Decode", "decode_tok_s", ("decode", "generate")),
@@ -21,74 +25,96 @@ _PHASES = (
     ("Under load, all streams", "output_tok_s", ("serve",)),
     ("Training", "train_tok_s", ("train",)),
 )
-# They follow from the key that a curve runs along.
+_SIZES = (
+    ("depth", "depth", "tokens already in the context"),
+    ("prompt length", "prompt_tokens", "prompt tokens"),
+)
+# These keys follow from the one that a curve runs along.
 _FOLLOWERS = ("context", "slots", "requests", *PROTOCOL)
 
 
-def _grouped(
-    run_cells: Iterable[RunCell], key: Callable[[RunCell], Hashable]
-) -> list[list[RunCell]]:
+def _grouped(cells: Iterable[RunCell], key: Callable[[RunCell], Hashable]) -> list[list[RunCell]]:
     groups = defaultdict(list)
-    for each in run_cells:
-        groups[key(each)].append(each)
+    for run_cell in cells:
+        groups[key(run_cell)].append(run_cell)
     return list(groups.values())
 
 
-def _run_names(results: Sequence[Result]) -> dict[int, str]:
-    machines = Counter(map(machine, results))
+def _by_test(cells: Sequence[RunCell]) -> list[list[RunCell]]:
+    """Split cells into charts, so that no engine, run or setting is ranked against another test.
 
-    def name(result: Result) -> str:
-        which = f" (run {result.run_id[:8]})" if machines[machine(result)] > 1 else ""
-        return machine(result) + (" (imported)" if result.origin == "imported" else which)
+    Tests that have no rival are gathered by engine, where they show a workload at several sizes.
+    """
+    tests = _grouped(cells, lambda c: c.key.work)
+    alone = (test[0] for test in tests if len(test) == 1)
+    sweeps = _grouped(alone, lambda c: (id(c.run), c.cell.params.engine, c.cell.params.workload))
+    return [test for test in tests if len(test) > 1] + sweeps
 
-    return {id(result): name(result) if len(results) > 1 else "" for result in results}
+
+def _bar_charts(title: str, about: str, rows: Sequence[Bar], least: float) -> Iterator[Chart]:
+    most = max(charts.reach_of(rows), least)
+    for start in range(0, len(rows), MOST_BARS):
+        yield charts.bars(title, about, rows[start : start + MOST_BARS], most)
+
+
+def curve_charts(title: str, about: str, across: str, lines: Sequence[Curve]) -> Iterator[Chart]:
+    for start in range(0, len(lines), MOST_CURVES):
+        yield charts.curves(title, about, across, lines[start : start + MOST_CURVES])
 
 
 class Speeds:
-    def __init__(self, results: Sequence[Result]) -> None:
-        self._runs = _run_names(results)
-        self._machine = f" on {machine(results[0])}" if len(results) == 1 else ""
-        self._by_look = any(result.origin == "imported" for result in results)
-        self._all = [
-            RunCell(run, cell) for run in results for cell in run.cells if cell.status == "ok"
-        ]
-        self._series = list(dict.fromkeys(map(self._who, self._all)))
+    """Draws the charts of some runs, in which each run's engine keeps one colour throughout."""
 
-    def _who(self, each: RunCell) -> str:
-        engine = each.cell.params.engine
-        if each.build and each.build.prebuilt:
-            engine += " (ready build)"
-        return " · ".join(filter(None, (self._runs[id(each.run)], engine)))
+    def __init__(self, runs: Sequence[tuple[str, Result]]) -> None:
+        """Take each run with the name that tells it from others on the same machine."""
+        machines = Counter(machine(result) for _, result in runs)
+        self._run_names = {}
+        for name, result in runs if len(runs) > 1 else ():
+            where = machine(result)
+            which = f" ({name})" if machines[where] > 1 else ""
+            origin = " (imported)" if result.origin == "imported" else ""
+            self._run_names[id(result)] = where + which + origin
+        self._machine = f" on {machine(runs[0][1])}" if len(runs) == 1 else ""
+        self._has_import = any(result.origin == "imported" for _, result in runs)
+        self._all = [RunCell(run, c) for _, run in runs for c in run.cells if c.status == "ok"]
+        self._series = list(dict.fromkeys(map(self._series_name, self._all)))
 
-    def _weights(self, each: RunCell) -> Hashable:
-        if self._by_look and each.look:
-            return each.look.key
-        return each.sha256 or (id(each.run), each.cell.params.model)
+    def _series_name(self, run_cell: RunCell) -> str:
+        engine = run_cell.cell.params.engine
+        if (version := short_version(run_cell.version)) not in engine:
+            engine += f" {version}"
+        if run_cell.build and run_cell.build.prebuilt:
+            engine += " (prebuilt)"
+        return " · ".join(filter(None, (self._run_names.get(id(run_cell.run)), engine)))
+
+    def _weights(self, run_cell: RunCell) -> Hashable:
+        if self._has_import and run_cell.look:
+            return run_cell.look.key
+        return run_cell.sha256 or (id(run_cell.run), run_cell.cell.params.model)
 
     def _models(self, metric: str, workloads: Sequence[str]) -> Iterator[tuple[str, list[RunCell]]]:
-        fitting = (
-            e for e in self._all if metric in e.cell.metrics and e.cell.params.workload in workloads
-        )
+        """Yield a caption and the cells for each model that has the metric in these workloads."""
+        measured = (run_cell for run_cell in self._all if metric in run_cell.cell.metrics)
+        fitting = (run_cell for run_cell in measured if run_cell.cell.params.workload in workloads)
         for group in _grouped(fitting, self._weights):
-            look, name = group[0].look, group[0].cell.params.model
+            look = group[0].look
+            name = group[0].cell.params.model
             what = f" ({look.name}, {look.size})" if look and look.size not in name else ""
             yield f"{name}{what}{self._machine}.", group
 
     def _labels(self, group: Sequence[RunCell], without: Sequence[str] = ()) -> list[str]:
-        """Of what the cells of a chart differ in, besides those keys."""
-        blank = dict.fromkeys(without) | {"engine": "", "model": ""}
-        if len({id(each.run) for each in group}) > 1:
-            # These follow from the machine, and an imported row may not say the rest.
-            blank |= dict.fromkeys(
-                ("threads", "ubatch", "cache_type_k", "cache_type_v")[: 4 if self._by_look else 1]
-            )
-        blank |= dict.fromkeys(PROTOCOL)
-        tests = labels([each.known.model_copy(update=blank) for each in group])
-        # The size that a curve runs along is blank in the test's name.
+        """Label the cells of a chart by what they differ in, apart from the keys in `without`."""
+        blank = dict.fromkeys((*without, *PROTOCOL)) | {"engine": "", "model": ""}
+        if len({id(run_cell.run) for run_cell in group}) > 1:
+            # The threads follow from the machine, and an imported row may not state the others.
+            unstated = ("ubatch", "cache_type_k", "cache_type_v") if self._has_import else ()
+            blank |= dict.fromkeys(("threads", *unstated))
+        tests = labels([run_cell.known.model_copy(update=blank) for run_cell in group])
+        # The size that a curve runs along is None in the test's name, and is shown as N.
         return [
-            f"{self._who(each)} · {row[-1].replace('None', 'N', bool(without))}"
-            + (" · one launch" if each.cell.params.launches == 1 and not each.cell.imported else "")
-            for each, row in zip(group, tests.rows, strict=True)
+            f"{self._series_name(c)} · {row[-1].replace('None', 'N', bool(without))}"
+            + (" · one launch" if c.cell.params.launches == 1 and not c.cell.imported else "")
+            for c, row in zip(group, tests.rows, strict=True)
         ]
 
     def _bars(
@@ -96,66 +122,51 @@ class Speeds:
     ) -> Iterator[Chart]:
         for about, group in self._models(metric, workloads):
             # The depths have curves of their own.
-            shown = [each for each in group if not each.cell.params.depth] or group
-            shown = [
-                each
-                for same in _grouped(shown, lambda e: e.work)
-                for each in sorted(
-                    same,
-                    key=lambda e: e.cell.metrics[metric].mean,
-                    reverse=metric != "mj_per_token",
-                )
-            ]
-            rows = [
-                Bar(
-                    label,
-                    found.mean,
-                    found.ci95,
-                    figure(found, interval=True),
-                    self._series.index(self._who(each)),
-                )
-                for label, each in zip(self._labels(shown), shown, strict=True)
-                for found in [each.cell.metrics[metric]]
-            ]
-            most = max(charts.reach_of(rows), 1 if unit.startswith("share") else 0)
-            mixed = " The tests differ." if len({each.work for each in shown}) > 1 else ""
-            for start in range(0, len(rows), MOST_BARS):
-                part = rows[start : start + MOST_BARS]
-                yield charts.bars(f"{title}, {unit}", f"{about} {INTERVALS}{mixed}", part, most)
+            for cells in _by_test([c for c in group if not c.cell.params.depth] or group):
+                names = fair_metrics(cells, metric)
+                rows = []
+                for label, run_cell, name in zip(self._labels(cells), cells, names, strict=True):
+                    value = run_cell.cell.metrics[name or metric]
+                    series = self._series.index(self._series_name(run_cell))
+                    text = figure(value, interval=True)
+                    rows.append(Bar(label, value.mean, value.ci95, text, series))
+                caption = f"{about} {INTERVALS}"
+                if len({run_cell.key.work for run_cell in cells}) == 1:
+                    rows.sort(key=lambda bar: bar.value, reverse=metric != "mj_per_token")
+                    caption = f"{full_name(cells[0].cell.params)}, {caption}"
+                if f"client_{metric}" in names:
+                    caption += " Timed by when the tokens arrived."
+                least = 1 if unit.startswith("share") else 0
+                yield from _bar_charts(f"{title}, {unit}", caption, rows, least)
 
     def answer(self) -> Iterator[Chart]:
         for title, metric, workloads in _PHASES:
             yield from self._bars(title, metric, workloads, "tok/s")
 
     def quality(self) -> Iterator[Chart]:
-        """One chart for the quants of a model, whose weights all differ."""
-        scored = (each for each in self._all if "kld" in each.cell.metrics)
-        for group in _grouped(scored, lambda each: (id(each.run), each.cell.params.reference)):
-            names = labels([each.cell.params for each in group]).rows
-            klds = [each.cell.metrics["kld"] for each in group]
+        """Draw one chart for all the quants of a model, though their weights differ."""
+        scored = (run_cell for run_cell in self._all if "kld" in run_cell.cell.metrics)
+        for group in _grouped(scored, lambda c: (id(c.run), c.cell.params.reference)):
+            names = labels([run_cell.cell.params for run_cell in group]).rows
+            klds = [run_cell.cell.metrics["kld"] for run_cell in group]
             rows = [
                 Bar(" · ".join(name), max(0, kld.mean), kld.ci95, figure(kld, interval=True))
                 for name, kld in zip(names, klds, strict=True)
             ]
             about = f"Against {group[0].cell.params.reference}; 0 is the same. {INTERVALS}"
-            most = max(charts.reach_of(rows), SMALLEST_KLD)
-            for start in range(0, len(rows), MOST_BARS):
-                yield charts.bars("What is lost, KLD", about, rows[start : start + MOST_BARS], most)
+            yield from _bar_charts("What is lost, KLD", about, rows, SMALLEST_KLD)
 
     def energy(self) -> Iterator[Chart]:
-        yield from self._bars(
-            "Energy a generated token",
-            "mj_per_token",
-            ("decode", "generate", "batch", "serve", "conversation"),
-            "mJ",
-        )
-        yield from self._bars("Energy a prompt token", "mj_per_token", ("prefill",), "mJ")
-        yield from self._bars("Energy a token trained on", "mj_per_token", ("train",), "mJ")
+        for token, workloads in (
+            ("generated token", ("decode", "generate", "batch", "serve", "conversation")),
+            ("prompt token", ("prefill",)),
+            ("token trained on", ("train",)),
+        ):
+            yield from self._bars(f"Energy per {token}", "mj_per_token", workloads, "mJ")
 
     def shares(self) -> Iterator[Chart]:
-        yield from self._bars(
-            "Decode", "mbu", ("decode", "generate", "batch"), "share of memory bandwidth"
-        )
+        decoding = ("decode", "generate", "batch")
+        yield from self._bars("Decode", "mbu", decoding, "share of memory bandwidth")
         yield from self._bars("Prefill", "mfu", ("prefill",), "share of FLOP/s")
         yield from self._bars("Training", "mfu", ("train",), "share of FLOP/s")
 
@@ -168,60 +179,36 @@ class Speeds:
         across: str,
         x_metric: str | None = None,
     ) -> Iterator[Chart]:
-        def rest(each: RunCell) -> Hashable:
-            return id(each.run), work_of(each.cell.params, {key, *_FOLLOWERS})
+        """Draw a metric as `key` grows. The x axis is that key, or else the metric `x_metric`."""
 
-        def point(each: RunCell) -> tuple[float, float, charts.Interval]:
-            metrics = each.cell.metrics
-            x = metrics[x_metric].mean if x_metric else getattr(each.cell.params, key)
+        def curve_key(run_cell: RunCell) -> Hashable:
+            return id(run_cell.run), work_of(run_cell.cell.params, {key, *_FOLLOWERS})
+
+        def step(run_cell: RunCell) -> Any:
+            return getattr(run_cell.cell.params, key)
+
+        def point(run_cell: RunCell) -> tuple[float, float, charts.Interval]:
+            metrics = run_cell.cell.metrics
+            x = metrics[x_metric].mean if x_metric else step(run_cell)
             return x, metrics[metric].mean, metrics[metric].ci95
 
         for about, group in self._models(metric, workloads):
-            placed = (
-                e
-                for e in group
-                if getattr(e.cell.params, key) is not None
-                and (x_metric or metric) in e.cell.metrics
-            )
-            ordered = sorted(placed, key=lambda each: getattr(each.cell.params, key))
-            series = [each for each in _grouped(ordered, rest) if len(each) > 1]
-            names = self._labels([each[0] for each in series], [key, *_FOLLOWERS]) if series else []
-            lines = [
-                Curve(name, list(map(point, each)))
-                for name, each in zip(names, series, strict=True)
-            ]
-            for start in range(0, len(lines), MOST_CURVES):
-                yield charts.curves(
-                    title, f"{about} {INTERVALS}", across, lines[start : start + MOST_CURVES]
-                )
+            placed = (c for c in group if (x_metric or metric) in c.cell.metrics)
+            ordered = sorted((c for c in placed if step(c) is not None), key=step)
+            if series := [cells for cells in _grouped(ordered, curve_key) if len(cells) > 1]:
+                names = self._labels([cells[0] for cells in series], [key, *_FOLLOWERS])
+                lines = list(map(Curve, names, (list(map(point, cells)) for cells in series)))
+                yield from curve_charts(title, f"{about} {INTERVALS}", across, lines)
 
     def scaling(self) -> Iterator[Chart]:
-        for title, metric, workloads in _PHASES[:2]:
-            yield from self._curves(
-                f"{title} by depth, tok/s",
-                metric,
-                workloads,
-                "depth",
-                "tokens already in the context",
-            )
-            yield from self._curves(
-                f"{title} by prompt length, tok/s",
-                metric,
-                workloads,
-                "prompt_tokens",
-                "prompt tokens",
-            )
-        yield from self._curves(
-            "Decode by batch size, tok/s", "decode_tok_s", ("batch",), "batch_size", "sequences"
-        )
+        for (phase, metric, workloads), (by, key, across) in itertools.product(_PHASES[:2], _SIZES):
+            yield from self._curves(f"{phase} by {by}, tok/s", metric, workloads, key, across)
+        title = "Decode by batch size, tok/s"
+        yield from self._curves(title, "decode_tok_s", ("batch",), "batch_size", "sequences")
 
     def load(self) -> Iterator[Chart]:
         for key, step in (("concurrency", "number of streams"), ("rate", "arrival rate")):
-            for title, metric in (
-                ("Time to first token", "ttft_ms"),
-                ("Time between tokens", "itl_ms"),
-            ):
-                across = f"output tok/s; a point for each {step}"
-                yield from self._curves(
-                    f"{title}, mean ms", metric, ("serve",), key, across, "output_tok_s"
-                )
+            across = f"output tok/s; a point for each {step}"
+            for metric, what in (("ttft_ms", "to first token"), ("itl_ms", "between tokens")):
+                title = f"Time {what}, mean ms"
+                yield from self._curves(title, metric, ("serve",), key, across, "output_tok_s")

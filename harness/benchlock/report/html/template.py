@@ -1,4 +1,4 @@
-"""Filling a page. All text is escaped, and a page may load nothing and run only its own script."""
+"""Fills in a page. All text is escaped, and a page loads nothing and runs only its own script."""
 
 import base64
 import hashlib
@@ -9,11 +9,11 @@ import jinja2
 from markupsafe import Markup
 
 from benchlock import __version__
-from benchlock.report.layout import printable
+from benchlock.report.layout import shareable
 
 
 def _shown(value: object) -> object:
-    return printable(value) if type(value) is str else value
+    return shareable(value) if type(value) is str else value
 
 
 @cache
@@ -35,10 +35,11 @@ def _inline(name: str) -> tuple[Markup, str]:
 
 
 def fill(name: str, **values: object) -> str:
-    (style, style_hash), (script, script_hash) = _inline("style.css"), _inline(f"{name}.js")
-    policy = (
+    style, style_hash = _inline("style.css")
+    script, script_hash = _inline(f"{name}.js")
+    policy = Markup(
         f"default-src 'none'; img-src data:; style-src 'sha256-{style_hash}'; "
         f"script-src 'sha256-{script_hash}'"
     )
-    own = {"style": style, "script": script, "policy": policy, "version": __version__}
-    return _environment().get_template(f"{name}.html").render(own | values)
+    common = {"style": style, "script": script, "policy": policy, "version": __version__}
+    return _environment().get_template(f"{name}.html").render(common | values)

@@ -1,1 +1,1 @@
-"""Terminal, Markdown and CSV."""
+"""The text formats: the terminal, Markdown, llama-bench's table, and exports for programs."""

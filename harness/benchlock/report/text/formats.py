@@ -11,12 +11,11 @@ from benchlock.bundle.verification import Verification
 from benchlock.cache.cache import place_of
 from benchlock.records.comparison import Unpaired
 from benchlock.records.result import Result
-from benchlock.report import unpaired
-from benchlock.report.labels import labels
-from benchlock.report.layout import Sheet, Table, numbered_notes
+from benchlock.report import changes
+from benchlock.report.layout import Sheet, Table, labels, numbered_notes
 from benchlock.report.sheet import sheet_of
 from benchlock.report.studies import sheet as study_sheet
-from benchlock.report.text import markdown, scoreboard, spreadsheet, terminal, trackers
+from benchlock.report.text import exports, markdown, scoreboard, terminal
 
 if TYPE_CHECKING:
     from benchlock.hardware.doctor import Finding
@@ -27,9 +26,9 @@ FORMATS: dict[str, Callable[[Result], str]] = {
     "table": lambda result: terminal.render(sheet_of(result, place_of)),
     "md": lambda result: markdown.render(sheet_of(result)),
     "scoreboard": scoreboard.render,
-    "csv": spreadsheet.render,
-    "bencher": trackers.bencher,
-    "github-benchmark": trackers.github_benchmark,
+    "csv": exports.spreadsheet,
+    "bencher": exports.bencher,
+    "github-benchmark": exports.github_benchmark,
     "json": lambda result: result.model_dump_json(indent=1) + "\n",
 }
 
@@ -44,42 +43,47 @@ def study(whole: StudyResults, form: str) -> str:
     raise BadInputError(f"--format {form} is for runs. Name one of the study's rounds.")
 
 
-def comparisons(base: Result, runs: Sequence[Result], found: Sequence[Unpaired], form: str) -> str:
+def comparisons(base: Result, runs: Sequence[Result], pairs: Sequence[Unpaired], form: str) -> str:
     render = markdown.render if form == "md" else terminal.render
-    pairs = zip(runs, found, strict=True)
-    return "\n".join(render(unpaired.sheet_of(base, *pair)) for pair in pairs)
+    sheets = (changes.comparison_sheet(base, *pair) for pair in zip(runs, pairs, strict=True))
+    return "\n".join(map(render, sheets))
 
 
 def dry_run(preview: "Preview") -> str:
+    cells = preview.cells
     heading = f"{preview.title}, {preview.runtime}, {preview.image} image"
-    cells, todo = preview.cells, preview.work
+    rounds = "launches"
+    if all(cell.params.device == "server" for cell in cells):
+        # Nothing is built or launched for an external server.
+        heading = preview.title
+        rounds = "passes"
     names = labels([cell.params for cell in cells])
     rows = [
         [str(number), *label, "skipped" if cell.skipped else str(cell.params.launches)]
         for number, (cell, label) in enumerate(zip(cells, names.rows, strict=True), 1)
     ]
     skips = numbered_notes([[f"skipped: {cell.skipped}"] if cell.skipped else [] for cell in cells])
-    work = [f"To do: {each}" for each in todo] or ["Nothing to download or build."]
-    table = Table(["#", *names.head, "launches"], rows, frozenset({"#", "launches"}))
+    work = [f"To do: {step}" for step in preview.work] or ["Nothing to download or build."]
+    table = Table(["#", *names.head, rounds], rows, frozenset({"#", rounds}))
     return terminal.render(Sheet([heading], [table], [*skips, *work, *preview.notes]))
 
 
 def findings(heading: list[str], checks: Sequence["Finding"]) -> str:
-    rows = [[each.name, each.outcome, each.detail] for each in checks]
-    fixes = [f"{each.name}: {each.fix}" for each in checks if each.fix]
+    rows = [[check.name, check.outcome, check.detail] for check in checks]
+    fixes = [f"{check.name}: {check.fix}" for check in checks if check.fix]
     return terminal.render(Sheet(heading, [Table(["check", "outcome", "detail"], rows)], fixes))
 
 
-def verification(found: Verification) -> str:
-    rows = [[str(n), each.name, each.outcome, each.detail] for n, each in enumerate(found.steps, 1)]
+def verification(bundle: Verification) -> str:
+    rows = [[str(n), s.name, s.outcome, s.detail] for n, s in enumerate(bundle.steps, 1)]
     meaning = {
-        "trusted": f"signed by {found.signer}. That shows who published it, not that it is true.",
+        "trusted": f"signed by {bundle.signer}. That shows who published it, not that it is true.",
         "unknown signer": "it is whole, but anyone can sign. --signers names the keys you trust.",
-        "unsigned": "it is whole, but nobody answers for it.",
+        "unsigned": "it is whole, but no signature says who published it.",
         "damaged": "it did not arrive as a whole bundle, so nothing in it was checked.",
         "tampered": "do not use its figures.",
     }
-    notes = [*found.summary, f"{found.verdict}: {meaning[found.verdict]}"]
+    notes = [*bundle.summary, f"{bundle.verdict}: {meaning[bundle.verdict]}"]
     table = Table(["#", "step", "outcome", "detail"], rows, frozenset("#"))
     return terminal.render(Sheet([], [table], notes)).lstrip("\n")
 

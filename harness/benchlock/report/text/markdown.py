@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from benchlock.report.layout import Answer, Sheet, Table, printable
+from benchlock.report.layout import Answer, Sheet, Table, shareable
 
 # An underscore inside a word starts no emphasis, and names such as Q4_K_M are easier to read bare.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def text(value: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(value))
+    """Escape a value so that Markdown shows it as it is."""
+    return _MARKUP.sub(r"\\\g<0>", shareable(value))
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -23,17 +24,25 @@ def table(content: Table) -> list[str]:
     return [_row(map(text, content.head)), _row(rule), *rows]
 
 
+def _bullets(lines: Iterable[str]) -> list[str]:
+    return [f"- {text(line)}" for line in lines]
+
+
 def _answer(answer: Answer) -> Iterator[list[str]]:
     yield [f"**{text(answer.headline)}**"]
-    yield [f"- {text(line)}" for line in answer.details]
-    if lines := list(map(printable, answer.command)):
-        fence = "`" * max(3, *(len(each) + 1 for each in re.findall("`*", "".join(lines))))
+    yield _bullets(answer.details)
+    if lines := list(map(shareable, answer.command)):
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", "".join(lines))))
         yield [fence, *lines, fence]
 
 
 def render(sheet: Sheet) -> str:
-    heading, notes = ([f"- {text(line)}" for line in each] for each in (sheet.heading, sheet.notes))
-    answer, details = sheet.closing[:1], [f"- {text(line)}" for line in sheet.closing[1:]]
-    above = (block for each in sheet.answers for block in _answer(each))
-    blocks = [heading, *above, *map(table, sheet.tables), notes, list(map(text, answer)), details]
+    blocks = [
+        _bullets(sheet.heading),
+        *(block for answer in sheet.answers for block in _answer(answer)),
+        *map(table, sheet.tables),
+        _bullets(sheet.notes),
+        list(map(text, sheet.closing[:1])),
+        _bullets(sheet.closing[1:]),
+    ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

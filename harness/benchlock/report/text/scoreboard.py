@@ -4,7 +4,7 @@ from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.base.errors import BadInputError
 from benchlock.manifest.params import ALL_LAYERS, layer_count, short_name
 from benchlock.records.result import Result
-from benchlock.report.heading import left_out, machine, ready_build
+from benchlock.report.heading import left_out, machine, prebuilt_remark
 from benchlock.report.layout import Table
 from benchlock.report.text import markdown
 
@@ -19,10 +19,12 @@ def _optional(value: object) -> str:
 
 
 def _row(run_cell: RunCell) -> dict[str, str]:
-    cell, look = run_cell.cell, run_cell.look
-    params, metric = run_cell.known, cell.metrics[f"{cell.params.workload}_tok_s"]
+    cell = run_cell.cell
+    look = run_cell.look
+    params = run_cell.known
+    metric = cell.metrics[f"{params.workload}_tok_s"]
     reported = cell.launches[0].evidence.report if cell.launches else {}
-    ran = next((each.evidence.flash_attention for each in cell.launches), None)
+    ran = run_cell.conditions.reported("flash_attention")
     attention = params.flash_attention if ran is None else ran
     layers = layer_count(params)
     return {
@@ -42,16 +44,34 @@ def _row(run_cell: RunCell) -> dict[str, str]:
 
 
 def _caveats(run_cells: list[RunCell]) -> str:
-    """A reader takes a table without a setting's column for llama-bench's, at its default."""
-    checks = (check for each in run_cells for check in each.cell.checks)
-    found = {
+    """Say what a reader would wrongly assume, such as that a missing column is at its default."""
+    checks = (check for run_cell in run_cells for check in run_cell.cell.checks)
+    caveats = {
         "Not from llama.cpp": {e.cell.params.engine for e in run_cells if e.kind != "llama.cpp"},
-        "Unknown": {key for e in run_cells for key in e.unset if getattr(e.known, key) is None},
+        "Unknown": {key for run_cell in run_cells for key in run_cell.conditions.unknown},
         "Checks that warn": {check.name for check in checks if check.outcome == "warn"},
     }
     return "".join(
-        f" {what}: {', '.join(sorted(names))}." for what, names in found.items() if names
+        f" {what}: {', '.join(sorted(names))}." for what, names in caveats.items() if names
     )
+
+
+def _of_engine(run_cells: list[RunCell]) -> list[str]:
+    """Return the table of one engine's cells, and the line that names its build."""
+    rows = list(map(_row, run_cells))
+    values = {name: {row[name] for row in rows} for name in rows[0]}
+    hidden = {name for name, column in values.items() if column in ({""}, _USUAL.get(name))}
+    if all(c.cell.params.device == "gpu" for c in run_cells) and len(values["threads"]) == 1:
+        hidden.add("threads")
+    head = [name for name in values if name not in hidden]
+    figures = frozenset(head) - {"model", "backend", "args"}
+    table = Table(head, [[row[name] for name in head] for row in rows], figures)
+    first = run_cells[0]
+    version = first.conditions.reported("version") or first.version
+    if remark := prebuilt_remark(first.run, (run_cell.cell for run_cell in run_cells)):
+        # The commit that a prebuilt binary prints is not llama.cpp's.
+        version = f"{first.version}, {remark}"
+    return ["\n".join(markdown.table(table)), f"build: {markdown.text(version or 'unknown')}"]
 
 
 def render(result: Result) -> str:
@@ -62,27 +82,12 @@ def render(result: Result) -> str:
     ]
     if not run_cells:
         raise BadInputError(
-            "A scoreboard takes ok prefill and decode cells, and this run has none. "
+            "A scoreboard lists valid prefill and decode tests, and this run has none. "
             "Use --format md."
         )
     blocks = [f"Device 0: {markdown.text(machine(result))},"]
-    for engine in dict.fromkeys(each.cell.params.engine for each in run_cells):
-        own = [each for each in run_cells if each.cell.params.engine == engine]
-        rows, build = list(map(_row, own)), own[0].build
-        values = {name: {row[name] for row in rows} for name in rows[0]}
-        hidden = {name for name, each in values.items() if each in ({""}, _USUAL.get(name))}
-        if all(each.cell.params.device == "gpu" for each in own) and len(values["threads"]) == 1:
-            hidden.add("threads")
-        head = [name for name in values if name not in hidden]
-        figures = frozenset(head) - {"model", "backend", "args"}
-        table = Table(head, [[row[name] for name in head] for row in rows], figures)
-        blocks.append("\n".join(markdown.table(table)))
-        reported = (launch.evidence.version for each in own for launch in each.cell.launches)
-        version = next(filter(None, reported), build.version if build else None)
-        if build and (remark := ready_build(result, (each.cell for each in own))):
-            # The commit that this build prints is not llama.cpp's.
-            version = f"{build.version}, {remark}"
-        blocks.append(f"build: {markdown.text(version or 'unknown')}")
+    for engine in dict.fromkeys(run_cell.cell.params.engine for run_cell in run_cells):
+        blocks += _of_engine([c for c in run_cells if c.cell.params.engine == engine])
     source = "Imported and unverified" if result.origin == "imported" else "Measured by benchlock"
     source += f"; {left_out(result)}" if result.left_out else ""
     legend = f"{source}. ± is the standard deviation of all repeats."

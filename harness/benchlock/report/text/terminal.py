@@ -13,9 +13,8 @@ from rich.text import Text
 from benchlock.report import layout
 from benchlock.report.layout import Sheet, printable
 
-# rich takes a millisecond a row.
+# Longer tables than this are laid out without rich, which takes a millisecond a row.
 MOST_WRAPPED_ROWS = 300
-SCREEN_LINES = 40
 
 
 def _unwrapped(table: layout.Table) -> Iterator[str]:
@@ -56,12 +55,8 @@ def render(sheet: Sheet) -> str:
         console.print("", grid)
     for line in ["", *sheet.notes] if sheet.notes else ():
         console.print(Text(printable(line)))
-    # By now the answers may have left the screen.
-    again = [answer.headline for answer in sheet.answers]
-    has_scrolled = text.getvalue().count("\n") > SCREEN_LINES
-    paragraphs = filter(None, (again if has_scrolled else [], sheet.closing))
-    for line in (line for each in paragraphs for line in ("", *each)):
-        # Folded by rich, a long address could no longer be opened.
+    for line in ["", *sheet.closing] if sheet.closing else ():
+        # A long address could no longer be opened if rich wrapped it.
         overflow: OverflowMethod | None = "ignore" if "://" in line else None
         console.print(Text(printable(line)), overflow=overflow, crop=False)
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
