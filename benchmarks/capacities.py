@@ -7,24 +7,27 @@ import heapq
 import math
 import random
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
 from benchlock.analysis.judge import METHOD, judge
-from benchlock.base.units import MILLISECOND
+from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.manifest.params import Params
 from benchlock.measure.traffic import pace_of
 from benchlock.records.plan import Plan
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry, Sample
-from benchlock.records.study import CapacityAnswer, CapacityQuestion, Study
-from benchlock.studies.capacity import Capacity, params_of
-from benchlock.studies.strategy import concluded
+from benchlock.records.study import CapacityAnswer, CapacityQuestion, Question, Round, Study
+from benchlock.studies.capacity import params_of
+from benchlock.studies.strategy import STRATEGIES, concluded
 
 TOKENS, FIRST_MS, STEP_MS = 33, 80, 10
 LIFE_S = (FIRST_MS + STEP_MS * (TOKENS - 1)) / 1000
+START_S = 0.5
+NOW = datetime.now(UTC)
 By = Literal["concurrency", "rate"]
 _STACK = {"id": "0" * 64, "image": "cpu", "backend": "cpu", "files": {}, "arguments": {}}
 _ENVIRONMENT = {
@@ -36,67 +39,137 @@ _ENVIRONMENT = {
 }
 
 
+def judged(cells: Mapping[str, Params], journal: Sequence[Entry], **more: object) -> Result:
+    """Return the result of a simulated run."""
+    names = {"schema": 1, "run_id": "run", "created_at": NOW, "salt": "", "manifest": {}}
+    planned = [{"id": name, "params": p, "given_weights": False} for name, p in cells.items()]
+    rest = {"environment": _ENVIRONMENT, "models": {}, "cells": planned, "schedule": []}
+    return judge(Plan.model_validate(names | rest | more), journal)
+
+
+@dataclass
+class Faults:
+    """A simulation's clock, and what goes wrong as it advances. By default, nothing does."""
+
+    outages: Sequence[tuple[float, float]] = ()
+    """The seconds at which each outage begins and ends."""
+    quota: float = math.inf
+    """The requests that a gateway lets through in any 30 s."""
+    fails_to_launch: Callable[[], bool] = lambda: False
+    now_s: float = 0
+    let_through: deque[float] = field(default_factory=deque)
+
+    def refusal(self, after_s: float = 0) -> str | None:
+        """Return the error of a request that is sent so long from now, if it meets one."""
+        at = self.now_s + after_s
+        if any(start <= at < end for start, end in self.outages):
+            return "HTTP 503: Loading model"
+        while self.let_through and self.let_through[0] < at - 30:
+            self.let_through.popleft()
+        if len(self.let_through) >= self.quota:
+            return "HTTP 429: Rate limit reached"
+        self.let_through.append(at)
+        return None
+
+
 @dataclass(frozen=True)
 class Server:
     slots: int
     noise: float = 0.02
     client_ms: float = 0
     """What each request under way adds to the wait of one to be sent."""
+    refuses_with: str | None = None
+    """The error with which a full server refuses a request. Without one, the request waits."""
 
-    def samples(self, params: Params, draw: random.Random) -> Iterator[Sample]:
-        free_at, begun, count = [0] * self.slots, 0, params.requests or 1
+    def samples(self, params: Params, draw: random.Random, faults: Faults) -> Iterator[Sample]:
+        free_at = [0] * self.slots
+        begun = 0
         for repeat in range(params.repeats):
-            for offset in pace_of(params, repeat).offsets_ns or [0] * count:
+            place = {"launch": 0, "repeat": repeat, "warmup": False}
+            for offset in pace_of(params, repeat).offsets_ns or [0] * (params.requests or 1):
+                start = begun + offset
+                error = faults.refusal(start / SECOND)
+                if error := error or (self.refuses_with if free_at[0] > start else None):
+                    times = {"start_ns": start, "end_ns": start + MILLISECOND}
+                    yield Sample.model_validate(place | times | {"error": error})
+                    continue
                 pace = math.exp(draw.gauss(0, self.noise)) * MILLISECOND
-                first = max(begun + offset, free_at[0]) + round(FIRST_MS * pace)
+                first = max(start, free_at[0]) + round(FIRST_MS * pace)
                 last = first + round(STEP_MS * (TOKENS - 1) * pace)
                 heapq.heapreplace(free_at, last)
-                times = {"start_ns": begun + offset, "end_ns": last, "first_token_ns": first}
+                times = {"start_ns": start, "end_ns": last, "first_token_ns": first}
                 counts = {"prompt_tokens": 64, "output_tokens": TOKENS, "chunks": TOKENS}
                 wait = round(self.client_ms * (params.concurrency or 1) * MILLISECOND)
-                place = {"launch": 0, "repeat": repeat, "warmup": False}
                 more = {"last_token_ns": last, "wait_ns": wait, "cached_tokens": 0}
                 yield Sample.model_validate(place | times | counts | more)
-            begun = max(free_at)
+            begun = max(*free_at, begun) + 2 * MILLISECOND
 
-    def run(self, params: Params, draw: random.Random) -> Result:
-        now, samples = datetime.now(UTC), list(self.samples(params, draw))
-        names = {"schema": 1, "run_id": "run", "created_at": now, "salt": "", "manifest": {}}
-        cells = [{"id": "cell", "params": params, "given_weights": False}]
-        rest = {"environment": _ENVIRONMENT, "models": {}, "cells": cells, "schedule": []}
-        entry = Entry(cell="cell", launch=0, started_at=now, log="", samples=samples)
-        return judge(Plan.model_validate(names | rest), [entry])
+    def run(self, params: Params, draw: random.Random, faults: Faults) -> Result:
+        faults.now_s += START_S
+        samples = []
+        error: str | None = "server exited with code 1: port in use"
+        if not faults.fails_to_launch():
+            samples = list(self.samples(params, draw, faults))
+            faults.now_s += max(sample.end_ns for sample in samples) / SECOND
+            error = samples[-1].error if all(sample.error for sample in samples) else None
+        entry = Entry(cell="cell", launch=0, started_at=NOW, log="", samples=samples, error=error)
+        return judged({"cell": params}, [entry])
 
 
-def searched(server: Server, by: By, seed: int = 0, **values: object) -> Study:
-    names = {"workload": "serve", "engine": "e", "model": "m", "format": "gguf", "device": "server"}
-    sizes = {"prompt_tokens": 64, "output_tokens": TOKENS, "slots": 8, "launches": 1}
-    cell = Params.model_validate(names | sizes | {"max_ttft_ms": 3 * FIRST_MS} | values)
-    question = CapacityQuestion(by=by, cell=cell.model_copy(update={"probe": False}))
-    study = Study(
-        schema=1, kind="capacity", method=METHOD, name="", budget_s=None, question=question
-    )
-    results, draw = list[Result](), random.Random(seed)
-    while asked := Capacity(study, results).next():
-        study = study.model_copy(update={"asked": [*study.asked, asked]})
-        results.append(server.run(params_of(question, asked), draw))
+def simulated(
+    study: Study, run: Callable[[Round], Result], faults: Faults, results: list[Result]
+) -> Study:
+    """Run a study to its end on the simulation's clock. The new rounds are added to `results`."""
+    while step := STRATEGIES[study.kind](study, results).next():
+        began_s = faults.now_s
+        faults.now_s += step.wait_s
+        results.append(run(step))
+        timed = step.model_copy(update={"seconds": faults.now_s - began_s})
+        study = study.model_copy(update={"asked": [*study.asked, timed]})
     return concluded(study, results)
 
 
+def new_study(question: Question, budget_s: float | None = None) -> Study:
+    return Study(
+        schema=1, kind=question.kind, method=METHOD, name="", budget_s=budget_s, question=question
+    )
+
+
+def capacity_question(by: By, **values: object) -> CapacityQuestion:
+    names = {"workload": "serve", "engine": "e", "model": "m", "format": "gguf", "device": "server"}
+    sizes = {"prompt_tokens": 64, "output_tokens": TOKENS, "slots": 8, "launches": 1, "warmup": 0}
+    cell = Params.model_validate(names | sizes | {"max_ttft_ms": 3 * FIRST_MS} | values)
+    return CapacityQuestion(by=by, cell=cell.model_copy(update={"probe": False}))
+
+
+def searched(
+    server: Server, by: By, seed: int = 0, faults: Faults | None = None, **values: object
+) -> Study:
+    question = capacity_question(by, **values)
+    draw = random.Random(seed)
+    clock = faults or Faults()
+
+    def run(step: Round) -> Result:
+        return server.run(params_of(question, step), draw, clock)
+
+    return simulated(new_study(question), run, clock, [])
+
+
 def outcome(slots: int, by: By, **values: object) -> tuple[float, int]:
-    """The answer's error as a share of the truth, and the probes to spare."""
+    """Return the answer's error as a share of the truth, and the rounds to spare."""
     study = searched(Server(slots), by, slots, **values)
     assert isinstance(study.answer, CapacityAnswer), study.reason
     truth = slots / LIFE_S if by == "rate" else slots
     found = study.answer.concurrency or study.answer.rate or 0
-    return found / truth - 1, 2 * math.ceil(math.log2(truth)) + 4 - len(study.asked)
+    # An answer of one stream takes five rounds: at 1, 2 and 3 streams, and two confirmations.
+    return found / truth - 1, max(5, 2 * math.ceil(math.log2(truth)) + 4) - len(study.asked)
 
 
 def main() -> None:
     loose: dict[str, object] = {"arrival": "constant", "max_ttft_ms": 60_000}
     cases: list[tuple[str, By, range, float, dict[str, object]]] = [
         ("1 to 18 streams", "concurrency", range(1, 19), 0, {}),
-        ("19 to 1,000 streams", "concurrency", range(19, 1001, 49), 0.1, {}),
+        ("19 to 1,000 streams", "concurrency", range(19, 1001, 49), 0, {}),
         ("even arrivals, TTFT limited", "rate", range(2, 100, 7), 0.1, {"arrival": "constant"}),
         ("even arrivals, only the queue tells", "rate", range(2, 100, 7), 0.1, loose),
         ("scattered, likewise", "rate", range(2, 100, 7), 0.1, loose | {"arrival": "scattered"}),
@@ -108,7 +181,7 @@ def main() -> None:
         missed |= bool(wrong or long)
         print(
             f"{title}: {len(sizes)} servers, errors {min(errors):+.1%} to {max(errors):+.1%}; "
-            f"{wrong} off by over {most:.0%}, {long} took too many probes"
+            f"{wrong} off by over {most:.0%}, {long} took too many rounds"
         )
     sys.exit(missed)
 

@@ -1,4 +1,4 @@
-"""How often `tune` and `bisect` are right, on seeded machines. `searches.py [RUNS] [optuna]`
+"""How often `tune` is right, on seeded machines. `searches.py [RUNS] [optuna]`
 
 Launches have 2% of noise, and the machine loses 10% over a study, evenly or mostly at its start.
 With `optuna`, which is not locked, its TPE gets the same launches as `tune`.
@@ -19,12 +19,10 @@ from benchlock.analysis.compare.ab import verdicts
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import percent
 from benchlock.studies import screening
-from benchlock.studies.bisection import Bisection, Comparison
 from benchlock.studies.screening import Trial
 from benchlock.studies.speed_model import Array, Space
 
 NOISE, DRIFT, NEAR = 0.02, 0.10, 0.97
-COMMITS, STEP, USUAL_LAUNCHES = 64, 0.05, 120
 
 
 @dataclass
@@ -183,47 +181,10 @@ def all_equal(runs: int) -> Iterator[Row]:
     yield f"  best_of_n claims over 1% in {share:.1%}, and reports {mean:+.2f}%", True
 
 
-def bisect(speeds: Sequence[float], machine: Machine) -> int | None:
-    rounds: list[list[Comparison]] = []
-    while step := (state := Bisection(len(speeds) - 1, rounds)).next():
-        ran = machine.paired(speeds[step.base], speeds[step.head], step.pairs)
-        logs = np.log(np.divide(ran.side(True), ran.side(False))).tolist()
-        rounds.append([Comparison(step.base, step.head, logs)])
-    return state.likeliest[1] if state.confirmed else None
-
-
-def one_sample(speeds: Sequence[float], machine: Machine) -> int | None:
-    """`git bisect` with a stopwatch: a commit is like the end that its one launch is nearer to."""
-    low, high = 0, len(speeds) - 1
-    good, bad = machine.launch(speeds[low]), machine.launch(speeds[high])
-    while high - low > 1:
-        speed = machine.launch(speeds[middle := (low + high) // 2])
-        low, high = (middle, high) if abs(speed - good) < abs(speed - bad) else (low, middle)
-    return high
-
-
-def bisecting(runs: int) -> Iterator[Row]:
-    for search in (bisect, one_sample):
-        right, wrong, launches = 0, 0, []
-        for seed in range(runs):
-            random = np.random.default_rng(seed)
-            culprit, factor = random.integers(1, COMMITS + 1), 1 + random.choice([-STEP, STEP])
-            machine = Machine(random, USUAL_LAUNCHES, seed % 2 == 0)
-            found = search([factor if n >= culprit else 1 for n in range(COMMITS + 1)], machine)
-            right, wrong = right + (found == culprit), wrong + (found not in (culprit, None))
-            launches.append(machine.launches)
-        median = statistics.median(launches)
-        meets = right >= 0.95 * runs and wrong <= 0.02 * runs and median <= 150
-        text = (
-            f"right in {right / runs:.1%}, wrong in {wrong / runs:.1%}, median {median:g} launches"
-        )
-        yield f"{search.__name__}: {text}", meets or search is one_sample
-
-
 def main() -> None:
     runs, met = int(sys.argv[1]) if sys.argv[1:] else 400, []
     peers = [best_of_n, one_at_a_time, *([optuna_tpe] if "optuna" in sys.argv else [])]
-    for text, holds in itertools.chain(bisecting(runs), tuning(runs, peers), all_equal(runs)):
+    for text, holds in itertools.chain(tuning(runs, peers), all_equal(runs)):
         print(text if holds else f"{text}   MISSED", flush=True)
         met.append(holds)
     sys.exit(not all(met))

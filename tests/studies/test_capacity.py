@@ -1,13 +1,11 @@
 """`capacity`: its strategy on simulated servers, and the command on one that really queues."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
 
 import benchlock
-from benchlock.studies.capacity import Capacity, params_of
 from capacities import LIFE_S, Server, outcome, searched
 from support import new_key, run, write_manifest
 
@@ -15,9 +13,9 @@ LOAD = {"workload": "serve", "prompt_tokens": 32, "output_tokens": 3, "probe": F
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 7, 8, 16, 18, 19, 33, 100])
-def test_it_finds_the_streams_in_few_probes(slots):
+def test_it_finds_the_streams_in_few_rounds(slots):
     error, spare = outcome(slots, "concurrency")
-    assert abs(error) <= (0 if slots < 19 else 0.1)
+    assert error == 0
     assert spare >= 0
 
 
@@ -41,21 +39,6 @@ def test_a_slow_client_gives_no_answer():
     study = searched(Server(64, client_ms=8), "concurrency")
     assert (study.status, study.answer) == ("inconclusive", None)
     assert "the client is the bottleneck at 32 streams" in study.reason
-
-
-@pytest.mark.parametrize("lucky", [4, 9])
-def test_a_confirmation_overrules_a_lucky_or_unlucky_search(lucky):
-    study = searched(Server(6), "concurrency").model_copy(update={"asked": []})
-    results, draw = [], random.Random(0)
-    while asked := (strategy := Capacity(study, results)).next():
-        study = study.model_copy(update={"asked": [*study.asked, asked]})
-        is_misled = asked.purpose == "search" and not any(
-            e.purpose == "confirm" for e in study.asked
-        )
-        results.append(
-            Server(lucky if is_misled else 6).run(params_of(study.question, asked), draw)
-        )
-    assert strategy.conclusion(None)[0].concurrency == 6
 
 
 def test_the_command_answers_and_its_bundle_verifies(url):

@@ -1,30 +1,41 @@
-"""What a bundle holds of a study, and whether its answer follows from its rounds."""
+"""The files of a study in a bundle, and the check that its answer follows from its rounds."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchlock.analysis.judge import METHOD
-from benchlock.base.errors import BadInputError
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.files import read_json
 from benchlock.bundle import contents
 from benchlock.bundle.archive import FlawError, Members
 from benchlock.bundle.corrections import differences
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
-from benchlock.records.study import STUDY, Round, Study, parse_study, read_study
+from benchlock.records.schemas import validate_result
+from benchlock.records.study import STUDY, Round, Study, TuneAnswer, parse_study, read_study
 
-# A command has the path that the weights have on the machine where it was printed.
-_WEIGHTS = re.compile(r"(?<= -m ).*?(?= -)|(?<= -md ).*?(?= -)|(?<=FROM ).*")
+FIRST_METHOD = 3
+# A command names the weights by their path on the signer's machine, which no round holds. These
+# patterns match one path, in a form in which a shell runs nothing, and never the text after it.
+_SHELL_PATH = r"""(?:'[^'\n]*'|"'"|<\w+>|[\w@%+=:,./~-])+"""
+_WEIGHTS = re.compile(
+    rf"(?:(?<= -m )|(?<= -md )){_SHELL_PATH}(?= |$)|(?<=^FROM )[^\n;&|`$]+$",
+    re.MULTILINE | re.ASCII,
+)
+# Method 3 gave the test's own context, however small, where today's command gives a usable one.
+_CONTEXT = re.compile(r"(?:(?<= -c )|(?<=^PARAMETER num_ctx ))\d+", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class StudyResults:
+    """A study with the results of its rounds that have ended."""
+
     study: Study
     results: list[Result]
-    """Of its rounds that have ended."""
 
     @property
     def rounds(self) -> list[tuple[str, Round, Result]]:
@@ -32,56 +43,114 @@ class StudyResults:
 
 
 def of_folder(folder: Path) -> Members:
+    """Read the files of a study's folder that go into its bundle."""
     members = {STUDY: (folder / STUDY).read_bytes()}
     for name in read_study(folder).rounds:
-        own = contents.of_folder(RunFolder(folder / name))
-        members |= {f"{name}/{file}": content for file, content in own.items()}
+        files = contents.of_folder(RunFolder(folder / name))
+        members |= {f"{name}/{file}": content for file, content in files.items()}
     return members
 
 
-def _round(members: Mapping[str, bytes], name: str) -> Members:
+def _round_members(members: Mapping[str, bytes], name: str) -> Members:
     inside = (file for file in members if file.startswith(f"{name}/"))
     return {file.partition("/")[2]: members[file] for file in inside}
 
 
 def stated(members: Mapping[str, bytes]) -> StudyResults:
+    """Return the study as its bundle states it, before anything is checked against the samples."""
     try:
         study = parse_study(json.loads(members[STUDY]), STUDY)
     except (BadInputError, ValueError, RecursionError) as error:
         raise FlawError(f"{STUDY} is not valid: {error}") from error
-    if not study.rounds or len(study.rounds) != len(study.asked):
-        raise FlawError(f"{STUDY} does not list its rounds")
-    return StudyResults(study, [contents.result_of(_round(members, name)) for name in study.rounds])
+    folders = sorted({file.partition("/")[0] for file in members if file.startswith("round-")})
+    if not folders or study.ended_rounds != folders or len(study.asked) != len(folders):
+        raise FlawError(f"{STUDY} does not list the rounds that the bundle holds")
+    results = [contents.result_of(_round_members(members, name)) for name in study.rounds]
+    return StudyResults(study, results)
 
 
-def _claims(study: Study) -> dict[str, Any]:
+def without_paths(command: str) -> str:
+    """Return an answer's command with a placeholder for each path of weights."""
+    return _WEIGHTS.sub("WEIGHTS", command)
+
+
+def _claims(study: Study, with_context: bool = True) -> dict[str, Any]:
     data = study.model_dump(mode="json", include={"kind", "status", "answer"})
-    if data["answer"] and data["answer"].get("command"):
-        data["answer"]["command"] = _WEIGHTS.sub("", data["answer"]["command"])
+    if command := (data["answer"] or {}).get("command"):
+        command = without_paths(command)
+        data["answer"]["command"] = command if with_context else _CONTEXT.sub("N", command)
     return data
 
 
-def examined(
-    members: Mapping[str, bytes], whole: StudyResults
-) -> tuple[StudyResults, contents.Judged, list[str]]:
-    """By today's method: the study, its last round, and the corrections to an older one."""
-    # It needs numpy, which a run's bundle does without.
-    from benchlock.studies.strategy import concluded
+def _checked(claimed: StudyResults, results: Sequence[Result]) -> tuple[Study, list[str]]:
+    """Return the study with the answer that `results` give, and how the claimed one differs.
 
-    rounds, corrections = [], list[str]()
-    for name, result in zip(whole.study.rounds, whole.results, strict=True):
+    It may differ only if it is exactly what the older method that it claims would have said.
+    """
+    # The strategies need numpy, which opening a run does without.
+    from benchlock.studies.strategy import STRATEGIES, concluded, with_conclusion
+
+    study = claimed.study
+    if study.method > METHOD:
+        raise MissingRequirementError(f"Method {study.method} needs a later benchlock. Upgrade it.")
+    if study.method < max([FIRST_METHOD, *(result.method for result in claimed.results)]):
+        raise FlawError(f"its rounds were not made by method {study.method}, as it claims")
+    question_kind = study.model_copy(update={"kind": study.question.kind})
+    try:
+        due = concluded(question_kind, results) if results else question_kind
+        if study.status == "running" or not results:
+            due = due.model_copy(update={"status": "running", "answer": None, "reason": None})
+        unexplained = corrections = list(differences(_claims(study), _claims(due)))
+        if corrections and study.method == FIRST_METHOD:
+            strategy = STRATEGIES[study.question.kind](study, claimed.results)
+            earlier = with_conclusion(question_kind, strategy.conclusion_of_method_3())
+            unexplained = list(differences(_claims(study, False), _claims(earlier, False)))
+    except (
+        AssertionError,
+        ArithmeticError,
+        LookupError,
+        RuntimeError,
+        StopIteration,
+        ValueError,
+    ) as error:
+        raise FlawError("its rounds are not those of its question") from error
+    if unexplained:
+        raise FlawError(f"the answer does not follow from the rounds: {unexplained[0]}")
+    if not corrections and isinstance(study.answer, TuneAnswer):
+        # The claimed answer is the same, and its command has the path of the weights.
+        due = due.model_copy(update={"answer": study.answer})
+    return due, list(map(str, corrections))
+
+
+def checked_folder(folder: Path, load: Callable[[Path], Result]) -> StudyResults:
+    """Return a folder's study with the answer that its rounds give, or raise if it was edited.
+
+    `load` returns the result that the samples in a round's folder give.
+    """
+    study = read_study(folder)
+    results = stated_results = [load(folder / name) for name in study.ended_rounds]
+    if study.method < METHOD:
+        files = (RunFolder(folder / name).result_file for name in study.ended_rounds)
+        stated_results = [validate_result(read_json(file), file) for file in files]
+    return StudyResults(_checked(StudyResults(study, stated_results), results)[0], results)
+
+
+def examined(
+    members: Mapping[str, bytes], claimed: StudyResults
+) -> tuple[StudyResults, contents.Judged, list[str]]:
+    """Judge a bundle's study again by today's method, or raise if it was edited.
+
+    Return the study, its last round, and today's corrections to an older method.
+    """
+    rounds = []
+    corrections = list[str]()
+    for name, _, result in claimed.rounds:
         try:
-            judged, found = contents.examined(_round(members, name), result)
+            judged, changes = contents.examined(_round_members(members, name), result)
         except FlawError as flaw:
             raise FlawError(f"in {name}, {flaw}") from flaw
         rounds.append(judged)
-        corrections += (f"{name}: {each}" for each in found)
-    results = [each.result for each in rounds]
-    try:
-        due = concluded(whole.study.model_copy(update={"kind": whole.study.question.kind}), results)
-    except (AssertionError, ArithmeticError, LookupError, RuntimeError, ValueError) as error:
-        raise FlawError("its rounds are not those of its question") from error
-    found = list(map(str, differences(_claims(whole.study), _claims(due))))
-    if found and whole.study.method >= METHOD:
-        raise FlawError(f"the answer does not follow from the rounds: {found[0]}")
-    return StudyResults(due, results), rounds[-1], corrections + found
+        corrections += (f"{name}: {change}" for change in changes)
+    results = [judged.result for judged in rounds]
+    study, changes = _checked(claimed, results)
+    return StudyResults(study, results), rounds[-1], corrections + changes

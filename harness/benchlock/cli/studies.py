@@ -11,7 +11,7 @@ from benchlock.base.errors import NOT_GOOD, BadInputError
 from benchlock.cli import comparisons, groups, options
 
 if TYPE_CHECKING:
-    from benchlock.jobs.studies.study import Inquiry
+    from benchlock.jobs.studies.study import StudyJob
 
 log = logging.getLogger(__name__)
 _BUDGET = "For the measuring, such as 90s, 20m or 1h30m. Downloads and builds do not count."
@@ -36,7 +36,7 @@ def tune(
     from benchlock.jobs.studies import tune as job
 
     seconds = options.seconds_of(budget)
-    _conduct(job.inquiry(how.request, goal, max_kld), how, seconds)
+    _run(job.study_job(how.request, goal, max_kld), how, seconds)
 
 
 @groups.taking("how", groups.choosing)
@@ -52,7 +52,7 @@ def capacity(
     from benchlock.jobs.studies import capacity as job
 
     seconds = options.seconds_of(budget) if budget else None
-    _conduct(job.inquiry(how.request, by), how, seconds)
+    _run(job.study_job(how.request, by), how, seconds)
 
 
 @groups.taking("how", groups.choosing)
@@ -73,23 +73,23 @@ def bisect(
 
     seconds = options.seconds_of(budget) if budget else None
     asked = job.Asked(repo, good, bad, Toolchain(architecture, host_compiler, tuple(cmake or ())))
-    _conduct(job.inquiry(how.request, asked), how, seconds)
+    _run(job.inquiry(how.request, asked), how, seconds)
 
 
-def _conduct(inquiry: "Inquiry", how: groups.Running, budget_s: float | None) -> None:
+def _run(job: "StudyJob", how: groups.Running, budget_s: float | None) -> None:
     from benchlock.jobs import bundles
-    from benchlock.jobs.studies.study import conduct
+    from benchlock.jobs.studies.study import run_study
     from benchlock.report.text import formats
 
     if how.allocations[1:]:
         raise BadInputError("A study runs on one card. Give one --gres.")
     if how.request.dry_run:
         log.info("This is the first round. Each later one depends on those before it.")
-        preview = inquiry.first_job(how.request).preview()
+        preview = job.first_job(how.request).preview()
         text = preview.model_dump_json(indent=1) + "\n" if how.as_json else formats.dry_run(preview)
         sys.stdout.write(text)
         return
-    whole, folder = conduct(inquiry, how.request, budget_s)
+    whole, folder = run_study(job, how.request, budget_s)
     print(formats.study(whole, "json" if how.as_json else "table"), end="", flush=True)
     if key := how.request.key:
         log.info("The signed bundle is %s", bundles.sign(folder, key, None, how.request.resume))

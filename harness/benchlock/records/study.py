@@ -9,6 +9,7 @@ from pydantic import Field
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.files import read_json
 from benchlock.base.pydantic_models import Record
+from benchlock.base.units import count_text, duration_text
 from benchlock.base.validation import parse
 from benchlock.manifest.params import Params
 from benchlock.records.comparison import Interval
@@ -18,9 +19,33 @@ Settings = dict[str, Any]
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
 
 
-class TuneQuestion(Record):
-    compares_builds: ClassVar[bool] = False
+class Round(Record):
+    """One run that a strategy asks for: some candidates, a comparison of two commits, or a load."""
 
+    purpose: Literal["quality", "search", "confirm", "check"]
+    """A `check` follows a failure, and repeats something that is known to work."""
+    candidates: list[int] = Field(default_factory=list)
+    commits: tuple[int, int] | None = None
+    cell: int | None = None
+    pairs: int | None = None
+    load: float | None = None
+    requests: int | None = None
+    launches: int
+    wait_s: float = 0
+    """The pause before the round, in which a passing fault may end."""
+    seconds: float | None = None
+    """The time that the pause and the measuring took. It is null until the round has ended."""
+
+
+class _Question(Record):
+    compares_builds: ClassVar[bool] = False
+    """Whether the rounds are meant to run different builds of the engine."""
+
+    def round_text(self, step: Round) -> str:
+        return count_text(step.launches, "launch")
+
+
+class TuneQuestion(_Question):
     kind: Literal["tune"] = "tune"
     goal: str
     """The name of the rate to maximize, such as `decode_tok_s`."""
@@ -41,12 +66,13 @@ class TuneAnswer(Record):
     tok_s: float
     """The speed with the advised settings."""
     default_tok_s: float | None
+    rejected_tok_s: float | None = None
+    """The speed of the best candidate, if it was slower than the defaults."""
     command: str | None
 
 
-class BisectQuestion(Record):
+class BisectQuestion(_Question):
     compares_builds: ClassVar[bool] = True
-    """Whether the rounds are meant to run different builds of the engine."""
 
     kind: Literal["bisect"] = "bisect"
     commits: Annotated[list[Commit], Field(min_length=2)]
@@ -69,9 +95,7 @@ class BisectAnswer(Record):
     """The change from the oldest commit to the newest."""
 
 
-class CapacityQuestion(Record):
-    compares_builds: ClassVar[bool] = False
-
+class CapacityQuestion(_Question):
     kind: Literal["capacity"] = "capacity"
     by: Literal["concurrency", "rate"]
     cell: Params
@@ -80,6 +104,15 @@ class CapacityQuestion(Record):
     """The first load. If it is null, the pace of a single stream gives the first rate."""
     turns: int = Field(default=1, ge=1)
     """The fewest requests that a stream sends in one repeat."""
+
+    def load_text(self, load: float | None) -> str:
+        if self.by == "rate" and load:
+            return f"{load:g} requests/s"
+        noun = "conversation" if self.cell.workload == "conversation" else "stream"
+        return count_text(round(load or 1), noun)
+
+    def round_text(self, step: Round) -> str:
+        return self.load_text(step.load)
 
 
 class CapacityAnswer(Record):
@@ -97,24 +130,6 @@ StudyAnswer = TuneAnswer | BisectAnswer | CapacityAnswer
 Kind = Literal["tune", "bisect", "capacity"]
 Conclusion = tuple[StudyAnswer | None, str | None]
 """A study's answer, and the reason if the study is inconclusive."""
-
-
-class Round(Record):
-    """One run that a strategy asks for: some candidates, a comparison of two commits, or a load."""
-
-    purpose: Literal["quality", "search", "confirm", "check"]
-    """A `check` follows a failure, and repeats something that is known to work."""
-    candidates: list[int] = Field(default_factory=list)
-    commits: tuple[int, int] | None = None
-    cell: int | None = None
-    pairs: int | None = None
-    load: float | None = None
-    requests: int | None = None
-    launches: int
-    wait_s: float = 0
-    """The pause before the round, in which a passing fault may end."""
-    seconds: float | None = None
-    """The time that the pause and the measuring took. It is null until the round has ended."""
 
 
 class Study(Record):
@@ -168,6 +183,23 @@ class Study(Record):
     def launches_left(self) -> float:
         """The number of launches that still fit in the budget, at the pace so far."""
         return self.left_s / self.launch_s if self.launch_s else math.inf
+
+    def budget_advice(self, needed_s: float) -> str:
+        """Return a sentence that names a budget with room for so many more seconds."""
+        total_s = self.spent_s + max(needed_s, 2 * self.abandoned_s)
+        # A fifth is added for the error of the estimate.
+        return f"To go on, add --resume --budget {math.ceil(1.2 * total_s / 60)}m"
+
+    def progress_text(self, launches_to_come: float) -> str:
+        """Return a line on the last round, which is about to run, and on the time that is left."""
+        step = self.asked[-1]
+        text = f"Round {len(self.asked)}: {step.purpose}, {self.question.round_text(step)}"
+        if step.wait_s:
+            text += f", after a pause of {step.wait_s:g} s for the last failure to pass"
+        if not self.launches:
+            return text
+        left_s = min(max(step.launches, launches_to_come) * self.launch_s, max(0, self.left_s))
+        return f"{text}; {duration_text(self.spent_s)} spent, about {duration_text(left_s)} left"
 
 
 def parse_study(data: Any, source: object) -> Study:

@@ -1,86 +1,119 @@
-"""The most load that meets the limits: bracket it, narrow it, and confirm both sides afresh."""
+"""The strategy of `capacity`: double the load, bisect to the edge, and confirm both sides of it.
+
+Errors that a full server does not explain are taken for a passing fault. The strategy then waits
+until a lighter load is served again, and believes them only if they keep coming back at one load.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from benchlock.analysis.commands import Locate
-from benchlock.base.units import count_text
 from benchlock.manifest.params import Params
 from benchlock.records.result import Result
-from benchlock.records.study import CapacityAnswer, CapacityQuestion, Round, Study
-from benchlock.studies.probes import Probe, probe_of
+from benchlock.records.study import CapacityAnswer, CapacityQuestion, Conclusion, Round, Study
+from benchlock.studies import retries
+from benchlock.studies.load_outcome import WITHIN_PERCENT, LoadOutcome, outcome_of
 
 SEARCH_REQUESTS = 20
 CONFIRM_REQUESTS = 60
-# The two sides of the edge end up this near. Under 25 streams that makes them neighbours.
+# Several bursts tell a stream that never gets a slot from one that was unlucky.
+CONFIRM_BURSTS = 3
+# Bisection ends when the two sides are within this factor. Under 25 streams, they are neighbours.
 NEAR = 1.04
-# Four halvings bring a doubled rate within this.
+# Four halvings bring a doubled rate within this factor.
 NEAR_RATE = 1.05
-# A queue shows its growth only over several of its requests' lives.
+# Chance does not move the edge by this factor, so a load served that far above contradicts it.
+FAR = 1.25
+# A queue shows its growth only in a run that lasts as long as several requests.
 SHORTEST_S = 3
-LIVES = 10
+REQUEST_DURATIONS = 10
 MOST_LOAD = 10_000
 LEAST_RATE = 0.001
 MOST_REQUESTS = 20_000
-MOST_PROBES = 40
-# A lone stream, which as a rate stands for the least load there is.
-LONE = 0.0
+MOST_ROUNDS = 40
+# In a study of rates, this load stands for a single stream, which is the least load there is.
+SINGLE_STREAM = 0.0
 
 
-def params_of(question: CapacityQuestion, asked: Round) -> Params:
-    """Only the load changes. The server keeps its slots and its context."""
-    cell, load, requests = question.cell, asked.load, asked.requests or 1
-    changes: dict[str, object] = {"rate": None, "arrival": None, "warmup": min(1, cell.warmup)}
-    if question.by == "rate" and load:
-        changes = {"rate": load, "concurrency": None, "requests": requests, "repeats": 1}
-        changes |= {"warmup": 0}
+class Attempt(NamedTuple):
+    """One round that has ended."""
+
+    number: int
+    step: Round
+    load: float
+    outcome: LoadOutcome
+
+
+def params_of(question: CapacityQuestion, step: Round) -> Params:
+    """Return a round's test. Only the load changes: the server keeps its slots and its context."""
+    cell = question.cell
+    requests = step.requests or 1
+    changes: dict[str, object]
+    if question.by == "rate" and step.load:
+        changes = {"rate": step.load, "concurrency": None, "requests": requests}
+        changes |= {"repeats": 1, "warmup": 0}
     else:
-        streams = int(load or 1)
-        each = streams * question.turns
-        changes |= {"concurrency": streams, "requests": each, "repeats": math.ceil(requests / each)}
-    # The confirmations are what check the output.
-    return cell.model_copy(update=changes | {"probe": cell.probe and asked.purpose == "confirm"})
+        streams = int(step.load or 1)
+        per_repeat = streams * question.turns
+        changes = {"rate": None, "arrival": None, "concurrency": streams, "requests": per_repeat}
+        changes |= {"repeats": math.ceil(requests / per_repeat), "warmup": min(1, cell.warmup)}
+    # Only the confirmations check the engine's output.
+    return cell.model_copy(update=changes | {"probe": cell.probe and step.purpose == "confirm"})
 
 
 def _rounded(rate: float) -> float:
     return max(LEAST_RATE, float(f"{rate:.3g}"))
 
 
+def _edge(latest: Mapping[float, LoadOutcome]) -> tuple[float | None, float | None]:
+    """Return the highest served load under the lowest that broke, and that lowest load."""
+    above = min((load for load, outcome in latest.items() if outcome.broke), default=None)
+    return max((load for load in latest if above is None or load < above), default=None), above
+
+
 class Capacity:
+    """The state of a capacity study, derived from its rounds."""
+
     def __init__(self, study: Study, results: Sequence[Result]) -> None:
         assert isinstance(study.question, CapacityQuestion)
-        self._study, self._question = study, study.question
+        self._study = study
+        self._question = study.question
+        self._text = study.question.load_text
         self._by_rate = study.question.by == "rate"
-        self.probes: list[tuple[Round, Probe]] = []
-        for asked, result in zip(study.asked, results, strict=False):
+        self._lightest = SINGLE_STREAM if self._by_rate else 1
+        self.attempts: list[Attempt] = []
+        for number, (step, result) in enumerate(zip(study.asked, results, strict=False)):
             [cell] = result.cells
-            assert cell.params == params_of(study.question, asked)
-            self.probes.append((asked, probe_of(cell)))
-        # A later probe of a load overrules an earlier one.
-        self.latest = {asked.load or LONE: probe for asked, probe in self.probes}
-        self._confirmed = {a.load or LONE for a, _ in self.probes if a.purpose == "confirm"}
-        self.above = min((load for load, p in self.latest.items() if p.broke), default=None)
-        served = (load for load, probe in self.latest.items() if not probe.broke)
-        self.below = max((x for x in served if self.above is None or x < self.above), default=None)
+            if cell.params != params_of(study.question, step):
+                raise ValueError(f"round {number + 1} ran another test than the question's")
+            self.attempts.append(Attempt(number, step, step.load or 0, outcome_of(cell)))
+        # A check that fails says that the fault goes on, and nothing about its own load.
+        self._evidence = [
+            attempt
+            for attempt in self.attempts
+            if not attempt.outcome.flaw
+            and not (attempt.step.purpose == "check" and attempt.outcome.broke)
+        ]
+        # A later round at a load overrules an earlier one.
+        self.latest = {attempt.load: attempt.outcome for attempt in self._evidence}
+        self._served = [attempt.load for attempt in self._evidence if not attempt.outcome.broke]
+        self.below, self.above = _edge(self.latest)
+        faults = [attempt.outcome.is_fault for attempt in self.attempts]
+        self._streak = retries.failure_streak(study, faults)
 
     @property
     def launches_to_come(self) -> float:
         return 3 if self.above is not None else 8
 
-    def _life_s(self) -> float:
-        """Of a request, at the highest load that was served."""
+    def _request_s(self) -> float:
+        """Return how long a request takes at the highest load that was served."""
         served = self.latest.get(self.below) if self.below is not None else None
         return served.p95_ms.get("max_e2e_ms", 0) / 1000 if served else 0
 
-    def _between(self) -> float | None:
-        """The next load of the search, or null once the edge is found."""
-        below, above, start = self.below, self.above, self._question.start
-        if not self.probes:
-            return LONE if self._by_rate else start or 1
-        if above is None:
-            # As much as two streams would send.
-            first = start or _rounded(2 / max(self._life_s(), 1 / MOST_LOAD))
-            return min(MOST_LOAD, 2 * below if below else first)
+    def _midpoint(self, below: float | None, above: float) -> float | None:
+        """Return the load that halves the gap, or null if the gap is narrow enough."""
         if self._by_rate and not below:
             return _rounded(above / 2) if above else None
         if not below:
@@ -89,71 +122,207 @@ class Capacity:
             return _rounded(math.sqrt(below * above)) if above > NEAR_RATE * below else None
         return (below + above) // 2 if above > max(below + 1, NEAR * below) else None
 
+    def _next_load(self) -> float | None:
+        """Return the next load to try, or null once the edge is found."""
+        below, above = self.below, self.above
+        if not self.latest:
+            return self._lightest if self._by_rate else self._question.start or 1
+        if above is None:
+            # The first rate is what two streams would send.
+            first = self._question.start or _rounded(2 / max(self._request_s(), 1 / MOST_LOAD))
+            return min(MOST_LOAD, 2 * below if below else first)
+        if (midpoint := self._midpoint(below, above)) is not None or not below:
+            return midpoint
+        if below < (admitted := self.latest[above].admitted or 0):
+            return admitted
+        # Bisection assumes one edge. A load well above it shows whether there was only a dip.
+        if above == max(self.latest) < MOST_LOAD:
+            return _rounded(1.01 * FAR * above) if self._by_rate else math.floor(FAR * above) + 1
+        return None
+
     def _round(self, load: float, confirms: bool) -> Round:
         requests = CONFIRM_REQUESTS if confirms else SEARCH_REQUESTS
         if self._by_rate and load:
-            seconds = max(SHORTEST_S, LIVES * self._life_s()) * (2 if confirms else 1)
+            seconds = max(SHORTEST_S, REQUEST_DURATIONS * self._request_s()) * (1 + confirms)
             requests = min(MOST_REQUESTS, max(requests, math.ceil(load * seconds)))
-        return Round(
-            purpose="confirm" if confirms else "search", load=load, requests=requests, launches=1
+        elif confirms:
+            requests = max(requests, CONFIRM_BURSTS * int(load) * self._question.turns)
+        purpose = "confirm" if confirms else "search"
+        return Round(purpose=purpose, load=load, requests=requests, launches=1)
+
+    def _failures(self, load: float) -> list[LoadOutcome]:
+        """Return the outcomes at a load since it was last served."""
+        failures: list[LoadOutcome] = []
+        for attempt in self._evidence:
+            if attempt.load == load:
+                failures = [*failures, attempt.outcome] if attempt.outcome.broke else []
+        return failures
+
+    def _is_confirmed(self, load: float) -> bool:
+        broke = bool(self.latest[load].broke)
+        failures = self._failures(load)
+        clear = sum(not outcome.is_fault for outcome in failures)
+        if broke and len(failures) < retries.RECURRENCES and (clear < 2 or failures[-1].is_fault):
+            return False
+        # Another server may answer after --resume, so earlier confirmations do not count.
+        return any(
+            (attempt.load, attempt.step.purpose) == (load, "confirm")
+            and bool(attempt.outcome.broke) == broke
+            and attempt.number >= self._study.resumed_after
+            for attempt in self._evidence
         )
 
-    def _obstacle(self) -> str | None:
-        for asked, probe in self.probes[-1:]:
-            if probe.flaw:
-                at = load_text(self._question, asked.load)
-                return f"the run at {at} shows nothing: {probe.flaw}"
-        if self.below is None and self.above is not None and self._between() is None:
-            lone = self.latest[self.above]
-            if lone.broke == "errors" and not lone.within:
-                return "the server fails even a lone stream's requests; see the last round"
-        # A slow client thins the load, and adds to the latencies. That matters near the edge.
-        edge = (self.below, self.above if self._between() is None else None)
-        for load in (each for each in edge if each is not None):
-            if detail := self.latest[load].client:
-                return (
-                    f"the client is the bottleneck at {load_text(self._question, load)}: {detail}; "
-                    "run benchlock on a faster or a separate machine"
-                )
-        if self.below == MOST_LOAD:
-            return f"no limit broke at {load_text(self._question, MOST_LOAD)}; tighten the limits"
-        if self._by_rate and self.above == LEAST_RATE and not self.below:
-            return "a lone stream is served, but no rate is"
-        return None
+    def _check(self) -> Round | None:
+        """Return a round at a known good load, if requests have just failed by a fault."""
+        failed = self.attempts[len(self.attempts) - len(self._streak) :]
+        if all(attempt.outcome.flaw for attempt in failed):
+            return None
+        lighter = (load for load in self._served if load <= failed[0].load / 2)
+        step = self._round(max(lighter, default=self._lightest), confirms=False)
+        # The first check comes at once, since the fault may be the load's after all.
+        wait_s = retries.pause_s(len(failed) - 1)
+        return step.model_copy(update={"purpose": "check", "wait_s": wait_s})
 
     def _due(self) -> Round | None:
-        if (load := self._between()) is not None:
-            return self._round(load, confirms=False)
-        open_sides = (x for x in (self.below, self.above) if x not in (None, *self._confirmed))
-        return next((self._round(x or LONE, confirms=True) for x in open_sides), None)
+        """Return the round that the answer needs next, whatever the budget."""
+        if check := self._check():
+            return check
+        above = self.above
+        if above is not None and self.latest[above].is_fault and len(self._failures(above)) == 1:
+            step = self._round(above, confirms=False)
+        elif (load := self._next_load()) is not None:
+            step = self._round(load, confirms=False)
+        else:
+            sides = (side for side in (self.below, above) if side is not None)
+            if (load := next((x for x in sides if not self._is_confirmed(x)), None)) is None:
+                return None
+            step = self._round(load, confirms=True)
+        return step.model_copy(update={"wait_s": retries.pause_s(len(self._streak))})
+
+    def _lasting_fault(self) -> str | None:
+        """Return why the latest rounds leave no hope of an answer, if they do not."""
+        recent = self.attempts[self._study.resumed_after :]
+        if not recent:
+            return None
+        _, _, load, outcome = recent[-1]
+        if outcome.flaw and not outcome.is_fault:
+            return f"the run at {self._text(load)} cannot be used: {outcome.flaw}"
+        never_served = not self._served and len(self._streak) >= retries.FEWEST_ATTEMPTS
+        if never_served or retries.is_hopeless(self._streak):
+            return (
+                f"{len(self._streak)} runs in a row failed, the last at {self._text(load)}: "
+                f"{outcome.flaw or outcome.error}. Once that is mended, --resume goes on"
+            )
+        outcomes = (attempt.outcome for attempt in recent if attempt.step.purpose != "check")
+        if sum(o.is_fault and o.is_rate_limited for o in outcomes) >= retries.RECURRENCES:
+            return (
+                f"a rate limit keeps refusing requests at {self._text(load)}: {outcome.error}. "
+                "Lift it for this client, or measure the server behind it"
+            )
+        return None
+
+    def _obstacle(self) -> str | None:
+        """Return why no further round could give an answer, if that is so."""
+        # A slow client thins the load and adds to the latencies, which matters near the edge.
+        is_narrow = self.above is not None and self._midpoint(self.below, self.above) is None
+        for load in (self.below, self.above if is_narrow else None):
+            if load is not None and (detail := self.latest[load].client_overload):
+                return (
+                    f"the client is the bottleneck at {self._text(load)}: {detail}. "
+                    "Run benchlock on a faster or a separate machine"
+                )
+        if self.below == MOST_LOAD:
+            return f"no limit broke at {self._text(MOST_LOAD)}. Tighten the limits"
+        if self._by_rate and self.above == LEAST_RATE and not self.below:
+            return "a single stream is served, but no rate of requests is"
+        return None
+
+    def _contradiction(self, above: float) -> str | None:
+        outcome = self.latest[above]
+        cause = outcome.error if outcome.broke == "errors" else f"it missed {outcome.broke}"
+        if outcome.is_fault and outcome.is_rate_limited:
+            return f"a rate limit refused requests at {self._text(above)}: {cause}"
+        most = max(self._served, default=-1)
+        # Latencies near a limit fall on either side by chance, but errors at one load do not.
+        if most > FAR * above or (most >= above and outcome.is_fault and not self._by_rate):
+            return (
+                f"the rounds contradict each other: the server kept up with {self._text(most)}, "
+                f"but not with {self._text(above)} ({cause}). Check that it is steady, and that "
+                "nothing else uses it"
+            )
+        return None
+
+    def _estimate_s(self, step: Round) -> float:
+        """Estimate how long a round takes, from the last one that had figures."""
+        timed = [attempt for attempt in self.attempts if attempt.outcome.repeat_s]
+        if not timed:
+            return step.wait_s + self._study.launch_s
+        last = timed[-1]
+        before = params_of(self._question, last.step)
+        after = params_of(self._question, step)
+        last_s = (last.step.seconds or 0) - last.step.wait_s
+        start_s = max(0, last_s - (before.warmup + before.repeats) * last.outcome.repeat_s)
+        if after.rate:
+            return step.wait_s + start_s + (after.requests or 1) / after.rate + self._request_s()
+        # A server that is full takes twice as long for twice the streams.
+        slowdown = max(1, (after.concurrency or 1) / (before.concurrency or 1))
+        repeat_s = slowdown * last.outcome.repeat_s if not before.rate else self._request_s()
+        return step.wait_s + start_s + (after.warmup + after.repeats) * repeat_s
+
+    def _has_run_long(self) -> bool:
+        recent = [a for a in self._evidence if a.number >= self._study.resumed_after]
+        return sum(attempt.step.purpose != "check" for attempt in recent) >= MOST_ROUNDS
 
     def next(self) -> Round | None:
-        if self._obstacle() or len(self.probes) >= MOST_PROBES or self._study.launches_left < 1:
+        if self._lasting_fault() or self._obstacle() or self._has_run_long():
             return None
-        return self._due()
+        step = self._due()
+        return step if step and self._estimate_s(step) <= self._study.left_s else None
 
-    def conclusion(self, _locate: Locate, /) -> tuple[CapacityAnswer | None, str | None]:
-        if obstacle := self._obstacle():
+    def conclusion(self, _locate: Locate, /) -> Conclusion:
+        if obstacle := self._lasting_fault() or self._obstacle():
             return None, obstacle
-        if self._due():
-            why = "the budget ran out; raise --budget, with --resume"
-            if len(self.probes) >= MOST_PROBES:
-                why = f"the edge kept moving for {MOST_PROBES} runs; is the server's speed steady?"
-            return None, why
+        if self._study.method == 3 and self.conclusion_of_method_3()[0]:
+            # Such a study ended by its own rules, and cannot be asked for today's further rounds.
+            if self.above is None or self._midpoint(self.below, self.above) is not None:
+                return None, "today's method needs more rounds than were run. Run the study again"
+        elif step := self._due():
+            if self._has_run_long():
+                errors = [attempt.outcome.error for attempt in self.attempts]
+                last_error = next(filter(None, reversed(errors)), None)
+                cause = f"its last error was {last_error}" if last_error else "its speed varies"
+                return None, f"the server was not steady in {MOST_ROUNDS} runs: {cause}"
+            # Bisection takes about as many rounds as doubling did.
+            advice = self._study.budget_advice(self._study.spent_s + 4 * self._estimate_s(step))
+            return None, f"the budget ran out. {advice}"
         assert self.above is not None
-        below, above = self.latest.get(self.below or -1), self.latest[self.above]
-        assert above.broke
+        if contradiction := self._contradiction(self.above):
+            return None, contradiction
+        return self._answer(self.latest), None
+
+    def _answer(self, latest: Mapping[float, LoadOutcome]) -> CapacityAnswer:
+        below, above = _edge(latest)
+        assert above is not None
         return CapacityAnswer(
-            concurrency=None if self._by_rate else int(self.below or 0),
-            rate=(self.below or 0) if self._by_rate else None,
-            limited_by=above.broke,
-            broke_at=self.above,
-            output_tok_s=below.output_tok_s if below else None,
-        ), None
+            concurrency=None if self._by_rate else int(below or 0),
+            rate=(below or 0) if self._by_rate else None,
+            limited_by=str(latest[above].broke),
+            broke_at=above,
+            output_tok_s=latest[below].output_tok_s if below else None,
+        )
 
-
-def load_text(question: CapacityQuestion, load: float | None) -> str:
-    if question.by == "rate" and load:
-        return f"{load:g} requests/s"
-    what = "conversation" if question.cell.workload == "conversation" else "stream"
-    return count_text(round(load or 1), what)
+    def conclusion_of_method_3(self) -> Conclusion:
+        latest = {}
+        for _, _, load, outcome in self.attempts:
+            # Method 3 let 5% of the streams go without a slot, and took every error at its word.
+            is_excused = 100 * outcome.within >= WITHIN_PERCENT * outcome.requests
+            latest[load] = (
+                replace(outcome, broke=None) if is_excused and outcome.admitted else outcome
+            )
+        below, above = _edge(latest)
+        confirmed = {load for _, step, load, _ in self.attempts if step.purpose == "confirm"}
+        is_narrow = above is not None and self._midpoint(below, above) is None
+        has_flaw = any(outcome.flaw for outcome in latest.values())
+        if is_narrow and not has_flaw and {below, above} <= {None, *confirmed}:
+            return self._answer(latest), None
+        return None, "the edge was not confirmed"

@@ -8,6 +8,9 @@ from benchlock.records.study import Round, Study
 PATIENCE_S = 120
 FEWEST_ATTEMPTS = 3
 LONGEST_PAUSE_S = 30
+# A failure is believed once it has come this often while something else worked. If one launch in
+# ten fails by chance, that happens to one sound setting in 10,000.
+RECURRENCES = 4
 
 
 def failure_streak(study: Study, failed: Sequence[bool]) -> list[Round]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from benchlock.studies.speed_model import Array, Space, SpeedModel, chances_to_fit
+from benchlock.studies.speed_model import Array, Space, SpeedModel, fit_probabilities
 
 FIRST_ROUND, ROUND = 8, 3
 PAIRS = 6
@@ -37,7 +37,9 @@ def _model(space: Space, trials: Sequence[Trial]) -> SpeedModel | None:
 
 def _chances(space: Space, trials: Sequence[Trial]) -> Array:
     fitted = [each.candidate for each in trials if each.speed]
-    chances = chances_to_fit(space, fitted, [each.candidate for each in trials if each.too_large])
+    chances = fit_probabilities(
+        space, fitted, [each.candidate for each in trials if each.too_large]
+    )
     chances[[each.candidate for each in trials if not each.speed]] = 0
     return chances
 

@@ -91,7 +91,7 @@ class SpeedModel:
         )
 
 
-def chances_to_fit(space: Space, fitted: Sequence[int], too_large: Sequence[int]) -> Array:
+def fit_probabilities(space: Space, fitted: Sequence[int], too_large: Sequence[int]) -> Array:
     """The share of the straight boundaries between the two that leave a candidate inside."""
     needs = space.places * space.memory
     chances = np.ones(len(needs))

@@ -1,34 +1,40 @@
-"""`tune`'s strategy: screen the candidates, then measure the winner afresh against the defaults."""
+"""The strategy of `tune`: screen the candidates, then measure the winner against the defaults."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 
 from benchlock.analysis import commands
 from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.base.units import SECOND
 from benchlock.manifest.params import ALL_LAYERS, PROTOCOL, Params, work_of
-from benchlock.records import reasons
+from benchlock.records.reasons import DOES_NOT_FIT
 from benchlock.records.result import Cell, Result
-from benchlock.records.study import Round, Settings, Study, TuneAnswer, TuneQuestion
-from benchlock.studies import screening
+from benchlock.records.study import Conclusion, Round, Settings, Study, TuneAnswer, TuneQuestion
+from benchlock.studies import retries, screening
 from benchlock.studies.screening import Trial
 from benchlock.studies.speed_model import Space
 
 DEFAULTS = -1
-"""Among a round's candidates."""
+"""The number that stands for the engine's defaults among a round's candidates."""
 EXACT_CACHES = ("f32", "f16", "bf16", None)
 FEWEST_PAIRS = 4
-MOST_CONFIRMATIONS = 3
-# A launch of the confirmation has all its repeats, and the warm-up checks the output.
-CONFIRMATION_COST = 1.5
+MOST_WINNERS = 3
+SHORTEST_LAUNCH_S = 0.001
+# Each warm-up of llama.cpp scores a text of this length, through each kind of kernel that it times.
+PERPLEXITY_TOKENS = 512
+# ggml's cache types take so many bits a value. bf16 is placed after f16 to give them an order.
 _CACHE_BITS = {"f32": 32, "f16": 16, "bf16": 16.1, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
 _CACHE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.4}
 _CACHES = ("cache_type_k", "cache_type_v")
-# Whether more of a setting takes more memory or less.
+# A higher value of a setting takes more memory where this says 1, and less where it says -1.
 _MEMORY = dict.fromkeys(("gpu_layers", "ubatch", "logical_batch", "slots", *_CACHES), 1)
 _MEMORY |= {"cpu_moe_layers": -1, "flash_attention": -1}
-_FULL = (reasons.OUT_OF_MEMORY, reasons.LARGER_THAN_THE_GPU)
+_OUTPUT_CHECKS = ("output_text", "same_text", "perplexity")
 
 
 def params_of(question: TuneQuestion, candidate: int) -> Params:
@@ -41,7 +47,7 @@ def is_lossy(params: Params) -> bool:
 
 
 def _rank(key: str, value: object) -> float | None:
-    """Null for a value that has no place in an order."""
+    """Return a number by which a setting's values can be ordered, or null if they cannot."""
     if key in _CACHES:
         return _CACHE_BITS.get(str(value), _CACHE_BITS["iq4_nl"])
     if value == "all":
@@ -50,9 +56,12 @@ def _rank(key: str, value: object) -> float | None:
 
 
 def space_of(candidates: Sequence[Settings]) -> Space:
-    columns, ordered, memory = [], [], []
-    for key in sorted({key for each in candidates for key in each}):
-        values = [each.get(key) for each in candidates]
+    """Return the candidates as points on a grid, with one axis for each setting."""
+    columns = []
+    ordered = []
+    memory = []
+    for key in sorted({key for settings in candidates for key in settings}):
+        values = [settings.get(key) for settings in candidates]
         ranks = [_rank(key, value) for value in values]
         is_ordered = None not in ranks
         order = np.array(ranks if is_ordered else list(map(repr, values)))
@@ -62,140 +71,274 @@ def space_of(candidates: Sequence[Settings]) -> Space:
     return Space(np.column_stack(columns), ordered, memory)
 
 
-def _same(cell: Cell, params: Params) -> bool:
+def _runs_test(cell: Cell, params: Params) -> bool:
     ignored = {"engine", *PROTOCOL}
     return work_of(cell.params, ignored) == work_of(params, ignored)
 
 
+def _caches(params: Params) -> tuple[object, ...]:
+    return params.cache_type_k, params.cache_type_v
+
+
+def _may_pass(cell: Cell) -> bool:
+    """Return whether a test failed for a reason that another try may not meet."""
+    has_wrong_output = any(c.outcome == "fail" and c.name in _OUTPUT_CHECKS for c in cell.checks)
+    is_final = has_wrong_output or cell.reason_code in DOES_NOT_FIT
+    return cell.status in ("failed", "invalid") and not is_final
+
+
+def _is_disturbed(step: Round, result: Result) -> bool:
+    """Return whether a round gave nothing, for a reason that may pass."""
+    failed = [cell for cell in result.cells if cell.status != "ok"]
+    if step.purpose == "confirm":
+        return bool(failed) and all(map(_may_pass, failed))
+    return len(failed) == len(result.cells) and any(map(_may_pass, failed))
+
+
 class Tuning:
+    """The state of a tuning study, derived from its rounds.
+
+    A candidate whose launch fails is tried again beside a control, a candidate that is known to
+    run. Its failures count against it only in rounds in which another launch worked.
+    """
+
     def __init__(self, study: Study, results: Sequence[Result]) -> None:
         assert isinstance(study.question, TuneQuestion)
-        self._study, self._question = study, study.question
+        self._study = study
+        self._question = study.question
         self._rounds = list(zip(study.asked, results, strict=False))
         self._space = space_of(study.question.candidates)
+        self._streak = retries.failure_streak(study, list(starmap(_is_disturbed, self._rounds)))
+        self._screened: list[Trial] = []
+        self._strikes: Counter[int] = Counter()
+        self._control: tuple[int, Cell] | None = None
+        self.errors: dict[int, str] = {}
+        """The error of each candidate whose last launch failed, other than for lack of memory."""
+        for step, result in self._rounds_for("search", "check"):
+            for candidate in step.candidates:
+                self._record(candidate, result)
+        self.trials = [trial for trial in self._screened if trial.candidate != DEFAULTS]
+        self._unusable = {trial.candidate for trial in self._screened if not trial.speed}
+        self._to_retry = sorted(self.errors.keys() - self._unusable)
 
-    def _of(self, purpose: str) -> list[tuple[Round, Result]]:
-        return [each for each in self._rounds if each[0].purpose == purpose]
+    def _rounds_for(self, *purposes: str) -> list[tuple[Round, Result]]:
+        return [(step, result) for step, result in self._rounds if step.purpose in purposes]
 
-    def _launched(self) -> Iterator[Trial]:
-        for asked, result in self._of("search"):
-            for candidate in asked.candidates:
-                params = params_of(self._question, candidate)
-                cell = next(each for each in result.cells if _same(each, params))
-                metric = cell.metrics.get(self._question.goal) if cell.status == "ok" else None
-                is_full = any(sign in (cell.reason or "") for sign in _FULL)
-                yield Trial(candidate, metric.mean if metric else None, is_full)
-
-    @cached_property
-    def trials(self) -> list[Trial]:
-        return [each for each in self._launched() if each.candidate != DEFAULTS]
-
-    @cached_property
-    def defaults_run(self) -> bool:
-        return any(each.speed for each in self._launched() if each.candidate == DEFAULTS)
+    def _record(self, candidate: int, result: Result) -> None:
+        """Take in one screening launch. A failure becomes a trial only once it is believed."""
+        params = params_of(self._question, candidate)
+        cell = next(cell for cell in result.cells if _runs_test(cell, params))
+        if cell.status == "ok":
+            metric = cell.metrics.get(self._question.goal)
+            self._screened.append(Trial(candidate, metric.mean if metric else None))
+            self._control = candidate, cell
+            self._strikes[candidate] = 0
+            self.errors.pop(candidate, None)
+            return
+        too_large = cell.reason_code in DOES_NOT_FIT
+        if not too_large:
+            self.errors[candidate] = str(cell.reason)
+        self._strikes[candidate] += any(other.status == "ok" for other in result.cells)
+        if not _may_pass(cell) or self._strikes[candidate] >= retries.RECURRENCES:
+            self._screened.append(Trial(candidate, None, too_large))
 
     @cached_property
     def klds(self) -> dict[tuple[object, ...], float]:
-        """What each pair of cache types adds to the model's own loss."""
-        cells = (cell for _, result in self._of("quality") for cell in result.cells)
+        """The KL divergence that each pair of cache types adds to the model's own loss."""
+        cells = (cell for _, result in self._rounds_for("quality") for cell in result.cells)
         return {_caches(c.params): c.metrics["kld"].mean for c in cells if c.status == "ok"}
 
     @cached_property
-    def _lossy(self) -> list[int]:
-        """Those whose caches are the search's choice, and round the values."""
-        question = self._question
-        return [
-            n
-            for n, each in enumerate(question.candidates)
-            if each.keys() & _CACHES and is_lossy(params_of(question, n))
-        ]
+    def _lossy(self) -> dict[int, tuple[object, ...]]:
+        """The cache types of the candidates that quantize the KV cache."""
+        return {
+            number: _caches(params)
+            for number, settings in enumerate(self._question.candidates)
+            if settings.keys() & _CACHES and is_lossy(params := params_of(self._question, number))
+        }
 
     @cached_property
     def too_lossy(self) -> set[int]:
         limit = self._question.max_kld or 0
-        klds = ((n, self.klds.get(_caches(params_of(self._question, n)))) for n in self._lossy)
-        return {n for n, kld in klds if kld is None or kld > limit}
+        return {n for n, caches in self._lossy.items() if self.klds.get(caches, math.inf) > limit}
 
     @property
-    def searches(self) -> int:
-        """The launches that the search may take, if the budget lets it."""
-        return screening.launches_for(len(self._question.candidates) - len(self.too_lossy))
+    def screening_launches_left(self) -> int:
+        """The launches that screening may still take, if the budget allows them."""
+        allowed = screening.launches_for(len(self._question.candidates) - len(self.too_lossy))
+        return max(0, allowed - sum(step.launches for step, _ in self._rounds_for("search")))
 
     @property
     def launches_to_come(self) -> float:
-        return max(0, self.searches - len(self.trials)) + 2 * (screening.PAIRS + 1)
+        return self.screening_launches_left + 2 * (screening.PAIRS + 1)
 
-    def _search(self) -> Round | None:
-        done = sum(asked.launches for asked, _ in self._of("search"))
-        if not done:
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the budget ended the screening before it had taken its launches."""
+        barred = {*self.too_lossy, *self._to_retry} - {DEFAULTS}
+        left = self.screening_launches_left
+        return bool(screening.next_round(self._space, self.trials, left, barred))
+
+    @cached_property
+    def _launch_s(self) -> float:
+        """The mean time of a screening launch, in the rounds that gave a figure."""
+        rounds = self._rounds_for("search", "check")
+        steps = [step for step, result in rounds if not _is_disturbed(step, result)]
+        seconds = sum((step.seconds or 0) - step.wait_s for step in steps)
+        return max(SHORTEST_LAUNCH_S, seconds / max(1, sum(step.launches for step in steps)))
+
+    def _confirmation_s(self, pairs: int) -> float:
+        """Estimate the time of a confirmation, with its full repeats and its two warm-ups."""
+        if not self._control:
+            return 2 * (pairs + 1) * self._launch_s
+        test = self._question.cell
+        _, cell = self._control
+        samples = [sample for sample in cell.samples if not sample.warmup]
+        screened_s = (max(s.end_ns for s in samples) - min(s.start_ns for s in samples)) / SECOND
+        full_s = max(screened_s * test.repeats / cell.params.repeats, test.min_measured_s)
+        launch_s = self._launch_s + max(0, full_s - screened_s)
+        check_s = self._launch_s if test.probe else 0.0
+        build = self._rounds[0][1].environment.engines.get(test.engine)
+        if test.probe and build and build.kind == "llama.cpp" and not build.outside:
+            rates = filter(None, map(cell.metrics.get, ("decode_tok_s", "prefill_tok_s")))
+            check_s += sum(self._launch_s + PERPLEXITY_TOKENS / rate.mean for rate in rates)
+        return 2 * ((pairs + 1) * launch_s + check_s)
+
+    def _spare_launches(self, pairs: int) -> float:
+        """Return the screening launches that fit in the budget beside a confirmation."""
+        spare_s = self._study.left_s - retries.pause_s(len(self._streak))
+        return (spare_s - self._confirmation_s(pairs)) / self._launch_s
+
+    def _quality_round(self) -> Round | None:
+        """Return a round that scores the cache types whose loss is not known yet."""
+        rounds = self._rounds_for("quality")
+        may_pass = all(any(map(_may_pass, result.cells)) for _, result in rounds)
+        unscored = {caches: n for n, caches in self._lossy.items() if caches not in self.klds}
+        if not unscored or not may_pass or len(rounds) >= retries.FEWEST_ATTEMPTS:
+            return None
+        return Round(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
+
+    def _retry_round(self) -> Round | None:
+        """Return a round that launches the failed candidates again, or only the control."""
+        if not self._to_retry:
+            return None
+        candidates = [] if self._streak and self._control else self._to_retry
+        candidates = list(dict.fromkeys([*candidates, *(self._control or ())[:1]]))
+        if len(candidates) > self._spare_launches(FEWEST_PAIRS):
+            return None
+        wait_s = retries.pause_s(max(self._strikes[candidate] for candidate in candidates))
+        return Round(
+            purpose="check", candidates=candidates, launches=len(candidates), wait_s=wait_s
+        )
+
+    def _screening_round(self) -> Round | None:
+        if not self._rounds_for("search"):
             # One launch shows the pace, before a whole round is risked.
             return Round(purpose="search", candidates=[DEFAULTS], launches=1)
-        spare = self._study.launches_left - CONFIRMATION_COST * 2 * (screening.PAIRS + 1)
-        left = int(min(self.searches - done, spare))
-        chosen = screening.next_round(self._space, self.trials, left, self.too_lossy)
-        if not chosen and not self.trials and self._study.launches_left > 2 * FEWEST_PAIRS + 4:
-            chosen = screening.next_round(self._space, [], 2, self.too_lossy)
-        return Round(purpose="search", candidates=chosen, launches=len(chosen)) if chosen else None
+        if self._control and (retry := self._retry_round()):
+            return retry
+        barred = {*self.too_lossy, *self._to_retry} - {DEFAULTS}
+        left = min(self.screening_launches_left, self._spare_launches(screening.PAIRS))
+        if not self.trials:
+            left = max(left, min(2, self._spare_launches(FEWEST_PAIRS)))
+        if chosen := screening.next_round(self._space, self.trials, int(left), barred):
+            return Round(purpose="search", candidates=chosen, launches=len(chosen))
+        return self._retry_round()
+
+    def _rejected(self) -> set[int]:
+        """Return the winners whose confirmation failed for good."""
+        rounds = self._rounds_for("confirm")
+        return {step.candidates[0] for step, result in rounds if not _is_disturbed(step, result)}
+
+    def _confirmation(self) -> Round | None:
+        rejected = self._rejected()
+        winner = screening.winner(self._space, self.trials, rejected)
+        affordable = (n for n in (screening.PAIRS, FEWEST_PAIRS) if self._spare_launches(n) >= 0)
+        pairs = next(affordable, None)
+        if winner is None or not pairs or len(rejected) >= MOST_WINNERS:
+            return None
+        if DEFAULTS in self._unusable:
+            return Round(purpose="confirm", candidates=[winner], launches=pairs)
+        return Round(purpose="confirm", candidates=[winner], pairs=pairs, launches=2 * (pairs + 1))
+
+    def _has_lasting_fault(self) -> bool:
+        never_ran = not self._control and len(self._streak) > retries.FEWEST_ATTEMPTS
+        return never_ran or retries.is_hopeless(self._streak)
 
     def next(self) -> Round | None:
-        if self._lossy and not self._rounds:
-            firsts = {_caches(params_of(self._question, n)): n for n in self._lossy}
-            return Round(purpose="quality", candidates=[*firsts.values()], launches=len(firsts))
-        confirmations = self._of("confirm")
-        if not confirmations and (search := self._search()):
-            return search
-        if self.answer() or len(confirmations) >= MOST_CONFIRMATIONS:
+        is_over = self._rounds and self._study.left_s <= 0
+        if is_over or self._has_lasting_fault() or self._answer(commands.nowhere):
             return None
-        rejected = {asked.candidates[0] for asked, _ in confirmations}
-        won = screening.winner(self._space, self.trials, rejected)
-        pairs = int(min(screening.PAIRS, self._study.launches_left / CONFIRMATION_COST / 2 - 1))
-        if won is None or (
-            pairs < FEWEST_PAIRS and self._study.launches_left < 2 * FEWEST_PAIRS + 2
-        ):
+        step = None
+        if not self._rounds_for("confirm"):
+            step = self._quality_round() or self._screening_round()
+        if not (step := step or self._confirmation()):
             return None
-        pairs = max(FEWEST_PAIRS, pairs // 2 * 2)
-        if not self.defaults_run:
-            return Round(purpose="confirm", candidates=[won], launches=pairs)
-        return Round(purpose="confirm", candidates=[won], pairs=pairs, launches=2 * (pairs + 1))
+        wait_s = max(step.wait_s, retries.pause_s(len(self._streak)))
+        return step.model_copy(update={"wait_s": wait_s})
 
-    def answer(self, locate: commands.Locate = commands.nowhere) -> TuneAnswer | None:
-        """From the last confirmation alone. What led to the choice would flatter the winner."""
-        if not (confirmations := self._of("confirm")):
+    def _confirmed(self, locate: commands.Locate) -> TuneAnswer | None:
+        """Return what the last confirmation found. Screening figures would flatter the winner."""
+        if not (confirmations := self._rounds_for("confirm")):
             return None
-        asked, result = confirmations[-1]
-        goal, candidate, head = self._question.goal, asked.candidates[0], result.cells[-1]
-        is_asked = (
-            _same(head, params_of(self._question, candidate)) and candidate not in self.too_lossy
-        )
-        if not is_asked or head.status != "ok" or goal not in head.metrics:
+        step, result = confirmations[-1]
+        goal = self._question.goal
+        winner = step.candidates[0]
+        head = result.cells[-1]
+        if not _runs_test(head, params_of(self._question, winner)) or winner in self.too_lossy:
+            return None
+        if head.status != "ok" or goal not in head.metrics:
             return None
         change = result.ab.cells[0] if result.ab else None
-        if change and not (change.ci_percent and _same(result.cells[0], self._question.cell)):
+        if change and not (change.ci_percent and change.metric == goal):
+            return None
+        if change and not _runs_test(result.cells[0], self._question.cell):
             return None
         is_worse = bool(change and change.verdict == "slower")
-        settings = {} if is_worse else self._question.candidates[candidate]
-        lines = commands.lines_for(RunCell(result, result.cells[0] if is_worse else head), locate)
+        advised = result.cells[0] if is_worse else head
+        settings = {} if is_worse else self._question.candidates[winner]
         return TuneAnswer(
             settings={key: value for key, value in settings.items() if value is not None},
             change_percent=change.change_percent if change else None,
             ci_percent=change.ci_percent if change else None,
             verdict=change.verdict if change else "inconclusive",
-            tok_s=head.metrics[goal].mean,
+            tok_s=advised.metrics[goal].mean,
             default_tok_s=change.base_mean if change else None,
-            command="\n".join(lines) or None,
+            rejected_tok_s=head.metrics[goal].mean if is_worse else None,
+            command="\n".join(commands.lines_for(RunCell(result, advised), locate)) or None,
         )
 
-    def conclusion(self, locate: commands.Locate) -> tuple[TuneAnswer | None, str | None]:
-        if answer := self.answer(locate):
+    def _answer(self, locate: commands.Locate) -> TuneAnswer | None:
+        answer = self._confirmed(locate)
+        # A winner may stand alone only if the defaults are shown not to run.
+        lacks_defaults = answer and answer.change_percent is None and DEFAULTS not in self._unusable
+        return None if lacks_defaults else answer
+
+    def conclusion(self, locate: commands.Locate) -> Conclusion:
+        if answer := self._answer(locate):
             return answer, None
         cells = [cell for _, result in self._rounds for cell in result.cells]
-        why = next((cell.reason for cell in reversed(cells) if cell.reason), None)
-        if self._of("confirm"):
-            return None, f"no winner held up when it was measured afresh: {why}"
-        if self.trials and not any(each.speed for each in self.trials):
-            return None, f"no candidate gave a figure: {why or f'none has {self._question.goal}'}"
-        return None, "the budget is too short to search and then confirm; raise --budget"
+        error = next((cell.reason for cell in reversed(cells) if cell.reason), None)
+        if self._has_lasting_fault():
+            return None, (
+                f"{len(self._streak)} rounds in a row gave no figure: {error}. "
+                "Once that is mended, --resume goes on"
+            )
+        if self._confirmed(locate):
+            return None, f"the winner was not compared with the defaults, which failed: {error}"
+        rejected = self._rejected()
+        has_no_winner = screening.winner(self._space, self.trials, rejected) is None
+        if len(rejected) >= MOST_WINNERS or (rejected and has_no_winner):
+            return None, f"no winner held up when it was measured again: {error}"
+        if self.trials and has_no_winner:
+            return None, f"no candidate gave a figure: {error or f'none has {self._question.goal}'}"
+        needed_s = self.screening_launches_left * self._launch_s
+        advice = self._study.budget_advice(needed_s + self._confirmation_s(screening.PAIRS))
+        return None, f"the budget is too short to search and then confirm. {advice}"
 
-
-def _caches(params: Params) -> tuple[object, ...]:
-    return params.cache_type_k, params.cache_type_v
+    def conclusion_of_method_3(self) -> Conclusion:
+        if not (answer := self._confirmed(commands.nowhere)):
+            return None, "no winner was confirmed"
+        # Method 3 gave the best candidate's speed even where it advised the defaults.
+        speeds = {"tok_s": answer.rejected_tok_s or answer.tok_s, "rejected_tok_s": None}
+        return answer.model_copy(update=speeds), None

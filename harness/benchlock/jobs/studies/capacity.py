@@ -7,7 +7,7 @@ from typing import Literal
 from benchlock.base.errors import BadInputError
 from benchlock.jobs import run
 from benchlock.jobs.studies import pairs
-from benchlock.jobs.studies.study import Inquiry, pending_plan
+from benchlock.jobs.studies.study import StudyJob, pending_plan
 from benchlock.manifest import matrix
 from benchlock.manifest.params import PROTOCOL, Params, describe, work_of
 from benchlock.manifest.prompts.sizes import chats_of
@@ -44,7 +44,7 @@ def _one_test(pending: PendingPlan, by: By) -> list[Params]:
     return own
 
 
-def inquiry(request: Request, by: By) -> Inquiry:
+def study_job(request: Request, by: By) -> StudyJob:
     pending = pending_plan(request)
     cells = _one_test(pending, by)
     first, slots = cells[0], max(each.slots or 1 for each in cells)
@@ -61,7 +61,7 @@ def inquiry(request: Request, by: By) -> Inquiry:
         start=min(filter(None, (each.rate for each in cells)), default=None) if by == "rate" else 1,
         turns=_turns(pending, first),
     )
-    return Inquiry(question, pending, partial(_prepare, question))
+    return StudyJob(question, pending, partial(_prepare, question))
 
 
 def _turns(pending: PendingPlan, params: Params) -> int:

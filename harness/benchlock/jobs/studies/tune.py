@@ -9,7 +9,7 @@ from benchlock.base.spelling import fixed_word
 from benchlock.hardware import fit
 from benchlock.jobs import batch, run
 from benchlock.jobs.studies import pairs, ranges
-from benchlock.jobs.studies.study import Inquiry, pending_plan, without_output
+from benchlock.jobs.studies.study import StudyJob, pending_plan, without_output
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import DEFAULTS, PROTOCOL, SETTINGS, Params, describe, work_of
@@ -99,7 +99,7 @@ def _prepare_all(request: Request) -> run.Job:
     return run.ready(without_output(request), pending_plan(request))
 
 
-def inquiry(request: Request, goal: str | None, max_kld: float | None) -> Inquiry:
+def study_job(request: Request, goal: str | None, max_kld: float | None) -> StudyJob:
     goal = goal and _goal(goal)
     job = batch.prepared(_prepare_all, request)
     target, manifest = job.pending.target, job.pending.manifest
@@ -134,7 +134,7 @@ def inquiry(request: Request, goal: str | None, max_kld: float | None) -> Inquir
     goal = goal or WORKLOADS[first.workload].main_metric
     log.info("%d candidates, by %s: %s", len(candidates), goal, ", ".join(candidates[0]))
     question = TuneQuestion(goal=goal, cell=cell, candidates=candidates, max_kld=max_kld)
-    return Inquiry(question, pending, partial(_prepare, question))
+    return StudyJob(question, pending, partial(_prepare, question))
 
 
 def _screened(params: Params) -> Params:
@@ -171,7 +171,7 @@ def _prepare(question: TuneQuestion, asked: Round, request: Request) -> run.Job:
         return run.ready(request, pairs.paired(pending, both, asked.pairs, question.goal))
     if asked.purpose == "quality":
         manifest, cells = _of_quality(pending, cells)
-    elif asked.purpose == "search":
+    elif asked.purpose in ("search", "check"):
         cells = list(map(_screened, cells))
     else:
         cells = [pairs.with_launches(cells[0], asked.launches)]

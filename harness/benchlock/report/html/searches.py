@@ -13,7 +13,7 @@ from benchlock.report.studies import capacity
 from benchlock.report.studies.tune import settings_text
 from benchlock.report.tables import number
 from benchlock.studies.bisect import Bisecting
-from benchlock.studies.capacity import Capacity, load_text
+from benchlock.studies.capacity import Capacity
 
 # Further over a limit than this, a point would flatten those near it.
 MOST_OVER = 4
@@ -33,7 +33,7 @@ def _of_capacity(whole: StudyResults, question: CapacityQuestion) -> Iterator[Ch
         lines = []
         for name, broke in (("served", False), ("too much", True)):
             if loads := [x for x in points if bool(search.latest[x].broke) == broke]:
-                ends = dict.fromkeys(load_text(question, x) for x in (loads[0], loads[-1]))
+                ends = dict.fromkeys(question.load_text(x) for x in (loads[0], loads[-1]))
                 lines.append(Curve(f"{name}: {' to '.join(ends)}", [points[x] for x in loads]))
         name = capacity.NAMES[key]
         about = f"On {machine(whole.results[-1])}. A point for each load; the line is the limit."
@@ -42,7 +42,8 @@ def _of_capacity(whole: StudyResults, question: CapacityQuestion) -> Iterator[Ch
 
 
 def _of_tune(whole: StudyResults, question: TuneQuestion, answer: TuneAnswer) -> Chart:
-    speeds = {"the defaults": answer.default_tok_s, settings_text(answer.settings): answer.tok_s}
+    best_tok_s = answer.rejected_tok_s or answer.tok_s
+    speeds = {"the defaults": answer.default_tok_s, settings_text(answer.settings): best_tok_s}
     rows = [
         Bar(label or "the best candidate", speed, None, number(speed), series)
         for series, (label, speed) in enumerate(speeds.items())

@@ -1,7 +1,6 @@
-"""What `tune` found."""
+"""The answer of `tune`, with notes on the candidates that it tried."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from benchlock.analysis.commands import value_text
 from benchlock.bundle.study_contents import StudyResults
@@ -11,62 +10,83 @@ from benchlock.report.changes import with_span
 from benchlock.report.layout import Answer, Sheet
 from benchlock.report.studies import rounds
 from benchlock.report.tables import number
-from benchlock.studies.tune import Tuning
+from benchlock.studies.tune import DEFAULTS, Tuning
+
+MOST_NAMED = 5
 
 
 def settings_text(settings: Settings) -> str:
     def text(value: object) -> str:
         return (" ".join(value) or "none") if isinstance(value, list) else value_text(value)
 
-    return ", ".join(f"{key}={text(each)}" for key, each in settings.items() if each is not None)
+    return ", ".join(f"{key}={text(value)}" for key, value in settings.items() if value is not None)
 
 
-def _answer(found: TuneAnswer, goal: str) -> Answer:
-    unit, command = f"{goal.removesuffix('_tok_s')} tok/s", (found.command or "").splitlines()
-    winner, speed = settings_text(found.settings), number(found.tok_s)
-    if found.change_percent is None or found.default_tok_s is None:
-        headline = f"The defaults do not run. These do, at {speed} {unit}: {winner}."
-        return Answer(headline, [], command)
-    change = with_span(found.change_percent, found.ci_percent)
-    speeds = f"{speed} against {number(found.default_tok_s)} {unit}"
-    if found.verdict == "faster":
+def _answer(answer: TuneAnswer, goal: str, remarks: list[str]) -> Answer:
+    unit = f"{goal.removesuffix('_tok_s')} tok/s"
+    command = (answer.command or "").splitlines()
+    winner = settings_text(answer.settings)
+    speed = number(answer.rejected_tok_s or answer.tok_s)
+    if answer.change_percent is None or answer.default_tok_s is None:
+        headline = f"The defaults do not run. These settings do, at {speed} {unit}: {winner}."
+        return Answer(headline, remarks, command)
+    change = with_span(answer.change_percent, answer.ci_percent)
+    speeds = f"{speed} against {number(answer.default_tok_s)} {unit}"
+    if answer.verdict == "faster":
         headline = f"{change} over the defaults, with {winner}."
-        return Answer(headline, [f"Measured afresh, in pairs: {speeds}."], command)
+        return Answer(headline, [f"Measured again in pairs: {speeds}.", *remarks], command)
+    headline = "The defaults are as good: the best candidate's difference is within the noise."
+    if answer.verdict == "slower":
+        headline = "Keep the defaults: they are faster than the best candidate."
     which = f"The best candidate ({winner})" if winner else "The best candidate"
-    details = [f"{which} was {change} when measured afresh: {speeds}."]
-    return Answer("The defaults are as good, as far as can be told.", details, command)
+    detail = f"{which} was {change} when it was measured again in pairs: {speeds}."
+    return Answer(headline, [detail, *remarks], command)
 
 
-def _untried(tuning: Tuning, question: TuneQuestion) -> list[str]:
-    tried = len({each.candidate for each in tuning.trials})
-    allowed = len(question.candidates) - len(tuning.too_lossy)
-    # The defaults take one launch of the search.
-    if tried < allowed and len(tuning.trials) + 1 < tuning.searches:
-        return ["The budget cut the search short. A larger --budget may find better settings."]
-    return []
+def _remarks(state: Tuning, question: TuneQuestion) -> list[str]:
+    """Return what the reader of the answer must know about candidates that had no fair trial."""
+    remarks = []
+    if failed := len(state.errors.keys() - {DEFAULTS}):
+        remarks.append(f"{failed} of the candidates failed, and might be faster. See the notes.")
+    tried = {trial.candidate for trial in state.trials} | state.errors.keys() - {DEFAULTS}
+    if len(tried | state.too_lossy) < len(question.candidates) and state.was_cut_short:
+        remarks.append(
+            "The budget cut the search short. A larger --budget may find better settings."
+        )
+    return remarks
 
 
-def _notes(tuning: Tuning, question: TuneQuestion) -> Iterator[str]:
-    tried = {each.candidate for each in tuning.trials}
-    yield f"{len(tried)} of {len(question.candidates)} candidates ran: {describe(question.cell)}."
-    yield "Their figures chose the winner, so they would flatter it, and are not reported."
-    if full := len({each.candidate for each in tuning.trials if each.too_large}):
-        yield f"{full} of them did not fit in memory."
-    for types, kld in tuning.klds.items():
+def _notes(state: Tuning, question: TuneQuestion, is_answered: bool) -> Iterator[str]:
+    ran = len({trial.candidate for trial in state.trials if trial.speed})
+    yield f"{ran} of {len(question.candidates)} candidates ran: {describe(question.cell)}."
+    if is_answered:
+        yield "The search's own figures are not reported, because the best of many is partly luck."
+    if too_large := len({trial.candidate for trial in state.trials if trial.too_large}):
+        yield f"{too_large} of the candidates did not fit in memory."
+    names_by_error: dict[str, list[str]] = {}
+    for candidate, error in state.errors.items():
+        name = settings_text(question.candidates[candidate])
+        names_by_error.setdefault(error, []).append(
+            "The defaults" if candidate == DEFAULTS else name
+        )
+    for error, names in names_by_error.items():
+        more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
+        yield f"{'; '.join(names[:MOST_NAMED])}{more} failed: {error}"
+    for types, kld in state.klds.items():
         verdict = "within" if kld <= (question.max_kld or 0) else "over"
         caches = " and ".join(map(str, types))
-        yield f"The caches {caches} add a KLD of {kld:.5f}, {verdict} the limit."
+        yield f"The cache types {caches} add a KL divergence of {kld:.5f}, {verdict} the limit."
 
 
 def sheet_of(whole: StudyResults, question: TuneQuestion) -> Sheet:
-    found, tuning = whole.study.answer, Tuning(whole.study, whole.results)
+    answer = whole.study.answer
+    state = Tuning(whole.study, whole.results)
     answers = []
-    if isinstance(found, TuneAnswer):
-        answer = _answer(found, question.goal)
-        answers = [replace(answer, details=[*answer.details, *_untried(tuning, question)])]
+    if isinstance(answer, TuneAnswer):
+        answers = [_answer(answer, question.goal, _remarks(state, question))]
     return Sheet(
         heading=[],
-        tables=[rounds.table_of(whole, lambda asked: asked.purpose, question.goal)],
-        notes=list(_notes(tuning, question)),
+        tables=[rounds.table_of(whole, lambda step: step.purpose, question.goal)],
+        notes=list(_notes(state, question, bool(answers))),
         answers=answers,
     )
