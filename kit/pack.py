@@ -1,4 +1,4 @@
-"""`./nox -s offline-kit`: one file that checks the card of a machine with no network."""
+"""Pack the offline kit, one file that checks the GPU of a machine with no network."""
 
 import argparse
 import json
@@ -43,18 +43,18 @@ def _member(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 
 def _write_payload(path: Path, source: Path, packages: Path) -> None:
-    """The wheels go in unpacked: xz makes them smaller, and the machine then needs no pip."""
+    """Write the kit's files. Wheels go in unpacked, so they compress better and need no pip."""
     trees = {"project": (ROOT, PROJECT), "llama.cpp": (source, LLAMA_CPP)}
     with tarfile.open(path, "w:xz", preset=3) as tar:
         for name, (root, patterns) in (trees | {"packages": (packages, ["*"])}).items():
-            for found in sorted(each for pattern in patterns for each in root.glob(pattern)):
-                tar.add(found, f"{name}/{found.relative_to(root)}", filter=_member)
+            for file in sorted(match for pattern in patterns for match in root.glob(pattern)):
+                tar.add(file, f"{name}/{file.relative_to(root)}", filter=_member)
 
 
 def pack(out: Path, python: str, listed: Listed, source: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".kit-", dir=out.parent) as scratch:
-        packages, payload, whole = (Path(scratch, each) for each in ("packages", "xz", "zip"))
+        packages, payload, whole = (Path(scratch, name) for name in ("packages", "xz", "zip"))
         packed, relied_on = wheels.gather(python, listed, packages)
         print(f"Packed: {', '.join(packed) or 'no wheel'}")
         print(f"Left to the machine: {', '.join(relied_on) or 'nothing'}")
@@ -77,19 +77,19 @@ def pack(out: Path, python: str, listed: Listed, source: Path) -> None:
 
 
 def _python(given: str) -> str:
-    found = re.fullmatch(r"(?:python ?)?3\.(\d+)(\.\d+)?", given.strip(), re.IGNORECASE)
-    if not found or int(found[1]) < 11:
+    version = re.fullmatch(r"(?:python ?)?3\.(\d+)(\.\d+)?", given.strip(), re.IGNORECASE)
+    if not version or int(version[1]) < 11:
         raise BadInputError(
             f"--python {given}: give the machine's `python3 --version`, such as 3.12. "
             "benchlock needs 3.11 or later."
         )
-    return f"3.{found[1]}"
+    return f"3.{version[1]}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./nox -s offline-kit --", description=__doc__)
-    own = f"3.{sys.version_info.minor}"
-    parser.add_argument("--python", default=own, help=f"the machine's Python (default: {own})")
+    this = f"3.{sys.version_info.minor}"
+    parser.add_argument("--python", default=this, help=f"the machine's Python (default: {this})")
     parser.add_argument(
         "--has",
         nargs="+",
@@ -101,9 +101,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("dist/benchlock-kit.pyz"), metavar="FILE")
     given = parser.parse_args()
     try:
-        python, out = _python(given.python), given.out.expanduser()
-        listed = {name: v for each in given.has for name, v in package_list.read(each).items()}
+        python = _python(given.python)
+        out = given.out.expanduser()
+        listed = {name: v for word in given.has for name, v in package_list.read(word).items()}
         out = out / "benchlock-kit.pyz" if out.is_dir() else out
+        is_kit = zipfile.is_zipfile(out) and zipfile.Path(out, "kit.json").exists()
+        if out.exists() and not is_kit:
+            raise BadInputError(f"--out {out} exists and is not a kit. Name a new file.")
         pack(out, python, listed, pinned_source(TODAY))
     except (BenchlockError, OSError) as error:
         known = explain(error) if isinstance(error, OSError) else error

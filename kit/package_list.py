@@ -11,16 +11,16 @@ from packaging.version import InvalidVersion, Version
 from benchlock.base.files import read_text
 
 Listed = dict[str, Version | None]
-# Nine tenths of a kit that holds them. The machine checks their versions before it starts.
+# These make up most of a kit's size. The kit checks their versions before it starts.
 TAKEN_ON_TRUST = {"numpy", "scipy"}
-# Comments, and what pip writes to stderr.
+# This matches comments, and what pip writes to stderr.
 _NOISE = re.compile(r"#.*|^\s*(\[notice]|WARNING|DEPRECATION|ERROR).*", re.MULTILINE)
 _BETWEEN = re.compile(r"""[\s,;:|=<>~"'`()\[\]{}]+""")
 _JSON_KEYS = {"name", "version"}
 
 
 def parse(text: str) -> Listed:
-    """Each word counts as a name, or as the version of the name before it."""
+    """Read each word as a package's name, or as the version of the name before it."""
     listed: Listed = {}
     name = None
     for word in _BETWEEN.split(_NOISE.sub("", text)):
@@ -30,7 +30,7 @@ def parse(text: str) -> Listed:
             name = canonicalize_name(word.rstrip("."))
             listed.setdefault(name, None)
             continue
-        # A bare number is a row's, as in a numbered list.
+        # A number without a dot is the row's number in a numbered list.
         if name and "." in word.rstrip("."):
             with suppress(InvalidVersion):
                 listed[name] = Version(word.rstrip("."))
@@ -39,13 +39,13 @@ def parse(text: str) -> Listed:
 
 
 def read(given: str) -> Listed:
-    """`given` is a file, or the names themselves."""
+    """Read the packages from a file, or from `given` itself if that is a list of names."""
     is_path = re.search(r"/|\.(txt|csv|json|list|log)$", given) or Path(given[:255]).is_file()
     return parse(read_text(Path(given).expanduser()) if is_path else given)
 
 
 def meets(listed: Listed, wanted: Requirement) -> bool:
-    """A name with no version may be too old, which would show only on the other machine."""
+    """Return whether the machine surely has the package. One with no version may be too old."""
     name = canonicalize_name(wanted.name)
     if name not in listed:
         return False

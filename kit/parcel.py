@@ -1,17 +1,19 @@
-"""The folder to send back, and its archive, without the names of user, host or card."""
+"""Write the folder to send back and its archive, without the names of user, host or GPU."""
 
+import io
 import re
-import shutil
 import tarfile
 from pathlib import Path
 
+from benchlock.base.files import write_whole
 from benchlock.records.redaction import Redactor
 
+WRITTEN = "kit.files"
 _IDENTIFIERS = re.compile(
     r"(?im)^(.*\b(?:serial|uuid|guid|pdi|unique[ _]id|hive_id|host id)\b[^:\n\d]*[: ] *).+$"
 )
-# nvidia-smi lists other people's programs by their paths.
-_PROGRAM_FOLDERS = re.compile(r"(?m)(^ +Name +: |^\|.* (?:C|G|C\+G|M\+C) +)\S*/")
+# nvidia-smi lists other people's programs by their paths and arguments.
+_PROGRAMS = re.compile(r"(?m)(^ +Name +: |^\|.*? (?:C|G|C\+G|M\+C) +).*?(?=( +(\d+MiB|N/A) +\|)?$)")
 
 
 def _cleaned(path: Path, is_sensors: bool, redactor: Redactor) -> bytes:
@@ -20,7 +22,7 @@ def _cleaned(path: Path, is_sensors: bool, redactor: Redactor) -> bytes:
         return content
     text = content.decode(errors="replace")
     if is_sensors:
-        text = _PROGRAM_FOLDERS.sub(r"\1", _IDENTIFIERS.sub(r"\1<removed>", text))
+        text = _PROGRAMS.sub(r"\1<removed>", _IDENTIFIERS.sub(r"\1<removed>", text))
     return redactor.prose(text).encode()
 
 
@@ -30,16 +32,29 @@ def _nameless(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def write(notes: Path, runs: dict[str, Path], out: Path, archive: Path) -> None:
-    """All of `notes` is cleaned here. benchlock has cleaned its run folders itself."""
+    """Copy the redacted notes and the run folders, which benchlock has redacted itself.
+
+    Files that the user has put into `out` are neither removed nor packed.
+    """
     redactor = Redactor.for_this_machine()
     redactor = redactor.model_copy(update={"servers": [redactor.host.partition(".")[0]]})
-    shutil.rmtree(out, ignore_errors=True)
-    for path in sorted(filter(Path.is_file, notes.rglob("*"))):
-        copy = out / path.relative_to(notes)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(_cleaned(path, path.is_relative_to(notes / "sensors"), redactor))
-    for name, folder in runs.items():
-        shutil.copytree(folder, out / "runs" / name)
-    archive.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(archive, "w:gz") as tar:
-        tar.add(out, "benchlock-results", filter=_nameless)
+    folders = {Path(): notes} | {Path("runs", name): folder for name, folder in runs.items()}
+    files = {
+        place / path.relative_to(folder): path
+        for place, folder in folders.items()
+        for path in sorted(filter(Path.is_file, folder.rglob("*")))
+    }
+    if (out / WRITTEN).exists():
+        for line in (out / WRITTEN).read_text(encoding="utf-8").splitlines():
+            (out / line).unlink(missing_ok=True)
+    write_whole(out / WRITTEN, "".join(f"{name}\n" for name in files))
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, path in files.items():
+            is_note = path.is_relative_to(notes)
+            is_sensors = path.is_relative_to(notes / "sensors")
+            content = _cleaned(path, is_sensors, redactor) if is_note else path.read_bytes()
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_bytes(content)
+            tar.add(out / name, f"benchlock-results/{name}", filter=_nameless)
+    write_whole(archive, packed.getvalue())

@@ -18,7 +18,7 @@ Words = Sequence[str | Path]
 GRACE_S = 15
 REPORT_EVERY_S = 30
 POLL_S = 0.2
-# Signals only set this. Python drops an exception that a handler raises in the middle of a fork.
+# Signal handlers only set this event, because Python drops exceptions raised during a fork.
 stop = threading.Event()
 
 
@@ -58,7 +58,7 @@ def started(
 
 
 def last_call(log: Path) -> list[str]:
-    """What the log's latest program printed."""
+    """Return the lines that the last program in the log printed."""
     text = "\n" + log.read_text(encoding="utf-8", errors="replace")
     return text.rpartition("\n$ ")[2].splitlines()[1:]
 
@@ -75,7 +75,7 @@ def call(words: Words, log: Path, env: Mapping[str, str] | None = None) -> int:
             if time.monotonic() > reported + REPORT_EVERY_S:
                 reported = time.monotonic()
                 print(tail(log, 1).lstrip("\n"), flush=True)
-    # A scheduler signals the program too, and that is no failure of it.
+    # A scheduler's signal reaches the program too, and must not count as its failure.
     if process.returncode:
         heed_stop()
     return process.returncode

@@ -1,4 +1,4 @@
-"""What the sensors say, before benchlock interprets it: python readings.py FOLDER"""
+"""Record the sensors' raw output, which benchlock has not interpreted: `readings.py FOLDER`."""
 
 import ctypes
 import json
@@ -17,7 +17,7 @@ from benchlock.telemetry.sensor import system_path
 SERIES = 30
 INTERVAL_S = 0.1
 COMMANDS = ("nvidia-smi", "nvidia-smi -q", "rocm-smi -a", "amd-smi metric", "lscpu")
-# Of a card's folder. Lists, since other files there hold serial numbers or wake the card.
+# Only these files of a GPU's folder are read, since others hold serial numbers or wake the GPU.
 CARD_FILES = (
     "vendor device revision class *_link_speed *_link_width gpu_metrics *_busy_percent mem_info_* "
     "pp_dpm_* power_dpm_force_performance_level vbios_version hwmon/*/name hwmon/*/power1_* "
@@ -27,7 +27,7 @@ SYSTEM_FILES = (
     "sys/class/powercap/*/name sys/class/powercap/*/*energy*_uj proc/meminfo proc/loadavg "
     "sys/devices/system/cpu/cpu0/cpufreq/scaling_* proc/sys/kernel/osrelease"
 ).split()
-# Each follows "nvmlDeviceGet", and a number is its argument.
+# Each name follows "nvmlDeviceGet", and a number after a colon is its argument.
 FACTS = (
     "Name PciInfo CudaComputeCapability VbiosVersion MemoryBusWidth MaxClockInfo:1 MaxClockInfo:2 "
     "EnforcedPowerLimit PowerManagementDefaultLimit MaxPcieLinkGeneration MaxPcieLinkWidth "
@@ -70,9 +70,9 @@ def _nvml() -> dict[str, Any]:
 
 def _copy_system_files(folder: Path) -> None:
     root = system_path("/")
-    patterns = [*SYSTEM_FILES, *(f"sys/class/drm/renderD*/device/{each}" for each in CARD_FILES)]
+    patterns = [*SYSTEM_FILES, *(f"sys/class/drm/renderD*/device/{name}" for name in CARD_FILES)]
     patterns.append("sys/class/kfd/kfd/topology/nodes/*/properties")
-    for path in (each for pattern in patterns for each in root.glob(pattern)):
+    for path in (match for pattern in patterns for match in root.glob(pattern)):
         with suppress(OSError):
             content, copy = path.read_bytes(), folder / path.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)

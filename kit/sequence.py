@@ -1,4 +1,4 @@
-"""Takes the steps that are left, until the time is up, and always leaves something to send back."""
+"""Run the kit's remaining steps until the time is up, and always write the results so far."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ STOPS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 State = dict[str, dict[str, Any]]
 
 
-def _take(stages: Stages, state: State, file: Path, again: bool) -> None:
+def _run_steps(stages: Stages, state: State, file: Path, again: bool) -> None:
     for name in STEPS:
         step = state[name]
         # Asking the build tool is quick, and another run may have built for another backend.
@@ -34,7 +34,8 @@ def _take(stages: Stages, state: State, file: Path, again: bool) -> None:
         if step["outcome"] == "failed" and not again:
             continue
         print(f"Step {STEPS.index(name) + 1} of {len(STEPS)}: {name}", flush=True)
-        began, log = time.monotonic(), stages.notes / "logs" / f"{name}.log"
+        began = time.monotonic()
+        log = stages.notes / "logs" / f"{name}.log"
         step |= {"outcome": "unfinished", "detail": ""}
         try:
             step["outcome"], step["detail"] = getattr(stages, name.replace("-", "_"))(log)
@@ -50,14 +51,15 @@ def _summary(stages: Stages, state: State) -> str:
     ]
     if state["standard"]["outcome"] in ("done", "failed"):
         lines += ["", FORMATS["table"](benchlock.load(stages.run / "standard")).rstrip()]
-    lines += ["", f"The model is {MODELS[stages.size]}, not Llama 2. No text of it was checked."]
+    lines += ["", f"The model is {MODELS[stages.size]}, not Llama 2. Its output was not checked."]
     if stages.tools.backend == "cpu":
         lines.append(f"Nothing was proved about a GPU: {stages.tools.about}.")
     return "\n".join(lines) + "\n"
 
 
 def main(options: argparse.Namespace, kit: str, paths: list[str], began: float) -> int:
-    work, own_path = options.work, os.environ.get("PYTHONPATH", "")
+    work = options.work
+    own_path = os.environ.get("PYTHONPATH", "")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*paths, own_path)))
     os.environ |= {"BENCHLOCK_CACHE": str(work / "cache"), "PYTHONUNBUFFERED": "1"}
     os.environ.pop("BENCHLOCK_FLEET", None)
@@ -78,14 +80,14 @@ def main(options: argparse.Namespace, kit: str, paths: list[str], began: float) 
     # Children would import from the caller's folder, and CMake would ask its git repository.
     os.chdir(work)
     try:
-        for each in STOPS:
+        for number in STOPS:
             # nohup has set SIGHUP to be ignored.
-            if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:
-                signal.signal(each, lambda *_: programs.stop.set())
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: programs.stop.set())
         if options.minutes:
             left = began + 60 * options.minutes - time.monotonic()
             signal.setitimer(signal.ITIMER_REAL, max(left, 0.001))
-        _take(stages, state, file, options.again)
+        _run_steps(stages, state, file, options.again)
         failed = any(step["outcome"] == "failed" for step in state.values())
         code = NOT_GOOD if failed else 0
         last = "A step failed; --again repeats it." if failed else "The kit has run to its end."
@@ -96,8 +98,7 @@ def main(options: argparse.Namespace, kit: str, paths: list[str], began: float) 
 
     summary = _summary(stages, state)
     write_whole(stages.notes / "summary.txt", f"{summary}{last}\n")
-    archive = options.archive or Path(f"{options.out}.tar.gz")
-    parcel.write(stages.notes, stages.run_folders(), options.out, archive)
-    print(f"\n{summary}To send back: {options.out}, or {archive}", flush=True)
+    parcel.write(stages.notes, stages.run_folders(), options.out, options.archive)
+    print(f"\n{summary}To send back: {options.out}, or {options.archive}", flush=True)
     print(last, file=sys.stderr)
     return code

@@ -1,4 +1,4 @@
-"""The kit's steps. Each gives its outcome and a line on it, and may be stopped at any moment."""
+"""The kit's steps. Each returns its outcome and a line about it, and may be stopped at any time."""
 
 import os
 import shlex
@@ -26,9 +26,11 @@ MODELS = {"7b": "random weights in Llama 2 7B's shape", "toy": "a toy model with
 
 @dataclass(frozen=True)
 class Stages:
+    """The kit's steps as methods, with the folders and the toolchain that they share."""
+
     work: Path
     run: Path
-    """What belongs to this kit, backend and model alone."""
+    """The folder for this combination of kit, backend and model."""
     tools: toolchain.Toolchain
     size: str
     own_path: str
@@ -105,12 +107,12 @@ class Stages:
         return self._check("pytorch", log, {"BENCHLOCK_PYTORCH": str(self.own_python())})
 
     def own_python(self) -> Path:
-        """A prefix whose Python sees the machine's packages, and none of the kit's.
+        """Return a prefix whose Python sees the machine's packages, and none of the kit's.
 
         An engine gets neither $PYTHONPATH nor $HOME, and a link to a venv's Python leaves the venv.
         """
         user = site.getusersitepackages() if site.ENABLE_USER_SITE else ""
-        more = "".join(f":{each}" for each in (self.own_path, user) if each)
+        more = "".join(f":{path}" for path in (self.own_path, user) if path)
         python = self.work / "pytorch/bin/python"
         python.parent.mkdir(parents=True, exist_ok=True)
         python.write_text(
@@ -121,7 +123,7 @@ class Stages:
         return python.parents[1]
 
     def _manifest(self) -> Path:
-        """`standard` under another name, so that nothing takes its model for the real one."""
+        """Write `standard` under another name, so that its model is not taken for the real one."""
         data = tomllib.loads((MANIFESTS / "standard.toml").read_text(encoding="utf-8"))
         # Nobody will reproduce it.
         del data["tolerance_percent"]
@@ -132,13 +134,14 @@ class Stages:
         }
         data["engines"] = {"llama": {"kind": "llama.cpp", "path": "../build/bin"}}
         # Random weights write no text to check. The result says that none was checked.
-        data["benchmarks"] = [each | {"probe": False} for each in data["benchmarks"]]
+        data["benchmarks"] = [table | {"probe": False} for table in data["benchmarks"]]
         path = self.run / "standard-generated.toml"
         path.write_text(tomli_w.dumps(data), encoding="utf-8")
         return path
 
     def standard(self, log: Path) -> Outcome:
-        out, hardware = self.run / "standard", "cpu" if self.tools.backend == "cpu" else "gpu"
+        out = self.run / "standard"
+        hardware = "cpu" if self.tools.backend == "cpu" else "gpu"
         command: list[str | Path] = [sys.executable, "-m", "benchlock", "run", self._manifest()]
         command += ["--hardware", hardware, "--runtime", "native", "--out", out]
         if (out / "plan.json").exists():
@@ -152,11 +155,10 @@ class Stages:
         return "failed" if code else "done", "runs/standard"
 
     def run_folders(self) -> dict[str, Path]:
-        found = {"standard": self.run / "standard"}
-        # pytest links to its latest folders.
-        found |= {
-            f"{each.parents[1].name}-{each.parent.name}": each
-            for each in self.run.glob("*/*/out")
-            if not each.parent.is_symlink()
+        # pytest makes links to its latest folders, which would list those twice.
+        runs = {"standard": self.run / "standard"} | {
+            f"{out.parents[1].name}-{out.parent.name}": out
+            for out in self.run.glob("*/*/out")
+            if not out.parent.is_symlink()
         }
-        return {name: folder for name, folder in found.items() if (folder / "plan.json").exists()}
+        return {name: folder for name, folder in runs.items() if (folder / "plan.json").exists()}

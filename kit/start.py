@@ -1,4 +1,4 @@
-"""Checks this machine's card with no network. Run it again to go on where it stopped."""
+"""Check this machine's GPU with no network. Run the kit again to continue where it stopped."""
 
 # This is the kit's __main__.py. It must start on any Python, to say that it is the wrong one.
 import argparse
@@ -27,23 +27,34 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--minutes", type=float, metavar="N", help="stop cleanly after this long")
-    add("--out", type=path, default="benchlock-results", metavar="DIR", help="to send back")
-    add("--archive", type=path, metavar="FILE", help="the same, packed (default: DIR.tar.gz)")
-    add("--work", type=path, default=str(cache / "benchlock-kit"), metavar="DIR", help="5 GiB")
-    add("--cpu", action="store_true", help="leave the card out")
-    add("--small", action="store_true", help="a toy model, as on a CPU")
+    add("--out", type=path, default="benchlock-results", metavar="DIR", help="the results")
+    add("--archive", type=path, metavar="FILE", help="the packed results (default: DIR.tar.gz)")
+    add("--work", type=path, default=str(cache / "benchlock-kit"), metavar="DIR", help="for 5 GiB")
+    add("--cpu", action="store_true", help="ignore the GPU")
+    add("--small", action="store_true", help="use a toy model, as on a CPU")
     add("--again", action="store_true", help="repeat the steps that failed")
     options = parser.parse_args()
     if options.minutes is not None and not 0 < options.minutes < 1e6:
         parser.error("--minutes takes a number above 0, such as 9")
-    # These folders are emptied, so they must be the kit's own.
+    # The kit replaces files in these places, so they must be new or its own.
     for name, folder, mark in (("work", options.work, "lock"), ("out", options.out, "steps.json")):
         is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
         if not is_free and not (folder / f"kit.{mark}").exists():
             parser.error(f"--{name} {folder} holds other files. Name a new folder.")
     if options.out in (options.work, *options.work.parents):
-        parser.error("--work is inside --out, which is emptied. Name another folder.")
+        parser.error("--work is inside --out, which is for results only. Name another folder.")
+    options.archive = options.archive or Path(f"{options.out}.tar.gz")
+    if options.archive.exists() and not _is_kits_archive(options.archive):
+        parser.error(f"{options.archive} was not made by the kit. Name a new file with --archive.")
     return options
+
+
+def _is_kits_archive(path: Path) -> bool:
+    try:
+        with tarfile.open(path) as tar:
+            return "benchlock-results/kit.steps.json" in tar.getnames()
+    except (OSError, EOFError, tarfile.TarError):
+        return False
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -52,7 +63,7 @@ def _refuse(problem: str) -> NoReturn:
 
 
 def _unpack(archive: zipfile.ZipFile, work: Path, kit: str) -> None:
-    """A newer kit keeps the compiled files, since the source keeps its dates."""
+    """Unpack the kit. The sources keep their dates, so a newer kit reuses the compiled files."""
     stamp = work / "unpacked"
     if stamp.exists() and stamp.read_text() == kit:
         return
@@ -84,9 +95,11 @@ def _unmet(requirements: "list[str]") -> "list[str]":
 
 
 def main() -> int:
-    began, options = time.monotonic(), _options()
+    began = time.monotonic()
+    options = _options()
     archive = zipfile.ZipFile(Path(__file__).parent)
-    about, python = json.loads(archive.read("kit.json")), "{}.{}".format(*sys.version_info)
+    about = json.loads(archive.read("kit.json"))
+    python = "{}.{}".format(*sys.version_info)
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         _refuse("The kit is for x86-64 Linux. Run it there.")
     if python != about["python"]:
@@ -101,7 +114,7 @@ def main() -> int:
         except BlockingIOError:
             _refuse(f"Another kit is running in {options.work}. Let it end.")
         _unpack(archive, options.work, about["id"])
-        paths = [str(options.work / each) for each in PATHS]
+        paths = [str(options.work / folder) for folder in PATHS]
         sys.path[:0] = paths
         if unmet := _unmet(about["relies_on"]):
             _refuse(

@@ -1,4 +1,4 @@
-"""llama.cpp, compiled by the machine's own CMake and compilers, in a folder that resumes."""
+"""Compile llama.cpp with the machine's own CMake and compilers, so that a build can resume."""
 
 import json
 import os
@@ -32,17 +32,17 @@ class Toolchain:
 
 
 def find(name: str, *homes: str | None) -> str | None:
-    """pip puts cmake and ninja beside its Python, which need not be on the PATH."""
+    """Find a program on the PATH, under `homes`, or beside this Python, where pip puts cmake."""
     folders = [*os.get_exec_path(), *(f"{home}/bin" for home in (sys.prefix, *homes) if home)]
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def _cublas_of_pytorch(nvcc: str) -> list[str]:
-    """A toolkit may be installed without cuBLAS. PyTorch's wheel of it has the headers too."""
+    """Return the CMake options that use PyTorch's cuBLAS, if the CUDA toolkit has none."""
     check = [nvcc, "-x", "cu", "-E", "-include", "cublas_v2.h", os.devnull]
     if subprocess.run(check, capture_output=True, check=False).returncode == 0:
         return []
-    for header in (each for at in sys.path for each in Path(at).glob("nvidia/*/*/cublas_v2.h")):
+    for header in (file for at in sys.path for file in Path(at).glob("nvidia/*/*/cublas_v2.h")):
         return [f"-DCMAKE_CUDA_FLAGS=-Xcompiler=-idirafter,{header.parent}"] + [
             f"-DCUDA_{name}_LIBRARY={library}"
             for name in ("cublas", "cublasLt")
@@ -67,8 +67,8 @@ def _cuda(nvcc: str, gpu: Gpu) -> list[str]:
 
 def _hip(hipconfig: str, gpu: Gpu) -> list[str]:
     clang, rocm = (
-        subprocess.run([hipconfig, each], capture_output=True, text=True, check=False).stdout
-        for each in ("--hipclangpath", "--rocmpath")
+        subprocess.run([hipconfig, flag], capture_output=True, text=True, check=False).stdout
+        for flag in ("--hipclangpath", "--rocmpath")
     )
     return [
         "-DGGML_HIP=ON",
@@ -79,8 +79,8 @@ def _hip(hipconfig: str, gpu: Gpu) -> list[str]:
 
 
 def choose(gpus: list[Gpu]) -> Toolchain:
-    """For the card that `--hardware gpu` takes."""
-    if not (gpu := min(gpus, key=lambda each: each.integrated, default=None)):
+    """Return the toolchain for the GPU that `--hardware gpu` selects."""
+    if not (gpu := min(gpus, key=lambda gpu: gpu.integrated, default=None)):
         return Toolchain("cpu", "no GPU was found")
     home = os.environ.get
     if gpu.vendor == "nvidia":
@@ -121,13 +121,5 @@ def build(toolchain: Toolchain, source: Path, folder: Path, log: Path) -> None:
     configure(toolchain, source, folder, log)
     fit = psutil.virtual_memory().available // JOB_BYTES
     jobs = str(max(1, min(fit, len(os.sched_getaffinity(0)))))
-    command: programs.Words = [
-        _cmake(),
-        "--build",
-        folder,
-        "--parallel",
-        jobs,
-        "--target",
-        *TARGETS,
-    ]
+    command = [_cmake(), "--build", str(folder), "--parallel", jobs, "--target", *TARGETS]
     programs.require(command, log, f"To start with other compilers, remove {folder}.")

@@ -14,9 +14,9 @@ from benchlock.base.shipped import ROOT
 from benchlock.builds import steps
 from package_list import Listed, meets
 
-# Only downloads import them.
+# Only the code for downloads imports these.
 UNUSED = {"huggingface-hub", "py-rattler"}
-# pip takes no older glibc for granted. 2.28 is that of RHEL 8.
+# pip needs each older glibc listed too. RHEL 8 has 2.28.
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + ["manylinux2014_x86_64"]
 
 
@@ -27,7 +27,7 @@ def _applies(wanted: Requirement, python: str) -> bool:
 
 
 def locked(python: str) -> dict[str, str]:
-    """For each package, its line of a requirements file, with the hashes and no marker."""
+    """Return each package's line of a requirements file, with its hashes and no marker."""
     text = (ROOT / "requirements/dev.txt").read_text(encoding="utf-8").replace("\\\n", "")
     lines: dict[str, str] = {}
     for pin, hashes in re.findall(r"(?m)^(\w.*?)\s+(--hash.*)", text):
@@ -43,29 +43,27 @@ def _unpack(lines: list[str], python: str, folder: Path) -> None:
         command += ["--no-deps", "--no-compile", "--only-binary=:all:", f"--target={folder}"]
         # pip would hold the wheels to the Python that it runs on.
         command.append("--ignore-requires-python")
-        command += [f"--python-version={python}", *(f"--platform={each}" for each in PLATFORMS)]
+        command += [f"--python-version={python}", *(f"--platform={tag}" for tag in PLATFORMS)]
         advice = "Check the network, and that the locked versions have wheels for that Python."
         steps.run([*command, "--requirement", file.name], f"Fetching wheels for {python}", advice)
 
 
 def gather(python: str, listed: Listed, folder: Path) -> tuple[list[str], list[str]]:
-    """Fills `folder`. Gives the names in it, and the requirements that are left to the machine."""
+    """Fill `folder`, and return its packages and the requirements left to the machine."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    lock, packed = locked(python), set[str]()
-    asked = [*project["dependencies"], "pytest>=8"]
+    lock = locked(python)
+    packed = set[str]()
+    direct = [*project["dependencies"], "pytest>=8"]
     while True:
-        needs = (
-            each
-            for found in metadata.distributions(path=[str(folder)])
-            for each in found.requires or ()
-        )
+        packages = metadata.distributions(path=[str(folder)])
+        indirect = (line for package in packages for line in package.requires or ())
         wanted = [
-            (name, each)
-            for each in map(Requirement, (*asked, *needs))
-            if (name := canonicalize_name(each.name)) not in packed | UNUSED
-            and _applies(each, python)
+            (name, need)
+            for need in map(Requirement, (*direct, *indirect))
+            if (name := canonicalize_name(need.name)) not in packed | UNUSED
+            and _applies(need, python)
         ]
-        if not (missing := {name for name, each in wanted if not meets(listed, each)}):
-            return sorted(packed), sorted({f"{name}{each.specifier}" for name, each in wanted})
+        if not (missing := {name for name, need in wanted if not meets(listed, need)}):
+            return sorted(packed), sorted({f"{name}{need.specifier}" for name, need in wanted})
         _unpack([lock[name] for name in sorted(missing)], python, folder)
         packed |= missing

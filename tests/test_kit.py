@@ -130,8 +130,26 @@ def test_nothing_that_is_sent_back_names_the_user_the_host_or_the_card(tmp_path,
         assert {(each.uname, each.uid) for each in tar} == {("", 0)}
         sent = b"".join(tar.extractfile(each).read() for each in tar if each.isfile()).decode()
     assert "Power Draw     : 71.50 W" in sent
-    private = "ada node7 grace 1654922006536 00aabbcc 0x5f3a 0x9246 1054247"
+    assert "512MiB" in sent
+    private = "ada node7 grace python 1654922006536 00aabbcc 0x5f3a 0x9246 1054247"
     assert [each for each in private.split() if each in sent] == []
+
+
+def test_the_kit_removes_and_sends_only_its_own_files():
+    Path("notes").mkdir()
+    for name in ("old.log", "new.log"):
+        Path("notes/old.log").unlink(missing_ok=True)
+        Path("notes", name).write_text("log")
+        parcel.write(Path("notes"), {}, Path("out"), Path("out.tar.gz"))
+        assert Path("out/mine.txt").exists() == (name == "new.log")
+        Path("out/mine.txt").write_text("private")
+    assert not Path("out/old.log").exists()
+    with tarfile.open("out.tar.gz") as tar:
+        assert tar.getnames() == ["benchlock-results/new.log"]
+    start = [sys.executable, ROOT / "kit/start.py"]
+    run("--work", "work", "--archive", "out/mine.txt", program=start, code=2)
+    run("--out", "out/mine.txt", program=PACK, code=2)
+    assert Path("out/mine.txt").read_text() == "private"
 
 
 @pytest.fixture(scope="module")
