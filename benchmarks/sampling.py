@@ -1,6 +1,6 @@
-"""What sampling costs: python benchmarks/sampling.py [SECONDS]
+"""Measure the CPU time that sampling takes: `python benchmarks/sampling.py [SECONDS]`.
 
-It samples each GPU that is present, ten times a second, and does nothing else.
+The script samples the CPU and then each GPU, as a launch does, and does nothing else.
 """
 
 import sys
@@ -15,17 +15,16 @@ MAX_CORE_SHARE = 0.01
 def main() -> None:
     seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 10
     shares = []
-    for gpu in MachineInfo.take().gpus:
-        with sampler.sampling(
-            [sampler.gpu_source(gpu.facts, gpu.address)], time.monotonic_ns
-        ) as traces:
+    gpus = [sampler.gpu_source(gpu.facts, gpu.address) for gpu in MachineInfo.take().gpus]
+    for source in (sampler.cpu_source(in_container=False), *gpus):
+        with sampler.sampling([source], time.monotonic_ns) as traces:
             before = time.process_time()
             time.sleep(seconds)
             shares.append((time.process_time() - before) / seconds)
         [trace] = traces
-        rate = len(trace.readings) / seconds
-        print(f"{trace.sensor}: {rate:.1f} readings a second, {shares[-1]:.2%} of a core")
-    sys.exit(max(shares) >= MAX_CORE_SHARE if shares else "No GPU was found.")
+        rate = len(trace.readings or trace.activity) / seconds
+        print(f"{trace.device}: {rate:.1f} readings a second, {shares[-1]:.2%} of a core")
+    sys.exit(max(shares) >= MAX_CORE_SHARE)
 
 
 if __name__ == "__main__":

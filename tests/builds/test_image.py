@@ -68,7 +68,7 @@ def test_both_engines_measure_the_same_weights(small):
         (workload, "ok") for workload in ("prefill", "decode", "batch", "generate")
     ]
     assert len(result.models) == 1
-    assert result.cells[1].unknown["energy_j"] == "RAPL is masked in containers"
+    assert result.cells[1].unknown["energy_j"] == "the CPU's energy counter is masked in containers"
 
 
 def test_the_result_says_what_the_image_was_built_from(small):

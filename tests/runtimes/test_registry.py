@@ -14,7 +14,7 @@ from benchlock.records.registry import PLATFORMS, RUNTIMES, Platform, RuntimeKin
 from benchlock.records.samples import Reading
 from benchlock.runtimes.native import NativeRuntime
 from benchlock.telemetry import sampler
-from benchlock.telemetry.sensor import FoundGpu
+from benchlock.telemetry.sensor import FoundGpu, Program
 from benchlock.telemetry.survey import MachineInfo
 from support import run, write_manifest
 
@@ -43,7 +43,9 @@ def test_a_docker_image_is_refused_by_a_runtime_that_is_no_container(model):
 
 def test_a_new_platforms_cards_are_found_and_read(sysroot, monkeypatch):
     card = FoundGpu(Gpu(id="gpu-0", vendor="acme", name="Anvil", pci_id="1234:0001"), "slot")
-    sensor = SimpleNamespace(read=lambda at: Reading(at_ns=at, power_w=7), programs=lambda: ["x"])
+    sensor = SimpleNamespace(
+        read=lambda at: Reading(at_ns=at, power_w=7), programs=lambda: [Program(9, 500)]
+    )
     module = SimpleNamespace(
         discover=lambda: [card], scope=lambda *_: "board", GpuSensor=lambda _: sensor
     )
@@ -51,7 +53,7 @@ def test_a_new_platforms_cards_are_found_and_read(sysroot, monkeypatch):
     monkeypatch.delitem(PLATFORMS, "intel")
     monkeypatch.setitem(PLATFORMS, "acme", Platform("xe"))
     found = MachineInfo.take().gpus[-1]
-    assert (found.facts, found.programs) == (card.facts, ("x",))
+    assert (found.facts, found.programs) == (card.facts, ("process 9 (500 MiB)",))
     with sampler.sampling([sampler.gpu_source(card.facts, "slot")], lambda: 0) as traces:
         pass
     assert (traces[0].sensor, traces[0].readings[0].power_w) == ("xe", 7)

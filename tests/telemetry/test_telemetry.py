@@ -10,7 +10,7 @@ from benchlock.manifest.engine import Engine
 from benchlock.records.cards import Identity
 from benchlock.records.machine import Gpu, Hardware
 from benchlock.records.weights import Shape
-from benchlock.telemetry import amdgpu, facts, rapl, sampler
+from benchlock.telemetry import amdgpu, cpu, facts, sampler
 from benchlock.telemetry.sensor import SensorError
 from standins import sysfs
 from support import CARD, SHAPE, decodes, judged, make_entry, make_params, make_trace
@@ -102,12 +102,12 @@ def test_rapl_counts_packages_only_and_survives_a_wrap(sysroot):
     for zone, name in {"0": "package-0", "0:0": "core", "1": "psys"}.items():
         files = {"name": name, "energy_uj": 9_000_000, "max_energy_range_uj": 10_000_000}
         sysfs.write(zones / f"intel-rapl:{zone}", files)
-    reader = rapl.RaplSensor(in_container=False)
+    reader = cpu.RaplSensor(in_container=False)
     for zone in zones.iterdir():
         sysfs.write(zone, {"energy_uj": 2_000_000})
     assert reader.read(0).energy_j == 3
     with pytest.raises(SensorError, match="masked in containers"):
-        rapl.RaplSensor(in_container=True)
+        cpu.RaplSensor(in_container=True)
 
 
 def test_host_facts_hold_the_tuning_and_no_names(sysroot):

@@ -14,9 +14,11 @@ from benchlock.records.machine import Gpu, Host
 from benchlock.telemetry.survey import MachineInfo
 
 CUDA_12_DRIVER = 525
+BLACKWELL = 100
+BLACKWELL_DRIVER = 570
 STRIX_KERNEL = (6, 18, 4)
 BROKEN_MES = 0x83  # https://github.com/ROCm/legacy-rocm-build/issues/5724
-# Rough sizes of the layers and the toolchain that a build leaves behind.
+# These are rough sizes of the layers and the toolchain that a build leaves behind.
 BUILD_GIB = {"cpu": 3, "vulkan": 5, "cuda": 12, "hip": 40}
 LOW_DISK_GIB = 10
 LOW_MEMORY_GIB = 4
@@ -73,14 +75,15 @@ def unseen_cards(machine: MachineInfo) -> Iterator[Finding]:
 
 
 def for_target(target: Target, versions: Mapping[str, str]) -> Iterator[Finding]:
-    """`versions` has those of the pinned engines that are to run."""
+    """Check the target's GPUs. `versions` holds the version of each pinned engine that will run."""
     for gpu in target.hardware.gpus:
         if gpu.vendor == "nvidia":
             yield from _nvidia(gpu, versions)
         elif gpu.vendor == "amd":
             yield from _amd(gpu, target)
     if target.gpus:
-        others, detail = target.hardware.other_programs, "no other program holds or loads the card"
+        others = [name for gpu in target.gpus for name in gpu.programs]
+        detail = "no other program holds or loads the card"
         if others:
             detail = f"the card is in use by {', '.join(others)}"
         fix = "Close them first (`ollama stop MODEL` for Ollama)."
@@ -91,9 +94,10 @@ def _nvidia(gpu: Gpu, versions: Mapping[str, str]) -> Iterator[Finding]:
     branch = driver_branch(gpu)
     upgrade = "Install driver {} or later (at most the 580 branch for Pascal and Volta)."
     detail = f"{gpu.name} has driver {gpu.driver}"
-    yield judged("driver", branch >= CUDA_12_DRIVER, detail, upgrade.format(CUDA_12_DRIVER))
+    oldest = BLACKWELL_DRIVER if int(gpu.architecture or 0) >= BLACKWELL else CUDA_12_DRIVER
+    yield judged("driver", branch >= oldest, detail, upgrade.format(oldest))
     for kind, version in versions.items():
-        # An image's version is in its tag. Of a version that is not listed, nothing is asked.
+        # An image's version is in its tag. An unlisted version needs no particular driver.
         release = version.partition("@")[0].rpartition(":")[2]
         if needed := pins().nvidia_drivers.get(kind, {}).get(release):
             name = kind.title()
@@ -125,8 +129,9 @@ def _amd(gpu: Gpu, target: Target) -> Iterator[Finding]:
 def resources(
     machine: MachineInfo, models: Path, store: Path, model_bytes: int, stack_bytes: int
 ) -> Iterator[Finding]:
-    """The bytes are those that the models and the engines, in `store`, are yet to take."""
-    free, fix = machine.free_memory, "Close other programs."
+    """Check the free memory, and the disks that must still take the models and the engines."""
+    free = machine.free_memory
+    fix = "Close other programs."
     detail = f"{size_text(free)} of memory is free"
     yield judged("memory", free > LOW_MEMORY_GIB * GIB, detail, fix, "warn")
     free = cache.free_bytes(models)

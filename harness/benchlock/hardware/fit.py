@@ -1,4 +1,4 @@
-"""Whether a model can fit the card. The estimate is a lower bound: what may fit is tried."""
+"""Estimate a lower bound on a model's GPU memory, so that only a hopeless cell is skipped."""
 
 from benchlock.base.units import MIB, size_text
 from benchlock.manifest.engine import Engine
@@ -7,8 +7,8 @@ from benchlock.records.machine import Gpu, Hardware
 from benchlock.records.reasons import LARGER_THAN_THE_GPU
 from benchlock.records.weights import Shape
 
-BYTES_A_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
-FEWEST_BYTES_A_VALUE = 18 / 32
+BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
+FEWEST_BYTES_PER_VALUE = 18 / 32
 # These keep tensors or the cache in system memory, by amounts that only the engine knows.
 PLACEMENT_FLAGS = {
     *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"),
@@ -20,7 +20,7 @@ LOOKUP_ALLOWANCE = 0.25
 
 def _cards_in_use(params: Params, hardware: Hardware) -> list[Gpu]:
     if params.split_mode == "none":
-        # Which one the engine takes for its first is not known.
+        # It is not known which GPU the engine will take, so assume the largest.
         return sorted(hardware.gpus, key=lambda gpu: gpu.usable_mib or 0)[-1:]
     if not params.tensor_split:
         return hardware.gpus
@@ -29,11 +29,11 @@ def _cards_in_use(params: Params, hardware: Hardware) -> list[Gpu]:
 
 
 def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape | int) -> str | None:
-    """The reason to skip the cell. `model` is a shape, or the size of a file yet to be fetched."""
+    """Return why the model cannot fit. `model` is its shape, or its size before the download."""
     memories = [gpu.usable_mib for gpu in _cards_in_use(params, hardware)]
     is_known = memories and None not in memories and PLACEMENT_FLAGS.isdisjoint(params.args)
     is_library = engine.can.interface == "library"
-    # An engine that is not told the layers makes the model fit.
+    # Without `gpu_layers`, an engine offloads only as many layers as fit.
     if params.device != "gpu" or not is_known or (params.gpu_layers is None and not is_library):
         return None
     if isinstance(model, int):
@@ -41,13 +41,14 @@ def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape |
             return None
         # PyTorch may load float32 weights in half their size.
         kept = 0.5 if is_library else 1 - LOOKUP_ALLOWANCE
-        needed, parts = model * kept, f"the weights are {size_text(model)}"
+        needed = model * kept
+        parts = f"the weights are {size_text(model)}"
     else:
         # llama.cpp counts the output as one more layer.
         layers = params.gpu_layers if isinstance(params.gpu_layers, int) else model.layers + 1
         share = min(1, layers / (model.layers + 1))
         types = (params.cache_type_k, params.cache_type_v)
-        value_bytes = sum(BYTES_A_VALUE.get(str(each), FEWEST_BYTES_A_VALUE) for each in types)
+        value_bytes = sum(BYTES_PER_VALUE.get(str(kind), FEWEST_BYTES_PER_VALUE) for kind in types)
         weights = share * (model.tensor_bytes - model.lookup_bytes)
         kept_off = model.layers if params.cpu_moe_layers == "all" else params.cpu_moe_layers or 0
         # Experts leave from the first layer on, and the card gets the last layers.

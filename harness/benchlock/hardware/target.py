@@ -1,4 +1,4 @@
-"""Which card a run is for, and which image fits it."""
+"""Choose the GPUs that a run uses, and the image that fits them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from benchlock.recipes.stack import Stack
 from benchlock.records import cards
 from benchlock.records.cards import Identity
 from benchlock.records.machine import Gpu, Hardware
-from benchlock.telemetry.sensor import FoundGpu
+from benchlock.telemetry.sensor import FoundGpu, for_storing
 from benchlock.telemetry.survey import MachineInfo
 
 # CUDA 12 compiles for nothing older.
@@ -20,6 +20,8 @@ OLDEST_CUDA = 50
 
 @dataclass(frozen=True)
 class Target:
+    """The CPU or the GPUs that a run measures, and the image that is built for them."""
+
     hardware: Hardware
     image: str
     """The recipe, a folder of images/. `image_name` is what a user is told."""
@@ -27,7 +29,7 @@ class Target:
     gpus: list[FoundGpu] = field(default_factory=list)
     machine: MachineInfo = field(default_factory=MachineInfo.take)
     absent: bool = False
-    """The card is not in this machine, so its facts are the hardware table's."""
+    """Whether the card is missing from this machine, so that its facts come from the card table."""
 
     @property
     def image_name(self) -> str:
@@ -47,7 +49,7 @@ class Target:
 
     @property
     def names(self) -> list[str]:
-        """Those of a manifest's `[hardware]` tables that apply, the winning one last."""
+        """The names of a manifest's `[hardware]` tables that apply, the most specific last."""
         of_card = Identity.of(self.gpus[0].facts, self.hardware.name).names if self.gpus else []
         return list(dict.fromkeys([self.image, self.image_name, *of_card, self.hardware.name]))
 
@@ -60,14 +62,17 @@ class Target:
             )
 
     def gpu_env(self, in_container: bool) -> dict[str, str]:
-        """In a container, only the chosen AMD cards' device nodes are there to be seen."""
+        """Return the variables that make an engine use the chosen GPUs.
+
+        A container needs none for AMD GPUs, since it gets only the chosen ones' device nodes.
+        """
         env = {"OLLAMA_VULKAN": str(int(self.backend == "vulkan"))}
         if self.backend == "cuda":
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.addresses.values())
             # An engine that ships PTX would otherwise compile it again in every launch:
             # https://github.com/dogkeeper886/ollama37/pull/27
             is_apart = in_container or self.machine.scheduler
-            env["CUDA_CACHE_PATH"] = "/tmp/cuda" if is_apart else str(cache.root() / "cuda")
+            env["CUDA_CACHE_PATH"] = "/tmp/cuda" if is_apart else str(cache.tool_folder("cuda"))
         elif self.backend == "hip" and not in_container:
             env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.runtime_index) for gpu in self.gpus)
         elif len(self.gpus) == 1 and not in_container:
@@ -76,16 +81,17 @@ class Target:
 
 
 def goes_by(gpu: Gpu, name: str) -> bool:
-    """A card goes by its architecture too, and a MIG slice by its card."""
+    """Return whether `name` is the GPU's own name, its architecture, or a MIG slice's card."""
     return name in Identity.of(gpu, name).names
 
 
-def _recipe_for(gpu: Gpu, asked: str | None = None) -> tuple[str, str | None]:
-    """The recipe and the architecture to build it for: those of `asked`, if it fits the card."""
-    architecture, images = Identity.of(gpu).architecture, catalog().images
-    if asked == "vulkan" and gpu.vendor == "amd":
+def _recipe_for(gpu: Gpu, requested: str | None = None) -> tuple[str, str | None]:
+    """Return the recipe and its architecture, preferring the requested image if it fits."""
+    architecture = Identity.of(gpu).architecture
+    images = catalog().images
+    if requested == "vulkan" and gpu.vendor == "amd":
         return "vulkan", None
-    if (named := catalog().recipe_of(asked)) and architecture and named[1] == architecture:
+    if (named := catalog().recipe_of(requested)) and architecture and named[1] == architecture:
         return named
     for name, image in images.items():
         if architecture and architecture in (image.architecture, *image.also_runs_on):
@@ -98,7 +104,7 @@ def _recipe_for(gpu: Gpu, asked: str | None = None) -> tuple[str, str | None]:
 
 
 def image_for(gpu: Gpu) -> tuple[str, str | None]:
-    """The image's name, and the architecture that it is built for."""
+    """Return the name of the GPU's image, and the architecture that it is built for."""
     recipe, architecture = _recipe_for(gpu)
     return image_name(recipe, architecture), architecture
 
@@ -120,7 +126,10 @@ def resolve(
     *,
     absent_ok: bool = False,
 ) -> Target:
-    """`image` counts only if it is one of the project's. Nothing is built or fetched here."""
+    """Return the target that `--hardware`, `--gpu` and `--image` select on this machine.
+
+    `image` counts only if it is one of the project's. Nothing is built or fetched here.
+    """
     hardware = hardware and _spelled(hardware)
     image = image if catalog().recipe_of(image) else None
     machine = machine or MachineInfo.take()
@@ -139,10 +148,10 @@ def resolve(
         return Target(unlisted, image, machine=machine)
     if hardware or image:
         why = f" ({machine.nvml_error})" if machine.nvml_error and not machine.gpus else ""
-        session = "bench" if machine.gpus else "bench-cpu"
+        present = "gpu" if machine.gpus else "cpu"
         raise MissingRequirementError(
             f"This run is for {hardware or image}, but this machine has {_listing(machine)}{why}. "
-            f"Run `./nox -s {session}`, or `benchlock doctor` if a card is missing."
+            f"Use `--hardware {present}`, or run `benchlock doctor` if a GPU is missing."
         )
     return _cpu(None, machine)
 
@@ -197,32 +206,32 @@ def _for_gpus(
         )
     if first.gpu.vendor == "nvidia" and int(first.architecture or 0) < OLDEST_CUDA:
         raise MissingRequirementError(
-            f"The {first.title} is too old for CUDA 12. Run `./nox -s bench-cpu`."
+            f"The {first.title} is too old for CUDA 12. Use `--hardware cpu`."
         )
     hardware = Hardware(
         name=first.name,
-        title=" + ".join(each.title for each in known),
+        title=" + ".join(card.title for card in known),
         gpus=[gpu.facts for gpu in gpus],
         bandwidth_gb_s=_bandwidth(known),
         peak_tflops=sum(peaks) if (peaks := _of_all(e.peak_tflops for e in known)) else None,
-        other_programs=[name for gpu in gpus for name in gpu.programs],
+        other_programs=[for_storing(name) for gpu in gpus for name in gpu.programs],
     )
     return Target(hardware, recipe, architecture, gpus, machine)
 
 
 def _of_all(figures: Iterable[float | None]) -> list[float]:
-    """Nothing, unless each is known."""
+    """Return the figures if all of them are known, and otherwise an empty list."""
     listed = list(figures)
     return list(filter(None, listed)) if all(listed) else []
 
 
 def _bandwidth(known: Sequence[Identity]) -> float | None:
-    """Unless told otherwise, llama.cpp gives each card whole layers, by its memory."""
-    each = _of_all(card.bandwidth_gb_s for card in known)
+    """Return the bandwidth under llama.cpp's default split, which shares layers out by memory."""
+    bandwidths = _of_all(card.bandwidth_gb_s for card in known)
     memories = _of_all(card.gpu.usable_mib for card in known) or [1 for _ in known]
-    return cards.layer_split_bandwidth(each, memories) if each else None
+    return cards.layer_split_bandwidth(bandwidths, memories) if bandwidths else None
 
 
 def _listing(machine: MachineInfo) -> str:
     known = (Identity.of(gpu.facts) for gpu in machine.gpus)
-    return ", ".join(f"{n}: {each.title} ({each.name})" for n, each in enumerate(known)) or "no GPU"
+    return ", ".join(f"{n}: {card.title} ({card.name})" for n, card in enumerate(known)) or "no GPU"

@@ -1,4 +1,4 @@
-"""AMD GPUs, through the kernel's sysfs."""
+"""The sensor of AMD GPUs, which reads them through the kernel's sysfs."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,6 @@ from benchlock.telemetry.sensor import (
     FoundGpu,
     Program,
     SensorError,
-    competing,
     gpu_id,
     number_of,
     system_path,
@@ -22,7 +21,7 @@ from benchlock.telemetry.sensor import (
 )
 
 VENDOR = "1002"
-# The APUs among the targets that ROCm knows. Their power reading covers the CPU too.
+# These are the APUs among ROCm's targets. Their power reading covers the CPU too.
 INTEGRATED = {"gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103"} | {
     f"gfx115{stepping}" for stepping in range(4)
 }
@@ -31,7 +30,7 @@ Node = dict[str, int]
 
 
 def _compute_nodes() -> list[Node]:
-    """KFD's GPUs, in the order in which ROCm lists them."""
+    """Return KFD's GPUs, in the order in which ROCm lists them."""
     folders = system_path("/sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
     nodes = []
     for folder in sorted(folders, key=lambda path: int(path.name)):
@@ -56,18 +55,15 @@ def _target(node: Node) -> str | None:
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None
 
 
-def _is_integrated(device: Path, node: Node) -> bool:
-    return _target(node) in INTEGRATED or GpuMetrics(device).is_of_apu()
-
-
 def discover() -> list[FoundGpu]:
     nodes = _compute_nodes()
     return [_describe(address, device, nodes) for address, device in pci.gpus(VENDOR).items()]
 
 
 def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
-    node, hwmon = _node_of(address, device, nodes), pci.hwmon(device)
-    integrated = _is_integrated(device, node)
+    node = _node_of(address, device, nodes)
+    hwmon = pci.hwmon(device)
+    integrated = _target(node) in INTEGRATED or GpuMetrics(device).is_of_apu()
     firmware = {
         path.name.removesuffix("_fw_version"): text_of(path)
         for path in sorted(device.glob("fw_version/*_fw_version"))
@@ -95,7 +91,7 @@ def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
 
 
 def _name(device: Path) -> str:
-    """Only server cards have a product name. libdrm's list tells a chip's revisions apart."""
+    """Return the name in libdrm's list, which tells revisions apart, or else the next best one."""
     pci_id = pci.id_of(device)
     row = rf"^{pci_id[5:]},\s*{pci.revision(device)},\s*(.+)"
     ids = text_of(system_path("/usr/share/libdrm/amdgpu.ids")) or ""
@@ -107,9 +103,9 @@ def _name(device: Path) -> str:
 
 
 def _link(device: Path) -> dict[str, Any]:
-    """Where no bridge shows, the driver's highest level is the best that card and slot share."""
-    if found := pci.link(pci.own_bridge(device) or device):
-        return found
+    """Return the PCIe link's fields, from the bridges or else from the driver's highest level."""
+    if link := pci.link(pci.own_bridge(device) or device):
+        return link
     levels = re.findall(r"([\d.]+)GT/s, x(\d+)", text_of(device / "pp_dpm_pcie") or "")
     if not levels:
         return {}
@@ -124,7 +120,7 @@ class GpuSensor:
     def __init__(self, address: str) -> None:
         if (device := pci.gpus(VENDOR).get(address)) is None:
             raise SensorError("amdgpu: the card is not in /sys/class/drm")
-        self._device, self._node = device, _node_of(address, device, _compute_nodes())
+        self._node = _node_of(address, device, _compute_nodes())
         hwmon = pci.hwmon(device)
         powers = (hwmon / "power1_average", hwmon / "power1_input")
         # A card that sleeps has the file, but gives no figure until it wakes.
@@ -147,14 +143,10 @@ class GpuSensor:
         values["power_w"] = values["power_w"] or socket_power
         return Reading(at_ns=at_ns, throttle=throttle, **values)
 
-    def programs(self) -> list[str]:
-        """KFD lists ROCm's programs. Vulkan's show only by their memory."""
+    def programs(self) -> list[Program]:
+        """Return the ROCm programs that KFD lists. Vulkan programs show only by their memory."""
         files = f"vram_{self._node.get('gpu_id') or '*'}"
-        found = [
+        return [
             Program(int(folder.name), sum(number_of(f, MIB) or 0 for f in folder.glob(files)))
             for folder in system_path("/sys/class/kfd/kfd/proc").glob("[0-9]*")
         ]
-        # An APU's memory is the system's, and a desktop may take any amount of it.
-        if _is_integrated(self._device, self._node):
-            return competing(found, None)
-        return competing(found, number_of(self._device / "mem_info_vram_used", MIB))

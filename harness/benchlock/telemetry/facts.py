@@ -1,4 +1,4 @@
-"""Facts of the host. None of them names the machine or its user."""
+"""Read the facts about the host, none of which names the machine or its user."""
 
 import os
 import platform
@@ -26,8 +26,8 @@ def _text(path: str) -> str | None:
 
 
 def _field(text: str | None, name: str) -> str | None:
-    found = re.search(rf'^{name}\s*[:=]\s*"?([^"\n]*)', text or "", re.MULTILINE)
-    return found[1] if found else None
+    line = re.search(rf'^{name}\s*[:=]\s*"?([^"\n]*)', text or "", re.MULTILINE)
+    return line[1] if line else None
 
 
 def _distinct(pattern: str) -> list[str]:
@@ -39,7 +39,7 @@ def os_name() -> str | None:
 
 
 def default_threads() -> int:
-    """The physical cores that this process may use; on a hybrid processor, the fast ones."""
+    """Count the physical cores that this process may use, and only fast ones on a hybrid CPU."""
     usable = system.usable_cpus()
     if fast := _text("/sys/devices/cpu_core/cpus"):
         spans = (part.split("-") for part in fast.split(","))
@@ -49,7 +49,7 @@ def default_threads() -> int:
 
 
 def free_memory() -> int:
-    """All of it, where the system does not tell."""
+    """Return the available memory, or all memory if the system does not report that."""
     with suppress(OSError):
         return psutil.virtual_memory().available
     return system.memory_bytes()

@@ -1,4 +1,4 @@
-"""amdgpu's binary table of metrics, as laid out in the kernel's kgd_pp_interface.h."""
+"""Read amdgpu's binary table of metrics, as laid out in the kernel's kgd_pp_interface.h."""
 
 import struct
 from contextlib import suppress
@@ -15,10 +15,10 @@ def _bits(first: int, last: int) -> int:
 
 @dataclass(frozen=True)
 class Flags:
-    """A word with a bit for each limit that binds now."""
+    """The layout of a throttle status word, which has a bit for each limit that is in effect."""
 
     layout: str
-    """Six temperatures, of which the second is the hot spot's, and then the word."""
+    """The struct format of six temperatures, the second being the hot spot's, and the word."""
     power: int
     heat: int
     hot_spot: int
@@ -38,7 +38,7 @@ HOT_SPOT_C = 100
 HOT_C = 85
 
 _INSTINCT = ("thermal", "power cap", "thermal", "thermal", "thermal")
-# Counters of the time spent at each limit: where they begin, and their kinds.
+# These versions count the time spent at each limit. A row has the counters' offset and kinds.
 COUNTERS = {
     (1, 6): (36, _INSTINCT),
     (1, 7): (44, _INSTINCT),
@@ -49,18 +49,18 @@ COUNTERS = {
 APU_HEADER = struct.pack("<HBB", 264, 3, 0)
 
 
-def _flagged(table: bytes, flags: Flags) -> list[str] | None:
+def _throttle_reasons(table: bytes, flags: Flags) -> list[str] | None:
     *degrees, word = struct.unpack_from(flags.layout, table)
     if word in (ABSENT, ABSENT << 32 | ABSENT):
         return None
-    degrees = [0 if each == 0xFFFF else each for each in degrees]
-    found = {
+    degrees = [0 if value == 0xFFFF else value for value in degrees]
+    limits = {
         "power cap": word & flags.power,
         "thermal": word & flags.alarm
         or (word & flags.hot_spot and degrees[1] >= HOT_SPOT_C)
         or (word & flags.heat & ~flags.hot_spot and max(degrees) >= HOT_C),
     }
-    return [name for name, binds in found.items() if binds]
+    return [name for name, binds in limits.items() if binds]
 
 
 class GpuMetrics:
@@ -76,25 +76,25 @@ class GpuMetrics:
             return b""
 
     def is_of_apu(self) -> bool:
-        """Cards have format 1."""
+        """Return whether the table has an APU's format. Discrete GPUs have format 1."""
         return self._table()[2:3] in (b"\2", b"\3")
 
     def read(self) -> tuple[float | None, list[str] | None]:
-        """An APU's socket power, and what throttles. None where the table does not say."""
+        """Return an APU's socket power and the throttle reasons, each None if not in the table."""
         table = self._table()
         with suppress(struct.error):
             revision = struct.unpack_from("<2xBB", table)
             if revision in FLAGS:
-                return None, _flagged(table, FLAGS[revision])
+                return None, _throttle_reasons(table, FLAGS[revision])
             if table.startswith(APU_HEADER):
                 [milliwatts] = struct.unpack_from("<I", table, APU_SOCKET_POWER)
                 power = None if milliwatts in (0, 0xFFFF, ABSENT) else milliwatts / 1000
-                return power, self._grown(table, *COUNTERS[3, 0])
+                return power, self._limits_hit(table, *COUNTERS[3, 0])
             if revision in COUNTERS and revision[0] == 1:
-                return None, self._grown(table, *COUNTERS[revision])
+                return None, self._limits_hit(table, *COUNTERS[revision])
         return None, None
 
-    def _grown(self, table: bytes, offset: int, kinds: tuple[str, ...]) -> list[str] | None:
+    def _limits_hit(self, table: bytes, offset: int, kinds: tuple[str, ...]) -> list[str] | None:
         now = struct.unpack_from(f"<{len(kinds)}I", table, offset)
         before, self._counts = self._counts, now
         if before is None or set(now) == {ABSENT}:

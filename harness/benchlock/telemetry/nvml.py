@@ -1,5 +1,6 @@
-"""NVIDIA cards, through NVML. They are always named by UUID: NVML's indices are not CUDA's.
+"""The sensor of NVIDIA GPUs, which reads them through NVML.
 
+A GPU is always named by its UUID, since NVML's indices differ from CUDA's:
 https://github.com/gpuopenanalytics/pynvml/issues/28
 """
 
@@ -20,7 +21,6 @@ from benchlock.telemetry.sensor import (
     FoundGpu,
     Program,
     SensorError,
-    competing,
     gpu_id,
     system_path,
 )
@@ -55,7 +55,7 @@ def _nvml() -> Iterator[None]:
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card or driver lacks the query."""
+    """Return the query's answer, or None if this GPU or driver does not support it."""
     try:
         return query(*arguments)
     except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
@@ -67,13 +67,13 @@ def _scaled(value: float | None, unit: float) -> float | None:
 
 
 def discover() -> list[FoundGpu]:
-    """A card in MIG mode can be used only through its slices, so they stand in its place."""
+    """Return the NVIDIA GPUs. One in MIG mode is replaced by its slices, since only they work."""
     with _nvml():
         cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        found = [_devices(card) for card in cards]
-    if found and not any(found):
+        by_card = [_devices(card) for card in cards]
+    if by_card and not any(by_card):
         raise SensorError("NVML: MIG mode is on, but no slice has been made or given to this user")
-    return [device for each in found for device in each]
+    return [device for devices in by_card for device in devices]
 
 
 def _devices(card: Any) -> list[FoundGpu]:
@@ -117,14 +117,15 @@ def _describe(handle: Any) -> FoundGpu:
 
 
 def _bandwidth_gb_s(handle: Any) -> float | None:
-    """For every kind of memory, from GDDR5 to GDDR7 and HBM, NVML's clock is half the bit rate."""
+    # For every kind of memory, from GDDR5 to GDDR7 and HBM, NVML's clock is half the bit rate.
     bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
     megahertz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
     return round(2 * megahertz * bits / 8 / 1000) if bits and megahertz else None
 
 
 def _slice(handle: Any, whole: FoundGpu, most: int) -> FoundGpu:
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    name = pynvml.nvmlDeviceGetName(handle)
     mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total // MIB
     parts = _ask(pynvml.nvmlDeviceGetAttributes, handle)
     # The card's own memory takes privileges to read, but most names give it.
@@ -135,8 +136,8 @@ def _slice(handle: Any, whole: FoundGpu, most: int) -> FoundGpu:
         memory_share=round(MEMORY_SLICES * mib / card_mib) / MEMORY_SLICES if card_mib else None,
         compute_share=parts.computeInstanceSliceCount / most if parts else None,
     )
-    own = {"id": gpu_id(uuid), "name": name, "memory_mib": mib, "mig": mig}
-    return FoundGpu(whole.facts.model_copy(update=own), uuid, parent=whole.address)
+    changes = {"id": gpu_id(uuid), "name": name, "memory_mib": mib, "mig": mig}
+    return FoundGpu(whole.facts.model_copy(update=changes), uuid, parent=whole.address)
 
 
 def _throttle_names(mask: int) -> list[str]:
@@ -145,7 +146,7 @@ def _throttle_names(mask: int) -> list[str]:
 
 
 def _choices(card: Any, device: Any) -> dict[str, list[Query]]:
-    """For each field of a reading, the ways to get it, best first. `device` may be a slice."""
+    """Return the queries for each field of a reading, best first. `device` may be a MIG slice."""
     nv = pynvml
     return {
         "power_w": [lambda: nv.nvmlDeviceGetPowerUsage(card) / 1000],
@@ -188,25 +189,26 @@ class GpuSensor:
         self._queries = {field: query for field, query in working.items() if query}
 
     def read(self, at_ns: int) -> Reading:
-        values, errors = {}, []
+        values = {}
+        errors = []
         for field, query in self._queries.items():
             try:
                 values[field] = query()
             except pynvml.NVMLError as error:
                 errors.append(error)
-        # One query may fail in passing. A container that loses its card fails them all:
+        # A single query may fail briefly, but all of them fail in a container that lost its GPU:
         # https://github.com/NVIDIA/nvidia-container-toolkit/issues/48
         if errors and (not values or errors[0].value == pynvml.NVML_ERROR_GPU_IS_LOST):
             raise SensorError(f"NVML: {errors[0]}")
         return Reading(at_ns=at_ns, **values)
 
-    def programs(self) -> list[str]:
+    def programs(self) -> list[Program]:
         computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._device) or []
         drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, self._device) or []
         # A compositor is in both lists.
-        found = {
-            each.pid: Program(each.pid, _scaled(each.usedGpuMemory, MIB), draws)
+        by_pid = {
+            process.pid: Program(process.pid, _scaled(process.usedGpuMemory, MIB), draws)
             for draws, processes in ((False, computing), (True, drawing))
-            for each in processes
+            for process in processes
         }
-        return competing(list(found.values()), _ask(self._queries.get("memory_mib", lambda: None)))
+        return list(by_pid.values())

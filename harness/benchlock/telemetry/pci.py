@@ -1,4 +1,4 @@
-"""A GPU as the kernel shows it on the PCI bus. It is named by address: card numbers change."""
+"""Read GPUs from the kernel's PCI bus. They are named by address, since card numbers change."""
 
 import itertools
 import re
@@ -12,18 +12,18 @@ ID_LISTS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids")
 
 
 def uevent(device: Path, key: str) -> str | None:
-    found = re.search(rf"^{key}=(.+)", text_of(device / "uevent") or "", re.MULTILINE)
-    return found[1] if found else None
+    line = re.search(rf"^{key}=(.+)", text_of(device / "uevent") or "", re.MULTILINE)
+    return line[1] if line else None
 
 
 def gpus(vendor: str) -> dict[str, Path]:
-    """Their folders, by address."""
-    found = {
+    """Return the sysfs folders of a vendor's GPUs, by PCI address."""
+    folders = {
         uevent(device, "PCI_SLOT_NAME") or device.resolve().name: device
         for device in system_path("/sys/class/drm").glob("card*/device")
         if _hex(device / "vendor") == vendor
     }
-    return dict(sorted(found.items()))
+    return dict(sorted(folders.items()))
 
 
 def _hex(path: Path) -> str | None:
@@ -48,41 +48,42 @@ def hwmon(device: Path) -> Path:
 
 
 def listed_name(pci_id: str) -> str | None:
-    """From this machine's pci.ids. Of "Battlemage G21 [Arc B580]", the part in brackets."""
+    """Return the name in this machine's pci.ids: "Arc B580" for "Battlemage G21 [Arc B580]"."""
     vendor, _, device = pci_id.partition(":")
-    text = next(filter(None, (text_of(system_path(each)) for each in ID_LISTS)), "")
+    text = next(filter(None, (text_of(system_path(file)) for file in ID_LISTS)), "")
     pattern = rf"^{vendor}  .*\n(?:[\t#].*\n)*?\t{device}  (?:.*\[(.+)\]|(.+))"
-    found = re.search(pattern, text, re.MULTILINE)
-    return (found[1] or found[2]) if found else None
+    entry = re.search(pattern, text, re.MULTILINE)
+    return (entry[1] or entry[2]) if entry else None
 
 
 def generation(speed: str | None) -> int | None:
-    found = re.match(r"\d+(\.\d+)?", speed or "")
-    return GENERATIONS.get(float(found[0])) if found else None
+    transfers = re.match(r"\d+(\.\d+)?", speed or "")
+    return GENERATIONS.get(float(transfers[0])) if transfers else None
 
 
 def _bridges(device: Path) -> list[Path]:
-    """Those between the device and the processor, the nearest first."""
+    """Return the bridges between the device and the processor, the nearest first."""
     return list(itertools.takewhile(lambda at: (at / "vendor").exists(), device.resolve().parents))
 
 
 def own_bridge(device: Path) -> Path | None:
-    """Arc, and Radeons from Vega on, have a switch of two bridges on the card.
+    """Return the bridge on the board that links to the slot, if there is one.
 
-    The upper one has the link to the slot. The GPU's own link ends inside the card.
+    Arc GPUs, and Radeons from Vega on, sit behind two bridges on the board itself.
     """
-    bridges, vendor = _bridges(device), _hex(device / "vendor")
-    on_card = len(bridges) > 2 and all(_hex(each / "vendor") == vendor for each in bridges[:2])
+    bridges = _bridges(device)
+    vendor = _hex(device / "vendor")
+    on_card = len(bridges) > 2 and all(_hex(at / "vendor") == vendor for at in bridges[:2])
     return bridges[1] if on_card else None
 
 
 def link(port: Path) -> dict[str, Any]:
-    """`Gpu`'s four PCIe fields for the card that has this port, or none if its slot is not seen."""
+    """Return `Gpu`'s four PCIe fields for this port, or none of them if its slot is hidden."""
     path = [port, *_bridges(port)]
     if len(path) == 1:
         return {}
-    speeds = [generation(text_of(each / "max_link_speed")) for each in path]
-    widths = [int(number_of(each / "max_link_width") or 0) or None for each in path]
+    speeds = [generation(text_of(hop / "max_link_speed")) for hop in path]
+    widths = [int(number_of(hop / "max_link_width") or 0) or None for hop in path]
     return {
         "pcie_generation": _best(speeds, generation(text_of(port / "current_link_speed"))),
         "pcie_width": _best(widths, number_of(port / "current_link_width")),
@@ -92,9 +93,9 @@ def link(port: Path) -> dict[str, Any]:
 
 
 def _best(limits: list[int | None], now: float | None) -> int | None:
-    """An idle link trains down, so its present state only ever raises the answer.
+    """Return the lowest limit along the path, or the link's present value if that is higher.
 
-    It does so in a virtual machine, whose made-up ports may claim less than the link has.
+    An idle link slows down, and a virtual machine's ports may claim less than the link has.
     """
     if limits[0] is None:
         return None

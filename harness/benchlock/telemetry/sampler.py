@@ -1,5 +1,6 @@
-"""Reads the sensors ten times a second while an engine runs."""
+"""Read the sensors ten times a second while an engine runs, and watch for other programs."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,16 +12,20 @@ from types import ModuleType
 
 from benchlock.records.machine import Gpu
 from benchlock.records.registry import PLATFORMS
-from benchlock.records.samples import Reading, Trace
+from benchlock.records.samples import Activity, Reading, Trace
 from benchlock.telemetry import rest
-from benchlock.telemetry.rapl import RaplSensor
-from benchlock.telemetry.sensor import Sensor, SensorError
+from benchlock.telemetry.cpu import CpuWatch, OwnProcesses, RaplSensor
+from benchlock.telemetry.rest import GpuWatch
+from benchlock.telemetry.sensor import Sensor, SensorError, competing, for_storing
 
 PERIOD_S = 0.1
+# The kernel counts CPU time in steps of 10 ms, which is 2% of this many periods.
+PERIODS_PER_WATCH = 5
 # Load and power are means over as much as a second, and an APU's power dies down more slowly.
 SETTLE_S = 3
-# How far above its last baseline a card may stay without a wait.
-CALM_PERCENT, CALM_MIB = 10, 256
+# A GPU counts as calm while it is within these margins of its last baseline.
+CALM_PERCENT = 10
+CALM_MIB = 256
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Source:
     gpu: Gpu | None = None
     has_answered: bool = False
     baseline: Reading | None = None
-    """The latest."""
+    """The most recent idle baseline."""
 
 
 def platform_module(vendor: str) -> ModuleType:
@@ -60,16 +65,18 @@ def opens(source: Source) -> bool:
 
 
 def hottest(sources: list[Source]) -> float | None:
-    """In °C, of those that say."""
-    found = []
+    """Return the highest temperature that any of the sensors reports, in °C."""
+    temperatures = []
     for source in sources:
         with suppress(SensorError):
-            found.append(source.open().read(0).temperature_c)
-    return max((each for each in found if each is not None), default=None)
+            temperatures.append(source.open().read(0).temperature_c)
+    return max((degrees for degrees in temperatures if degrees is not None), default=None)
 
 
 @dataclass
 class _Recorder:
+    """Collects the readings of one source during one launch."""
+
     source: Source
     clock: Callable[[], int]
     sensor: Sensor | None = None
@@ -77,6 +84,8 @@ class _Recorder:
     readings: list[Reading] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
     rest: Reading | None = None
+    activity: list[Activity] = field(default_factory=list)
+    gpu_watch: GpuWatch | None = None
 
     def start(self) -> None:
         try:
@@ -88,7 +97,8 @@ class _Recorder:
         self.read()
 
     def is_calm(self) -> bool:
-        gpu, before = self.source.gpu, self.source.baseline
+        gpu = self.source.gpu
+        before = self.source.baseline
         if not self.sensor or not gpu:
             return True
         now = self.readings[-1]
@@ -103,11 +113,27 @@ class _Recorder:
 
     def begin(self, settled: bool) -> None:
         self.readings = self.readings[-1:]
-        if self.sensor:
-            # No engine of ours is running now, so whatever holds the card is another's.
-            self.programs = self.sensor.programs()
-            if settled and self.source.gpu:
+        if self.sensor and self.source.gpu:
+            # No engine of ours is running yet, so whatever holds the GPU is another program.
+            listed = self.sensor.programs()
+            self.programs = competing(listed, self._used_mib())
+            self.gpu_watch = GpuWatch(listed, self._used_mib())
+            if settled:
                 self.rest = self.source.baseline = self.readings[0]
+
+    def _used_mib(self) -> float | None:
+        """Return None for an APU, whose memory is the system's: a desktop may take any amount."""
+        is_apu = self.source.gpu and self.source.gpu.integrated
+        return None if is_apu else self.readings[-1].memory_mib
+
+    def watch(self, own: OwnProcesses, cpu: Activity | None, start_ns: int, end_ns: int) -> None:
+        if not self.source.gpu:
+            self.activity += [cpu] if cpu else []
+        elif self.sensor and self.gpu_watch:
+            listed = self.sensor.programs()
+            if others := self.gpu_watch.others(listed, self._used_mib(), own):
+                names = list(map(for_storing, others))
+                self.activity.append(Activity(start_ns=start_ns, end_ns=end_ns, programs=names))
 
     def read(self) -> None:
         if self.sensor:
@@ -118,8 +144,14 @@ class _Recorder:
 
     def trace(self) -> Trace:
         fault = "lost" if self.source.has_answered else "absent"
-        found = {"readings": self.readings, "other_programs": self.programs, fault: self.error}
-        return self.source.blank.model_copy(update=found | {"rest": self.rest})
+        recorded = {
+            "readings": self.readings,
+            "other_programs": list(map(for_storing, self.programs)),
+            "activity": self.activity,
+            "rest": self.rest,
+            fault: self.error,
+        }
+        return self.source.blank.model_copy(update=recorded)
 
 
 def _held_mib(reading: Reading) -> float:
@@ -127,7 +159,7 @@ def _held_mib(reading: Reading) -> float:
 
 
 def _started(sources: list[Source], clock: Callable[[], int], settle: bool) -> list[_Recorder]:
-    """To settle is to wait until the cards are calm, or plainly will not be, for a baseline."""
+    """Open the sensors. With `settle`, wait for the GPUs to calm down, and take a baseline."""
     recorders = [_Recorder(source, clock) for source in sources]
     for recorder in recorders:
         recorder.start()
@@ -143,31 +175,44 @@ def _started(sources: list[Source], clock: Callable[[], int], settle: bool) -> l
 
 
 def other_programs(sources: list[Source]) -> list[list[str]]:
-    """For each card, the other programs that hold it, or else the load that it is under."""
-    found = []
+    """Return, for each GPU, the other programs that hold it, or else the load that it is under."""
+    descriptions = []
     for recorder in _started(sources, time.monotonic_ns, settle=True):
         gpu = recorder.source.gpu
         load = rest.other_load(recorder.rest, gpu) if gpu else None
-        found.append(recorder.programs or ([load] if load else []))
-    return found
+        descriptions.append(recorder.programs or ([load] if load else []))
+    return descriptions
 
 
 @contextmanager
 def sampling(
     sources: list[Source], clock: Callable[[], int], settle: bool = False
 ) -> Iterator[list[Trace]]:
-    """Yields a list that holds a trace for each source once the block has ended."""
+    """Yield a list that holds a trace for each source once the block has ended."""
     recorders = _started(sources, clock, settle)
     stop = threading.Event()
+    own = OwnProcesses()
+    watched_ns = clock()
+    cpu_watch = CpuWatch(own)
+
+    def watch() -> None:
+        nonlocal watched_ns
+        start_ns, watched_ns = watched_ns, clock()
+        own.update()
+        cpu = cpu_watch.look(start_ns, watched_ns)
+        for recorder in recorders:
+            recorder.watch(own, cpu, start_ns, watched_ns)
 
     def loop() -> None:
         due = time.monotonic()
-        while any(recorder.sensor for recorder in recorders):
+        for period in itertools.count(1) if recorders else ():
             due = max(due + PERIOD_S, time.monotonic())
             if stop.wait(due - time.monotonic()):
                 return
             for recorder in recorders:
                 recorder.read()
+            if period % PERIODS_PER_WATCH == 0:
+                watch()
 
     thread = threading.Thread(target=loop, daemon=True)
     thread.start()

@@ -1,8 +1,9 @@
-"""What every sensor offers, how it reads the kernel's files, and which programs it reports."""
+"""The interface of a sensor, helpers that read kernel files, and the programs on a GPU."""
 
 import hashlib
 import io
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,12 @@ COMPUTING_MIB = 128
 # Recorded desktops hold up to 640 MiB. This leaves room for large screens and a browser, and is
 # less than a 7B model takes.
 DESKTOP_MIB = 3072
+HIDDEN = "a hidden program"
+# Any other program's name may be private, and is shown on the terminal only.
+_PUBLIC_NAME = re.compile(
+    rf"{HIDDEN}|process \d+|ollama|llama-(server|bench|cli)|koboldcpp|python[\d.]*|vllm"
+    r"|ffmpeg|obs|blender|firefox|chrome|chromium|steam"
+)
 
 
 class SensorError(Exception):
@@ -25,8 +32,8 @@ class SensorError(Exception):
 class Sensor(Protocol):
     def read(self, at_ns: int) -> Reading: ...
 
-    def programs(self) -> list[str]:
-        """Those that hold enough of the device's memory now to disturb a benchmark."""
+    def programs(self) -> "list[Program]":
+        """Return the processes that the driver lists as using the device now."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,9 @@ class FoundGpu:
     """NVIDIA's UUID of the card or MIG slice, or else the PCI address."""
     render_node: str | None = None
     runtime_index: int | None = None
-    """Its place among the GPUs that ROCm lists."""
+    """The GPU's index in ROCm's list."""
     programs: tuple[str, ...] = ()
-    """Those that used it when it was found."""
+    """The other programs that were using the GPU when it was found."""
     parent: str | None = None
     """The UUID of a MIG slice's card."""
 
@@ -50,7 +57,7 @@ def gpu_id(address: str) -> str:
 
 
 def system_path(path: str) -> Path:
-    """$BENCHLOCK_SYSROOT names the host's root where benchlock itself runs in a container."""
+    """Return a path under $BENCHLOCK_SYSROOT, which names the host's root inside a container."""
     return Path(os.environ.get("BENCHLOCK_SYSROOT", "/"), path.lstrip("/"))
 
 
@@ -62,7 +69,7 @@ def text_of(path: Path) -> str | None:
 
 
 def number_of(path: Path, unit: float = 1) -> float | None:
-    """Without Python's buffers and codecs, which would cost more than the kernel's answer."""
+    """Read a number without Python's buffers and codecs, which cost more than the read itself."""
     try:
         with io.FileIO(path) as file:
             return int(file.read(64).rstrip(b"\0")) / unit
@@ -72,6 +79,8 @@ def number_of(path: Path, unit: float = 1) -> float | None:
 
 @dataclass(frozen=True)
 class Program:
+    """A process that holds a GPU's memory. `draws` is true if it renders graphics."""
+
     pid: int
     mib: float | None
     draws: bool = False
@@ -82,15 +91,30 @@ class Program:
 
     @property
     def competes(self) -> bool:
+        """Whether the process holds enough memory to be doing work that disturbs a benchmark."""
         if self.mib is None:
             return not self.draws
         return self.mib >= (DESKTOP_MIB if self.draws else COMPUTING_MIB)
 
 
+def unlisted_mib(programs: Sequence[Program], used_mib: float | None) -> float:
+    """Return the memory in use that belongs to none of the listed programs."""
+    return 0 if used_mib is None else used_mib - sum(program.mib or 0 for program in programs)
+
+
 def competing(programs: Sequence[Program], used_mib: float | None) -> list[str]:
-    names = [str(each) for each in programs if each.competes]
+    """Describe the programs that would disturb a benchmark, while no engine of ours runs."""
+    names = [str(program) for program in programs if program.competes]
     # Containers and WSL may hide the processes, but not the memory that they hold.
-    hidden = (used_mib or 0) - sum(each.mib or 0 for each in programs)
+    hidden = unlisted_mib(programs, used_mib)
     if not names and hidden >= DESKTOP_MIB:
-        return [f"a hidden program ({hidden:.0f} MiB)"]
+        return [f"{HIDDEN} ({hidden:.0f} MiB)"]
     return names
+
+
+def for_storing(description: str) -> str:
+    """Return a program's description without its name, unless that is a well-known one."""
+    detail = re.search(r"( \((\d+ MiB|drawing \d+ W|(video encoder )?\d+% busy)\))?$", description)
+    assert detail
+    is_public = _PUBLIC_NAME.fullmatch(description[: detail.start()])
+    return description if is_public else f"another program{detail[0]}"

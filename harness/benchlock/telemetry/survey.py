@@ -1,6 +1,6 @@
-"""All that planning needs to know of the machine that will do the work.
+"""Survey the machine that will do the work, for all that planning needs to know.
 
-Another machine prints its own: python -m benchlock.telemetry.survey [DEV_FOLDER STORE]
+A remote machine prints its survey with: python -m benchlock.telemetry.survey [DEV_FOLDER STORE]
 """
 
 import os
@@ -26,6 +26,8 @@ class Node(Record):
 
 
 class MachineInfo(Record):
+    """The GPUs, device files, host facts and free resources of one machine."""
+
     gpus: list[FoundGpu]
     nvml_error: str | None
     nvidia_on_bus: int
@@ -35,28 +37,30 @@ class MachineInfo(Record):
     threads: int
     free_memory: int
     scheduler: Literal["slurm"] | None = None
-    """Under one, `gpus` and `threads` are only those that it gave."""
+    """The scheduler of this job, if any. `gpus` and `threads` are then those that it gave."""
     free_disk: int | None = None
-    """In a remote Docker engine's store."""
+    """The free bytes in a remote Docker engine's store."""
     nvidia_route: str | None = None
-    """How a remote Docker engine was seen to pass the cards."""
+    """The way in which a remote Docker engine passes NVIDIA GPUs to a container."""
 
     @property
     def nvidia_seen(self) -> int:
-        """The cards that the driver shows, each once however many slices it has."""
+        """The number of NVIDIA GPUs that the driver shows, counting one with MIG slices once."""
         return len({gpu.parent or gpu.address for gpu in self.gpus if gpu.facts.vendor == "nvidia"})
 
     @classmethod
     def take(cls, dev: Path | None = None) -> Self:
-        gpus, error = [], None
+        gpus = []
+        error = None
         for vendor in PLATFORMS:
             try:
                 gpus += sampler.platform_module(vendor).discover()
             except SensorError as failure:
                 error = str(failure)
-        threads, in_job = facts.default_threads(), "SLURM_JOB_ID" in os.environ
+        threads = facts.default_threads()
+        in_job = "SLURM_JOB_ID" in os.environ
         gpus = _allocated(gpus) if in_job else gpus
-        # Asked before the run, since its container sees no other's processes.
+        # Look for other programs now, since the run's container cannot see their names.
         others = sampler.other_programs([sampler.gpu_source(g.facts, g.address) for g in gpus])
         return cls(
             gpus=[replace(g, programs=tuple(names)) for g, names in zip(gpus, others, strict=True)],
@@ -71,8 +75,8 @@ class MachineInfo(Record):
 
 
 def _allocated(gpus: list[FoundGpu]) -> list[FoundGpu]:
-    """Slurm numbers a node's cards as NVML does. It may or may not hide those of other jobs."""
-    # It names MIG slices by UUID, and cards too if it is set up so.
+    """Return the GPUs that Slurm gave to this job. Those of other jobs may be visible too."""
+    # Slurm names MIG slices by UUID, and whole GPUs by UUID or by NVML's index.
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if by_uuid := [gpu for gpu in gpus if gpu.address in named]:
         return by_uuid
@@ -102,6 +106,6 @@ def _nodes(dev: Path) -> dict[str, Node]:
 
 if __name__ == "__main__":
     dev_folder, store = sys.argv[1:] or (None, None)
-    found = MachineInfo.take(Path(dev_folder) if dev_folder else None)
+    machine = MachineInfo.take(Path(dev_folder) if dev_folder else None)
     free_disk = shutil.disk_usage(store).free if store else None
-    print(found.model_copy(update={"free_disk": free_disk}).model_dump_json(), flush=True)
+    print(machine.model_copy(update={"free_disk": free_disk}).model_dump_json(), flush=True)

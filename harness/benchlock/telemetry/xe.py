@@ -1,4 +1,4 @@
-"""Intel's Arc cards, through the sysfs of xe, or of i915, which drives the A series."""
+"""The sensor of Intel Arc GPUs, which reads the sysfs of xe, or of i915 for the A series."""
 
 import time
 from pathlib import Path
@@ -7,10 +7,10 @@ from benchlock.records.machine import Gpu
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
 from benchlock.telemetry import pci
-from benchlock.telemetry.sensor import FoundGpu, SensorError, gpu_id, number_of, text_of
+from benchlock.telemetry.sensor import FoundGpu, Program, SensorError, gpu_id, number_of, text_of
 
 VENDOR = "8086"
-# For each driver: the clock, the time asleep, and the start of each throttle reason's name.
+# Each driver has a file for the clock, one for the time asleep, and a prefix for throttle reasons.
 FILES = {
     "xe": (
         "tile0/gt0/freq0/act_freq",
@@ -29,7 +29,7 @@ def _driver(device: Path) -> str | None:
 
 
 def _cards() -> dict[str, Path]:
-    """Both drivers give hwmon to discrete cards only, so integrated graphics are left out."""
+    """Return the discrete GPUs by address. Neither driver gives integrated graphics an hwmon."""
     return {at: device for at, device in pci.gpus(VENDOR).items() if _driver(device) in FILES}
 
 
@@ -38,8 +38,10 @@ def discover() -> list[FoundGpu]:
 
 
 def _describe(address: str, device: Path) -> FoundGpu:
-    pci_id, hwmon, bridge = pci.id_of(device), pci.hwmon(device), pci.own_bridge(device)
-    # The sustained limit where there is one, else that for bursts.
+    pci_id = pci.id_of(device)
+    hwmon = pci.hwmon(device)
+    bridge = pci.own_bridge(device)
+    # Prefer the sustained power limit to the limit for bursts.
     limits = (number_of(hwmon / name, 1e6) for name in ("power1_max", "power2_max", "power1_cap"))
     facts = Gpu(
         id=gpu_id(address),
@@ -56,7 +58,7 @@ def _describe(address: str, device: Path) -> FoundGpu:
 
 
 def scope(gpu: Gpu, address: str) -> Scope:
-    """The B series counts the whole card's energy, and the A series its chip's."""
+    """Return what the energy covers: the whole board in the B series, the chip in the A series."""
     device = _cards().get(address)
     has_card = device and text_of(pci.hwmon(device) / "energy1_label") == "card"
     return "board" if has_card else "package"
@@ -66,7 +68,8 @@ class GpuSensor:
     def __init__(self, address: str) -> None:
         if (device := _cards().get(address)) is None:
             raise SensorError("xe: the card is not in /sys/class/drm")
-        hwmon, driver = pci.hwmon(device), str(_driver(device))
+        hwmon = pci.hwmon(device)
+        driver = str(_driver(device))
         folder = device if driver == "xe" else device.parent
         self._clock, self._asleep, self._reasons = (folder / name for name in FILES[driver])
         self._energy = min(hwmon.glob("energy?_input"), default=hwmon / "energy1_input")
@@ -75,15 +78,18 @@ class GpuSensor:
         self._lost_j = 0.0
 
     def read(self, at_ns: int) -> Reading:
-        now, joules = time.monotonic(), number_of(self._energy, 1e6)
-        asleep_s, clock = number_of(self._asleep, 1000), number_of(self._clock)
+        now = time.monotonic()
+        joules = number_of(self._energy, 1e6)
+        asleep_s = number_of(self._asleep, 1000)
+        clock = number_of(self._clock)
         if joules is None and clock is None:
             raise SensorError("xe: the card's files cannot be read")
         then, old_joules, old_asleep_s = self._last or (now, None, None)
         self._last = now, joules, asleep_s
-        seconds, power, busy = now - then, None, None
+        seconds = now - then
+        power = busy = None
         if joules is not None and old_joules is not None:
-            # The driver carries the register's wraps. Only a reset makes its count fall.
+            # The driver handles the register's overflow, so only a reset makes the count fall.
             self._lost_j += max(0, old_joules - joules)
             if seconds >= SHORTEST_STEP_S and joules >= old_joules:
                 power = (joules - old_joules) / seconds
@@ -107,6 +113,6 @@ class GpuSensor:
             return None
         return sorted({THROTTLES[name] for name, flag in flags.items() if flag})
 
-    def programs(self) -> list[str]:
-        """sysfs shows neither the card's programs nor its memory."""
+    def programs(self) -> list[Program]:
+        """Return nothing, since sysfs shows neither the GPU's programs nor its memory."""
         return []

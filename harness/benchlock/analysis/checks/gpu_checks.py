@@ -1,21 +1,24 @@
 """Checks on the device that did the work."""
 
+import itertools
 import re
 import statistics
+from collections.abc import Iterator
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import energy
 from benchlock.analysis.metrics.efficiency import most_gb_s, most_passes_a_second
-from benchlock.base.units import MIB, size_text
-from benchlock.records.samples import Entry, Trace
+from benchlock.base.units import MIB, SECOND, size_text
+from benchlock.records.samples import Activity, Entry, Trace
 from benchlock.telemetry import rest
+from benchlock.telemetry.sensor import HIDDEN
 
 SOFTWARE_DEVICE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
-# A power cap is how a loaded card normally runs. These slow it beyond that.
+# A loaded GPU normally runs at its power cap. These throttle reasons slow it further.
 THROTTLES = {"hardware slowdown", "software thermal", "hardware thermal", "power brake", "thermal"}
 MAX_ENERGY_GAP = 0.10
 NEARLY_FULL = 0.95
-# Above the baseline. A desktop's load moves by less than this, and decoding by far more.
+# A desktop's load rises less than this above the idle baseline, and decoding far more.
 WORKING_PERCENT = 20
 SPECULATION = re.compile(r"draft|spec|^-md$")
 OVERCLOCK_MARGIN = 1.15
@@ -24,10 +27,18 @@ CACHE_BYTES = 128 * MIB
 INSTINCT_CACHE_BYTES = 256 * MIB
 # Weights of a few times the cache's size say nothing about memory.
 CACHE_SIZES = 4
+# A busy thread gets half a core when it must share one with the engine.
+OTHER_CORES = 0.4
+# With less than this, the engine's work is done by processes that benchlock did not start.
+ENGINE_CORES = 0.2
+# With less idle time than this, the thread that feeds a GPU has to wait for a core.
+SPARE_CORES = 0.25
+# Other programs count once they ran for this share of a launch's measured time, and for a second.
+DISTURBED_SHARE = 0.05
 
 
 def _claimed_bytes(entry: Entry) -> int | None:
-    """What the engine says it has on a GPU. An outside Ollama says so in its list of models."""
+    """Return the bytes that the engine says it has on a GPU, in its log or its list of models."""
     evidence = entry.evidence
     if evidence.gpu_weight_bytes is not None:
         return evidence.gpu_weight_bytes if evidence.devices else 0
@@ -47,13 +58,13 @@ def _grown_bytes(data: CellData, entry: Entry, sensors: tuple[str, ...]) -> floa
 
 
 def device_used(data: CellData) -> Finding:
-    """The backend's name proves nothing: engines fall back to the CPU and keep printing it."""
+    """Check which device did the work. Engines may fall back to the CPU and still name a GPU."""
     claims = [_claimed_bytes(entry) for entry in data.entries]
     if data.params.device == "server":
         return ("warn", "the server ran the model on its CPU") if 0 in claims else None
     if not data.on_gpu:
         used = any(claims) or any(entry.evidence.gpu_weight_bytes for entry in data.entries)
-        return ("fail", "the engine used a GPU in a CPU cell") if used else None
+        return ("fail", "the engine used a GPU in a CPU test") if used else None
     if 0 in claims:
         return "fail", "the engine put no weights on a GPU, so this is a CPU figure"
     if None in claims:
@@ -71,14 +82,15 @@ def device_used(data: CellData) -> Finding:
 
 
 def _added_percent(trace: Trace, entry: Entry) -> float:
-    """How much busier the card was in the measured window than at rest."""
-    loads = [r.busy_percent or 0 for each in energy.inside(trace, entry.measured) for r in each]
+    """Return how much busier the GPU was in the measured window than at rest."""
+    readings = itertools.chain(*energy.inside(trace, entry.measured))
+    loads = [reading.busy_percent or 0 for reading in readings]
     at_rest = (trace.rest.busy_percent or 0) if trace.rest else 0
     return statistics.fmean(loads) - at_rest if loads else 0
 
 
 def _seen_working(data: CellData) -> Finding:
-    """For an engine that does not say where it computes, the card's sensors must."""
+    """Check by the GPU's sensors that it worked, for an engine that does not say so itself."""
     for entry in data.entries:
         grown = _grown_bytes(data, entry, ("nvml", "amdgpu"))
         if data.weights and grown and grown >= data.weights.size / 2:
@@ -101,21 +113,24 @@ def real_gpu(data: CellData) -> Finding:
 def offload(data: CellData) -> Finding:
     if data.params.device == "cpu":
         return None
-    limit, detail = data.params.gpu_layers, None
+    limit = data.params.gpu_layers
+    detail = None
     if limit is None and not data.is_library:
         return "pass", "the engine chose how many layers to put on the GPU"
     for entry in data.entries:
-        got, layers = entry.evidence.gpu_layers, entry.evidence.layers
-        held, whole = _listed(entry, "size_vram"), _listed(entry, "size")
+        offloaded = entry.evidence.gpu_layers
+        layers = entry.evidence.layers
+        held = _listed(entry, "size_vram")
+        whole = _listed(entry, "size")
         if held and whole:
             detail = f"{size_text(held)} of {size_text(whole)} is on the GPU"
             if held < whole and (not isinstance(limit, int) or limit >= (layers or limit + 1)):
                 return "fail", f"only {detail}"
-        if got is not None and layers is not None:
-            asked = min(limit, layers) if isinstance(limit, int) else layers
-            if got < asked:
-                return "fail", f"{got} layers on the GPU where {asked} were asked"
-            detail = f"{got} of {layers} layers on the GPU"
+        if offloaded is not None and layers is not None:
+            requested = min(limit, layers) if isinstance(limit, int) else layers
+            if offloaded < requested:
+                return "fail", f"{offloaded} layers on the GPU where {requested} were asked"
+            detail = f"{offloaded} of {layers} layers on the GPU"
             if kept_off := data.params.cpu_moe_layers:
                 detail += f", and as asked the experts of {kept_off} of them on the CPU"
     if not detail and data.on_gpu:
@@ -128,7 +143,7 @@ def gpu_present(data: CellData) -> Finding:
         return None
     traces = list(data.all_traces())
     if lost := next((trace.lost for trace in traces if trace.lost), None):
-        return "fail", f"the GPU was lost during the cell ({lost}); run it again in a new container"
+        return "fail", f"the GPU was lost during the test ({lost}); run it again in a new container"
     if not traces or any(trace.absent for trace in traces):
         raise UnknownError(next((trace.absent for trace in traces if trace.absent), "no sensor"))
     return "pass", "the GPU answered throughout"
@@ -161,22 +176,73 @@ def throttling(data: CellData) -> Finding:
 
 
 def _other_load(data: CellData) -> list[str]:
-    """The first that a baseline showed."""
+    """Describe the first load that an idle baseline showed."""
     gpus = data.environment.hardware.gpus
     for entry in data.entries:
-        # By place, since a scheduler may have given another card of the kind.
+        # Match them by position, since a scheduler may have given another GPU of the same model.
         for gpu, trace in zip(gpus, data.traces(entry), strict=False):
             if load := rest.other_load(trace.rest, gpu):
                 return [load]
     return []
 
 
+def _takes_cpu(data: CellData, load: Activity) -> bool:
+    """Return whether other programs took CPU time that the engine could have used."""
+    is_visible = (data.build and data.build.pinned) or (load.own_cores or 0) >= ENGINE_CORES
+    is_needed = not data.on_gpu or (load.idle_cores or 0) < SPARE_CORES
+    return bool(is_visible and is_needed and (load.other_cores or 0) >= OTHER_CORES)
+
+
+def _gpu_activity(entry: Entry, trace: Trace) -> list[Activity]:
+    """Return the intervals in which another program was seen on the GPU."""
+    # The driver books CUDA's managed memory to no process, so it looks like a hidden program's.
+    is_managed = any("UNIFIED_MEMORY" in name for name in entry.evidence.env)
+    seen = [a for a in trace.activity if not (is_managed and a.programs[0].startswith(HIDDEN))]
+    # No engine encodes video, so that shows another program even where processes are hidden.
+    return seen or [
+        Activity(start_ns=before.at_ns, end_ns=after.at_ns, programs=["a video encoder"])
+        for before, after in itertools.pairwise(trace.readings)
+        if (after.encoder_percent or 0) >= rest.LOADED_PERCENT
+    ]
+
+
+def _disturbances(data: CellData, entry: Entry) -> Iterator[str]:
+    """Describe what other programs did to each device while a launch was being measured."""
+    stretches = energy.stretches(entry.measured)
+    measured_ns = sum(end - start for start, end in stretches)
+    least_ns = max(DISTURBED_SHARE * measured_ns, min(SECOND, measured_ns / 2), 1)
+    for trace in entry.traces:
+        if trace.device == "cpu":
+            intervals = [load for load in trace.activity if _takes_cpu(data, load)]
+        else:
+            intervals = _gpu_activity(entry, trace) if data.on_gpu else []
+        overlaps = [
+            (interval, overlap)
+            for interval, (start, end) in itertools.product(intervals, stretches)
+            if (overlap := min(end, interval.end_ns) - max(start, interval.start_ns)) > 0
+        ]
+        if (disturbed_ns := sum(overlap for _, overlap in overlaps)) < least_ns:
+            continue
+        when = f"for {disturbed_ns / measured_ns:.0%} of a launch's measured time"
+        if trace.device == "cpu":
+            cores = sum((load.other_cores or 0) * overlap for load, overlap in overlaps)
+            yield f"other programs kept {cores / disturbed_ns:.1f} CPU cores busy {when}"
+        else:
+            yield f"the card was also used by {', '.join(overlaps[-1][0].programs)} {when}"
+
+
 def other_programs(data: CellData) -> Finding:
+    """Warn of other programs on the GPU before a launch, or on the GPU or the CPU during one."""
+    # An external server's processes cannot be told from those of other programs.
+    if data.is_outside:
+        return None
     names = [name for trace in data.all_traces() for name in trace.other_programs]
     names = data.environment.hardware.other_programs or names or _other_load(data)
-    # An outside server holds the card by right.
-    if data.on_gpu and names and not data.is_outside:
+    if data.on_gpu and names:
         return "warn", f"the card was also used by {', '.join(dict.fromkeys(names))}"
+    disturbances = (text for entry in data.entries for text in _disturbances(data, entry))
+    if first := next(disturbances, None):
+        return "warn", f"{first}; close other programs and run again"
     return None
 
 
@@ -206,9 +272,11 @@ def wsl_spill(data: CellData) -> Finding:
 
 
 def physics(data: CellData) -> Finding:
+    """Check that the figure needs no more memory bandwidth or FLOP/s than the GPU has."""
     if not data.on_gpu:
         return None
-    bandwidth, shape = most_gb_s(data), data.shape
+    bandwidth = most_gb_s(data)
+    shape = data.shape
     if data.workload.tokens == "trained":
         if not (share := data.metrics.get("mfu")):
             raise UnknownError("there is no share of the card's FLOP/s")
@@ -217,10 +285,10 @@ def physics(data: CellData) -> Finding:
     words = (*data.params.args, *data.entries[0].evidence.command)
     if data.speculates or any(SPECULATION.search(word) for word in words if word.startswith("-")):
         raise UnknownError("with speculation, one pass makes several tokens")
-    # An engine that does not say is taken at the cell's word.
+    # If the engine does not report its offloaded weights, assume that it did as the cell asked.
     is_whole = data.params.gpu_layers == "all" and not data.params.cpu_moe_layers
-    asked = shape.tensor_bytes if is_whole else 0
-    on_gpu = min(entry.evidence.gpu_weight_bytes or asked for entry in data.entries)
+    requested = shape.tensor_bytes if is_whole else 0
+    on_gpu = min(entry.evidence.gpu_weight_bytes or requested for entry in data.entries)
     fewest = shape.pass_bytes - max(0, shape.tensor_bytes - shape.lookup_bytes - on_gpu)
     cache = sum(
         INSTINCT_CACHE_BYTES if gpu.architecture in ("gfx942", "gfx950") else CACHE_BYTES
