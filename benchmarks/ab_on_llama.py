@@ -1,9 +1,9 @@
-"""`benchlock ab` on real builds: a slower kernel, a build against itself, and a faster wrong one.
+"""Check `benchlock ab` on real builds: a slower kernel, an identical one and a faster wrong one.
 
     ab_on_llama.py LLAMA_CPP_CHECKOUT [OPTIONS OF benchlock ab]
 
 It works in a clone, and starts with an empty compiler cache unless $CCACHE_DIR names one.
-The first build is a whole one only if the pinned build was not compiled with the same options.
+The first build compiles everything only if the pinned build used other options.
 """
 
 import os
@@ -45,7 +45,7 @@ def commit(clone: Path, name: str, edit: str | None) -> None:
 
 
 def ab(folder: Path, head: str) -> tuple[benchlock.Result, Ab, list[float]]:
-    """With the seconds that each side took to build."""
+    """Run an A/B, and also return the seconds that each side took to build."""
     sides = ["--repo", str(folder / "clone"), "--base", "plain", "--head", head]
     command = [sys.executable, "-m", "benchlock", "ab", str(folder / "ab.toml"), *sides]
     done = subprocess.run(

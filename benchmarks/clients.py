@@ -1,4 +1,4 @@
-"""benchlock beside other benchmark clients, against a server that logs its true send times.
+"""Compare benchlock with other clients, against a server that logs its true send times.
 
     clients.py TOKENIZER_FOLDER
 
@@ -48,12 +48,13 @@ class Outcome:
 
     @property
     def itl_is_bounded(self) -> bool:
-        """The truth may be on a bound, so each gets the same tolerance as a figure."""
+        # The true value may lie on a bound, so each bound gets the same tolerance as a figure.
         low, high = self.report.itl_bounds or (0, 0)
         return low * (1 - MAX_ITL_ERROR) <= self.true_itl_ms <= high * (1 + MAX_ITL_ERROR)
 
     def __str__(self) -> str:
-        itl, bounds = self.report.itl_ms, self.report.itl_bounds
+        itl = self.report.itl_ms
+        bounds = self.report.itl_bounds
         said = f"{itl / self.true_itl_ms - 1:+.2%}" if itl else "none"
         if bounds:
             said = f"{bounds[0]:.2f} to {bounds[1]:.2f} ms (true {self.true_itl_ms:.2f})"
@@ -80,7 +81,7 @@ def children_cpu_s() -> float:
 
 
 def watched(command: list[object], folder: Path) -> tuple[float, float]:
-    """The CPU seconds and the peak memory of all its processes, from its start to its end."""
+    """Return the CPU seconds and the peak memory of all the client's processes."""
     env = os.environ | {"HOME": str(folder)}
     before, peak = children_cpu_s(), 0
     with (folder / "log").open("w") as log:
@@ -123,12 +124,14 @@ def scenario(
 
 def targets() -> Iterator[tuple[str, bool]]:
     one = scenario("One stream of 64 tokens", "", (1, 10, 64), CLIENTS)
-    ours, best = one["benchlock"], min(one[name].ttft_error for name in PEERS)
+    ours = one["benchlock"]
+    best = min(one[name].ttft_error for name in PEERS)
     yield f"TTFT error is {ours.ttft_error / best:.2f} of the best peer's", ours.ttft_error < best
     yield "ITL is within 0.5%", ours.itl_is_right
 
     for sizes in CHUNKS:
-        title, chunked = f"Chunks of {sizes.replace('-', ', ')}...", f"chunks={sizes}"
+        title = f"Chunks of {sizes.replace('-', ', ')}..."
+        chunked = f"chunks={sizes}"
         names = ["benchlock", *(PEERS if sizes == CHUNKS[0] else ())]
         ours = scenario(title, chunked, (1, 5, 64), names)["benchlock"]
         yield (

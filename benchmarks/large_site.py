@@ -1,4 +1,4 @@
-"""`benchlock site` on 100 and on 1,000 bundles, each the example's first three rounds."""
+"""Time `benchlock site` on 100 and 1,000 bundles, each with the example's first three rounds."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ LAUNCHES = 3
 
 
 def of_default_size() -> archive.Members:
-    """As `bench-cpu` makes it when no launches are asked for."""
+    """Return the example run as `bench-cpu` makes it with its default number of launches."""
     members = archive.unpacked(min(shipped.SIGNERS.parent.glob("cpu/*.tar.gz")))
     for name in [name for name in members if name.startswith("journal/")]:
         if (entry := json.loads(members[name]))["launch"] >= LAUNCHES:
@@ -35,7 +35,7 @@ def of_default_size() -> archive.Members:
 
 
 def timed(results: Path, key: Path) -> tuple[float, float]:
-    """Seconds, and the most megabytes of all its processes."""
+    """Return the seconds taken, and the peak megabytes of all its processes."""
     out = results.with_name(f"site-{results.name}")
     words = ["site", "--results", str(results), "--out", str(out), "--signers", f"{key}.pub"]
     start, most = time.monotonic(), 0

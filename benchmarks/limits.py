@@ -1,4 +1,4 @@
-"""Refusals past each limit, planning 10,000 cells, and how judging grows with the samples."""
+"""Time the refusal at each limit, the planning of 10,000 cells, and the judging of large runs."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from timing import capped, refused, timed
 
 SERVER = Path(__file__).resolve().parents[1] / "tests/standins/inference.py"
 LIMIT_S, LIMIT_MB = 2, 200
-# For ten times the samples.
+# Judging ten times the samples may take this many times as long.
 MOST_GROWTH = 12
 BENCHLOCK = ("-m", "benchlock")
 HEAD = 'schema = 1\nname = "n"\nmodels.m.served_as = "m"\n'
@@ -66,7 +66,7 @@ def refusals(scratch: Path) -> dict[str, tuple[float, float]]:
 
 
 def runs_too_large(scratch: Path) -> dict[str, tuple[float, float]]:
-    """Real runs, so nothing but their refusal keeps them from starting."""
+    """Time the refusals of real runs, which would start if they were not refused."""
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", scratch / "k"], check=True)
     serve = f'{HEAD}workload = "serve"\nprompt_tokens = 4096\n'
     once = f"{serve}launches = 1\nwarmup = 0\nrepeats = 1\n"
@@ -86,7 +86,7 @@ def runs_too_large(scratch: Path) -> dict[str, tuple[float, float]]:
 
 
 def served(scratch: Path, behaviour: str, code: int, **sizes: int) -> tuple[float, float]:
-    """A whole run against the stand-in server, with 1 GB."""
+    """Make a whole run against the stand-in server, within 1 GB of memory."""
     with subprocess.Popen([sys.executable, SERVER, "0"], stdout=subprocess.PIPE) as server:
         try:
             assert server.stdout
@@ -101,7 +101,7 @@ def served(scratch: Path, behaviour: str, code: int, **sizes: int) -> tuple[floa
 
 
 def sampled(scratch: Path, as_list: bool) -> tuple[float, float]:
-    """Planning a run on 200 MB of conversations."""
+    """Time the planning of a run on 200 MB of conversations."""
     said = [{"from": who, "value": "word " * 200} for who in ("human", "gpt") * 5]
     line = json.dumps({"conversations": said})
     with (scratch / "chats").open("w") as file:
@@ -115,7 +115,7 @@ def sampled(scratch: Path, as_list: bool) -> tuple[float, float]:
 
 
 def grown(folder: Path, times: int) -> int:
-    """The published run, unjudged, with each repeat so many times. Returns its samples."""
+    """Write the published run unjudged, with its repeats multiplied, and count its samples."""
     count = 0
     for name, data in archive.unpacked(min(shipped.SIGNERS.parent.glob("cpu/*.tar.gz"))).items():
         if name.startswith("journal/"):
@@ -151,7 +151,7 @@ def main() -> int:
             missed |= plan[0] > LIMIT_S
         sizes = []
         for times in (100, 1000):
-            # In a process of its own, since a child's peak memory starts at its parent's.
+            # Use a separate process, since a child's peak memory starts at its parent's.
             words = [sys.executable, __file__, str(scratch / str(times)), str(times)]
             count = int(subprocess.check_output(words))
             sizes.append(

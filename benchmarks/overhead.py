@@ -1,4 +1,4 @@
-"""What the harness costs the engine: python benchmarks/overhead.py [--pairs N] [RUN OPTION...]
+"""Measure how much the harness slows an engine: `overhead.py [--pairs N] [RUN OPTION...]`.
 
 Each round runs one decode cell through benchlock, natively, and twice bare with the binary,
 arguments and environment that benchlock recorded. The order rotates from round to round.
@@ -45,7 +45,7 @@ class Rounds:
         return cell.metrics["decode_tok_s"].mean
 
     def _watch(self, host: psutil.Popen) -> None:
-        """Adds up the CPU time of host and harness from the engine's start to its end."""
+        """Add up the CPU time of host and harness from the engine's start to its end."""
         while not (engine := _engine_under(host)):
             if host.poll() is not None:
                 sys.exit("benchlock started no llama-bench")
@@ -83,7 +83,7 @@ def _engine_under(host: psutil.Process) -> psutil.Process | None:
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:
-    """From the scheduler's nanoseconds. The usual ticks are too coarse for 1%."""
+    """Return CPU time from the scheduler's nanoseconds, since ticks are too coarse for 1%."""
     files = (
         path for each in processes for path in Path(f"/proc/{each.pid}/task").glob("*/schedstat")
     )
@@ -91,7 +91,7 @@ def _cpu_s(processes: list[psutil.Process]) -> float:
 
 
 def slowdown(name: str, base: list[float], other: list[float]) -> float:
-    """Prints the slowdown with its 95% interval, and returns the interval's lower end."""
+    """Print the slowdown with its 95% interval, and return the interval's lower end."""
     ratios = [math.log(one / two) for one, two in zip(base, other, strict=True)]
     low, high = map(math.expm1, mean_interval(ratios) or (-math.inf, math.inf))
     print(f"{name}: {math.expm1(statistics.fmean(ratios)):+.1%} ({low:+.1%} to {high:+.1%})")

@@ -1,4 +1,4 @@
-"""A user's one fixed prompt against generated prompts of its length, on real servers.
+"""Compare a user's fixed prompt with generated prompts of its length, on real servers.
 
     own_prompt.py [OPTIONS OF benchlock run]
 
@@ -32,7 +32,8 @@ def run(benchmarks: list[dict[str, Any]]) -> list[benchlock.Cell]:
     small = tomllib.loads((shipped.MANIFESTS / "small.toml").read_text(encoding="utf-8"))
     own = {"prompts": {"own": {"text": TEXT}}, "benchmarks": benchmarks}
     with tempfile.TemporaryDirectory() as folder:
-        manifest, out = Path(folder, "m.toml"), Path(folder, "out")
+        manifest = Path(folder, "m.toml")
+        out = Path(folder, "out")
         manifest.write_text(tomli_w.dumps(small | own), encoding="utf-8")
         command = [sys.executable, "-m", "benchlock", "run", str(manifest), "--out", str(out)]
         if subprocess.call([*command, *sys.argv[1:]], stdout=subprocess.DEVNULL) > 1:
@@ -47,7 +48,8 @@ def main() -> None:
     for cell in run([usual | once | {"prompt": "own", "chat": [False, True]}]):
         same = usual | {"engine": cell.params.engine, "chat": cell.params.chat, "context": 512}
         pairs += [same | {"prompt": "own"}, same | {"prompt_tokens": cell.samples[0].prompt_tokens}]
-    cells, met = run(pairs), []
+    cells = run(pairs)
+    met = []
     for own, generated in zip(cells[::2], cells[1::2], strict=True):
         rates = [cell.metrics["prefill_tok_s"].mean for cell in (own, generated)]
         gap = rates[0] / rates[1] - 1

@@ -1,4 +1,4 @@
-"""What a cached remote host adds to a run: python benchmarks/remote_host.py ssh://HOST
+"""Measure the time that a remote host with warm caches adds: `remote_host.py ssh://HOST`.
 
 HOST should be this machine, so that the same run can be made with and without it.
 """

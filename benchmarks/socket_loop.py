@@ -1,4 +1,4 @@
-"""The least that a client can do: socket_loop.py PORT STREAMS REQUESTS TOKENS
+"""Run the simplest possible client: `socket_loop.py PORT STREAMS REQUESTS TOKENS`.
 
 It parses nothing, and prints the median time to the bytes that hold the first token.
 """
@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 
-# The reference server's first word.
+# This is the first word that the reference server sends.
 FIRST_TOKEN = b" and"
 
 
@@ -19,7 +19,8 @@ def main(port: int, streams: int, requests: int, tokens: int) -> None:
     body = json.dumps({"model": "m", "messages": [message], "max_tokens": tokens, "stream": True})
     head = f"Host: here\r\nConnection: close\r\nContent-Length: {len(body)}"
     request = f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode()
-    selector, waits = selectors.DefaultSelector(), []
+    selector = selectors.DefaultSelector()
+    waits = []
     sent: dict[socket.socket, float] = {}
     while requests or selector.get_map():
         while requests and len(selector.get_map()) < streams:

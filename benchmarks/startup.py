@@ -1,4 +1,4 @@
-"""How soon benchlock gets going: python benchmarks/startup.py
+"""Measure how quickly benchlock starts: `python benchmarks/startup.py`.
 
 Run `./nox -s bench-cpu` once before it, so that the image and the model are at hand.
 """
@@ -27,7 +27,7 @@ def seconds(*command: str | Path) -> float:
 
 
 def first_sample() -> float:
-    """From typing the command to the end of the first repeat."""
+    """Return the time from starting the command to the end of the first repeat."""
     with tempfile.TemporaryDirectory() as out:
         began = time.time()
         subprocess.run(

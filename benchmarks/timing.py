@@ -1,4 +1,4 @@
-"""Timing a whole Python process."""
+"""Measure the time and the peak memory of a whole Python process."""
 
 import os
 import statistics
@@ -10,12 +10,12 @@ from pathlib import Path
 
 
 def capped(limit: str = "") -> list[str]:
-    """What starts a command with 1 GB, and a further `ulimit`."""
+    """Return the words that start a command with 1 GB of memory and a further `ulimit`."""
     return ["bash", "-c", f'ulimit -v 1000000 {limit}; exec "$@"', "-"]
 
 
 def refused(limit: str, named: str, code: int, *words: str | Path) -> tuple[float, float]:
-    """As `timed`, but capped. The message must name the limit."""
+    """Time a refusal within the memory cap, and check that its message names the limit."""
     shell = capped(limit)
     said = subprocess.run([*shell, sys.executable, *words], capture_output=True, check=False).stderr
     if named.encode() not in said:
@@ -26,7 +26,7 @@ def refused(limit: str, named: str, code: int, *words: str | Path) -> tuple[floa
 def timed(
     code: int, *words: str | Path, runs: int = 5, before: Sequence[str] = ()
 ) -> tuple[float, float]:
-    """The median seconds, and the megabytes."""
+    """Return the command's median time in seconds, and its peak memory in megabytes."""
     seconds = []
     for _ in range(runs):
         start = time.monotonic()

@@ -1,4 +1,4 @@
-"""A plain training loop, for torch_overhead.py: torch_bare.py FOLDER BATCH LENGTH WARMUP STEPS"""
+"""Train in a plain loop for torch_overhead.py: `torch_bare.py DIR BATCH LENGTH WARMUP STEPS`."""
 
 import statistics
 import sys

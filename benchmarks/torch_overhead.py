@@ -1,4 +1,4 @@
-"""What the harness costs a training step: python benchmarks/torch_overhead.py [--pairs N]
+"""Measure how much the harness slows a training step: `torch_overhead.py [--pairs N]`.
 
 Each pair trains SmolLM2-135M on the CPU through benchlock and in a bare loop, in alternating order.
 It also checks the worker's greedy tokens against those of transformers' `generate`.
@@ -44,14 +44,15 @@ def in_torch(scratch: Path, *words: object) -> str:
 
 
 def bare(scratch: Path, model: Path) -> tuple[float, float]:
-    """Tokens a second, and the last loss."""
+    """Return the tokens per second and the last loss."""
     script = Path(__file__).with_name("torch_bare.py")
     rate, loss = in_torch(scratch, script, model, *SIZES.values()).split()
     return float(rate), float(loss)
 
 
 def harnessed(scratch: Path, model: Path) -> tuple[float, float]:
-    manifest, out = scratch / "train.toml", tempfile.mkdtemp(dir=scratch)
+    manifest = scratch / "train.toml"
+    out = tempfile.mkdtemp(dir=scratch)
     tables = {
         "models": {"smol": {"path": str(model)}},
         "engines": {"torch": {"kind": "pytorch"}},
@@ -68,7 +69,10 @@ def harnessed(scratch: Path, model: Path) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=10)
-    pairs, model, ratios, same_loss = parser.parse_args().pairs, weights(), [], True
+    pairs = parser.parse_args().pairs
+    model = weights()
+    ratios = []
+    same_loss = True
     with tempfile.TemporaryDirectory() as name:
         tools = shipped.ROOT / "tests/standins/torch_tools.py"
         ours, theirs = json.loads(in_torch(Path(name), tools, "greedy", model))

@@ -1,4 +1,4 @@
-"""`benchlock verify` on a bundle of 100 GPU cells, and on an archive that unpacks to 10 GB."""
+"""Time `benchlock verify` on a bundle of 100 GPU cells, and on an archive that unpacks to 10 GB."""
 
 import gzip
 import json
@@ -19,12 +19,12 @@ from benchlock.records.samples import Entry, Reading, Trace
 from timing import timed
 
 CELLS, LIMIT_S, LIMIT_MB = 100, 2, 200
-# A launch of about eight seconds on a card.
+# A GPU launch of about eight seconds has this many readings.
 READINGS = 80
 
 
 def grown(members: archive.Members, folder: RunFolder) -> None:
-    """The published bundle's launches and logs, under more ids and each with a card's readings."""
+    """Write a run that repeats the published bundle's launches, each with a GPU's readings."""
     plan = Plan.model_validate_json(members["plan.json"])
     journal = [Entry.model_validate_json(v) for k, v in members.items() if k.startswith("journal/")]
     cells, entries = [], []
@@ -59,7 +59,7 @@ def main() -> None:
         verify = ("-m", "benchlock", "verify", "--signers", f"{key}.pub")
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         bomb.write_bytes(gzip.compress(bytes(1 << 24)) * 600)
-        # First, since a child's peak memory starts at its parent's.
+        # Time these first, since a child's peak memory starts at its parent's.
         empty, _ = timed(0, "-c", "pass")
         refusal, megabytes = timed(1, *verify, bomb)
         grown(archive.unpacked(min(shipped.SIGNERS.parent.glob("cpu/*.tar.gz"))), RunFolder(run))

@@ -20,7 +20,7 @@ def weights(folder):
 
 def greedy(folder):
     """The worker's tokens for a batch, and those of `generate`."""
-    from benchlock.engines.pytorch.torch_worker.generation import greedy
+    from benchlock.engines.pytorch.torch_worker.workloads import greedy
 
     torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -35,7 +35,7 @@ def greedy(folder):
 
 def waits(folder):
     """The order of passes, waits and readings of the clock, on a GPU that is really the CPU."""
-    from benchlock.engines.pytorch.torch_worker import device, generation, job, training
+    from benchlock.engines.pytorch.torch_worker import device, job, workloads
 
     events = []
     torch.cuda.synchronize = lambda: events.append("wait")
@@ -45,7 +45,7 @@ def waits(folder):
     asked = job.Job(**dict.fromkeys(job.Job.__annotations__) | settings | {"optimizer": "sgd"})
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.register_forward_hook(lambda *_: events.append("pass"))
-    for kind in (training.Training, generation.Generation):
+    for kind in (workloads.Training, workloads.Generation):
         events.clear()
         kind(asked, device.Device(asked, "86"), model).repeat(0)
         print(" ".join(events))

@@ -1,4 +1,4 @@
-"""What the system allows this process and its children: memory and open files."""
+"""The system's limits on the memory and open files of this process and its children."""
 
 import resource
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# By the controller's name in /proc/self/cgroup, which is empty in version 2.
+# The keys are controllers' names in /proc/self/cgroup. In cgroup version 2 the name is empty.
 _CGROUP_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-# Beside its connections: the event loop's, the sensors', the locks and an engine's pipes.
+# Besides its connections, benchlock opens files for its event loop, sensors, locks and pipes.
 OWN_FILES = 32
 # macOS has no hard limit, but refuses an unlimited soft one.
 _MACOS_OPEN_MAX = 10240
@@ -17,17 +17,17 @@ _MACOS_OPEN_MAX = 10240
 class Allowance(NamedTuple):
     size: int
     name: str
-    """As the user would look for it."""
+    """The limit's name, in the words that a user would search for."""
     counts_reserved: bool = False
 
 
 def memory(root: Path = Path("/")) -> Iterator[Allowance]:
-    """Each limit that is set."""
+    """Yield each memory limit that is set, by ulimit or by a control group."""
     for kind, name in ((resource.RLIMIT_AS, "`ulimit -v`"), (resource.RLIMIT_DATA, "`ulimit -d`")):
         if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield Allowance(size, name, kind == resource.RLIMIT_AS)
     for file in _cgroup_files(root):
-        with suppress(OSError, ValueError):  # no such group, or "max"
+        with suppress(OSError, ValueError):  # The group is missing, or its limit is "max".
             yield Allowance(int(file.read_text()), f"the control group's {file.name}")
 
 
@@ -36,18 +36,19 @@ def _cgroup_files(root: Path) -> Iterator[Path]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, path = line.split(":", 2)
             if name := _CGROUP_FILES.get(controller):
-                own = Path(path.lstrip("/"))
-                for group in (own, *own.parents):
+                innermost = Path(path.lstrip("/"))
+                for group in (innermost, *innermost.parents):
                     yield root / "sys/fs/cgroup" / controller / group / name
 
 
 def open_files() -> int:
-    """The hard limit, up to which a process may raise its own."""
+    """Return the hard limit on open files, up to which a process may raise its soft limit."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
 
 def lack_of_files(streams: int) -> str | None:
-    needed, most = streams + OWN_FILES, open_files()
+    needed = streams + OWN_FILES
+    most = open_files()
     if needed <= most or most == resource.RLIM_INFINITY:
         return None
     return (

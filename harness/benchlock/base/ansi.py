@@ -1,4 +1,4 @@
-"""Programs colour what they print, even into a pipe or a file."""
+"""Remove the colour codes that programs print even into a pipe or a file."""
 
 import re
 

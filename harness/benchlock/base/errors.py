@@ -11,11 +11,13 @@ from benchlock.base.units import size_text
 NOT_GOOD = 1
 BUG = 70
 INTERRUPTED = 130
-# What other tools call a key.
+# These are other tools' names for our keys.
 _OTHER_NAMES = {"steps": "repeats", "warmup_steps": "warmup", "ngl": "gpu_layers"}
 
 
 class BenchlockError(Exception):
+    """An error that is shown as one message, and that sets the program's exit code."""
+
     exit_code = BUG
 
 
@@ -36,7 +38,7 @@ class MissingRequirementError(BenchlockError):
 
 
 class PullError(MissingRequirementError):
-    """An outside image cannot be had."""
+    """A third-party image cannot be pulled."""
 
 
 class StepError(MissingRequirementError):
@@ -48,7 +50,7 @@ class CompileError(StepError):
 
 
 class NotTrustedError(BenchlockError):
-    """A bundle is not to be acted on."""
+    """A bundle is not trusted, so benchlock will not act on it."""
 
     exit_code = NOT_GOOD
 
@@ -58,7 +60,7 @@ class LaunchError(Exception):
 
 
 def explain(error: OSError | MemoryError) -> BenchlockError:
-    """The error to show for a file that could not be read or written, or for a lack of memory."""
+    """Return the error to show for a failed file operation, or for a lack of memory."""
     if isinstance(error, MemoryError):
         limit = min(allowances.memory(), default=None)
         at = f" at the limit of {limit.name}, {size_text(limit.size)}" if limit else ""
@@ -76,7 +78,7 @@ def explain(error: OSError | MemoryError) -> BenchlockError:
 
 
 def ending_of(error: BaseException) -> tuple[int, str]:
-    """The exit code and the message, for the process that waits for this one."""
+    """Return the exit code and the message to pass to the process that waits for this one."""
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, "It was stopped."
     known = explain(error) if isinstance(error, OSError | MemoryError) else error
@@ -91,7 +93,7 @@ def error_for(exit_code: int, message: str) -> BenchlockError:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from an unknown word to the known ones."""
+    """Return a sentence that points from an unknown word to the known ones."""
     choices = {choice.lower(): choice for choice in sorted(known)}
     word = meant if (meant := _OTHER_NAMES.get(word, word)) in choices else word
     if close := get_close_matches(word.lower(), choices, n=1):

@@ -1,4 +1,4 @@
-"""One benchmark at a time on a machine, and no build beside it, whoever starts them."""
+"""The lock that lets only one benchmark run on a machine, with no build beside it."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def place() -> Path:
-    """A folder, since Docker makes one where a mount is missing, and any user can lock one."""
+    """Return the lock's path. It is a folder, which any user can lock and Docker can create."""
     return Path(os.environ.get("BENCHLOCK_HOST_LOCK", "/tmp/benchlock.lock"))
 
 
@@ -21,7 +21,8 @@ def made(folder: Path) -> Path:
 
 @contextmanager
 def held(folder: Path, on_wait: Callable[[], object], alone: bool = True) -> Iterator[None]:
-    descriptor, kind = os.open(made(folder), os.O_RDONLY), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    descriptor = os.open(made(folder), os.O_RDONLY)
+    kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
     try:
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""How far a download, a build or a run has come. A terminal shows a bar, a file gets lines."""
+"""Report the progress of a download, a build or a run, as a bar on a terminal or else as lines."""
 
 import logging
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 # Only the handler that draws bars gets these.
 ticks = logging.getLogger("benchlock.meter")
 ticks.propagate = False
-# For a line that says no more than the bar would.
+# Pass this as `extra` with a log line that only repeats what the bar shows.
 LINE = {"instead_of_bar": True}
 
 
@@ -25,7 +25,7 @@ def tick(what: str, done: int = 0, total: int | None = None) -> None:
 
 @contextmanager
 def ending() -> Iterator[None]:
-    """Whatever bar is drawn inside goes with the block."""
+    """Remove the progress bar when the block ends."""
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class Record(BaseModel):
-    """Written by benchlock. Unknown fields are ignored, so that later releases can add some."""
+    """Data that benchlock writes. Unknown fields are ignored, so later releases can add some."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -21,6 +21,6 @@ class Record(BaseModel):
 
 
 class Typed(Record):
-    """Typed by a person. An unknown key or a value of the wrong type is a mistake."""
+    """Data that a person types, in which an unknown key or a wrong type is an error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False)

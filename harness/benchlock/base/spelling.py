@@ -1,4 +1,4 @@
-"""Fixed words in any letter case and spacing. A model's types say which of its texts are such."""
+"""Accept keys and fixed words in any letter case and spacing, guided by a model's types."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel  # --help does without it
+    from pydantic import BaseModel  # Importing it here would slow --help.
 
 
 def folded(text: str) -> str:
@@ -17,12 +17,12 @@ def folded(text: str) -> str:
 
 
 def _parts_of(text: str) -> list[str]:
-    """A Chinese or Japanese keyboard may give full-width letters."""
+    """Split text into lower-case words. NFKC also maps full-width letters to plain ones."""
     return unicodedata.normalize("NFKC", text).lower().split()
 
 
 def fixed_word(text: str, words: Collection[str]) -> str:
-    """The one of `words` that the text means, or else the text. A space may stand for . _ or -."""
+    """Return the word that the text means, or else the text. A space may stand for ., _ or -."""
     if text in words:
         return text
     meant = {mark.join(_parts_of(text)) for mark in ("", *"._-")}
@@ -31,26 +31,26 @@ def fixed_word(text: str, words: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class KeysOf:
-    """In `Annotated`, it says that a plain table has the keys and values of these models."""
+    """A mark for `Annotated`, which says that a plain table has the keys of these models."""
 
     models: "tuple[type[BaseModel], ...]"
 
 
 @dataclass
 class Spelling:
-    """What may stand at one place of a file. All other text is the user's, and is left alone."""
+    """The keys and fixed words that are valid at one place in a file. Other text is left alone."""
 
     words: list[str] = field(default_factory=list)
     patterns: list[str] = field(default_factory=list)
     types: set[type] = field(default_factory=set)
     keys: dict[str, "Spelling"] = field(default_factory=dict)
     names: "Spelling | None" = None
-    """Of the keys of a table that is no model."""
+    """The spelling of a plain table's keys."""
     items: "Spelling | None" = None
-    """Of that table's values, or of a list's."""
+    """The spelling of a plain table's values, or of a list's items."""
 
     def lowered(self, typed: str) -> str:
-        """For a value on the command line, where True is true unless any text may stand here."""
+        """Lower a command-line value such as True, if a boolean is valid here and text is not."""
         return typed.lower() if bool in self.types and str not in self.types else typed
 
     def _inside(self, key: str) -> tuple[str, "Spelling"]:
@@ -59,28 +59,29 @@ class Spelling:
         return key, self.keys.get(key) or self.items or Spelling()
 
     def at(self, path: Sequence[str]) -> tuple[tuple[str, ...], "Spelling"]:
-        """A dotted key in its clean spelling, with what may stand there."""
-        place, keys = self, []
+        """Return a dotted key in its standard spelling, and the spelling of its value."""
+        place = self
+        keys = []
         for part in path:
             key, place = place._inside(part)
             keys.append(key)
         return tuple(keys), place
 
     def clean(self, value: Any) -> Any:
-        """Raises ValueError where two keys are one."""
+        """Return the value in its standard spelling, or raise ValueError if a key is repeated."""
         if isinstance(value, list):
             return list(map((self.items or self).clean, value))
         if isinstance(value, dict):
             table = {}
-            for written, each in value.items():
+            for written, item in value.items():
                 key, inside = self._inside(written)
                 if key in table:
                     raise ValueError(f'"{written}" is there in two spellings. Remove one.')
-                table[key] = inside.clean(each)
+                table[key] = inside.clean(item)
             return table
         if not isinstance(value, str):
             return value
-        # Such as a hash that was pasted with a space, or printed in capitals.
+        # A hash, for example, may have been pasted with a space or printed in capitals.
         for text in (value, value.strip(), value.strip().lower()):
             if any(re.fullmatch(pattern, text) for pattern in self.patterns):
                 return text
@@ -93,9 +94,9 @@ def spelling_of(model: "type[BaseModel]") -> Spelling:
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
-    """The members of its unions, and all that they are annotated with."""
+    """Yield the members of an annotation's unions, and the metadata that they carry."""
     if get_origin(annotation) in (Annotated, Union, UnionType):
-        yield from (part for each in get_args(annotation) for part in _parts(each))
+        yield from (part for member in get_args(annotation) for part in _parts(member))
     elif isinstance(annotation, KeysOf):
         yield from annotation.models
     else:
@@ -104,21 +105,23 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 
 def _spelling(annotations: Sequence[Any]) -> Spelling:
-    found, items, keys = Spelling(), [], dict[str, list[Any]]()
-    for part in (part for each in annotations for part in _parts(each)):
+    spelling = Spelling()
+    items = []
+    keys: dict[str, list[Any]] = {}
+    for part in (part for annotation in annotations for part in _parts(annotation)):
         origin, arguments = get_origin(part), get_args(part)
         if origin is Literal:
-            found.words += (each for each in arguments if isinstance(each, str))
+            spelling.words += (word for word in arguments if isinstance(word, str))
         elif origin in (list, dict):
             items.append(arguments[-1])
-            found.names = _spelling(arguments[:1]) if origin is dict else found.names
+            spelling.names = _spelling(arguments[:1]) if origin is dict else spelling.names
         elif isinstance(part, type) and hasattr(part, "model_fields"):
-            for name, each in part.model_fields.items():
-                keys.setdefault(each.alias or name, []).append(each.rebuild_annotation())
+            for name, info in part.model_fields.items():
+                keys.setdefault(info.alias or name, []).append(info.rebuild_annotation())
         elif isinstance(pattern := getattr(part, "pattern", None), str):
-            found.patterns.append(pattern)
+            spelling.patterns.append(pattern)
         elif isinstance(part, type):
-            found.types.add(part)
-    found.keys = {key: _spelling(each) for key, each in keys.items()}
-    found.items = _spelling(items) if items else None
-    return found
+            spelling.types.add(part)
+    spelling.keys = {key: _spelling(types) for key, types in keys.items()}
+    spelling.items = _spelling(items) if items else None
+    return spelling

@@ -1,4 +1,4 @@
-"""What differs between systems. Reading results and measuring a URL need nothing of Linux."""
+"""The differences between operating systems. Only starting an engine requires Linux."""
 
 import os
 import platform

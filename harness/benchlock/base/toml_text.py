@@ -1,4 +1,4 @@
-"""TOML, within the limits, and with the likely cause where it is not valid."""
+"""Read TOML within the size limits, and name the likely cause if it is not valid."""
 
 import re
 import tomllib
@@ -16,7 +16,7 @@ _DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])[ \t]*+(?:{_KEY_PART}){{{limits.NESTI
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Parse TOML, and raise ValueError if it is invalid or nested too deeply."""
     with suppress(RecursionError):
         if not _DEEP_KEY.search(text) and _depth(data := tomllib.loads(text)) <= limits.NESTING:
             return data
@@ -44,7 +44,7 @@ def _cause(text: str, error: ValueError) -> str:
         "[\u201c\u201d\u2018\u2019]": "It has curly quotes; type straight ones.",
         "[\xa0\u200b\u202f\ufeff]": "It has a no-break or invisible space; type it again.",
         "^```": "That is a Markdown fence; remove it and the closing one.",
-        "\0": "It is UTF-16 without its mark; save it as UTF-8.",
+        "\0": "It is UTF-16 without a byte order mark; save it as UTF-8.",
         "\r(?!$)": "Its lines end in a bare CR; save it with LF or CRLF.",
         r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",
         r"= *(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",

@@ -1,4 +1,4 @@
-"""pydantic's complaints, as one message that names the place and the nearest known key."""
+"""Turn pydantic's errors into one message that names the place and the nearest known key."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def parse(model: type[M], data: Any, source: object) -> M:
         return model.model_validate(data)
     except ValidationError as error:
         # A misspelt key also makes the right one missing. The misspelling is the cause.
-        errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        errors = sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
         raise BadInputError(_message(model, data, errors, source)) from error
     except ValueError as error:
         raise BadInputError(f"{source}: {error}") from error
@@ -36,7 +36,8 @@ def _message(model: type[BaseModel], data: Any, errors: list[ErrorDetails], sour
     first = errors[0]
     path = _path_in(data, first["loc"])
     if first["type"] == "extra_forbidden":
-        path, key = path[:-1], str(path[-1])
+        key = str(path[-1])
+        path = path[:-1]
         problem = f'unknown key "{key}". {nearest(key, _keys_at(model, path))}'
     elif first["type"] == "missing" and first["loc"] == ("schema",) and issubclass(model, Typed):
         problem = '"schema" is missing. Begin the file with the line schema = 1.'
@@ -46,12 +47,12 @@ def _message(model: type[BaseModel], data: Any, errors: list[ErrorDetails], sour
         problem = str(first["ctx"]["error"])
         problem += "" if problem.endswith((".", "?")) else "."
     else:
-        # A union complains once for each member. The deepest place is the telling one.
-        related = [(_path_in(data, each["loc"]), each) for each in errors]
+        # A union reports one error per member. The most deeply nested one is the most specific.
+        related = [(_path_in(data, error["loc"]), error) for error in errors]
         path = max((at for at, _ in related if at[: len(path)] == path), key=len)
-        here = [each for at, each in related if at == path]
-        here = [each for each in here if each["type"] != "list_type"] or here
-        wants = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in here)
+        here = [error for at, error in related if at == path]
+        here = [error for error in here if error["type"] != "list_type"] or here
+        wants = dict.fromkeys(error["msg"].removeprefix("Input should be ") for error in here)
         value = json.dumps(here[0]["input"], default=str, ensure_ascii=False)[:80]
         problem = f"{value} does not fit. Expected: {'; or '.join(wants)}."
         if re.fullmatch(r'"(-?[\d.]+|true|false)"', value) and any(map(_wants_no_text, here)):
@@ -65,7 +66,7 @@ def _wants_no_text(error: ErrorDetails) -> bool:
 
 
 def _path_in(data: Any, location: tuple[int | str, ...]) -> tuple[int | str, ...]:
-    """The location without the names that pydantic gives to the members of a union."""
+    """Return the location without the names that pydantic gives to the members of a union."""
     path = []
     for part in location:
         if (isinstance(data, dict) and part in data) or (

@@ -17,10 +17,10 @@ CMAKE_OPTIONS = "CMAKE_OPTIONS"
 
 @dataclass(frozen=True)
 class BuildInputs:
-    """Whatever is not in here is taken as it is shipped."""
+    """The files and arguments of a build. Whatever is missing here is taken as it is shipped."""
 
     files: Mapping[str, str] = field(default_factory=dict)
-    """Texts, by their names in the project."""
+    """The texts of the files, by their paths in the project."""
     arguments: Mapping[str, str] = field(default_factory=dict)
 
     def __or__(self, other: Self) -> Self:
@@ -43,18 +43,16 @@ class BuildInputs:
         return {name: self.text(name) for name in names}
 
     def packages(self, lock: str) -> dict[str, dict[str, Any]]:
-        """Those of a conda lock, by name."""
-        return {each["name"]: each for each in json.loads(self.text(lock_file(lock)))["packages"]}
+        """Return the packages of a conda lock, by name."""
+        return {row["name"]: row for row in json.loads(self.text(lock_file(lock)))["packages"]}
 
     def source(self, kind: str) -> list[str]:
-        """What its step is told of a compiled engine's source."""
+        """Return the arguments that tell a build step where a compiled engine's source is."""
         step = "fetch_llama_cpp.sh" if kind == "llama.cpp" else rf"\w+\.sh(?= {kind} )"
         if given := self.arguments.get(source_argument(kind)):
             return given.split()
-        if found := re.search(
-            rf"bash /steps/{step}((?: \S+){{4}})", self.files.get(DOCKERFILE, "")
-        ):
-            return found[1].split()
+        if call := re.search(rf"bash /steps/{step}((?: \S+){{4}})", self.files.get(DOCKERFILE, "")):
+            return call[1].split()
         if kind == "llama.cpp":
             pin = pins().llama_cpp
             return [pin.repository, pin.commit, pin.fallback, pin.fallback_sha256]
@@ -63,7 +61,7 @@ class BuildInputs:
 
     @property
     def prebuilt(self) -> str | None:
-        """The lock of a ready llama.cpp, which then takes the compiled one's place."""
+        """The lock of the prebuilt llama.cpp that replaces the compiled one, if there is one."""
         return next((lock for lock in pins().prebuilt if lock_file(lock) in self.files), None)
 
     def with_prebuilt(self, lock: str | None) -> Self:
@@ -90,7 +88,7 @@ class BuildInputs:
         return kind != "llama.cpp" or not self.arguments.get(CMAKE_OPTIONS)
 
     def pins_only(self) -> Self:
-        """For another runtime or kind of card, which the kept steps were not written for."""
+        """Drop the stored build steps, which do not fit another runtime or kind of GPU."""
         locks = {name: text for name, text in self.files.items() if name.endswith(".json")}
         arguments = {
             source_argument(kind): " ".join(self.source(kind)) for kind in compiled_kinds()
@@ -106,7 +104,7 @@ def compiled_kinds() -> list[str]:
 
 
 def flash_layers(kinds: Collection[str]) -> list[str]:
-    """Those of `kinds` that are layers of PyTorch. Each is named as a cell's `attention` is."""
+    """Return the FlashAttention layers among `kinds`, which are named like a cell's `attention`."""
     return [layer for layer in pins().flash_attention if layer in kinds]
 
 

@@ -30,7 +30,7 @@ def slice_name(card: str, profile: str) -> str:
 
 
 def card_name(text: str) -> str | None:
-    """The project's spelling of a listed card, an architecture, or a MIG slice of either."""
+    """Return the project's spelling of a card, an architecture, or a MIG slice of either."""
     key = _key(text)
     if (part := _SLICE.fullmatch(key)) and (card := card_name(part[1])):
         return slice_name(card, part[2])
@@ -38,18 +38,19 @@ def card_name(text: str) -> str | None:
 
 
 def image_spelled(text: str) -> str:
-    """The project's spelling of one of its images. Any other image's name stays as it is."""
+    """Return the project's spelling of one of its images, and any other name unchanged."""
     return folded(text) if catalog().recipe_of(folded(text)) else text
 
 
 def _model(text: str) -> str:
-    """The 4070 of "RTX 4070 Ti". A card of another number is no misspelling of it."""
+    """Return the model number, such as 4070 for "RTX 4070 Ti". Another number is not a typo."""
     return re.sub(r"(?<=\d)\D.*", "", _key(text))
 
 
 def suggestion(text: str, others: Iterable[str] = ()) -> str:
-    """What to say after an unknown name. `others` are the other words that it may be."""
-    key, cards = _key(text), catalog().cards
+    """Return a hint for an unknown card's name. `others` are further words that it may mean."""
+    key = _key(text)
+    cards = catalog().cards
     close = [
         name
         for name, card in cards.items()
@@ -58,9 +59,7 @@ def suggestion(text: str, others: Iterable[str] = ()) -> str:
     ]
     words = [name for name in cards if not re.search(r"\d", name)]
     close = close or get_close_matches(text.lower(), [*others, *words], n=1, cutoff=0.75)
-    listing = (
-        "`benchlock cards` lists the cards; any other goes by the name that `doctor` gives it."
-    )
+    listing = "`benchlock cards` lists the known cards, and `benchlock doctor` names yours."
     if not 0 < len(close) <= MOST_SUGGESTIONS:
         return listing
     quoted = " or ".join(f'"{name}"' for name in close)

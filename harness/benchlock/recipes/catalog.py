@@ -27,7 +27,7 @@ class Image(Typed):
 
     @property
     def pytorch(self) -> str | None:
-        """The lock of its PyTorch layer."""
+        """The lock of the image's PyTorch layer."""
         return None if self.backend == "vulkan" else f"pytorch-{self.backend}"
 
     @property
@@ -65,17 +65,17 @@ class Catalog(Typed):
     cards: dict[str, Card]
 
     def recipe_of(self, image: str | None) -> tuple[str, str | None] | None:
-        """The folder of images/ and the architecture that an image's name stands for."""
+        """Return the folder of images/ and the architecture that an image's name stands for."""
         if image and image in self.images:
             return image, self.images[image].architecture
         if cuda := re.fullmatch(r"cuda-sm(\d{2,3})", image or ""):
             return CUDA_RECIPE, cuda[1]
-        targets = {f"rocm-{each}": each for each in self.images[HIP_RECIPE].builds_for}
+        targets = {f"rocm-{gfx}": gfx for gfx in self.images[HIP_RECIPE].builds_for}
         return (HIP_RECIPE, targets[image]) if image and image in targets else None
 
 
 def image_name(recipe: str, architecture: str | None) -> str:
-    """What to call a recipe that is built for `architecture`, which may not be its own."""
+    """Return the name of the image that results from building a recipe for `architecture`."""
     if not re.fullmatch(r"\d+|gfx[0-9a-f]+", architecture or ""):
         return recipe
     return re.sub(r"(?<=^cuda-sm).*|(?<=^rocm-).*", str(architecture), recipe, count=1)

@@ -23,6 +23,8 @@ FLASH_TOOLCHAIN = "toolchain-flash"
 
 @dataclass(frozen=True)
 class NativeRecipe:
+    """The build inputs of the engines that the native runtime installs in place of an image."""
+
     image: str
     architecture: str | None
     given: BuildInputs = TODAY
@@ -33,7 +35,7 @@ class NativeRecipe:
 
     @property
     def backends(self) -> list[str]:
-        """The parts of llama.cpp."""
+        """The backends of llama.cpp, each of which is compiled as a separate part."""
         return list(dict.fromkeys(("cpu", catalog().images[self.image].backend)))
 
     def _source(self, kind: str) -> dict[str, str]:
@@ -48,7 +50,7 @@ class NativeRecipe:
         return BuildInputs(self.given.texts(*steps, lock_file(f"toolchain-{backend}")), arguments)
 
     def lock_of(self, kind: str) -> str | None:
-        """Of an engine that comes ready built. ROCm's PyTorch is to be had in an image only."""
+        """Return the lock of a prebuilt engine. PyTorch for ROCm has none, and needs an image."""
         if kind == "pytorch":
             return "pytorch-cuda" if "cuda" in self.backends else "pytorch-cpu"
         if kind == "llama.cpp":

@@ -1,4 +1,4 @@
-"""The outside versions of images/pins.toml."""
+"""The third-party versions that images/pins.toml pins."""
 
 from functools import cache
 

@@ -17,7 +17,7 @@ from benchlock.recipes.build_inputs import DOCKERFILE, TODAY, BuildInputs, flash
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins
 
-ENGINE_STAGES = {kind: each.stage for kind, each in KINDS.items() if each.stage}
+ENGINE_STAGES = {name: kind.stage for name, kind in KINDS.items() if kind.stage}
 IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE", "PYTORCH_IMAGE")
 CA_FOLDER = "images/ca"
 _STACK = "FROM ${BASE} AS stack\n"
@@ -26,9 +26,11 @@ _DEFAULT = re.compile(r"^ARG (\w+)=(.*)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Recipe:
+    """The stages of a Dockerfile, with their build arguments and the files that they copy."""
+
     image: str
     arguments: dict[str, str]
-    """Each ARG that has a default. The others say how to download, not what."""
+    """The ARGs that have a default. The others affect only how things are downloaded."""
     stages: dict[str, tuple[str, ...]]
     given: BuildInputs = TODAY
 
@@ -40,7 +42,7 @@ class Recipe:
         arguments: Mapping[str, str],
         given: BuildInputs = TODAY,
     ) -> Self:
-        """A Dockerfile that was kept with a run is taken whole, whichever engines are asked for."""
+        """Read the stages that `engines` need, or the whole Dockerfile that a run stored."""
         unused: set[str] = set()
         if text := given.files.get(DOCKERFILE):
             names = re.findall(r"^ARG (\w+)$", text.partition("\nFROM ")[0], re.MULTILINE)
@@ -77,7 +79,7 @@ class Recipe:
         return "\n\n".join([head, *map("\n".join, self.stages.values())]) + "\n"
 
     def copied(self) -> dict[str, bytes]:
-        """The files that the stages copy, by their names in the build context."""
+        """Return the files that the stages copy, by their names in the build context."""
         files: dict[str, bytes] = {}
         for line in (line for lines in self.stages.values() for line in lines):
             if line.startswith("COPY ") and "--from=" not in line:
@@ -89,9 +91,9 @@ class Recipe:
         if name in self.given.files:
             return {name: self.given.files[name].encode()}
         if DOCKERFILE in self.given.files:
-            raise BadInputError(f"The recipe copies {name}, and lacks it. Ask its publisher.")
+            raise BadInputError(f"The stored build recipe lacks {name}. Ask the run's publisher.")
         top = shipped.PACKAGE if name == "harness/benchlock" else shipped.ROOT / name
-        return {each: path.read_bytes() for each, path in _files_under(top, name).items()}
+        return {key: path.read_bytes() for key, path in _files_under(top, name).items()}
 
     def stack(self) -> BuildInputs:
         cut = self.up_to("stack")
@@ -100,7 +102,7 @@ class Recipe:
 
 
 def engine_kinds() -> list[str]:
-    """Those that a stack can hold."""
+    """Return the kinds of engine that a stack can hold."""
     return [*ENGINE_STAGES, "pytorch", *pins().crates, *pins().flash_attention]
 
 
@@ -118,8 +120,8 @@ def _shipped_dockerfile(image: str, engines: Collection[str], given: BuildInputs
         return filled.replace(f"\n#{entry.backend} ", "\n")
 
     def layered(text: str, *layers: str) -> str:
-        own, in_stack = zip(*(layer.split(_STACK) for layer in layers), strict=True)
-        return text.replace(_STACK, "".join([*own, _STACK, *in_stack]), 1)
+        before_stack, in_stack = zip(*(layer.split(_STACK) for layer in layers), strict=True)
+        return text.replace(_STACK, "".join([*before_stack, _STACK, *in_stack]), 1)
 
     for kind in sorted(pins().crates.keys() & set(engines)):
         values = {"arguments": " ".join(given.source(kind)), "libraries": entry.libraries}
@@ -138,7 +140,7 @@ def _shipped_dockerfile(image: str, engines: Collection[str], given: BuildInputs
         stage = (shipped.IMAGES / "prebuilt.stages").read_text(encoding="utf-8")
         compiled = r"FROM installer AS llama-cpp\n(?:.+\n)+"
         text = re.sub(compiled, stage.format(lock=given.prebuilt), text)
-    pinned, wanted = (" ".join(each.source("llama.cpp")) for each in (TODAY, given))
+    pinned, wanted = (" ".join(inputs.source("llama.cpp")) for inputs in (TODAY, given))
     return re.sub(r"\\\n\s*", "", text).replace(pinned, wanted)
 
 

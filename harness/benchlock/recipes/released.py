@@ -1,4 +1,4 @@
-"""images/released.toml: the stacks that the project has shipped, which need no --trust."""
+"""Read images/released.toml, which lists the shipped stacks. Rebuilding one needs no --trust."""
 
 import itertools
 import re
@@ -31,36 +31,37 @@ def _read() -> Released:
     return parse(Released, read_toml(FILE), FILE)
 
 
-def _todays(image: str, kinds: Collection[str]) -> dict[str, str]:
-    entry, found = catalog().images[image], {}
+def _current(image: str, kinds: Collection[str]) -> dict[str, str]:
+    """Return the ids and titles of the stacks that this release builds for these engines."""
+    entry = catalog().images[image]
+    stacks = {}
     locks = [lock for lock, pin in pins().prebuilt.items() if pin.backend == entry.backend]
     for lock in (None, *locks) if "llama.cpp" in kinds else [None]:
         given = TODAY.with_prebuilt(lock)
         named = (" and ".join(kinds) or "no engine") + (f", from {lock}" if lock else "")
         native = NativeRecipe(image, entry.architecture, given)
-        found[Recipe.read(image, kinds, {}, given).stack().id] = f"{image}: {named}"
-        found[native.stack(kinds).id] = f"{image}, native: {named}"
-    return found
+        stacks[Recipe.read(image, kinds, {}, given).stack().id] = f"{image}: {named}"
+        stacks[native.stack(kinds).id] = f"{image}, native: {named}"
+    return stacks
 
 
 def with_todays() -> str:
-    """The file's text, as it should be."""
+    """Return the text of released.toml with the current stacks added."""
     listed = _read()
     stacks = dict(listed.stacks)
     for image, entry in catalog().images.items():
-        each = [*ENGINE_STAGES, "pytorch"] if entry.pytorch else list(ENGINE_STAGES)
-        for kinds in (
-            c for size in range(len(each) + 1) for c in itertools.combinations(each, size)
-        ):
-            stacks |= {k: v for k, v in _todays(image, kinds).items() if k not in stacks}
+        engines = [*ENGINE_STAGES, "pytorch"] if entry.pytorch else list(ENGINE_STAGES)
+        for size in range(len(engines) + 1):
+            for kinds in itertools.combinations(engines, size):
+                stacks |= {k: v for k, v in _current(image, kinds).items() if k not in stacks}
     debian = (pin.reference for pin in pins().images.values() if debian_suite(pin.tag))
     return _HEAD + tomli_w.dumps(
         {"bases": list(dict.fromkeys([*listed.bases, *debian])), "stacks": stacks}
     )
 
 
-def _stand_ins(name: str, value: str, bases: list[str]) -> set[str]:
-    """What the release had where a run has `value`, without anything else being built or run."""
+def _as_released(name: str, value: str, bases: list[str]) -> set[str]:
+    """Return the released values of a build argument that a run's `value` safely replaces."""
     if name == "ARCHITECTURE" and re.fullmatch(r"\d+|gfx[0-9a-f]+", value):
         return {image.architecture for image in catalog().images.values() if image.architecture}
     if name in IMAGE_ARGUMENTS and value.startswith(BOOTSTRAPPED):
@@ -75,8 +76,8 @@ def is_released(stack: Stack) -> bool:
     listed = _read()
     known = set(listed.stacks)
     if stack.image in catalog().images:
-        known |= _todays(stack.image, [k for k in engine_kinds() if k in stack.engines]).keys()
-    choices = (_stand_ins(name, value, listed.bases) for name, value in stack.arguments.items())
+        known |= _current(stack.image, [k for k in engine_kinds() if k in stack.engines]).keys()
+    choices = (_as_released(name, value, listed.bases) for name, value in stack.arguments.items())
     return any(
         id_of_hashes(stack.files, dict(zip(stack.arguments, values, strict=True))) in known
         for values in itertools.product(*choices)

@@ -1,4 +1,4 @@
-"""A stack is the base and the engines, without the harness."""
+"""The record of a stack, which is a base image and the engines, without benchlock's harness."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,26 +14,28 @@ from benchlock.recipes.catalog import Backend, catalog
 
 PREFIX = Path("/opt/benchlock")
 RECORD = PREFIX / "stack.json"
-# The build inputs, where they are not those that the image's harness ships with.
+# This file holds the build inputs if they differ from those that the image's harness ships.
 GIVEN = PREFIX / "ingredients.json"
 BOOTSTRAPPED = "benchlock-base:debootstrap"
-_BINARIES = [pattern for each in KINDS.values() for pattern in each.binaries]
-# Where conda-forge's packages, wheels and AMD's image have PyTorch's libraries.
+_BINARIES = [pattern for kind in KINDS.values() for pattern in kind.binaries]
+# conda-forge's packages, wheels and AMD's image keep PyTorch's libraries in these folders.
 _TORCH = ("", "python3.??/site-packages/torch/lib/", "rocm/torch/lib/")
 
 
 class EngineBuild(Record):
+    """The identity of one engine: its kind, its version and the hashes of its binaries."""
+
     kind: str
     version: str | None
     """The commit or release that the recipe pins. Null for the user's own build."""
     pinned: bool
     binaries: dict[str, Sha256]
     outside: Literal["loopback", "remote"] | None = None
-    """Where the server is, if benchlock did not start it."""
+    """The location of an external server. It is null if benchlock started the engine."""
     instrumented: list[str] = Field(default_factory=list)
     """Signs of a debug or profiled build in the user's own binaries."""
     prebuilt: bool = False
-    """It is conda-forge's ready build of llama.cpp, and not the pinned commit."""
+    """Whether this is conda-forge's prebuilt llama.cpp instead of the pinned commit."""
 
 
 class Base(Record):
@@ -45,23 +47,25 @@ class Base(Record):
 
 
 class Stack(Record):
+    """The software that a run used: the base image, the engines and the recipe that built them."""
+
     id: Sha256
     """The hash of `files` and `arguments`."""
     image: str
     backend: Backend | None
-    """Null in an imported run."""
+    """The kind of device that the engines were built for. It is null in an imported run."""
     files: dict[str, Sha256]
-    """The recipe. A copy of each file is in the run folder, under recipe/."""
+    """The hashes of the recipe's files. The run folder has a copy of each, under recipe/."""
     arguments: dict[str, str]
     base: Base | None = None
-    """Null where the engines ran on the host's own system."""
+    """The base image, or null if the engines ran on the host's own system."""
     engines: dict[str, EngineBuild]
     drivers: dict[str, str] = Field(default_factory=dict)
     """Versions of user-space GPU drivers that are part of the stack."""
 
     @classmethod
     def of(cls, image: str, made_of: BuildInputs, binaries: Mapping[str, dict[str, str]]) -> Self:
-        """`binaries` has the hashes of each engine kind's."""
+        """Describe a built stack. `binaries` holds the hashes of each engine's files, by kind."""
         return cls(
             id=made_of.id,
             image=image,
@@ -82,26 +86,26 @@ class Stack(Record):
 
 
 class ImageRecord(Record):
-    """What an image carries at RECORD."""
+    """The description of its stack that an image carries at RECORD."""
 
     stack: Stack
     recipe: dict[str, str]
 
 
 def debian_suite(reference: str) -> str | None:
-    """Of an official Debian image, or of one that was bootstrapped in its place."""
-    found = re.match(rf"(?:debian:|{BOOTSTRAPPED}-)([a-z]+)-", reference)
-    return found[1] if found else None
+    """Return the suite, such as bookworm, of an official or a bootstrapped Debian image."""
+    suite = re.match(rf"(?:debian:|{BOOTSTRAPPED}-)([a-z]+)-", reference)
+    return suite[1] if suite else None
 
 
 def binaries_in(programs: Path) -> dict[str, Path]:
-    """An engine's programs and kernel libraries, given its folder of programs."""
+    """Return an engine's programs and kernel libraries, given its folder of programs."""
     libraries = programs.parent / "lib"
-    found = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
-    found += (p for at in _TORCH for p in libraries.glob(f"{at}libtorch*.so") if not p.is_symlink())
+    files = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
+    files += (p for at in _TORCH for p in libraries.glob(f"{at}libtorch*.so") if not p.is_symlink())
     return {
         str(path.relative_to(programs.parent)): path
-        for path in sorted(found)
+        for path in sorted(files)
         if path.is_file() and not (path.is_symlink() and path.resolve().parent == path.parent)
     }
 

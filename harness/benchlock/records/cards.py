@@ -1,4 +1,4 @@
-"""Which card of the table a GPU is, and what it can do."""
+"""Identify a GPU in the card table, and look up its specifications."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MEMORY_TOLERANCE = 0.1
 
 
 def _may_be(gpu: Gpu, card: Card) -> bool:
-    """By PCI id, since names overlap: "P4" is in "P40", and "3090" in "3090 Ti"."""
+    """Match by PCI id, since names overlap: "P4" is in "P40", and "3090" in "3090 Ti"."""
     return (
         gpu.pci_id in card.pci_ids
         and (not card.pci_revisions or gpu.pci_revision in (None, *card.pci_revisions))
@@ -23,17 +23,17 @@ def _may_be(gpu: Gpu, card: Card) -> bool:
 
 
 def _candidates(gpu: Gpu) -> dict[str, Card]:
-    found = {name: card for name, card in catalog().cards.items() if _may_be(gpu, card)}
+    matches = {name: card for name, card in catalog().cards.items() if _may_be(gpu, card)}
     # Memory only chooses among several, since a card may have been fitted with more.
-    if len(found) > 1 and (memory := gpu.memory_mib):
-        found = {
+    if len(matches) > 1 and (memory := gpu.memory_mib):
+        matches = {
             name: card
-            for name, card in found.items()
+            for name, card in matches.items()
             if not card.memory_mib or abs(memory / card.memory_mib - 1) < MEMORY_TOLERANCE
         }
     # The board decides last, since makers use one id for several cards.
-    boards = {n: card for n, card in found.items() if gpu.pci_subsystem in card.pci_subsystems}
-    return boards or found
+    boards = {n: card for n, card in matches.items() if gpu.pci_subsystem in card.pci_subsystems}
+    return boards or matches
 
 
 def _agreed(values: Iterable[T]) -> T | None:
@@ -47,13 +47,15 @@ def _part(whole: float | None, share: float | None) -> float | None:
 
 @dataclass(frozen=True)
 class Identity:
+    """A GPU, with the entries of the card table that match it."""
+
     gpu: Gpu
     cards: dict[str, Card]
-    """Those of the table that it may be. A figure is known only where they agree on it."""
+    """The cards that the GPU may be. A figure is known only where they agree on it."""
 
     @classmethod
     def of(cls, gpu: Gpu, said: str | None = None) -> Self:
-        """`said` is what the user calls it, which decides where the driver leaves a choice."""
+        """Identify a GPU. `said` is the user's name for it, which decides among several matches."""
         cards = _candidates(gpu)
         return cls(gpu, {said: cards[said]} if said and said in cards else cards)
 
@@ -69,7 +71,7 @@ class Identity:
 
     @property
     def names(self) -> list[str]:
-        """All that it goes by, from the widest to its own."""
+        """The names that select this GPU, from the most general to the most specific."""
         names = [self._family, *filter(None, [_agreed(self.cards)])]
         return [*names, slice_name(names[-1], self.gpu.mig.profile)] if self.gpu.mig else names
 
@@ -97,14 +99,14 @@ class Identity:
 
 
 def layer_split_bandwidth(bandwidths: Sequence[float], weights: Sequence[float]) -> float:
-    """The bandwidth of cards that each read their share of the weights, one after another."""
+    """Return the weighted harmonic mean, since the GPUs read their layers one after another."""
     if len(set(bandwidths)) == 1:
         return bandwidths[0]
     return sum(weights) / sum(w / b for w, b in zip(weights, bandwidths, strict=True))
 
 
 def imagined(name: str) -> Gpu:
-    """A card of the table as its driver would tell it."""
+    """Return a card of the table as its driver would describe it."""
     card = catalog().cards[name]
     return Gpu(
         id="absent",

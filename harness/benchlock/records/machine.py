@@ -9,23 +9,25 @@ class MigSlice(Record):
     """A part of an NVIDIA card, with its own memory and multiprocessors."""
 
     profile: str
-    """As NVIDIA names it, such as 1g.10gb."""
+    """NVIDIA's name for the slice's size, such as 1g.10gb."""
     memory_share: float | None = None
-    """Of the card's memory slices, and so of its bandwidth."""
+    """The slice's share of the GPU's memory, and therefore of its bandwidth."""
     compute_share: float | None = None
 
 
 class Gpu(Record):
+    """One GPU or MIG slice, as its driver describes it."""
+
     id: str
-    """Tells the cards of one machine apart. It is a hash, never the UUID or serial number."""
+    """A hash that tells the GPUs of one machine apart without showing a UUID or serial number."""
     vendor: str
-    """Such as nvidia, amd or intel."""
+    """The maker's name, such as nvidia, amd or intel."""
     name: str
     pci_id: str
     pci_subsystem: str | None = None
     """The board's own id, as VENDOR:DEVICE."""
     pci_revision: str | None = None
-    """Two lower-case hex digits, such as c8. Radeons of one PCI id differ only in this."""
+    """The revision in lower-case hex, such as c8. Radeons of one PCI id differ only in this."""
     architecture: str | None = None
     simd_count: int | None = None
     memory_mib: int | None = None
@@ -37,34 +39,36 @@ class Gpu(Record):
     power_limit_w: float | None = None
     default_power_limit_w: float | None = None
     pcie_generation: int | None = None
-    """The best that card and slot share. An idle card drops below it."""
+    """The highest PCIe generation that both GPU and slot support. An idle link drops below it."""
     pcie_width: int | None = None
-    """Likewise."""
+    """The most PCIe lanes that both GPU and slot support."""
     card_pcie_generation: int | None = None
-    """The best that the card could do in any slot."""
+    """The highest PCIe generation that the GPU supports in any slot."""
     card_pcie_width: int | None = None
     bandwidth_gb_s: float | None = None
-    """Of the whole card, from the driver's bus width and highest memory clock."""
+    """The whole GPU's memory bandwidth, from the driver's bus width and highest memory clock."""
     mig: MigSlice | None = None
 
     @property
     def usable_mib(self) -> int | None:
-        """An integrated GPU's VRAM is only what the BIOS set aside; weights go to GTT too."""
+        """The memory that can hold weights: VRAM, and on an integrated GPU also GTT."""
         if self.memory_mib is None:
             return None
         return self.memory_mib + ((self.gtt_mib or 0) if self.integrated else 0)
 
 
 class Hardware(Record):
+    """The CPU or the set of GPUs that a run measures."""
+
     name: str
     """A card of the hardware table, an unlisted card's architecture, `vulkan` or `cpu`."""
     title: str
     gpus: list[Gpu] = Field(default_factory=list)
     bandwidth_gb_s: float | None = None
-    """From the specifications. Of several cards, that of a layer split by their memory."""
+    """The specified memory bandwidth. For several GPUs, it is that of a layer split."""
     peak_tflops: float | None = None
     other_programs: list[str] = Field(default_factory=list)
-    """Those that used the cards when the run began. A desktop does not count."""
+    """The other programs that used the GPUs when the run began. A desktop does not count."""
 
 
 class Host(Record):
@@ -77,11 +81,11 @@ class Host(Record):
     os: str | None = None
     kernel: str | None = None
     kernel_options: list[str] = Field(default_factory=list)
-    """Only those that bear on speed."""
+    """The kernel's boot options that affect speed."""
     bios: str | None = None
     governor: str | None = None
     power_profile: str | None = None
     iommu: str | None = None
     wsl: bool = False
     unknown: dict[str, str] = Field(default_factory=dict)
-    """Why a fact is null."""
+    """The reason for each fact that is null."""

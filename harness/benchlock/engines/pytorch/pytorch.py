@@ -1,4 +1,4 @@
-"""PyTorch with transformers. It runs torch_worker/ in the engine's own Python."""
+"""The adapter for PyTorch with transformers, which runs torch_worker/ in the engine's Python."""
 
 import json
 import time
@@ -61,7 +61,8 @@ def _job(task: Task) -> Job:
 
 def _command(task: Task) -> list[str]:
     # Only the worker goes on the path, and none of the packages beside benchlock.
-    code, file = task.scratch / "code", task.scratch / "job.json"
+    code = task.scratch / "code"
+    file = task.scratch / "job.json"
     code.mkdir()
     (code / WORKER.name).symlink_to(WORKER)
     file.write_text(json.dumps(vars(_job(task))), encoding="utf-8")
@@ -69,13 +70,13 @@ def _command(task: Task) -> list[str]:
         "PYTHONPATH": str(code),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        # Its default is named after a user, whom a container may not know.
+        # The default folder is named after the user, who may be unknown in a container.
         "TORCHINDUCTOR_CACHE_DIR": str(task.scratch / "inductor"),
     }
     return [str(task.program("python")), "-s", "-m", WORKER.name, str(file)]
 
 
-def _take(task: Task, message: dict[str, Any]) -> None:
+def _record_message(task: Task, message: dict[str, Any]) -> None:
     if sample := message.pop("sample", None):
         task.add(len(task.samples), **sample)
     full = message.pop("out_of_memory", None)
@@ -92,11 +93,11 @@ def bench(task: Task) -> None:
     try:
         process.run(task, command)
     finally:
-        # Also after a crash, for what came before it.
+        # Read the worker's messages even after a crash, to keep what it measured before.
         told = [line.removeprefix(MARK) for line in task.log if line.startswith(MARK)]
         task.log[:] = [line for line in task.log if not line.startswith(MARK)]
         for line in told:
-            _take(task, json.loads(line))
+            _record_message(task, json.loads(line))
     if len(task.samples) != task.params.warmup + task.repeats:
         raise LaunchError("PyTorch ended before its last repeat")
 

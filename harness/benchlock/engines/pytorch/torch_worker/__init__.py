@@ -1,4 +1,4 @@
-"""Runs in the engine's Python, so it imports nothing else of benchlock, and only relatively.
+"""The worker that runs in the engine's Python, and so imports nothing else from benchlock.
 
-`job` and `choices` need no torch, and benchlock reads them too.
+`job` and `choices` do not need torch, and benchlock imports them too.
 """

@@ -1,4 +1,4 @@
-"""One launch: python -m torch_worker JOB.json"""
+"""Run one launch of the PyTorch engine: `python -m torch_worker JOB.json`."""
 
 import gc
 import json
@@ -13,21 +13,22 @@ from typing import Any
 import torch
 import transformers
 
-from . import generation, loading
+from . import loading
 from .device import Device, is_out_of_memory, opened
 from .job import Job, LacksError, tell
-from .training import Training
+from .workloads import Generation, Training, written
 
 SHORTEST = 16
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def _work(job: Job, device: Device, model: Any) -> Training | generation.Generation:
-    return (Training if job.trains else generation.Generation)(job, device, model)
+def _work(job: Job, device: Device, model: Any) -> Training | Generation:
+    return (Training if job.trains else Generation)(job, device, model)
 
 
 def _measure(job: Job, device: Device, model: Any) -> None:
-    work, measured_ns = _work(job, device, model), 0
+    work = _work(job, device, model)
+    measured_ns = 0
     for index in range(job.warmup + job.repeats):
         sample = work.repeat(index)
         tell(sample=sample)
@@ -39,7 +40,7 @@ def _measure(job: Job, device: Device, model: Any) -> None:
 
 
 def _smaller(job: Job) -> Iterator[Job]:
-    """The least change first."""
+    """Yield ever smaller versions of the job, beginning with the least change."""
     while job.batch_size > 1:
         yield (job := replace(job, batch_size=job.batch_size // 2))
     if job.trains and not job.checkpointing:
@@ -49,7 +50,7 @@ def _smaller(job: Job) -> Iterator[Job]:
 
 
 def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
-    """Unless it is `whole`, a trial: two steps, since the first makes the optimizer's state."""
+    """Return whether the job fits in memory, by running all of it or only a short trial."""
     model.zero_grad()
     gc.collect()
     torch.cuda.empty_cache()
@@ -58,6 +59,7 @@ def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
             _measure(job, device, model)
         else:
             work = _work(job, device, model)
+            # Training takes two steps, since the first one creates the optimizer's state.
             for index in range(1 + job.trains):
                 work.repeat(index)
     except (RuntimeError, MemoryError) as error:
@@ -69,45 +71,47 @@ def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
 
 
 def _advice(job: Job, device: Device, model: Any) -> str:
-    found = next((each for each in _smaller(job) if _fits(each, device, model, False)), None)
-    if not found:
+    fitting = next((trial for trial in _smaller(job) if _fits(trial, device, model, False)), None)
+    if not fitting:
         return "no smaller batch or length fits; take a smaller model, dtype or optimizer"
     length = "sequence_length" if job.trains else "prompt_tokens"
     differs = {
-        f"batch_size = {found.batch_size}": found.batch_size != job.batch_size,
-        "gradient_checkpointing = true": found.checkpointing != job.checkpointing,
-        f"{length} = {found.length}": found.length != job.length,
+        f"batch_size = {fitting.batch_size}": fitting.batch_size != job.batch_size,
+        "gradient_checkpointing = true": fitting.checkpointing != job.checkpointing,
+        f"{length} = {fitting.length}": fitting.length != job.length,
     }
     changes = [change for change, is_new in differs.items() if is_new]
     return f"it was tried with {' and '.join(changes)}, and that fits"
 
 
 def _attention_kernel(job: Job, device: Device, model: Any) -> str | None:
-    """sdpa picks one of several by the card and dtype, and says nothing of it."""
+    """Profile a short step to learn which attention kernel sdpa chose, as it does not say."""
     short = replace(job, batch_size=1, length=min(job.length, SHORTEST), output_tokens=1)
     work = _work(replace(short, optimizer="sgd"), device, model)
     with torch.autograd.profiler.profile() as profile:
         work.repeat(0)
     names = " ".join(event.name for event in profile.function_events)
-    found = re.search(r"_scaled_dot_product_(?:attention_)?(flash|efficient|cudnn|math)", names)
-    return found[1] if found else None
+    kernel = re.search(r"_scaled_dot_product_(?:attention_)?(flash|efficient|cudnn|math)", names)
+    return kernel[1] if kernel else None
 
 
 def _probe(job: Job, model: Any, text: str, tokens: int) -> dict[str, Any]:
     if not any(Path(job.model, name).exists() for name in TOKENIZERS):
         return {"error": "the model has no tokenizer"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, trust_remote_code=False)
-    return {"texts": [generation.written(model, tokenizer, text, tokens)]}
+    return {"texts": [written(model, tokenizer, text, tokens)]}
 
 
-def run(asked: Job) -> None:
+def run(requested: Job) -> None:
     versions = {"transformers": transformers.__version__, "cuda": torch.version.cuda}
     tell(version=torch.__version__, report=versions | {"hip": torch.version.hip})
-    device = opened(asked)
-    job = loading.planned(loading.settled(asked, device.architecture), asked.attention == "auto")
+    device = opened(requested)
+    job = loading.planned(
+        loading.settled(requested, device.architecture), requested.attention == "auto"
+    )
     model = loading.loaded(job, device)
     if not _fits(job, device, model, whole=True):
-        # Said first, since the search may itself be killed.
+        # Report this first, since the search for a size that fits may itself be killed.
         print("out of memory", file=sys.stderr, flush=True)
         tell(out_of_memory=_advice(job, device, model))
         return

@@ -1,9 +1,9 @@
-"""What a device can do. An architecture is "86", "gfx1151", or null for the CPU."""
+"""Choose the dtype and attention for an architecture, such as "86", "gfx1151" or None (CPU)."""
 
 import re
 from collections.abc import Iterable
 
-# The package that each needs, and its module.
+# Each of these attention implementations needs a package, which is listed with its module.
 PACKAGES = {
     "flash_attention_2": ("flash-attn", "flash_attn"),
     "flash_attention_3": ("flash-attn-3", "flash_attn_interface"),
@@ -15,10 +15,10 @@ def _capability(architecture: str | None) -> int | None:
     return int(architecture) if architecture and architecture.isdecimal() else None
 
 
-def dtype_for(asked: str, attention: str, architecture: str | None) -> str:
-    """Pascal computes float16 at 1/64 of its speed, and bfloat16 is emulated before Ampere."""
-    if asked != "auto":
-        return asked
+def dtype_for(requested: str, attention: str, architecture: str | None) -> str:
+    """Resolve `auto`. Pascal runs float16 at 1/64 speed; before Ampere, bfloat16 is emulated."""
+    if requested != "auto":
+        return requested
     capability = _capability(architecture) or AMPERE
     if attention not in PACKAGES and (not architecture or capability < VOLTA):
         return "float32"
@@ -39,10 +39,10 @@ def card_lacks(dtype: str, attention: str, architecture: str | None) -> str | No
     return None
 
 
-def attention_for(asked: str, dtype: str, architecture: str | None, modules: set[str]) -> str:
-    """`modules` are those of PACKAGES that the build has."""
-    if asked != "auto":
-        return asked
+def attention_for(requested: str, dtype: str, architecture: str | None, modules: set[str]) -> str:
+    """Resolve `auto`, given the modules of PACKAGES that are installed."""
+    if requested != "auto":
+        return requested
     usable = (
         name
         for name, (_, module) in reversed(PACKAGES.items())
@@ -52,12 +52,12 @@ def attention_for(asked: str, dtype: str, architecture: str | None, modules: set
 
 
 def covers(built_for: Iterable[str], architecture: str) -> bool:
-    """NVIDIA's machine code runs on later cards of its generation, and PTX on all later ones."""
+    """Return whether a build has kernels for the architecture."""
     if not (card := _capability(architecture)):
         return any(name == architecture or "generic" in name for name in built_for)
-    found = (re.fullmatch(r"(sm|compute)_(\d+)[a-z]?", name) for name in built_for)
+    # NVIDIA's machine code runs on later GPUs of its generation, and PTX on all later ones.
+    targets = re.findall(r"\b(sm|compute)_(\d+)[a-z]?\b", " ".join(built_for))
     return any(
-        int(each[2]) <= card and (each[1] == "compute" or int(each[2]) // 10 == card // 10)
-        for each in found
-        if each
+        int(number) <= card and (kind == "compute" or int(number) // 10 == card // 10)
+        for kind, number in targets
     )

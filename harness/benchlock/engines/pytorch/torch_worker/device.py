@@ -1,4 +1,4 @@
-"""The device: found, tried with a real kernel, and waited for."""
+"""Open the CPU or GPU, check it with a real kernel, and read the clock in step with it."""
 
 import resource
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Device:
         return "cuda" if self.job.on_gpu else "cpu"
 
     def now(self) -> int:
-        """A GPU works behind the program, so each reading of the clock first waits for it."""
+        """Read the clock once the GPU, which works asynchronously, has finished its queue."""
         if self.job.on_gpu:
             torch.cuda.synchronize()
         return self.job.now()
@@ -31,7 +31,7 @@ class Device:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def hold(self, phase: Callable[[], object]) -> tuple[int, int]:
-        """Runs one phase over and over. For a second, a sensor still shows what went before."""
+        """Repeat one phase, and return its interval less the second in which a sensor lags."""
         start = self.now() + 10**9
         while (now := self.now()) < start + self.job.hold_s * 1e9:
             phase()
@@ -47,12 +47,13 @@ class Device:
 def _gpu_architecture() -> str:
     if not torch.cuda.is_available():
         raise RuntimeError(f"PyTorch {torch.__version__} finds no GPU")
-    card, built_for = torch.cuda.get_device_properties(0), torch.cuda.get_arch_list()
-    found = card.gcnArchName.partition(":")[0] if torch.version.hip else f"{card.major}{card.minor}"
+    card = torch.cuda.get_device_properties(0)
+    built_for = torch.cuda.get_arch_list()
+    name = card.gcnArchName.partition(":")[0] if torch.version.hip else f"{card.major}{card.minor}"
     tell(devices=[card.name])
-    if built_for and not choices.covers(built_for, found):
+    if built_for and not choices.covers(built_for, name):
         raise LacksError(f"this PyTorch has kernels for {' '.join(built_for)}, not for {card.name}")
-    return str(found)
+    return str(name)
 
 
 def opened(job: Job) -> Device:
@@ -61,7 +62,7 @@ def opened(job: Job) -> Device:
     # A build without kernels for a card still says that the card is available.
     ones = torch.ones(64, 64, device=device.name)
     if (total := (ones @ ones).sum().item()) != 64**3:
-        raise RuntimeError(f"a first kernel gave {total} where {64**3} is right")
+        raise RuntimeError(f"a test matrix product summed to {total} instead of {64**3}")
     return device
 
 

@@ -1,39 +1,41 @@
-"""What the worker is asked, and how it answers."""
+"""The job that the worker is given, and the messages with which it answers."""
 
 import json
 import time
 from dataclasses import dataclass
 from typing import Any
 
-# Tells the worker's lines from whatever a library prints.
+# This prefix tells the worker's lines from whatever a library prints.
 MARK = "benchlock: "
 
 
 @dataclass(frozen=True)
 class Job:
+    """The settings of one launch, which benchlock passes to the worker as JSON."""
+
     workload: str
     model: str
     config_only: bool
     on_gpu: bool
     memory_bytes: int
-    """0 if unknown."""
+    """The size of the device's memory, or 0 if it is unknown."""
     threads: int
     dtype: str
     attention: str
     batch_size: int
     length: int
-    """Of a sequence to train on, or of a prompt."""
+    """The number of tokens in a training sequence or in a prompt."""
     output_tokens: int
     checkpointing: bool
     optimizer: str
     warmup: int
     repeats: int
     origin_ns: int
-    """When the launch began, by the monotonic clock that all processes share."""
+    """The start of the launch, on the monotonic clock that all processes share."""
     hold_s: float
-    """How long a sensor needs to read a power; 0 without one."""
+    """The time that a sensor needs to measure power, or 0 if there is no sensor."""
     probe: tuple[str, int] | None
-    """A text, and how many tokens to add to it."""
+    """The prompt that checks the model's output, and the number of tokens to generate."""
 
     @property
     def trains(self) -> bool:
@@ -48,5 +50,5 @@ class LacksError(Exception):
 
 
 def tell(**message: Any) -> None:
-    """A sample, or fields of the launch's evidence."""
+    """Send benchlock a sample, or fields of the launch's evidence."""
     print(f"\n{MARK}{json.dumps(message, allow_nan=False)}", flush=True)

@@ -1,4 +1,4 @@
-"""The model, loaded just as the job asks or not at all, with its shape and its need of memory."""
+"""Load the model exactly as the job asks or not at all, and work out its shape and memory."""
 
 import re
 from dataclasses import replace
@@ -13,19 +13,19 @@ from .device import Device
 from .job import Job, LacksError, tell
 
 _NOT_READ_WHOLE = re.compile(r"embed|\.wte\.|\.wpe\.|vision|visual|audio")
-# Each weight's further copies in the optimizer. Adafactor keeps next to nothing.
+# An optimizer keeps this many values for each weight. Adafactor keeps next to nothing.
 _STATES = {"adamw": 2, "adafactor": 0, "sgd": 0}
-# A layer keeps about 17 values for each token and unit of its width. No layer does with under this.
+# A layer keeps about 17 activations per token and hidden unit. This is a safe lower bound.
 FEWEST_KEPT = 8
 
 
 def settled(job: Job, architecture: str | None) -> Job:
-    """Without `auto`."""
+    """Return the job with `auto` replaced by a dtype and an attention implementation."""
     dtype = choices.dtype_for(job.dtype, job.attention, architecture)
     modules = {module for _, module in choices.PACKAGES.values() if find_spec(module)}
     if reason := choices.card_lacks(dtype, job.attention, architecture):
         raise LacksError(reason)
-    # transformers would fetch a kernel of another's in its place.
+    # Without the package, transformers would download a third party's kernel instead.
     if (package := choices.PACKAGES.get(job.attention)) and package[1] not in modules:
         raise LacksError(f"this PyTorch has no {package[0]}")
     attention = choices.attention_for(job.attention, dtype, architecture, modules)
@@ -33,7 +33,7 @@ def settled(job: Job, architecture: str | None) -> Job:
 
 
 def _options(job: Job) -> dict[str, Any]:
-    # Updates would vanish in float16 weights, so there only the passes use it.
+    # Small updates would vanish in float16 weights, so training uses float16 only in the passes.
     dtype = "float32" if job.trains and job.dtype == "float16" else job.dtype
     return {
         "dtype": getattr(torch, dtype),
@@ -51,21 +51,21 @@ def _built(job: Job, device: str) -> Any:
 
 
 def planned(job: Job, is_auto: bool) -> Job:
-    """Tries the job on a model without values. Only `auto` gives way to another attention."""
+    """Check the job on a model without weights. Only `auto` may fall back to another attention."""
     try:
-        hollow = _built(job, "meta")
+        meta_model = _built(job, "meta")
     except ValueError as error:
         if job.attention == "eager" or "does not support" not in str(error):
             raise
         if not is_auto:
             raise LacksError(f"transformers has no {job.attention} for this model") from error
         return planned(replace(job, attention="eager" if job.attention == "sdpa" else "sdpa"), True)
-    config = hollow.config.get_text_config()
-    # Rotary positions go on past this limit, and a table of positions does not.
+    config = meta_model.config.get_text_config()
+    # Rotary position embeddings work past this limit, but a learned table of positions does not.
     limit = getattr(config, "max_position_embeddings", None)
     if limit and not hasattr(config, "rope_parameters") and job.length + job.output_tokens > limit:
-        raise LacksError(f"the model has {limit} positions")
-    if reason := too_large(job, hollow):
+        raise LacksError(f"the model takes at most {limit} tokens; shorten the sequence")
+    if reason := too_large(job, meta_model):
         raise LacksError(reason)
     return job
 
@@ -82,8 +82,9 @@ def loaded(job: Job, device: Device) -> Any:
         if missing := outcome["missing_keys"]:
             raise RuntimeError(f"the weights lack {min(missing)}, so they are not this config's")
         model.to(device.name)
-    load_ns, shape = device.now() - start, shape_of(model)
-    on_gpu = sum(each.nbytes for each in model.parameters() if each.is_cuda)
+    load_ns = device.now() - start
+    shape = shape_of(model)
+    on_gpu = sum(tensor.nbytes for tensor in model.parameters() if tensor.is_cuda)
     tell(
         load_ns=load_ns,
         load_clock="engine",
@@ -99,33 +100,34 @@ def loaded(job: Job, device: Device) -> Any:
 
 
 def shape_of(model: Any) -> dict[str, Any]:
-    """As benchlock reads it from a GGUF."""
-    config, output = model.config.get_text_config(), model.get_output_embeddings().weight
+    """Return the model's shape, with the fields that benchlock reads from a GGUF file."""
+    config = model.config.get_text_config()
+    output = model.get_output_embeddings().weight
     tensors = dict(model.named_parameters())
     read = {n: t for n, t in tensors.items() if t is output or not _NOT_READ_WHOLE.search(n)}
     experts = (getattr(config, f"{n}_experts", 0) for n in ("num", "num_local", "n_routed"))
     active = (getattr(config, "num_experts_per_tok", 0) or 1) / (next(filter(None, experts), 1))
     shares = {name: active if ".experts." in name else 1 for name in read}
-    size = sum(each.nbytes for each in tensors.values())
+    size = sum(tensor.nbytes for tensor in tensors.values())
     return {
         "architecture": config.model_type,
         "quant": str(output.dtype).removeprefix("torch."),
         "layers": config.num_hidden_layers,
-        "parameters": sum(each.numel() for each in tensors.values()),
+        "parameters": sum(tensor.numel() for tensor in tensors.values()),
         "adds_bos": False,
         "tensor_bytes": size,
-        "lookup_bytes": size - sum(each.nbytes for each in read.values()),
-        "pass_bytes": int(sum(each.nbytes * shares[name] for name, each in read.items())),
-        "pass_parameters": int(sum(each.numel() * shares[name] for name, each in read.items())),
+        "lookup_bytes": size - sum(tensor.nbytes for tensor in read.values()),
+        "pass_bytes": int(sum(tensor.nbytes * shares[name] for name, tensor in read.items())),
+        "pass_parameters": int(sum(tensor.numel() * shares[name] for name, tensor in read.items())),
         "output_parameters": output.numel(),
         "kv_values": 0,
     }
 
 
 def too_large(job: Job, model: Any) -> str | None:
-    """By a lower bound, so that what may fit is tried. The model need not hold any values."""
+    """Return why the job cannot fit, judged by a lower bound on the memory that it needs."""
     config = model.config.get_text_config()
-    weights = sum(each.nbytes for each in model.parameters())
+    weights = sum(tensor.nbytes for tensor in model.parameters())
     parts = {"weights": weights}
     if job.trains:
         kept = config.num_hidden_layers * config.hidden_size
@@ -133,7 +135,7 @@ def too_large(job: Job, model: Any) -> str | None:
         # The loss takes the logits and their softmax in float32.
         activations = job.batch_size * job.length * (kept + 2 * 4 * config.vocab_size)
         parts["the optimizer"] = _STATES[job.optimizer] * weights
-        # The ones are freed as the others are made.
+        # Activations are freed as gradients are made, so only the larger of the two counts.
         parts["activations" if activations > weights else "gradients"] = max(activations, weights)
     if not job.memory_bytes or sum(parts.values()) <= job.memory_bytes:
         return None
