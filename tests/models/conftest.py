@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 from huggingface_hub import constants
 
-from benchlock.models import download, rate_limit
+from benchlock.models import download
 from standins import servers
 
 
@@ -17,5 +15,7 @@ def hub(empty_cache, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "theirs"))
         monkeypatch.setattr(download.time, "sleep", lambda _: None)
         server.waits = []
-        monkeypatch.setattr(rate_limit, "time", SimpleNamespace(sleep=server.waits.append))
+        monkeypatch.setattr(
+            download, "_wait_for_rate_limit", lambda *why: server.waits.append(why[2])
+        )
         yield server

@@ -1,6 +1,5 @@
 """Ollama's chats with a bare GGUF, whose Jinja template it cannot read."""
 
-import io
 import json
 import re
 from http import HTTPStatus
@@ -152,15 +151,5 @@ def test_a_chat_that_cannot_run_is_skipped_before_the_download(with_template, em
             done = run(*words, folder, code=1, env={"HF_ENDPOINT": hub.url})
             [cell] = json.loads(done.stdout)["cells"]
             assert (cell["status"], "must come first" in cell["reason"]) == ("skipped", True)
-    assert hub.downloads == [f"bytes=0-{gguf_header.MOST_BYTES - 1}"]
+    assert hub.downloads == [f"bytes=0-{gguf_header.MAX_HEADER_BYTES - 1}"]
     assert "Downloading" not in done.stderr
-
-
-def test_the_header_is_read_as_the_gguf_package_reads_it_and_no_further(model):
-    stream, theirs = io.BytesIO(model.read_bytes()), gguf.GGUFReader(model)
-    fields = {k: f.contents() for k, f in theirs.fields.items() if not k.startswith("GGUF.")}
-    assert gguf_header.metadata(stream) == fields
-    assert stream.tell() == theirs.tensors[0].field.offset
-    for cut in (0, 3, 30, stream.tell() - 1):
-        with pytest.raises(ValueError, match="does not end"):
-            gguf_header.metadata(io.BytesIO(model.read_bytes()[:cut]))

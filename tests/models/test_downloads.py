@@ -8,7 +8,8 @@ import pytest
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB
-from benchlock.models import download, rate_limit, truncation
+from benchlock.models import download
+from benchlock.models.origin import Piece
 from fetching import fetch, pinned, sha256
 from generated import Llama, write_model
 
@@ -57,7 +58,7 @@ def test_a_wait_may_be_given_as_a_date(hub, offered):
     assert until - time.time() <= seconds <= 201
 
 
-@pytest.mark.parametrize(("seconds", "times"), [(3600, 0), (2, rate_limit.MAX_WAITS)])
+@pytest.mark.parametrize(("seconds", "times"), [(3600, 0), (2, download.MAX_WAITS)])
 def test_a_limit_that_is_too_long_is_named(hub, offered, seconds, times):
     hub.first_answers["/"] = [({}, 429, {"Retry-After": seconds})] * 99
     with pytest.raises(MissingRequirementError, match=f"limiting requests.*wait of {seconds} s"):
@@ -139,7 +140,7 @@ def test_a_gguf_is_known_to_be_cut_wherever_it_ends(model):
     for end in (size - 1, size // 2, *range(9001, 200, -1100), *range(120, -1, -3)):
         cut(model, end)
         with pytest.raises(BadInputError, match=f"cut short, at {end:,} bytes"):
-            truncation.open_gguf(model)
+            Piece.local(model.name, model).gguf_header()
 
 
 @pytest.mark.parametrize("end", [20, -1])

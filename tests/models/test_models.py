@@ -8,7 +8,6 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB
 from benchlock.cache import cache
 from benchlock.jobs.manifests import write_lock
-from benchlock.models import shape
 from benchlock.models.model import downloads
 from fetching import fetch, locate, sha256
 from generated import Llama, write_model
@@ -146,7 +145,7 @@ def test_safetensors_that_cannot_be_converted_say_so():
 
 def test_a_pass_reads_active_experts_and_no_embedding_table(empty_cache, tmp_path):
     dense, sparse = (
-        shape.shape_of([write_model(tmp_path / "m.gguf", Llama(experts=n))], str(n)) for n in (0, 8)
+        locate(path=write_model(tmp_path / "m.gguf", Llama(experts=n)).name).shape() for n in (0, 8)
     )
     assert dense.lookup_bytes == 320 * 64 * 2
     routers = 2 * 8 * 64 * 2

@@ -1,4 +1,4 @@
-"""One model in several quants: a list of them, and the one that the others are measured against."""
+"""Quants: their names in files, lists of them, and the reference that each is scored against."""
 
 import re
 from typing import Any
@@ -8,84 +8,123 @@ from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.model_source import BEST, ModelSource
 
 UNQUANTIZED_BITS = 16
+# Unsloth and mradermacher mark their own kinds of a quant with these prefixes.
+PREFIX = "(?:UD|i1)-"
+# The suffixes are listed, so that a word after a quant, as in q4_0_v2, is not taken for part of it.
 _QUANT = re.compile(
-    r"(?i)(?<![a-z0-9])(?:ud-|i1-)?(?:[it]?q|b?fp?|mxfp)(\d+)(?:_[a-z0-9]+)*(?![a-z0-9])"
+    rf"(?i)(?<![a-z0-9])(?:{PREFIX})?"
+    r"(?P<quant>(?:[it]?q\d|b?fp?(?:8|16|32)|(?:mx|nv)?fp[48])"
+    r"(?:_(?:\d{1,2}|[a-z]|x{1,2}[sml]|k[a-z]{1,2}|nl|bn|[rg]\d+|moe|e\dm\d))*)(?![a-z0-9])"
 )
+_END_OF_NAME = re.compile(r"(?i)(-\d{5}-of-\d{5})?(\.gguf)?")
+
+
+def _bits_of(quant: str) -> int:
+    return int(re.findall(r"\d+", quant)[0])
+
+
+def quant_in(path: str) -> str | None:
+    """Return the quant that a file's name states, or else its folder's, without any prefix.
+
+    A name may also mention what the file was made from, as in m-BF16-Q4_0 or m-Q4_0-from-BF16. So
+    a quant at the end of the name is preferred, and then the last one that is not a 16-bit float.
+    """
+    for name in reversed(path.split("/")[-2:]):
+        name = re.sub(r"(?i)(?<=[-_.])from[-_.][a-z]+\d\w*", "from", name)  # noqa: PLW2901
+        ranked = [
+            (
+                bool(_END_OF_NAME.fullmatch(name, match.end())),
+                _bits_of(match["quant"]) < UNQUANTIZED_BITS,
+                match.start(),
+                match["quant"].upper(),
+            )
+            for match in _QUANT.finditer(name)
+        ]
+        if ranked:
+            return max(ranked)[-1]
+    return None
+
+
+def has_quant(path: str, quant: str) -> bool:
+    """Tell whether a file's name says that it is in this quant, wherever in the name that is."""
+    is_mentioned = re.search(rf"(?i)(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9])", path)
+    return bool(is_mentioned) and quant_in(quant) in (None, quant_in(path))
 
 
 def one_each(manifest: Manifest) -> dict[str, Any]:
-    """The manifest's data, with a model for each quant of a list."""
-    data, models = manifest.as_written(), {}
+    """Return the manifest's data with a separate model for each quant of a list."""
+    data = manifest.as_written()
+    models = {}
     names = {name: source.by_quant(name) for name, source in manifest.models.items()}
     for name, source in manifest.models.items():
-        for own, quant in names[name].items():
+        for new_name, quant in names[name].items():
             is_list = isinstance(source.quants, list)
-            models[own] = data["models"][name] | ({"quant": quant} if is_list else {})
+            models[new_name] = data["models"][name] | ({"quant": quant} if is_list else {})
     for benchmark in data["benchmarks"]:
         for table in (benchmark, *benchmark.get("exclude", ())):
             for key in table.keys() & {"model", "draft_model", "reference"}:
-                if any(each in names and each not in models for each in as_list(table[key])):
-                    table[key] = [
-                        n for each in as_list(table[key]) for n in names.get(each, [each])
-                    ]
+                listed = as_list(table[key])
+                if any(name in names and name not in models for name in listed):
+                    table[key] = [new for name in listed for new in names.get(name, [name])]
     return data | {"models": models}
 
 
 def _identity(source: ModelSource) -> tuple[str | None, ...]:
-    """Equal for the quants of one model."""
+    """Return a key that is equal for the quants of one model."""
     if source.family:
         return (source.family,)
     if source.hub:
         return source.hub.lower(), source.revision
     name = source.path or source.ollama or source.served_as or ""
     folder, _, file = name.rpartition("/")
-    return folder, _QUANT.sub("", file.lower()), None
+    return folder, " ".join(re.findall(r"[^\W_]+", _QUANT.sub("", file.lower()))), None
 
 
 def _bits(source: ModelSource) -> int:
-    """0 where only the weights themselves can tell."""
+    """Return the bits per weight that a model's name implies, or 0 if it implies none."""
     if source.quant == BEST or (source.hub and not source.quant and not source.file):
         return UNQUANTIZED_BITS
     name = source.quant or source.file or source.path or source.ollama or ""
-    found = _QUANT.findall(name.rpartition("/")[2])
-    if not found and source.path and not source.path.lower().endswith(".gguf"):
+    quant = quant_in(name.rpartition("/")[2])
+    if not quant and source.path and not source.path.lower().endswith(".gguf"):
         return UNQUANTIZED_BITS
-    return int(found[-1]) if found else 0
+    return _bits_of(quant) if quant else 0
 
 
 def reference_of(manifest: Manifest, name: str) -> str:
-    """The most precise of the manifest's models that hold the same weights."""
-    own = manifest.models[name]
-    kin = [
+    """Return the most precise of the manifest's models that are quants of the same weights."""
+    identity = _identity(manifest.models[name])
+    relatives = [
         other
         for other, source in manifest.models.items()
-        if _identity(source) == _identity(own) and source.given_as == "gguf"
+        if _identity(source) == identity and source.given_as == "gguf"
     ]
-    sources = (manifest.models[other] for other in kin)
-    quantized = {each.path for each in sources if each.path and each.quant}
+    sources = (manifest.models[other] for other in relatives)
+    quantized = {source.path for source in sources if source.path and source.quant}
 
     def precision(other: str) -> tuple[bool, int]:
         source = manifest.models[other]
         return source.path in quantized and not source.quant, _bits(source)
 
-    return max(kin, key=precision, default=name)
+    return max(relatives, key=precision, default=name)
 
 
 def with_references(manifest: Manifest) -> dict[str, Any]:
-    """The manifest's data, with the source of each model whose quality needs it as a reference."""
-    data, added = manifest.as_written(), dict[str, Any]()
+    """Return the manifest's data with an unquantized model added where `quality` needs one."""
+    data = manifest.as_written()
+    added: dict[str, Any] = {}
     for benchmark in manifest.benchmarks:
         axes = benchmark.axes()
         if "quality" not in axes["workload"] or "reference" in axes:
             continue
         for name in axes.get("model", manifest.measured_models):
             best = manifest.models[closest := reference_of(manifest, name)]
-            has_more = best.hub or (best.quant and not best.served_as)
-            if has_more and _bits(best) < UNQUANTIZED_BITS and best.given_as == "gguf":
+            has_better_source = best.hub or (best.quant and not best.served_as)
+            if has_better_source and _bits(best) < UNQUANTIZED_BITS and best.given_as == "gguf":
                 kept = best.model_dump(include={"hub", "revision", "path", "ollama", "family"})
-                source = {key: each for key, each in kept.items() if each} | {"quant": BEST}
-                own = f"{closest.removesuffix(f'-{best.quant}')}-reference"
-                added[f"{own}-2" if own in manifest.models else own] = source
+                source = {key: value for key, value in kept.items() if value} | {"quant": BEST}
+                label = f"{closest.removesuffix(f'-{best.quant}')}-reference"
+                added[f"{label}-2" if label in manifest.models else label] = source
     for benchmark in data["benchmarks"] if added else ():
         benchmark.setdefault("model", manifest.measured_models)
     return data | {"models": data["models"] | added}

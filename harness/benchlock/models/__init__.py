@@ -1,1 +1,1 @@
-"""Finding, downloading and converting weights."""
+"""This package finds, downloads, inspects and converts the weights of models."""

@@ -1,4 +1,4 @@
-"""APR files, which apr makes from a GGUF."""
+"""The conversion of a GGUF to an APR file, which only apr can do."""
 
 import logging
 from collections.abc import Callable
@@ -20,6 +20,8 @@ SPACE_FACTOR = 8
 def converted(
     weights: Weights, source: Path, apr: Installed, call: Callable[[Command], None], models: Path
 ) -> tuple[Weights, dict[str, Path]]:
+    """Convert a GGUF with `apr import`, unless that is cached, and return the new weights."""
+
     def make(folder: Path) -> None:
         log.info("Converting %s to APR", weights.source)
         cache.require_space(folder, SPACE_FACTOR * weights.size, "converting")

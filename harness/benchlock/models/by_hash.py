@@ -1,4 +1,4 @@
-"""Weights among the user's own files, found by their hashes and whatever they are called."""
+"""The search for weights among the user's own files, by their hashes and not their names."""
 
 import os
 from collections import defaultdict
@@ -13,6 +13,8 @@ from benchlock.records.weights import File, Weights
 
 
 class Search:
+    """The files and folders that were named with --search."""
+
     def __init__(self, places: Sequence[Path]) -> None:
         self._places = [place.expanduser() for place in places]
         for place in self._places:
@@ -21,17 +23,17 @@ class Search:
 
     @cached_property
     def _by_size(self) -> dict[int, list[Path]]:
-        """Only a file of the right size is worth its hash."""
-        found = defaultdict(list)
+        """The readable files by their size, so that only those of the right size are hashed."""
+        files = defaultdict(list)
         for place in self._places:
             inside = (Path(at, name) for at, _, names in os.walk(place) for name in sorted(names))
             for path in (place, *inside):
                 if os.access(path, os.R_OK) and path.is_file():
-                    found[path.stat().st_size].append(path)
-        return found
+                    files[path.stat().st_size].append(path)
+        return files
 
     def _pieces(self, files: Sequence[File]) -> list[Piece]:
-        """All of them, or none."""
+        """Return a piece for every one of these files, or nothing if any is missing."""
         pieces = []
         for file in files:
             same_size = self._by_size.get(file.size, ())
@@ -41,11 +43,13 @@ class Search:
         return pieces
 
     def origin(self, weights: Weights, needs_companions: bool) -> Origin | None:
-        """The weights themselves, or what they were made from."""
+        """Find the weights themselves, or else the files that they were made from."""
         sources = weights.conversion.source_files if weights.conversion else []
-        # apr's output is not pinned, so it is always made again.
+        # The output of apr is not pinned, so it is always made again.
         made = [] if sources and weights.format == "apr" else self._pieces(weights.files)
-        pieces, companions = made or self._pieces(sources), self._pieces(weights.companions)
+        pieces = made or self._pieces(sources)
+        companions = self._pieces(weights.companions)
+        needs_companions = needs_companions or weights.format == "safetensors"
         if not pieces or (needs_companions and weights.companions and not companions):
             return None
         return Origin(pieces, weights.revision, companions)

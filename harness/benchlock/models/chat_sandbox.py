@@ -18,15 +18,15 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MOST_MEMORY = 2**30
-MOST_CHARACTERS = 100_000
+MAX_MEMORY = 2**30
+MAX_CHARACTERS = 100_000
 CPU_S = 5
 MARK = "@prompt@"
 PADDED = f" {MARK}\n"
 
 
 class _Generation(Extension):
-    """transformers' tag around the assistant's words. It prints nothing of its own."""
+    """The tag that transformers puts round the assistant's words. It prints nothing itself."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -39,13 +39,16 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _around(template: jinja2.Template, as_parts: bool) -> dict[str, Any]:
+def _text_round_messages(template: jinja2.Template, as_parts: bool) -> dict[str, Any]:
+    """Render marked messages, and return the text that the template puts round them."""
+
     def render(text: str, roles: Sequence[str] = ("user",)) -> str:
         content = [{"type": "text", "text": text}] if as_parts else text
         return template.render(messages=[{"role": role, "content": content} for role in roles])
 
-    plain, padded = render(MARK), render(PADDED)
-    if len(plain) > MOST_CHARACTERS:
+    plain = render(MARK)
+    padded = render(PADDED)
+    if len(plain) > MAX_CHARACTERS:
         _refuse(f"it makes {len(plain)} characters of one word")
     if plain.count(MARK) != 1 or padded not in (plain, plain.replace(MARK, PADDED)):
         _refuse("it does not hold the user's message once and as it is")
@@ -64,7 +67,7 @@ def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
-    # Jinja's own tojson escapes for HTML.
+    # Jinja's own tojson would escape the text for HTML.
     environment.filters["tojson"] = lambda value, **how: json.dumps(
         value, **{"ensure_ascii": False} | how
     )
@@ -78,15 +81,15 @@ def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:
     }
     template = environment.from_string(source, variables | tokens)
     try:
-        return _around(template, as_parts=False)
+        return _text_round_messages(template, as_parts=False)
     except (jinja2.TemplateError, TypeError):
-        return _around(template, as_parts=True)
+        return _text_round_messages(template, as_parts=True)
 
 
 if __name__ == "__main__":
-    for kind, most in ((resource.RLIMIT_AS, MOST_MEMORY), (resource.RLIMIT_CPU, CPU_S)):
-        if not 0 <= resource.getrlimit(kind)[1] < most:
-            resource.setrlimit(kind, (most, most))
+    for kind, limit in ((resource.RLIMIT_AS, MAX_MEMORY), (resource.RLIMIT_CPU, CPU_S)):
+        if not 0 <= resource.getrlimit(kind)[1] < limit:
+            resource.setrlimit(kind, (limit, limit))
     try:
         json.dump(_format(**json.load(sys.stdin)), sys.stdout)
     except Exception as error:  # noqa: BLE001 (a template can raise anything)

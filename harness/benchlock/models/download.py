@@ -1,44 +1,117 @@
-"""Downloads that resume where they stopped. huggingface_hub's own start again in a new process."""
+"""Downloads that resume where they stopped, and that wait for a server's rate limit.
 
+The downloads of huggingface_hub start from the beginning in a new process. It waits for a rate
+limit in only some of its calls, and then for however long it is told to.
+"""
+
+import io
 import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
+from typing import IO, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import urllib3
 
 from benchlock.base import meter
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB, size_text
 from benchlock.cache import cache
-from benchlock.models import rate_limit
 
 log = logging.getLogger(__name__)
 TIMEOUT_S = (15, 300)
-# In a row, without a new byte.
+PEEK_TIMEOUT_S = 15
+# A download gives up after this many attempts in a row that bring no new byte.
 MAX_ATTEMPTS = 3
+MAX_WAITS = 5
+# Hugging Face counts requests in windows of five minutes.
+MAX_WAIT_S = 330
 REPORT_EVERY_S = 5
-# Hugging Face's CDN refuses to send the largest files in one answer:
+# Hugging Face's CDN refuses to send the largest files in one response:
 # https://github.com/huggingface/xet-core/issues/592
 RANGE_BYTES = 256 * MIB
 REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+Answer = TypeVar("Answer")
 
 
-class _WrongAnswerError(Exception):
+class UnreachableError(MissingRequirementError):
+    """The start of a file could not be read from its server."""
+
+
+class _WrongResponseError(Exception):
     """What the server sends is not the part of the file that was asked for."""
 
 
-def partial_of(target: Path) -> Path:
+def _stated_wait_s(headers: Mapping[str, str]) -> float | None:
+    if "RateLimit" in headers:
+        from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+        if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+            return limit.reset_in_seconds
+    with suppress(KeyError, urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(headers["Retry-After"])
+    return None
+
+
+def _wait_for_rate_limit(host: str, status: int, seconds: float) -> None:
+    log.info("%s is limiting requests (HTTP %d); waiting %.0f s", host, status, seconds)
+    time.sleep(seconds)
+
+
+def with_rate_limit(url: str, request: Callable[[], Answer]) -> Answer:
+    """Call `request`, and call it again after a wait if its HTTP error is a rate limit."""
+    host = urlsplit(url).netloc
+    waits = 0
+    while True:
+        try:
+            return request()
+        except OSError as error:
+            if (response := getattr(error, "response", None)) is None:
+                raise
+            status = response.status_code
+            stated = _stated_wait_s(response.headers)
+            is_busy = status >= HTTPStatus.INTERNAL_SERVER_ERROR and stated is not None
+            if status != HTTPStatus.TOO_MANY_REQUESTS and not is_busy:
+                raise
+            # Some servers round the wait down, so it gets one more second.
+            seconds = waits + 1 if stated is None else stated + 1
+            if waits == MAX_WAITS or seconds > MAX_WAIT_S:
+                wait = f", and asks for a wait of {stated:.0f} s" if stated else ""
+                raise MissingRequirementError(
+                    f"{host} is limiting requests (HTTP {status}){wait}. Repeat the command later."
+                ) from error
+        _wait_for_rate_limit(host, status, seconds)
+        waits += 1
+
+
+@contextmanager
+def start_of(url: str, headers: Mapping[str, str], limit: int) -> Iterator[IO[bytes]]:
+    """Stream up to `limit` bytes of a remote file. The transfer stops when the caller does."""
+    headers = {**headers, "Accept-Encoding": "identity", "Range": f"bytes=0-{limit - 1}"}
+    try:
+        with requests.get(url, headers=headers, stream=True, timeout=PEEK_TIMEOUT_S) as response:
+            response.raise_for_status()
+            response.raw.auto_close = False
+            yield io.BufferedReader(response.raw)
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise UnreachableError(f"{url} cannot be read ({type(error).__name__}).") from error
+
+
+def _partial_path(target: Path) -> Path:
     return target.with_name(f"{target.name}.partial")
 
 
 def bytes_done(target: Path) -> int:
-    """Also of a file that was cut short after it had its name, as by a crash or a copy."""
-    return next((path.stat().st_size for path in (target, partial_of(target)) if path.exists()), 0)
+    """Return how much of a download is on the disk, under its partial or its final name."""
+    return next(
+        (path.stat().st_size for path in (target, _partial_path(target)) if path.exists()), 0
+    )
 
 
 def is_whole(target: Path, size: int) -> bool:
@@ -46,27 +119,29 @@ def is_whole(target: Path, size: int) -> bool:
 
 
 def download(url: str, headers: Mapping[str, str], target: Path, size: int) -> None:
+    """Download a file of a known size to `target`, going on from what is already there."""
     with cache.exclusive(target), meter.ending(), requests.Session() as session:
         if is_whole(target, size):
             return
         if target.exists():
-            target.replace(partial_of(target))
+            target.replace(_partial_path(target))
         if bytes_done(target) > size:
-            partial_of(target).unlink()
-        partial_of(target).touch()
+            _partial_path(target).unlink()
+        _partial_path(target).touch()
         if done := bytes_done(target):
             log.info("%s was cut short at %s; going on from there", target.name, size_text(done))
         session.headers.update({**headers, "Accept-Encoding": "identity"})
-        attempts, report = 0, _reporter(target.name, size)
+        attempts = 0
+        report = _reporter(target.name, size)
         while (done := bytes_done(target)) < size:
             problem = "the server sent less than the file's size"
             try:
-                rate_limit.patiently(url, partial(_fetch, session, url, target, size, report))
+                with_rate_limit(url, partial(_fetch, session, url, target, size, report))
             except requests.HTTPError as error:
                 problem = f"HTTP {error.response.status_code}"
             except requests.RequestException as error:
                 problem = type(error).__name__
-            except _WrongAnswerError as error:
+            except _WrongResponseError as error:
                 problem = str(error)
             attempts = 0 if bytes_done(target) > done else attempts + 1
             if attempts == MAX_ATTEMPTS:
@@ -76,7 +151,7 @@ def download(url: str, headers: Mapping[str, str], target: Path, size: int) -> N
                     "Repeat the command to resume it."
                 )
             time.sleep(attempts)
-        partial_of(target).replace(target)
+        _partial_path(target).replace(target)
 
 
 def _reporter(name: str, size: int) -> Callable[[int], None]:
@@ -95,40 +170,40 @@ def _reporter(name: str, size: int) -> Callable[[int], None]:
 def _fetch(
     session: requests.Session, url: str, target: Path, size: int, report: Callable[[int], None]
 ) -> None:
-    """Adds the next range to the partial file."""
+    """Append the next range to the partial file."""
     done = bytes_done(target)
     end = min(done + RANGE_BYTES, size)
     wanted = {"Range": f"bytes={done}-{end - 1}"} if end - done < size else {}
-    with session.get(url, headers=wanted, stream=True, timeout=TIMEOUT_S) as answer:
-        if answer.status_code in REFUSALS:
+    with session.get(url, headers=wanted, stream=True, timeout=TIMEOUT_S) as response:
+        if response.status_code in REFUSALS:
             raise BadInputError(
-                f"{url}: HTTP {answer.status_code}. If the model is gated, accept its terms and "
+                f"{url}: HTTP {response.status_code}. If the model is gated, accept its terms and "
                 "set $HF_TOKEN."
             )
-        answer.raise_for_status()
-        with partial_of(target).open("r+b") as file:
-            file.seek(_start_of(answer, done))
-            for block in _blocks(answer):
+        response.raise_for_status()
+        with _partial_path(target).open("r+b") as file:
+            file.seek(_first_offset(response, done))
+            for block in _blocks(response):
                 if file.tell() + len(block) > size:
                     file.truncate(done)
-                    raise _WrongAnswerError("the server sent more than the file's size")
+                    raise _WrongResponseError("the server sent more than the file's size")
                 file.write(block)
                 report(file.tell())
 
 
-def _start_of(answer: requests.Response, asked: int) -> int:
-    """Where in the file the answer begins. A server may ignore a range, or widen it."""
-    if answer.headers.get("Content-Type", "").startswith("text/html"):
-        raise _WrongAnswerError("a web page came in its place, perhaps from a proxy")
-    if answer.status_code != HTTPStatus.PARTIAL_CONTENT:
+def _first_offset(response: requests.Response, requested: int) -> int:
+    """Return the offset at which a response begins, since a server may ignore or widen a range."""
+    if response.headers.get("Content-Type", "").startswith("text/html"):
+        raise _WrongResponseError("a web page came in its place, perhaps from a proxy")
+    if response.status_code != HTTPStatus.PARTIAL_CONTENT:
         return 0
-    stated = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
-    if (start := int(stated[1]) if stated else asked) > asked:
-        raise _WrongAnswerError("the server sent another part of the file")
+    stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    if (start := int(stated[1]) if stated else requested) > requested:
+        raise _WrongResponseError("the server sent another part of the file")
     return start
 
 
-def _blocks(answer: requests.Response) -> Iterator[bytes]:
-    # Or urllib3 drops the last bytes that did arrive. The file's size tells whether it is whole.
-    answer.raw.enforce_content_length = False
-    return answer.iter_content(MIB)
+def _blocks(response: requests.Response) -> Iterator[bytes]:
+    # urllib3 would drop the last bytes of a cut response. The size shows if the file is whole.
+    response.raw.enforce_content_length = False
+    return response.iter_content(MIB)

@@ -1,4 +1,4 @@
-"""Models on Hugging Face, or already in the user's Hugging Face cache."""
+"""Models that are on Hugging Face, or already in the user's Hugging Face cache."""
 
 import logging
 from contextlib import suppress
@@ -14,23 +14,26 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError
 from benchlock.base.files import sha256_of, write_whole
 from benchlock.base.pydantic_models import Record
-from benchlock.manifest.model_source import BEST, ModelSource
-from benchlock.models import hub_files, rate_limit
-from benchlock.models.download import REFUSALS, is_whole
-from benchlock.models.origin import Origin, Piece
+from benchlock.manifest.lock import Locked
+from benchlock.manifest.model_source import ModelSource
+from benchlock.models import hub_files
+from benchlock.models.download import REFUSALS, is_whole, with_rate_limit
+from benchlock.models.origin import Origin, Piece, side_files
 
 log = logging.getLogger(__name__)
 TIMEOUT_S = 30
 
 
 class Listing(Record):
+    """The files of a repository at one commit."""
+
     commit: str
     files: dict[str, tuple[int, str | None]]
     """Each file's size and, for the large ones, its SHA-256."""
 
     @property
     def masked(self) -> set[str]:
-        """The files whose hash is asterisks, as for a user without access to a gated repository.
+        """The files whose hash is hidden, as it is from a user without access to a gated model.
 
         https://github.com/huggingface/huggingface.js/issues/945
         """
@@ -39,37 +42,34 @@ class Listing(Record):
 
 
 def locate(
-    source: ModelSource, repository: str, revision: str, models: Path, pinned: str | None = None
+    source: ModelSource, repository: str, revision: str, models: Path, locked: Locked | None = None
 ) -> Origin:
-    """The GGUF with the `pinned` hash is the model, whatever its name suggests."""
+    """Return a repository's files for a model. A GGUF with the locked hash wins over any name."""
     folder = models / "hub" / repository.replace("/", "--")
     listing = _listing(repository, revision, folder)
-    pieces, masked = [], listing.masked
-    names = sorted(listing.files)
-    locked = [name for name in names if pinned and listing.files[name][1] == pinned]
-    is_settled = len(locked) == 1 and locked[0].lower().endswith(".gguf")
-    if is_settled:
-        chosen = locked
-    elif source.quant == BEST and not source.file:
-        chosen = hub_files.most_precise(source, {n: size for n, (size, _) in listing.files.items()})
-    else:
-        chosen = hub_files.choose(source, names)
-    for name in chosen:
+    masked = listing.masked
+    sizes = {name: size for name, (size, _) in listing.files.items()}
+    chosen = [name for name in sizes if locked and listing.files[name][1] == locked.sha256]
+    if len(chosen) != 1 or not chosen[0].lower().endswith(".gguf"):
+        chosen = hub_files.choose(source, sizes, bool(locked and locked.source_sha256))
+
+    def piece(name: str) -> Piece:
         size, sha256 = listing.files[name]
-        theirs = hf.try_to_load_from_cache(repository, name, revision=listing.commit)
-        if isinstance(theirs, str) and is_whole(Path(theirs), size):
-            sha256 = _blob_sha256(Path(theirs)) if name in masked else sha256
-            pieces.append(Piece.local(Path(name).name, Path(theirs), sha256))
-        elif name in masked:
-            raise _gated(repository)
-        else:
-            url = hf.hf_hub_url(repository, name, revision=listing.commit)
-            ours = folder / listing.commit / name
-            pieces.append(Piece(Path(name).name, size, ours, sha256, url, build_hf_headers()))
-    return Origin(pieces, listing.commit)
+        cached = hf.try_to_load_from_cache(repository, name, revision=listing.commit)
+        if isinstance(cached, str) and is_whole(Path(cached), size):
+            sha256 = _blob_sha256(Path(cached)) if name in masked else sha256
+            return Piece.local(Path(name).name, Path(cached), sha256)
+        if name in masked:
+            raise _gated_error(repository)
+        url = hf.hf_hub_url(repository, name, revision=listing.commit)
+        path = folder / listing.commit / name
+        return Piece(Path(name).name, size, path, sha256, url, build_hf_headers())
+
+    others = side_files(sizes) if source.format == "safetensors" and not source.config_only else []
+    return Origin(list(map(piece, chosen)), listing.commit, list(map(piece, others)))
 
 
-def _gated(repository: str) -> BadInputError:
+def _gated_error(repository: str) -> BadInputError:
     page = f"{constants.ENDPOINT}/{repository}"
     if hf.get_token():
         return BadInputError(
@@ -80,6 +80,8 @@ def _gated(repository: str) -> BadInputError:
 
 
 def _listing(repository: str, revision: str, folder: Path) -> Listing:
+    """List a repository, from Hugging Face if it answers and otherwise from this disk."""
+
     def path(name: str) -> Path:
         return folder / "listings" / f"{sha256_of(name)[:16]}.json"
 
@@ -94,9 +96,11 @@ def _listing(repository: str, revision: str, folder: Path) -> Listing:
     if known and not known.masked and REGEX_COMMIT_HASH.fullmatch(revision):
         return known
     try:
-        listing = _ask(repository, revision)
+        listing = _request_listing(repository, revision)
     except (BadInputError, MissingRequirementError):
-        stored = _from_store(repository, revision) if not known or known.masked else None
+        stored = (
+            _listing_of_users_cache(repository, revision) if not known or known.masked else None
+        )
         if not (known := stored or known):
             raise
         message = "Hugging Face did not list %s; using revision %s from this disk"
@@ -109,24 +113,24 @@ def _listing(repository: str, revision: str, folder: Path) -> Listing:
     return listing
 
 
-def _ask(repository: str, revision: str) -> Listing:
+def _request_listing(repository: str, revision: str) -> Listing:
     api = hf.HfApi()
     try:
         about = partial(api.model_info, repository, revision=revision, timeout=TIMEOUT_S)
-        commit = str(rate_limit.patiently(api.endpoint, about).sha)
+        commit = str(with_rate_limit(api.endpoint, about).sha)
         tree = partial(api.list_repo_tree, repository, revision=commit, recursive=True)
         files = {
             entry.path: (entry.size, entry.lfs.sha256 if entry.lfs else None)
-            for entry in rate_limit.patiently(api.endpoint, lambda: list(tree()))
+            for entry in with_rate_limit(api.endpoint, lambda: list(tree()))
             if isinstance(entry, hf.RepoFile) and ".." not in Path(entry.path).parts
         }
     except BenchlockError:
         raise
     except GatedRepoError as error:
-        raise _gated(repository) from error
+        raise _gated_error(repository) from error
     except RevisionNotFoundError as error:
         raise BadInputError(f'{repository} has no revision "{revision}". Check it.') from error
-    except Exception as error:  # the library lets its HTTP client's own errors through
+    except Exception as error:  # The library lets its HTTP client's own errors through.
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in REFUSALS:
             raise BadInputError(
@@ -141,11 +145,16 @@ def _ask(repository: str, revision: str) -> Listing:
 
 
 def _blob_sha256(path: Path) -> str | None:
-    """In the user's cache, a large file is a link to a blob that is named by its SHA-256."""
-    return blob if REGEX_SHA256.fullmatch(blob := path.resolve().name) else None
+    """Return the SHA-256 that names the blob behind a file in the user's Hugging Face cache.
+
+    Only one link is followed. The blob may itself link to a shared one that is named by its Xet
+    hash, which looks like a SHA-256 and is not one.
+    """
+    name = path.readlink().name if path.is_symlink() else ""
+    return name if REGEX_SHA256.fullmatch(name) else None
 
 
-def _from_store(repository: str, revision: str) -> Listing | None:
+def _listing_of_users_cache(repository: str, revision: str) -> Listing | None:
     store = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
     reference = store / "refs" / revision
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision

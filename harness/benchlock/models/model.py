@@ -1,33 +1,35 @@
-"""One model of a manifest: found first, without a download, and fetched only if a cell needs it."""
+"""One model of a manifest. It is located without a download, and fetched if a test needs it."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.units import size_text
 from benchlock.builds import steps, work
 from benchlock.cache import cache
+from benchlock.manifest import quants
 from benchlock.manifest.document import Document
 from benchlock.manifest.lock import Locked, key_of
 from benchlock.manifest.model_source import BEST, ModelSource
 from benchlock.models import chat_template, convert, ollama_tags
+from benchlock.models.download import UnreachableError
 from benchlock.models.origin import Origin, Piece, config_at, weights_at
 from benchlock.models.shape import shape_of
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
-from benchlock.records.weights import Conversion, File, Weights, joint_sha256
+from benchlock.records.weights import Conversion, File, Shape, Weights, joint_sha256
 
 log = logging.getLogger(__name__)
 Fetched = tuple[Weights, dict[str, Path]]
-"""The weights, and where each of their files is, by hash."""
-# What Hugging Face lists for a gated file's hash. Earlier releases pinned it for a split GGUF.
-MASK = "*" * 64
-_FIX = {
+"""The weights, and the path of each of their files by its hash."""
+# Hugging Face lists this as a gated file's hash. Earlier releases pinned it for a split GGUF.
+_MASK = "*" * 64
+_ADVICE = {
     "the lock": "or run `benchlock lock` again if these are meant",
     "the manifest": 'or change "sha256" if these are meant',
     "the bundle": "and name their folder with --search",
@@ -35,24 +37,50 @@ _FIX = {
 
 
 @contextmanager
-def _about(where: str) -> Iterator[None]:
+def _errors_at(where: str) -> Iterator[None]:
     try:
         yield
     except BenchlockError as error:
         raise type(error)(f"{where}: {error}") from error
 
 
-def _sha256(files: dict[File, Path]) -> str:
-    return joint_sha256([file.sha256 for file in files])
+def _where(document: Document, name: str) -> str:
+    """Name a model in errors. The manifest is named only if the user can edit the model there."""
+    models = document.manifest.models
+    is_written = any(name in (key, *source.by_quant(key)) for key, source in models.items())
+    if is_written and not document.path.is_relative_to(shipped.MANIFESTS):
+        return f"{document.path}, models.{name}"
+    return f'Model "{name}"'
+
+
+def _origin(document: Document, source: ModelSource, locked: Locked | None, folder: Path) -> Origin:
+    if source.hub:
+        from benchlock.models import hub  # This import is slow, and local models do not need it.
+
+        revision = (locked and locked.revision) or source.revision or "main"
+        return hub.locate(source, source.hub, revision, folder, locked)
+    if not source.path:
+        pinned = (locked.source_sha256 or locked.sha256) if locked else source.sha256
+        return ollama_tags.locate(source.names, folder, pinned)
+    path = document.resolve(source.path)
+    if not path.exists() and (folder / source.path).exists():
+        path = folder / source.path
+    return (
+        config_at(path) if source.config_only else weights_at(path, source.format == "safetensors")
+    )
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model whose files have been located, and which can be inspected before it is fetched."""
+
     where: str
+    """The words that begin an error about this model."""
     source: ModelSource
     origin: Origin
     locked: Locked | None
     folder: Path
+    """The folder for downloads and conversions."""
     locked_by: str = "the lock"
     tools: BuildInputs = TODAY
     needs_chat_format: bool = False
@@ -61,27 +89,11 @@ class Model:
     def locate(
         cls, document: Document, name: str, source: ModelSource, locked: Locked | None, folder: Path
     ) -> Self:
-        where = f"{document.path}, models.{name}"
-        with _about(where):
-            if source.hub:
-                from benchlock.models import hub
-
-                revision = (locked and locked.revision) or source.revision or "main"
-                pinned = locked.sha256 if locked else None
-                origin = hub.locate(source, source.hub, revision, folder, pinned)
-            elif source.path:
-                path = document.resolve(source.path)
-                elsewhere = folder / source.path
-                path = elsewhere if elsewhere.exists() and not path.exists() else path
-                as_they_are = source.format == "safetensors"
-                origin = config_at(path) if source.config_only else weights_at(path, as_they_are)
-            else:
-                origin = ollama_tags.locate(source.names, folder)
-            if source.format == "safetensors" and not (origin.is_safetensors or source.config_only):
-                raise BadInputError('these are no safetensors. Remove "format".')
-            if origin.is_safetensors:
-                convert.checked_quant(source.quant)
-        return cls(where, source, origin, locked, folder)
+        """Find a model's files, and refuse it now if it is already clear that `fetch` would."""
+        where = _where(document, name)
+        with _errors_at(where):
+            origin = _origin(document, source, locked, folder)
+            return cls(where, source, origin, locked, folder).checked()
 
     @classmethod
     def again(
@@ -90,85 +102,133 @@ class Model:
         name: str,
         source: ModelSource,
         weights: Weights,
-        found: Origin | None,
+        origin: Origin | None,
         folder: Path,
     ) -> Self:
-        """A bundle's weights: those that were found by hash, or else from their source."""
-        where, locked = f"{document.path}, models.{name}", lock_entry(weights)
+        """Locate a bundle's weights at their source, unless `origin` was found by their hashes."""
+        where = f"{document.path}, models.{name}"
+        locked = lock_entry(weights)
         tools = convert.of_versions(weights.conversion.tools if weights.conversion else {})
-        if found:
-            return cls(where, source, found, locked, folder, "the bundle", tools)
-        if source.path:
+        if source.path and not origin:
             files = weights.conversion.source_files if weights.conversion else weights.files
-            what = "its file"
+            what = "file"
             if largest := max(files, key=lambda file: file.size, default=None):
                 what = f"{largest.name} ({size_text(largest.size)}, SHA-256 {largest.sha256})"
             raise BadInputError(
                 f"{where}: the publisher's own {what} was not found. "
                 "Name a folder that holds it with --search."
             )
-        located = cls.locate(document, name, source, locked, folder)
-        return replace(located, locked_by="the bundle", tools=tools)
+        with _errors_at(where):
+            origin = origin or _origin(document, source, locked, folder)
+            return cls(where, source, origin, locked, folder, "the bundle", tools).checked()
 
     @property
     def is_ready_made(self) -> bool:
-        """Whether the files that were found are surely the ones that will run."""
-        quant, name = self.source.quant, self.origin.pieces[0].name
-        named = (
-            not quant
-            or quant == BEST
-            or re.search(rf"(?i)(?<![a-z0-9]){re.escape(quant)}([.-]|_imat)", name)
-        )
-        return self._is_unconverted or (not self.origin.is_safetensors and bool(named))
+        """Whether the names of the files already show that they need no conversion."""
+        if self._is_unconverted or self.origin.is_safetensors:
+            return self._is_unconverted
+        quant = self.source.quant
+        # Without "file", a repository's GGUF was chosen because it has this quant.
+        if not quant or quant == BEST or (self.source.hub and not self.source.file):
+            return True
+        return quants.has_quant(self.origin.pieces[0].name, quant)
 
     @property
     def _is_unconverted(self) -> bool:
-        return self.source.is_apr_file or self.source.format == "safetensors"
+        source = self.source
+        return source.is_apr_file or source.config_only or source.format == "safetensors"
 
-    def conversion(self) -> str | None:
-        """The quant that is still to be made. Files that are yet to come are taken to need it."""
-        if self.is_ready_made:
-            return None
-        pieces, safetensors = self.origin.pieces, self.origin.is_safetensors
-        # What is wrong with the files or the quant is said when they are fetched.
-        with suppress(BadInputError):
-            quant = convert.checked_quant(self.source.quant)
-            if self.origin.missing_bytes:
-                return quant
-            hashes = [cache.sha256(piece.path) for piece in pieces]
-            paths = [piece.path for piece in pieces]
-            if not safetensors and shape_of(paths, joint_sha256(hashes)).quant == quant:
-                return None
-            made = convert.product(hashes, safetensors, quant, self.tools, self.folder)
-            return None if cache.is_made(made.parent) else quant
+    def shape(self) -> Shape | None:
+        """Return the shape of the model's GGUF from its header, without downloading the weights.
+
+        If the GGUF is still to be quantized, this is its shape before that. The result is None for
+        other formats, and if the server does not send the header.
+        """
+        with _errors_at(self.where):
+            return self._shape()
+
+    def _shape(self) -> Shape | None:
+        if not self._is_unconverted and not self.origin.is_safetensors:
+            with suppress(UnreachableError):
+                return shape_of(self.origin.pieces)
         return None
 
-    def _check_listed(self) -> str | None:
-        """Checks the publisher's hash of a ready GGUF against the pinned one, before a download."""
-        listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
-        if not self.is_ready_made or len(listed) < len(self.origin.pieces):
+    def needs_newer_ollama(self, version: str | None) -> str | None:
+        """Return why this version of Ollama cannot run the model's tag, or None if it may."""
+        return ollama_tags.unmet_requirement(self.origin, version) if self.source.ollama else None
+
+    def _target_quant(self) -> str | None:
+        """Return the quant that the files must be converted to, or None if they run as they are."""
+        if self.is_ready_made:
             return None
-        self._expect_weights(joint_sha256(listed))
-        return joint_sha256(listed)
+        if self.origin.is_safetensors:
+            return convert.checked_quant(self.source.quant)
+        wanted = str(self.source.quant).upper()
+        if not (shape := self._shape()):
+            return wanted  # The header will settle this after the download.
+        if shape.quant == quants.quant_in(wanted):
+            return None
+        if shape.quant not in convert.UNQUANTIZED:
+            raise BadInputError(
+                f"the weights are already {shape.quant}, and quantizing twice, to {wanted}, would "
+                "spoil them. Name a repository, safetensors or an F16 or BF16 GGUF to make quants "
+                "from, or measure this file as it is, with no quant set."
+            )
+        return convert.checked_quant(wanted)
+
+    def checked(self) -> Self:
+        """Return the model, after raising any error that shows without a download or conversion."""
+        pieces = self.origin.pieces
+        is_safetensors = self.origin.is_safetensors or self.source.config_only
+        if self.source.format == "safetensors" and not is_safetensors:
+            raise BadInputError('these weights are not safetensors. Remove "format".')
+        # The headers come first, so that a file that was cut short is not called another model.
+        for piece in pieces:
+            piece.check_safetensors()
+        if all(piece.is_on_disk for piece in pieces):
+            self._shape()
+        quant = self._target_quant()
+        if not self.locked and not self.source.sha256:
+            return self
+        hashes = [p.sha256 if p.url else cache.sha256(p.path) for p in pieces]
+        if None not in hashes:
+            sha256 = joint_sha256(list(map(str, hashes)))
+            if quant:
+                self._expect_source(sha256)
+            else:
+                self._expect_weights(sha256)
+        return self
+
+    def conversion(self) -> str | None:
+        """Return the quant that is still to be made, or None if there is none or it is cached."""
+        quant = self._target_quant()
+        if not quant or self.origin.missing_bytes:
+            return quant
+        hashes = [cache.sha256(piece.path) for piece in self.origin.pieces]
+        made = convert.product(hashes, self.origin.is_safetensors, quant, self.tools, self.folder)
+        return None if cache.is_made(made.parent) else quant
 
     def lock_entry(self) -> Locked:
-        with _about(self.where):
-            if sha256 := self._check_listed():
-                return Locked(revision=self.origin.revision, sha256=sha256)
+        """Return the model's entry in a lock, without a download if its publisher lists hashes."""
+        listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
+        if self.is_ready_made and len(listed) == len(self.origin.pieces):
+            return Locked(revision=self.origin.revision, sha256=joint_sha256(listed))
         return lock_entry(self.fetch()[0])
 
     def fetch(self) -> Fetched:
-        """What is to become an APR file comes as a GGUF: only apr can convert it."""
-        with _about(self.where):
-            self._check_listed()
+        """Download, convert and verify the weights.
+
+        A model that is to become an APR file is returned as a GGUF, since only apr can convert it.
+        """
+        with _errors_at(self.where):
             if size := self.origin.missing_bytes:
                 cache.require_space(self.folder, size, "the download")
                 remote = self.source.hub or self.source.ollama
                 log.info("Downloading %s (%s)", remote, size_text(size))
             files, conversion = self._converted({p.fetch(): p.path for p in self.origin.pieces})
-            sha256, paths = _sha256(files), list(files.values())
-            # First, so that a file that was cut short is called that, and not another model.
-            shape = None if self._is_unconverted else shape_of(paths, sha256)
+            sha256 = joint_sha256([file.sha256 for file in files])
+            pieces = [Piece.local(file.name, path) for file, path in files.items()]
+            shape = None if self._is_unconverted else shape_of(pieces)
             self._expect_weights(sha256)
             companions = {piece.fetch(): piece.path for piece in self.origin.companions}
             weights = Weights(
@@ -181,64 +241,60 @@ class Model:
                 companions=list(companions),
                 conversion=conversion,
                 shape=shape,
-                chat=chat_template.format_of(paths[0]) if self.needs_chat_format else None,
+                chat=chat_template.format_of(pieces[0].path) if self.needs_chat_format else None,
             )
-        cache.note_place(sha256, paths[0])
+        cache.note_place(sha256, pieces[0].path)
         return weights, {file.sha256: path.resolve() for file, path in (files | companions).items()}
 
     def _converted(self, files: dict[File, Path]) -> tuple[dict[File, Path], Conversion | None]:
-        if self.is_ready_made:
+        if not (quant := self._target_quant()):
             return files, None
-        safetensors, sha256 = self.origin.is_safetensors, _sha256(files)
-        if not safetensors:
-            found = shape_of(list(files.values()), sha256).quant
-            if found == str(self.source.quant).upper():
-                return files, None
-            if found not in convert.UNQUANTIZED:
-                raise BadInputError(
-                    f"the weights are {found}, not {self.source.quant}, and quantizing twice would "
-                    'spoil them. Remove "quant" or name unquantized weights.'
-                )
-        self._expect(sha256, self.locked.source_sha256 if self.locked else None, self.locked_by)
-        quant = convert.checked_quant(self.source.quant)
+        safetensors = self.origin.is_safetensors
+        sha256 = joint_sha256([file.sha256 for file in files])
+        self._expect_source(sha256)
         product = convert.converted(files, safetensors, quant, self.tools, self.folder)
         tools = convert.tools(safetensors, quant, self.tools)
         conversion = Conversion(source_files=list(files), source_sha256=sha256, tools=tools)
         return {Piece.local(product.name, product).fetch(): product}, conversion
 
-    def _expect_weights(self, found: str) -> None:
-        masks = joint_sha256([MASK] * len(self.origin.pieces))
-        if self.locked and self.locked.sha256 == masks:
+    def _expect_source(self, sha256: str) -> None:
+        _expect(sha256, self.locked.source_sha256 if self.locked else None, self.locked_by)
+
+    def _expect_weights(self, sha256: str) -> None:
+        if self.locked and self.locked.sha256 == joint_sha256([_MASK] * len(self.origin.pieces)):
             raise BadInputError(
                 "the lock was made without access to this gated model, and has no true hash. "
                 "Run `benchlock lock` again."
             )
-        self._expect(found, self.source.sha256, "the manifest")
-        self._expect(found, self.locked.sha256 if self.locked else None, self.locked_by)
+        _expect(sha256, self.source.sha256, "the manifest")
+        _expect(sha256, self.locked.sha256 if self.locked else None, self.locked_by)
 
-    def _expect(self, found: str, wanted: str | None, by: str) -> None:
-        if wanted and found != wanted:
-            raise BadInputError(
-                f"the SHA-256 is {found}, but {by} asks for {wanted}. "
-                f"Get the right weights, {_FIX[by]}."
-            )
+
+def _expect(sha256: str, wanted: str | None, wanted_by: str) -> None:
+    if wanted and sha256 != wanted:
+        raise BadInputError(
+            f"the SHA-256 is {sha256}, but {wanted_by} asks for {wanted}. "
+            f"Get the right weights, {_ADVICE[wanted_by]}."
+        )
 
 
 def downloads(models: Iterable[Model]) -> list[work.Work]:
-    """A file that several models share counts once, and so does a converter."""
-    files, tools = defaultdict[str, dict[Path, int]](dict), []
+    """List what these models need to download. A shared file or converter counts once."""
+    files = defaultdict[str, dict[Path, int]](dict)
+    tools = []
     for model in models:
-        origin, source = model.origin, model.source
-        own = {piece.path: piece.missing_bytes for piece in origin.pieces + origin.companions}
-        files[str(source.hub or source.ollama)] |= own
+        origin = model.origin
+        missing = {piece.path: piece.missing_bytes for piece in origin.pieces + origin.companions}
+        files[str(model.source.hub or model.source.ollama)] |= missing
         if quant := model.conversion():
             tools += steps.todo(convert.locks_for(origin.is_safetensors, quant), model.tools)
-    weights = [work.downloading(name, sum(each.values())) for name, each in files.items()]
-    return [each for each in (*weights, *dict.fromkeys(tools)) if each.bytes]
+    weights = [work.downloading(name, sum(sizes.values())) for name, sizes in files.items()]
+    return [item for item in (*weights, *dict.fromkeys(tools)) if item.bytes]
 
 
 def lock_entry(weights: Weights) -> Locked:
+    """Return the entry in a lock that pins these weights."""
     source = weights.conversion.source_sha256 if weights.conversion else None
     if source and weights.format == "apr":
-        return Locked(revision=weights.revision, sha256=source)  # apr's output is not pinned
+        return Locked(revision=weights.revision, sha256=source)  # The output of apr is not pinned.
     return Locked(revision=weights.revision, sha256=weights.sha256, source_sha256=source)

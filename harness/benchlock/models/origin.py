@@ -1,37 +1,52 @@
-"""Where a model's files are: at a path on this machine, or at a URL."""
+"""The files of a model, each of which is at a path on this machine or at a URL."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.files import CHECK_PATH
+from benchlock.base.units import MIB
 from benchlock.cache import cache
-from benchlock.models import download, truncation
+from benchlock.models import download, gguf_header
 from benchlock.records.weights import File
 
 CONFIG = "config.json"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-# What the converter reads, besides the weights.
+# The converter reads these files besides the weights.
 _CONVERTER_INPUTS = set(
     "config.json generation_config.json tokenizer.json tokenizer.model tokenizer_config.json "
     "special_tokens_map.json added_tokens.json".split()
 )
-# What else an engine reads that takes the safetensors as they are.
+# These also count towards the hash of unconverted safetensors. Changing the set breaks locks.
 _SERVER_INPUTS = {"model.safetensors.index.json", "chat_template.jinja", "vocab.json", "merges.txt"}
+# The largest tokenizers in use take about half of this.
+_MAX_SIDE_FILE_BYTES = 64 * MIB
+# No engine needs hidden files, subfolders, documents or weights in a second format.
+_NOT_A_SIDE_FILE = re.compile(
+    r"(?i)^\.|/|^[^.]*$|\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|wav|ipynb|log|toml|lock"
+    r"|safetensors|gguf|bin|pth?|ckpt|h5|msgpack|onnx)$"
+)
+# The safetensors format allows a little less than this.
+_MAX_SAFETENSORS_HEADER_BYTES = 100 * MIB
 
 
 @dataclass(frozen=True)
 class Piece:
+    """One file of a model, which may not have been downloaded yet."""
+
     name: str
     size: int
     path: Path
-    """Where it is, or will be after its download."""
+    """The path where the file is, or will be after its download."""
     sha256: str | None = None
-    """As its publisher lists it."""
+    """The hash that the file's publisher lists."""
     url: str | None = None
-    """Null for the user's own files, which are only ever read."""
+    """The address to download it from. The user's own files have none, and are only ever read."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -42,30 +57,92 @@ class Piece:
     def missing_bytes(self) -> int:
         return max(0, self.size - download.bytes_done(self.path))
 
+    @property
+    def is_on_disk(self) -> bool:
+        return not self.url or download.is_whole(self.path, self.size)
+
+    @property
+    def place(self) -> str:
+        """The path or URL that a message about the file's content should name."""
+        return str(self.path if self.is_on_disk else self.url)
+
+    @property
+    def identity(self) -> str:
+        """A cache key that changes with the file's content, and needs no hashing."""
+        if not self.is_on_disk:
+            return self.sha256 or self.place
+        status = self.path.stat()
+        return f"{self.path.resolve()} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Open the start of the file, on the disk if it is there and otherwise on its server."""
+        if self.url and not self.is_on_disk:
+            with download.start_of(self.url, self.headers, gguf_header.MAX_HEADER_BYTES) as stream:
+                yield stream
+        else:
+            with self.path.open("rb") as file:
+                yield file
+
+    def gguf_header(self) -> gguf_header.Header:
+        """Read the file's GGUF header, and refuse a file on the disk that is not a whole GGUF."""
+        try:
+            with self.open() as stream:
+                return gguf_header.read(stream, self.size)
+        except gguf_header.VersionError as error:
+            raise BadInputError(
+                f"{self.place} cannot be read: {error}. Use another GGUF of this model."
+            ) from error
+        except gguf_header.HeaderError as error:
+            if not self.is_on_disk:
+                raise download.UnreachableError(f"{self.url}: {error}.") from error
+            is_cut = isinstance(error, gguf_header.CutShortError)
+            cause = f"it was cut short, at {self.size:,} bytes" if is_cut else error
+            raise BadInputError(
+                f"{self.path} is not a whole GGUF file ({cause}). Download or convert it again."
+            ) from error
+
+    def check_safetensors(self) -> None:
+        """Refuse a safetensors file of the user's that is shorter than its header says."""
+        if self.url or not self.name.endswith(".safetensors"):
+            return
+        with self.open() as file:
+            length = int.from_bytes(file.read(8), "little")
+            if not 0 < length <= _MAX_SAFETENSORS_HEADER_BYTES:
+                return  # It is not safetensors at all, which the engine will report.
+            size = 8 + length
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                tensors = json.loads(file.read(length))
+                tensors.pop("__metadata__", None)
+                size += max(tensor["data_offsets"][1] for tensor in tensors.values())
+        if self.size < size:
+            raise cut_short(self.path, size)
+
     def fetch(self) -> File:
-        if self.url and not download.is_whole(self.path, self.size):
+        """Download the file if it is missing, and check it against its publisher's hash."""
+        if self.url and not self.is_on_disk:
             download.download(self.url, self.headers, self.path, self.size)
-        if not self.url and self.name.endswith(".safetensors"):
-            truncation.check_safetensors(self.path)
-        found = cache.sha256(self.path)
-        if self.sha256 and found != self.sha256:
+        sha256 = cache.sha256(self.path)
+        if self.sha256 and sha256 != self.sha256:
             if self.url:
                 self.path.unlink()
-            elif self.name.lower().endswith(".gguf"):
-                truncation.open_gguf(self.path)
             advice = "It was removed; repeat the command." if self.url else "Download it again."
             raise BadInputError(
-                f"{self.path}: its SHA-256 is {found}, but its publisher lists "
+                f"{self.path}: its SHA-256 is {sha256}, but its publisher lists "
                 f"{self.sha256}. {advice}"
             )
-        return File(name=self.name, size=self.path.stat().st_size, sha256=found)
+        return File(name=self.name, size=self.path.stat().st_size, sha256=sha256)
 
 
 @dataclass(frozen=True)
 class Origin:
+    """All the files of one model."""
+
     pieces: list[Piece]
+    """The files whose joint hash identifies the model."""
     revision: str | None = None
     companions: list[Piece] = field(default_factory=list)
+    """The other files that an engine gets: an Ollama tag's layers, or a folder's small files."""
 
     @property
     def is_safetensors(self) -> bool:
@@ -80,44 +157,65 @@ class Origin:
         return sum(piece.missing_bytes for piece in self.pieces + self.companions)
 
 
+def cut_short(path: Path, size: int, advice: str = "Download it again.") -> BadInputError:
+    """Return the error for a file that should have `size` bytes and has fewer."""
+    return BadInputError(
+        f"{path} was cut short: it has {path.stat().st_size:,} of {size:,} bytes. {advice}"
+    )
+
+
 def parts_of(name: str) -> list[str]:
-    """The names of all parts of a split GGUF, given any one. A whole file is its only part."""
+    """Return the names of all parts of a split GGUF, given any one. Other files have one part."""
     if split := _SPLIT.fullmatch(name):
         return [f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf" for part in range(int(split[2]))]
     return [name]
 
 
-def safetensors_among(names: list[str], as_they_are: bool) -> list[str]:
-    """The files that are needed; none unless there are weights and a config."""
+def safetensors_among(names: list[str], unconverted: bool) -> list[str]:
+    """Return the files that make up a safetensors model, or none if it lacks weights or config."""
     weights = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights or CONFIG not in names:
         return []
-    wanted = _CONVERTER_INPUTS | _SERVER_INPUTS if as_they_are else _CONVERTER_INPUTS
+    wanted = _CONVERTER_INPUTS | _SERVER_INPUTS if unconverted else _CONVERTER_INPUTS
     return sorted([*weights, *wanted.intersection(names)])
 
 
+def side_files(sizes: Mapping[str, int]) -> list[str]:
+    """Return the other small files of a safetensors model, such as its processor's config.
+
+    vLLM and SGLang stop without them on many models, even for text, and each model has its own.
+    """
+    small = {name for name, size in sizes.items() if size <= _MAX_SIDE_FILE_BYTES}
+    others = small - _CONVERTER_INPUTS - _SERVER_INPUTS
+    return sorted(name for name in others if not _NOT_A_SIDE_FILE.search(name))
+
+
 def config_at(path: Path) -> Origin:
+    """Return a model that is only its config.json, given that file or its folder."""
     file = path / CONFIG if path.is_dir() else path
     if not file.is_file() or file.suffix.lower() != ".json":
-        raise BadInputError(f"{file} is no model's {CONFIG}. Name one, or its folder.")
+        raise BadInputError(f"{file} is not a model's {CONFIG}. Name one, or its folder.")
     return Origin([Piece.local(CONFIG, file)])
 
 
-def weights_at(path: Path, as_they_are: bool) -> Origin:
+def weights_at(path: Path, unconverted: bool) -> Origin:
+    """Return the model at a path, which is a GGUF, an APR file or a folder of safetensors."""
     if path.suffix == ".safetensors" and path.is_file():
         path = path.parent
     if path.is_dir():
-        files = [each.name for each in path.iterdir() if each.is_file()]
-        if not (names := safetensors_among(files, as_they_are)):
+        sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
+        if not (names := safetensors_among(list(sizes), unconverted)):
             raise BadInputError(
                 f"{path} has no config.json with model*.safetensors. "
                 "Name a folder that has them, or one GGUF file."
             )
-        return Origin([Piece.local(name, path / name) for name in names])
+        return Origin(
+            [Piece.local(name, path / name) for name in names],
+            companions=[Piece.local(n, path / n) for n in side_files(sizes) if unconverted],
+        )
     parts = [path.with_name(name) for name in parts_of(path.name)]
-    for part in parts:
-        if not part.is_file():
-            others = [each.name for each in path.parent.glob("*.gguf") if each not in parts]
-            advice = nearest(part.name, others) if others else CHECK_PATH
-            raise BadInputError(f"{part} does not exist. {advice}")
+    if missing := next((part for part in parts if not part.is_file()), None):
+        others = [file.name for file in path.parent.glob("*.gguf") if file not in parts]
+        advice = nearest(missing.name, others) if others else CHECK_PATH
+        raise BadInputError(f"{missing} does not exist. {advice}")
     return Origin([Piece.local(part.name, part) for part in parts])

@@ -1,27 +1,24 @@
-"""A model's shape, from the header of its GGUF files."""
+"""A model's shape, which is computed from the headers of its GGUF files."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from benchlock.base.errors import BadInputError
+from benchlock.base.files import sha256_of
 from benchlock.cache import cache
-from benchlock.models import truncation
+from benchlock.models.gguf_header import Header, Tensor
+from benchlock.models.origin import Piece
 from benchlock.records.weights import Shape
 
-if TYPE_CHECKING:
-    from gguf import GGUFReader
-
-# Raised when the reading changes, so that remembered shapes are read again.
-VERSION = 4
-_NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|token_embd|position_embd|\.nextn\.")
-# With these, layers differ in what they cache, and no simple lower bound holds.
-_UNEVEN_CACHE = re.compile(
-    r"sliding_window|kv_lora_rank|\.ssm\.|shared_kv_layers|\.wkv\.|shortconv"
-)
-# By "general.type" or "general.architecture".
-_NO_MODELS = {
+# Raise this when the computation changes, so that cached shapes are computed again.
+VERSION = 5
+_NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|(token|position|value)_embd|\.nextn\.")
+_EXPERTS = re.compile(r"_(ch)?exps")
+_RECURRENT = re.compile(r"blk\.(\d+)\.(?:ssm_|shortconv|time_mix)")
+# These values of "general.type" or "general.architecture" mark a file that is not a model.
+_NOT_MODELS = {
     "adapter": "a LoRA adapter",
     "clip": "a multimodal projector",
     "dflash": "a draft head",
@@ -30,72 +27,171 @@ _NO_MODELS = {
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
 }
+# One layer in so many attends to the whole context, where the header does not say which do. The
+# figures are the defaults that llama.cpp's src/models/ passes to load_swa_pattern.
+_FULL_ATTENTION_PERIODS = {
+    "phi3": 1,
+    **dict.fromkeys(("gemma2", "gpt-oss", "gptoss"), 2),
+    **dict.fromkeys(("afmoe", "cohere2", "exaone4", "exaone-moe", "llama4", "olmo2"), 4),
+    "gemma3n": 5,
+    "gemma3": 6,
+    "plamo3": 8,
+}
+_LLAMA4_WINDOW = 8192
 
 
 def usually_adds_bos(tokenizer: object, pre_tokenizer: object) -> bool:
-    """For a GGUF that does not say."""
+    """Tell whether llama.cpp adds a BOS token when the GGUF does not say."""
     return tokenizer == "llama" or pre_tokenizer == "llama-bpe"
 
 
-def shape_of(paths: Sequence[Path], sha256: str) -> Shape:
-    """Remembered, since reading a large vocabulary takes seconds."""
-    text = cache.remembered("shapes", f"{sha256}-{VERSION}", lambda: _read(paths).model_dump_json())
-    return Shape.model_validate_json(text)
+def shape_of(pieces: Sequence[Piece]) -> Shape:
+    """Return the shape of a GGUF, given all of its parts, whether or not they are downloaded.
+
+    Only the headers are read, and the answer is cached.
+    """
+
+    def compute() -> str:
+        headers = [piece.gguf_header() for piece in pieces]
+        try:
+            return _shape(pieces[0].place, headers).model_dump_json()
+        except (TypeError, ValueError, IndexError) as error:
+            raise BadInputError(
+                f"{pieces[0].place} has invalid dimensions in its header. "
+                "Download or convert it again."
+            ) from error
+
+    key = sha256_of([VERSION, *(piece.identity for piece in pieces)])
+    return Shape.model_validate_json(cache.remembered("shapes", key, compute))
 
 
-def _architecture(path: Path, reader: "GGUFReader") -> str:
-    kind, architecture = (
-        str(field.contents()) if (field := reader.fields.get(f"general.{key}")) else ""
-        for key in ("type", "architecture")
-    )
-    if what := _NO_MODELS.get(kind) or _NO_MODELS.get(architecture):
-        raise BadInputError(f"{path} is {what}, not a model. Name the model's own GGUF.")
+def _architecture(place: str, metadata: dict[str, Any]) -> str:
+    architecture = str(metadata.get("general.architecture", ""))
+    if what := _NOT_MODELS.get(str(metadata.get("general.type"))) or _NOT_MODELS.get(architecture):
+        raise BadInputError(f"{place} is {what}, not a model. Name the model's own GGUF.")
     if not architecture:
-        raise BadInputError(f"{path} names no architecture. Name a model's GGUF.")
+        raise BadInputError(f"{place} names no architecture. Name a model's GGUF.")
     return architecture
 
 
-def _read(paths: Sequence[Path]) -> Shape:
-    import gguf  # slow to import, and seldom needed
+def _at(value: Any, layer: int) -> Any:
+    """Return one layer's value of a key, which is either a list or one value for all layers."""
+    if not isinstance(value, list):
+        return value
+    return value[layer] if layer < len(value) else 0
 
-    readers = [truncation.open_gguf(path) for path in paths]
-    fields, architecture = readers[0].fields, _architecture(paths[0], readers[0])
 
-    def value(key: str, default: Any = 0) -> Any:
-        is_general = key.startswith(("tokenizer.", "general."))
-        field = fields.get(key if is_general else f"{architecture}.{key}")
-        found = field.contents() if field else default
-        return min(found) if isinstance(found, list) else found
+def _kv_cache(
+    architecture: str, keys: dict[str, Any], tensors: Sequence[Tensor], layers: int
+) -> dict[str, Any]:
+    """Return the fields of Shape that describe the KV cache. They are lower bounds."""
+    attention = {key.removeprefix("attention."): value for key, value in keys.items()}
+    window = attention.get("sliding_window", _LLAMA4_WINDOW if architecture == "llama4" else 0)
+    # If the pattern is unknown, every layer counts as sliding, which keeps the lower bound.
+    pattern = attention.get("sliding_window_pattern", _FULL_ATTENTION_PERIODS.get(architecture, 0))
+    recurrent = {int(match[1]) for tensor in tensors if (match := _RECURRENT.match(tensor.name))}
+    if architecture == "falcon-h1":
+        recurrent.clear()  # Each of its layers has attention beside the recurrent part.
+    values = Counter[bool]()
+    # The last layers of Gemma 3n and Gemma 4 read the cache of earlier ones.
+    for layer in range(layers - int(attention.get("shared_kv_layers", 0))):
+        if layer in recurrent or _at(attention.get("recurrent_layers"), layer):
+            continue
+        if isinstance(pattern, list):
+            slides = bool(window and _at(pattern, layer))
+        else:
+            slides = bool(window and (not pattern or (layer + 1) % pattern))
+        sizes = {key: _at(value, layer) for key, value in attention.items()}
+        if slides:
+            sizes |= {key[:-4]: value for key, value in sizes.items() if key.endswith("_swa")}
+        values[slides] += _cached_values(sizes)
+    return {"kv_values": values[False], "window_kv_values": values[True], "window": window or None}
 
-    tensors = {t.name: (int(t.n_bytes), int(t.n_elements)) for r in readers for t in r.tensors}
-    output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
-    read = {n: t for n, t in tensors.items() if n == output or not _NOT_READ_WHOLE.search(n)}
-    active = value("expert_used_count", 1) / (value("expert_count") or 1)
-    shares = {name: active if "_exps" in name else 1 for name in read}
-    heads = value("attention.head_count")
-    head_size = value("attention.key_length", value("embedding_length") // (heads or 1))
-    head_size = min(head_size, value("attention.value_length", head_size))
-    kv_values = value("block_count") * value("attention.head_count_kv", heads) * head_size
-    file_types = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
-    usual_bos = usually_adds_bos(value("tokenizer.ggml.model"), value("tokenizer.ggml.pre"))
-    tensor_bytes = sum(size for size, _ in tensors.values())
-    listed = fields.get("tokenizer.ggml.tokens")
-    tokens = {listed.parts[at].tobytes() for at in listed.data} if listed else set()
-    spellings = gguf.vocab.bytes_to_unicode().items()
+
+def _cached_values(sizes: dict[str, Any]) -> int:
+    """Return how many values one token adds to each of one layer's K and V caches."""
+    heads = sizes.get("head_count", 0)
+    kv_heads = sizes.get("head_count_kv", heads)
+    if kv_heads and (rank := sizes.get("kv_lora_rank")):
+        # Multi-head latent attention caches one vector, which stands for both K and V.
+        return int(rank + sizes.get("rope.dimension_count", 0)) // 2
+    key_length = sizes.get("key_length", sizes.get("embedding_length", 0) // (heads or 1))
+    return int(kv_heads * min(key_length, sizes.get("value_length", key_length)))
+
+
+def _quant(file_type: object, tensors: Sequence[Tensor]) -> str | None:
+    """Return the quant that the header states, or else the type that holds the most weights."""
+    import gguf  # This import is slow, and most commands do not need it.
+
+    # The pinned llama.cpp has the first two in llama.h, and gguf 0.19 does not.
+    names: dict[object, str] = {41: "Q2_0", 42: "F8_E4M3"}
+    names |= {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+    weights = Counter[str]()
+    for tensor in tensors:
+        weights[tensor.type] += tensor.weights
+    return names.get(file_type) or max(weights, key=weights.__getitem__, default=None)
+
+
+def _tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of Shape that describe the tokenizer."""
+    import gguf  # This import is slow, and most commands do not need it.
+
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens = set(keys.get("tokens", ()))
+    glyphs = gguf.vocab.bytes_to_unicode()
+    return {
+        "adds_bos": keys.get("add_bos_token", usually_adds_bos(keys.get("model"), keys.get("pre"))),
+        "has_unk": "<unk>" in tokens,
+        "has_all_bytes": all({f"<0x{n:02X}>", glyph} & tokens for n, glyph in glyphs.items()),
+        "vocabulary": len(keys["tokens"]) if tokens else None,
+    }
+
+
+def _shape(place: str, headers: Sequence[Header]) -> Shape:
+    metadata = headers[0].metadata
+    architecture = _architecture(place, metadata)
+    prefix = f"{architecture}."
+    keys = {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    layers = keys.get("block_count", 0)
+    if layers > max(len(tensors), 1000):
+        raise ValueError("the header states more layers than the file can hold")
+    # llama.cpp skips the multi-token prediction (MTP) blocks, which come last, unless it drafts.
+    mtp_layers = min(layers, keys.get("nextn_predict_layers", 0))
+    skipped = tuple(f"blk.{layer}." for layer in range(layers - mtp_layers, layers))
+    sizes = {tensor.name: tensor.weights for tensor in tensors}
+    output = "output.weight" if "output.weight" in sizes else "token_embd.weight"
+    read = [
+        tensor
+        for tensor in tensors
+        if tensor.name == output
+        or not (_NOT_READ_WHOLE.search(tensor.name) or tensor.name.startswith(skipped))
+    ]
+    experts, experts_used = (
+        min(filter(None, count), default=0) if isinstance(count, list) else count
+        for count in (keys.get("expert_count", 0), keys.get("expert_used_count", 1))
+    )
+    idle_share = 1 - experts_used / experts if experts else 0
+    expert_bytes = sum(tensor.bytes for tensor in read if _EXPERTS.search(tensor.name))
+    expert_weights = sum(tensor.weights for tensor in read if _EXPERTS.search(tensor.name))
+    tensor_bytes = sum(tensor.bytes for tensor in tensors)
+    read_bytes = sum(tensor.bytes for tensor in read)
     return Shape(
         architecture=architecture,
-        quant=file_types.get(value("general.file_type", None)),
-        layers=value("block_count"),
-        parameters=sum(count for _, count in tensors.values()),
-        adds_bos=value("tokenizer.ggml.add_bos_token", usual_bos),
+        quant=_quant(metadata.get("general.file_type"), tensors),
+        tensor_types=sorted({tensor.type for tensor in tensors}),
+        layers=layers,
+        mtp_layers=mtp_layers,
+        trained_context=keys.get("context_length"),
+        parameters=sum(sizes.values()),
         tensor_bytes=tensor_bytes,
-        lookup_bytes=tensor_bytes - sum(size for size, _ in read.values()),
-        pass_bytes=int(sum(size * shares[name] for name, (size, _) in read.items())),
-        pass_parameters=int(sum(count * shares[name] for name, (_, count) in read.items())),
-        output_parameters=tensors.get(output, (0, 0))[1],
-        kv_values=0 if any(map(_UNEVEN_CACHE.search, fields)) else kv_values,
-        has_unk=b"<unk>" in tokens,
-        has_all_bytes=all({b"<0x%02X>" % n, glyph.encode()} & tokens for n, glyph in spellings),
-        vocabulary=len(listed.data) if listed else None,
-        expert_bytes=sum(size for name, (size, _) in tensors.items() if "_exps" in name),
+        lookup_bytes=tensor_bytes - read_bytes,
+        pass_bytes=int(read_bytes - idle_share * expert_bytes),
+        pass_parameters=int(sum(tensor.weights for tensor in read) - idle_share * expert_weights),
+        output_parameters=sizes.get(output, 0),
+        expert_bytes=expert_bytes,
+        experts=experts or None,
+        experts_used=experts_used if experts else None,
+        **_kv_cache(architecture, keys, tensors, layers - mtp_layers),
+        **_tokenizer(metadata),
     )
