@@ -3,9 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from benchlock.jobs.manifests import write_lock
 from benchlock.manifest.lock import Lock
-from benchlock.models.model import Model
+from benchlock.models.model import Model, write_lock
 from benchlock.planning.manifests import open_manifest
 from support import write_manifest
 
@@ -22,8 +21,10 @@ def fetch(**source):
 
 
 def pinned(**source):
-    """Writes the lock, and gives its hash."""
-    [entry] = write_lock(write_manifest(model=source), Path("models"))[1].models.values()
+    """Write the lock, and return its hash."""
+    [entry] = write_lock(
+        open_manifest(write_manifest(model=source)), Path("models")
+    ).models.values()
     return entry.sha256
 
 

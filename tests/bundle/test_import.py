@@ -10,7 +10,7 @@ import pytest
 import benchlock
 from benchlock.analysis.compare import matching
 from benchlock.base.errors import BadInputError
-from benchlock.jobs.importing import import_file
+from benchlock.bundle.importers.result import import_file
 from benchlock.report.text.formats import FORMATS
 from support import run, write_manifest
 

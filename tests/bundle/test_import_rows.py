@@ -12,10 +12,9 @@ import benchlock
 from benchlock.base import limits
 from benchlock.base.errors import BadInputError
 from benchlock.bundle.importers import reader
-from benchlock.bundle.importers.result import result_of
-from benchlock.bundle.importers.rows import Found
-from benchlock.jobs.importing import import_file
-from benchlock.report.labels import labels
+from benchlock.bundle.importers.result import import_file, result_of
+from benchlock.bundle.importers.rows import ParsedFile
+from benchlock.manifest.labels import labels_of
 from benchlock.report.text.formats import FORMATS
 
 HEAD = (
@@ -155,7 +154,7 @@ def test_a_gpu_build_without_devices_ran_on_the_cpu(text):
 )
 def test_rows_of_one_test_keep_what_tells_them_apart(text, second):
     cells = [cell.params for cell in read(text).cells]
-    assert labels(cells).rows[1] == [f"tg32 {second}"]
+    assert labels_of(cells)[1][1] == [f"tg32 {second}"]
 
 
 def test_a_name_typed_another_way_tells_no_rows_apart():
@@ -258,8 +257,8 @@ def test_a_file_past_a_limit_is_refused_with_the_limit(limit, text, monkeypatch)
 @pytest.mark.parametrize("row", [ROWS[0], "| 1 " * 7 + "| 0.5 |", '"0.5",' * 20, lines(ROW)])
 def test_too_many_rows_are_refused_before_any_is_read(row):
     with pytest.raises(BadInputError, match="past the limit of 10,000 rows"):
-        Found("in").check_size(f"{row}\n" * 10_001)
-    Found("in").check_size(f"{HEAD}{row}\n" * 10_000)
+        ParsedFile("in").check_size(f"{row}\n" * 10_001)
+    ParsedFile("in").check_size(f"{HEAD}{row}\n" * 10_000)
 
 
 def test_a_wrappers_log_is_not_stored_again_with_each_row():

@@ -34,6 +34,11 @@ def offer(hub, names):
         ("Q4_K_M", ["m-imatrix-Q4_K_M.gguf", "m-imatrix-Q8_0.gguf", "m-imatrix.gguf"]),
         ("Q8_0", ["m-MTP-Q8_0.gguf", "m-MTP-Q4_0.gguf", "mtp-m-Q8_0.gguf", "mmproj-Q8_0.gguf"]),
         ("Q8_0", ["mtpx-Q8_0.gguf", "m-Q4_0.gguf"]),
+        ("Q4_K_M", ["m-Q4_K_M-v2.gguf", "m-Q4_K_S-v2.gguf", "m-F16.gguf"]),
+        ("Q4_K_M", ["m-Q4_K_M.gguf", "m-Q4_K_M-v2.gguf"]),
+        ("Q6_K", ["q6_k_m7b.gguf", "m-Q6_K_L.gguf"]),
+        ("F16", ["m-F16-full.gguf", "m-F16-Q4_0-small.gguf"]),
+        ("UD-Q2_K_XL", ["UD-Q2_K_XL/m.gguf", "Q8_0/m.gguf"]),
         (None, ["m.gguf", "imatrix_unsloth.gguf", "mmproj-F16.gguf", "mtp.gguf"]),
     ],
 )
@@ -133,6 +138,31 @@ def test_a_gated_model_on_this_disk_needs_no_token(hub, model, tmp_path):
     snapshot.mkdir(parents=True)
     (snapshot / "m.gguf").symlink_to(model)
     assert pinned(hub="owner/model") == sha256(model)
+
+
+def test_a_shared_xet_blob_is_not_taken_to_be_named_by_its_sha256(hub, model, tmp_path):
+    commit = hub.commit({"m.gguf": model.read_bytes()})
+    hub.masks = True
+    store, expected = tmp_path / "theirs/models--owner--model", sha256(model)
+    links = store / "snapshots" / commit / "m.gguf", store / "blobs" / expected
+    shared = tmp_path / "theirs/blobs/ab" / ("ab" * 32)
+    for path in (*links, shared):
+        path.parent.mkdir(parents=True)
+    links[1].symlink_to(model.rename(shared))
+    links[0].symlink_to(links[1])
+    assert pinned(hub="owner/model") == expected
+
+
+def test_safetensors_bring_their_small_files_and_keep_their_hash(hub):
+    hashed = ["config.json", "model.safetensors"]
+    offer(hub, hashed)
+    before = fetch(hub="owner/model", format="safetensors")[0]
+    small = ["hf_quant_config.json", "modeling.py", "preprocessor_config.json", "tekken.json"]
+    offer(hub, [*hashed, *small, "README.md", "pytorch_model.bin", "original/params.json"])
+    weights, paths = fetch(hub="owner/model", format="safetensors")
+    local = fetch(path=str(paths[weights.files[0].sha256].parent), format="safetensors")[0]
+    for model in (weights, local):
+        assert ([file.name for file in model.companions], model.sha256) == (small, before.sha256)
 
 
 def test_a_lock_of_masked_hashes_asks_to_be_made_again(hub):

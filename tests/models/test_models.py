@@ -7,11 +7,9 @@ import pytest
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB
 from benchlock.cache import cache
-from benchlock.jobs.manifests import write_lock
 from benchlock.models.model import downloads
-from fetching import fetch, locate, sha256
+from fetching import fetch, locate, pinned, sha256
 from generated import Llama, write_model
-from support import write_manifest
 
 
 def test_a_quant_picks_its_file_which_is_downloaded_once(hub, model):
@@ -87,7 +85,7 @@ def test_a_wrong_model_is_named(hub, model, source, message):
 
 def test_a_lock_needs_no_download_and_holds_the_revision(hub, model):
     first = hub.commit({"m.gguf": model.read_bytes()})
-    write_lock(write_manifest(model={"hub": "owner/model"}), Path("models"))
+    pinned(hub="owner/model")
     assert not hub.downloads
     hub.commit({"m.gguf": b"the author has replaced it"})
     weights, _ = fetch(hub="owner/model")
@@ -95,7 +93,7 @@ def test_a_lock_needs_no_download_and_holds_the_revision(hub, model):
 
 
 def test_a_lock_refuses_other_weights(model):
-    write_lock(write_manifest(), Path("models"))
+    pinned(path="model.gguf")
     write_model(model, seed=1)
     with pytest.raises(BadInputError, match="but the lock asks for"):
         fetch(path="model.gguf")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from benchlock.base.errors import BadInputError
+from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.engines.ollama.ollama_server import WEIGHTS
 from benchlock.models import ollama_tags
-from fetching import fetch, pinned, sha256
+from fetching import fetch, locate, pinned, sha256
 from generated import write_model
 
 
@@ -110,3 +110,47 @@ def test_a_cut_blob_is_called_that(install, model):
     install("library/tiny/f16", model.read_bytes()).write_bytes(b"GGUF")
     with pytest.raises(BadInputError, match=r"cut short: it has 4 of .*`ollama pull tiny:f16`"):
         fetch(ollama="tiny:f16")
+
+
+def listed_tag(weights_by_runner, config=b"{}"):
+    """Return a manifest list, and every blob that it leads to."""
+    children = {
+        r: json.dumps(tag_manifest(w, config)).encode() for r, w in weights_by_runner.items()
+    }
+    entries = [layer("manifest", data) | {"runner": runner} for runner, data in children.items()]
+    return {"manifests": entries}, [config, *children.values(), *weights_by_runner.values()]
+
+
+def test_a_manifest_list_in_the_new_store_gives_llama_cpps_weights_or_the_pinned(
+    install, model, tmp_path
+):
+    older = write_model(tmp_path / "older.gguf", seed=1)
+    variants = {"mlx": b"tensors", "ggml": older.read_bytes(), "llamacpp": model.read_bytes()}
+    index, blobs = listed_tag(variants)
+    for data in (*blobs, json.dumps(index).encode()):
+        blob = tmp_path / f"store/blobs/sha256-{hashlib.sha256(data).hexdigest()}"
+        blob.write_bytes(data)
+    link = tmp_path / "store/manifests-v2/ollama.com/library/tiny/f16"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(blob)
+    install("library/tiny/f16", older.read_bytes())
+    assert fetch(ollama="Tiny:f16")[0].sha256 == sha256(model)
+    assert fetch(ollama="tiny:f16", sha256=sha256(older))[0].sha256 == sha256(older)
+
+
+def test_a_listed_tag_shows_its_shape_and_requirement_before_the_download(registry, model):
+    index, blobs = listed_tag({"llamacpp": model.read_bytes()}, b'{"requires": "0.32.12"}')
+    registry.tag_manifest = index
+    registry.commit(dict(enumerate(blobs)))
+    located = locate(ollama="tiny:f16")
+    assert located.shape().architecture == "llama"
+    versions = ("0.24.0", "0.32.9", "0.32.12", "0.40.1-rc0", "0.0.0", None)
+    assert [v for v in versions if located.needs_newer_ollama(v)] == ["0.24.0", "0.32.9"]
+    assert located.origin.pieces[0].missing_bytes == model.stat().st_size
+    assert located.fetch()[0].sha256 == sha256(model)
+
+
+def test_a_registry_that_wants_a_newer_client_is_not_called_unreachable(registry):
+    registry.first_answers["/manifests/"] = [({}, 412)]
+    with pytest.raises(MissingRequirementError, match=r"HTTP 412.*`ollama pull tiny`"):
+        locate(ollama="tiny")

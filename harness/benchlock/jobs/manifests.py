@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from benchlock.base.files import write_whole
 from benchlock.bundle.archive import is_bundle
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.jobs.results import opened
 from benchlock.manifest import matrix
-from benchlock.manifest.lock import Lock, key_of
-from benchlock.models.model import Model
+from benchlock.manifest.lock import Lock
+from benchlock.models import model
 from benchlock.planning.manifests import open_manifest
 from benchlock.planning.pending_plan import models_folder
 
@@ -33,21 +32,4 @@ def validate(file: str) -> str:
 def write_lock(manifest: str, models_dir: Path | None) -> tuple[Path, Lock]:
     """Pins every model as it is today, those for single cards and hosts too."""
     document = open_manifest(manifest)
-    variants = [
-        document.variant([]),
-        *(document.variant([name]) for name in document.manifest.hardware),
-        *(document.variant([], host=name) for name in document.manifest.hosts),
-    ]
-    sources = {
-        key_of(source): (name, source)
-        for variant in variants
-        for name, source in variant.models.items()
-        if not source.served_as
-    }
-    entries = {
-        key: Model.locate(document, name, source, None, models_folder(models_dir)).lock_entry()
-        for key, (name, source) in sources.items()
-    }
-    lock = Lock(schema=1, models=entries)
-    write_whole(document.lock_path, lock.text())
-    return document.lock_path, lock
+    return document.lock_path, model.write_lock(document, models_folder(models_dir))

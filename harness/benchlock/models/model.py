@@ -1,6 +1,7 @@
 """One model of a manifest. It is located without a download, and fetched if a test needs it."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,12 +11,13 @@ from typing import Self
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, BenchlockError
+from benchlock.base.files import read_text, write_whole
 from benchlock.base.units import size_text
 from benchlock.builds import steps, work
 from benchlock.cache import cache
 from benchlock.manifest import quants
 from benchlock.manifest.document import Document
-from benchlock.manifest.lock import Locked, key_of
+from benchlock.manifest.lock import Lock, Locked, key_of
 from benchlock.manifest.model_source import BEST, ModelSource
 from benchlock.models import chat_template, convert, ollama_tags
 from benchlock.models.download import UnreachableError
@@ -298,3 +300,33 @@ def lock_entry(weights: Weights) -> Locked:
     if source and weights.format == "apr":
         return Locked(revision=weights.revision, sha256=source)  # The output of apr is not pinned.
     return Locked(revision=weights.revision, sha256=weights.sha256, source_sha256=source)
+
+
+def write_lock(document: Document, folder: Path) -> Lock:
+    """Pin every model of a manifest as it is today, those for single cards and hosts too."""
+    path = document.lock_path
+    # A damaged lock is written again, but another program's file of the same name is not.
+    text = read_text(path).strip() if path.exists() else ""
+    if text and not re.search(r"(?m)^schema *= *\d", text):
+        raise BadInputError(
+            f"{path} is not a benchlock lock, so it is not replaced. "
+            "Move it, or rename the manifest."
+        )
+    variants = [
+        document.variant([]),
+        *(document.variant([name]) for name in document.manifest.hardware),
+        *(document.variant([], host=name) for name in document.manifest.hosts),
+    ]
+    sources = {
+        key_of(source): (name, source)
+        for variant in variants
+        for name, source in variant.models.items()
+        if not source.served_as
+    }
+    entries = {
+        key: Model.locate(document, name, source, None, folder).lock_entry()
+        for key, (name, source) in sources.items()
+    }
+    lock = Lock(schema=1, models=entries)
+    write_whole(path.resolve(), lock.text())
+    return lock

@@ -21,7 +21,7 @@ class File(Record):
 
 
 class Shape(Record):
-    """Read from the weights' own header."""
+    """The dimensions of a model, as the headers of its GGUF files state them."""
 
     architecture: str
     quant: str | None
@@ -30,23 +30,41 @@ class Shape(Record):
     adds_bos: bool
     tensor_bytes: int
     lookup_bytes: int
-    """Embedding tables and other tensors that a forward pass on text does not read whole."""
+    """The size of the tensors that a pass on text does not read whole, such as embeddings."""
     pass_bytes: int
-    """What one forward pass must read. Of a mixture of experts, the active ones only."""
+    """The bytes that one forward pass must read, counting only the active experts."""
     pass_parameters: int
     output_parameters: int
     """The part of `pass_parameters` that a prompt needs for its last token only."""
     kv_values: int
-    """The fewest values that one token adds to each of the K and V caches; 0 if unknown."""
+    """The values that a token adds to each of the K and V caches in the full-attention layers."""
+    window_kv_values: int | None = None
+    """The values that a token adds to each of the K and V caches in the sliding-window layers."""
+    window: int | None = None
+    """The number of tokens that a sliding-window layer keeps."""
     has_unk: bool | None = None
     """Whether the vocabulary has the token <unk>."""
     has_all_bytes: bool | None = None
     vocabulary: int | None = None
     expert_bytes: int | None = None
     """The part of `tensor_bytes` that is a mixture's experts."""
+    experts: int | None = None
+    experts_used: int | None = None
+    """The number of a layer's experts that one token goes through."""
+    mtp_layers: int | None = None
+    """The number of the `layers` that serve only for multi-token prediction."""
+    trained_context: int | None = None
+    tensor_types: list[str] | None = None
+    """The names that ggml gives the types in the file, with "type N" for an unknown one."""
+
+    def cached_values(self, tokens: int) -> int:
+        """Return a lower bound on the values in each of the K and V caches for one sequence."""
+        return self.kv_values * tokens + (self.window_kv_values or 0) * min(
+            tokens, self.window or 0
+        )
 
     def is_like(self, other: "Shape") -> bool:
-        """As the quants of one model are."""
+        """Tell whether two shapes could be quants of one model."""
         keys = ("architecture", "layers", "vocabulary")
         # Converters differ in the small tables that they store.
         is_near = math.isclose(self.pass_parameters, other.pass_parameters, rel_tol=0.01)
@@ -54,25 +72,26 @@ class Shape(Record):
 
 
 class ChatFormat(Record):
-    """What a model's chat template puts round a lone message of the user's."""
+    """The text that a model's chat template puts round the user's messages."""
 
     before: str
     after: str
     trims: bool = False
-    """Whether it takes the white space off the message's ends."""
+    """Whether the template strips white space from the ends of a message."""
     joints: dict[str, str] = Field(default_factory=dict)
-    """What it puts between two messages of a conversation, as under "user assistant"."""
+    """The text between two messages, by their roles, as in "user assistant"."""
 
     def prompt(self, message: str) -> str:
         return self.before + (message.strip() if self.trims else message) + self.after
 
     def history(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """Raises KeyError where the template has no such order of speakers."""
-        parts, last = list[str](), "start"
-        for each in messages:
-            text = each["content"].strip() if self.trims else each["content"]
-            parts += self.joints[f"{last} {each['role']}"], text
-            last = each["role"]
+        """Return a conversation's prompt, or raise KeyError if the template forbids its order."""
+        parts: list[str] = []
+        last = "start"
+        for message in messages:
+            text = message["content"].strip() if self.trims else message["content"]
+            parts += self.joints[f"{last} {message['role']}"], text
+            last = message["role"]
         return "".join(parts) + self.after
 
 
@@ -83,20 +102,22 @@ class Conversion(Record):
 
 
 class Weights(Record):
+    """The files that an engine was given as a model, and where they came from."""
+
     source: str
     revision: str | None = None
     format: Format = "gguf"
     family: str | None = None
     sha256: Sha256
-    """The file's hash. For several files, the hash of the JSON list of theirs."""
+    """The file's hash or, for several files, the hash of the JSON list of their hashes."""
     files: list[File]
     companions: list[File] = Field(default_factory=list)
-    """An Ollama tag's manifest, template and other layers."""
+    """An Ollama tag's manifest and other layers, or the small files beside safetensors."""
     conversion: Conversion | None = None
     shape: Shape | None
-    """Null for weights that are no GGUF."""
+    """The model's dimensions, which are null for weights that are not a GGUF."""
     chat: ChatFormat | None = None
-    """Only where a private Ollama is to chat with them."""
+    """The chat format, which is stored only if benchlock renders the template for Ollama."""
 
     @property
     def size(self) -> int:
@@ -104,7 +125,7 @@ class Weights(Record):
 
     @property
     def name(self) -> str:
-        """What people call the model: its repository without the owner, its tag or its file."""
+        """The model's everyday name: its repository without the owner, its tag or its file."""
         kind, _, place = self.source.partition("#")[0].partition(":")
         if kind == "hub":
             return place.partition("/")[2].partition("/")[0].partition("@")[0]
@@ -112,7 +133,7 @@ class Weights(Record):
 
 
 class Look(Record):
-    """All that llama-bench's table says of weights, rounded as it rounds them."""
+    """The description of weights in llama-bench's table, rounded as llama-bench rounds it."""
 
     name: str
     size: str
@@ -128,8 +149,8 @@ class Look(Record):
 
     @property
     def key(self) -> tuple[str, str, str | None]:
-        """Without the spelling of the name, which changes between builds."""
-        quant = re.search(r"\b(I?Q\d_\w|B?F16|F32|MXFP4)", self.name)
+        """A key for matching weights that ignores how each build spells the model's name."""
+        quant = re.search(r"\b([IT]?Q\d_\w|B?F16|F32|F8|(MX|NV)FP4)", self.name)
         return self.size or self.name, self.parameters, quant[0] if quant else None
 
 

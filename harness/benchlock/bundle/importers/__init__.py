@@ -1,1 +1,1 @@
-"""Other tools' output, as results."""
+"""This package reads the output of llama.cpp's benchmark tools as a benchlock result."""

@@ -1,4 +1,4 @@
-"""A row as cells, with their figures."""
+"""The conversion of an imported row to cells, with their metrics."""
 
 import re
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ from benchlock.records.metric import METRICS, Metric
 from benchlock.records.result import Cell, Check, Imported
 from benchlock.records.samples import Sample
 
-# A row whose rate is this many times off its own times was changed, as by a spreadsheet.
-MOST_APART = 5
+# A rate that differs from the row's own times by this factor was altered, as spreadsheets do.
+MAX_RATE_FACTOR = 5
 # batched-bench and sweep-bench round their times to this, and their rates to ten times as much.
 _ROUNDING = 0.0005
 UNVERIFIED = Check(
@@ -40,7 +40,7 @@ def _samples(row: Row, prompt: int, output: int) -> list[Sample]:
     ):
         return []
     samples = []
-    for repeat, length in enumerate(int(str(each).removesuffix(".0")) for each in lengths):
+    for repeat, length in enumerate(int(str(n).removesuffix(".0")) for n in lengths):
         prefill = {"prompt_tokens": prompt, "prefill_ns": length}
         decode = {"output_tokens": output, "decode_tokens": output, "decode_ns": length}
         when = {"launch": 0, "repeat": repeat, "warmup": False, "start_ns": 0, "end_ns": length}
@@ -49,26 +49,32 @@ def _samples(row: Row, prompt: int, output: int) -> list[Sample]:
 
 
 def _check_rate(row: Row, mean: float, tokens: int, rates: list[float]) -> None:
-    """avg_ts is the mean of the repeats' rates, which a stalled repeat puts far above avg_ns's."""
-    length, spread = count(row, "avg_ns"), 0.0
+    """Raise ValueError if a row's rate contradicts its times.
+
+    avg_ts is a mean of rates, so one stalled repeat puts it far above the rate that avg_ns gives.
+    """
+    length = count(row, "avg_ns")
+    spread = 0.0
     if rates:
-        source, given = "samples_ns", fmean(rates)
+        source = "samples_ns"
+        implied = fmean(rates)
     elif length:
-        source, given = "avg_ns", tokens * SECOND / length
+        source = "avg_ns"
+        implied = tokens * SECOND / length
         # The gap is the covariance of time and rate over avg_ns, and their spreads bound that.
         spread = (count(row, "stddev_ns") or 0) * (number(row, "stddev_ts") or 0) / length
     else:
         return
-    if not given / MOST_APART < mean < given * MOST_APART + max(0, spread):
-        raise ValueError(f"avg_ts is {mean:g}, but {source} gives {given:g}")
+    if not implied / MAX_RATE_FACTOR < mean < implied * MAX_RATE_FACTOR + max(0, spread):
+        raise ValueError(f"avg_ts is {mean:g}, but {source} gives {implied:g}")
 
 
 def _metric(row: Row, name: str, tokens: int, samples: list[Sample]) -> Metric | None:
-    # llama-bench prints a spread of 0 for a single repeat.
-    mean, stdev = number(row, "avg_ts"), number(row, "stddev_ts") or None
+    mean = number(row, "avg_ts")
+    stdev = number(row, "stddev_ts") or None  # llama-bench prints 0 for a single repeat.
     if not mean or mean < 0:
         return None
-    rates = [tokens * SECOND / each.end_ns for each in samples]
+    rates = [tokens * SECOND / sample.end_ns for sample in samples]
     _check_rate(row, mean, tokens, rates)
     if rates:
         return summarize(name, "engine", [[[rate] for rate in rates]])
@@ -84,7 +90,7 @@ def _summary(name: str, mean: float, stdev: float | None = None) -> Metric:
 
 @dataclass(frozen=True)
 class Test:
-    """One that a row holds."""
+    """One measurement of a row. A row of sweep-bench holds two, and any other row holds one."""
 
     row: Row
     params: Params
@@ -106,23 +112,27 @@ def _of_llama_bench(row: Row) -> _Work:
     sizes = {"prompt_tokens": prompt or None, "output_tokens": output or None}
     if workload == "generate":
         return work | sizes, {}, []
-    name, samples = f"{workload}_tok_s", _samples(row, prompt, output)
+    name = f"{workload}_tok_s"
+    samples = _samples(row, prompt, output)
     metric = _metric(row, name, prompt or output, samples)
     return work | sizes, {name: metric} if metric else {}, samples
 
 
-def _fits(row: Row, phase: str, tokens: int) -> bool:
-    rate, seconds = number(row, f"speed_{phase}"), number(row, f"t_{phase}")
+def _rate_agrees(row: Row, phase: str, tokens: int) -> bool:
+    """Tell whether a phase's rate and time agree with this many tokens, allowing for rounding."""
+    rate = number(row, f"speed_{phase}")
+    seconds = number(row, f"t_{phase}")
     if not rate or seconds is None:
         return True
     return abs(rate * seconds - tokens) <= 0.02 * tokens + 2 * _ROUNDING * (rate + 10 * seconds)
 
 
 def _phase(row: Row, phase: str, tokens: int) -> dict[str, Metric]:
-    rate, name = number(row, f"speed_{phase}"), "prefill_tok_s" if phase == "pp" else "decode_tok_s"
+    rate = number(row, f"speed_{phase}")
+    name = "prefill_tok_s" if phase == "pp" else "decode_tok_s"
     if not tokens or not rate or rate < 0:
         return {}
-    if not _fits(row, phase, tokens):
+    if not _rate_agrees(row, phase, tokens):
         seconds = row.values[f"t_{phase}"]
         raise ValueError(f"S_{phase.upper()} is {rate:g}, but {tokens} tokens took {seconds} s")
     return {name: _summary(name, rate)}
@@ -133,7 +143,7 @@ def _of_batched_bench(row: Row) -> _Work:
     # With -pps the prompt is computed once, which its time shows if the log is missing.
     is_shared = sequences > 1 and (
         str(row.values.get("is_pp_shared")).lower() in ON
-        or not _fits(row, "pp", sequences * prompt)
+        or not _rate_agrees(row, "pp", sequences * prompt)
     )
     work = {
         "workload": "batch",
@@ -147,7 +157,7 @@ def _of_batched_bench(row: Row) -> _Work:
 
 
 def _of_sweep_bench(row: Row) -> list[_Work]:
-    """Both phases start with N_KV tokens in the context."""
+    """Return the row's prefill and its decode, which both start with N_KV tokens of context."""
     prompt, output, depth = (count(row, key) for key in ("pp", "tg", "n_kv"))
     if not prompt or not output or depth is None:
         raise ValueError("it lacks PP, TG or N_KV")
@@ -159,7 +169,7 @@ def _of_sweep_bench(row: Row) -> list[_Work]:
 
 
 def tests_of(row: Row, model: str, hardware: str | None) -> list[Test]:
-    """Raises ValueError."""
+    """Return the tests in a row, or raise ValueError if its values are impossible."""
     if "avg_ts" in row.values:
         works = [_of_llama_bench(row)]
     else:
@@ -174,10 +184,11 @@ def tests_of(row: Row, model: str, hardware: str | None) -> list[Test]:
 
 
 def cell_of(test: Test, args: list[str], place: int) -> Cell:
-    row, params = test.row, test.params.model_copy(update={"args": args})
+    row = test.row
+    params = test.params.model_copy(update={"args": args})
     outcome: dict[str, Any] = {"status": "ok"}
     if params.workload == "generate":
-        reason = "one rate for prompt and output together is no workload of benchlock's"
+        reason = "the row has one rate for prompt and output together, which benchlock does not use"
         outcome = {"status": "skipped", "reason": reason}
     elif not test.metrics:
         outcome = {"status": "failed", "reason": "llama-bench gave no rate"}

@@ -12,7 +12,7 @@ _NAMES = {
     "ngl": "n_gpu_layers",
     "threads": "n_threads",
     "fa": "flash_attn",
-    # scripts/compare-llama-bench.py
+    # llama.cpp's scripts/compare-llama-bench.py prints these.
     "gpu": "gpu_info",
     "cpu": "cpu_info",
     "gpu layers": "n_gpu_layers",
@@ -20,7 +20,7 @@ _NAMES = {
     "microbatch size": "n_ubatch",
     "k type": "type_k",
     "v type": "type_v",
-    # batched-bench and sweep-bench
+    # batched-bench and sweep-bench print these.
     "t_pp s": "t_pp",
     "s_pp t/s": "speed_pp",
     "t_tg s": "t_tg",
@@ -44,16 +44,18 @@ _NUMBER = re.compile(rf"{_FIGURE}|\d+,\d+|-?nan|inf")
 _BACKEND = re.compile(r"[\w ,/+.()-]{0,60}")
 
 
-class UnreadError(Exception):
-    """Why a row cannot be read."""
+class UnreadableRowError(Exception):
+    """A row cannot be read. The message is a clause that says why."""
 
 
 @lru_cache(maxsize=4096)
 def plain(cell: str) -> str:
+    """Return a cell's text without Markdown's escapes and emphasis."""
     return " ".join(re.sub(r"\\(\W|_)", r"\1", cell).split()).strip("*`")
 
 
 def head_of(cells: list[str]) -> list[str] | None:
+    """Return the field names in a header line, or None if the line is not a header."""
     names = [_NAMES.get(name.lower(), name.lower()) for name in map(plain, cells)]
     if {"pp", "tg", "speed_pp", "speed_tg"} <= set(names):
         names = ["pl" if name == "b" else name for name in names]
@@ -62,7 +64,7 @@ def head_of(cells: list[str]) -> list[str] | None:
 
 
 def usual_head(cells: list[str]) -> list[str] | None:
-    """For a row that was pasted without its header."""
+    """Return the likely field names of a row that was pasted without its header."""
     texts = list(map(plain, cells))
     if len(texts) > 5 and SIZE.fullmatch(texts[1]) and sizes_of(texts[-2]):
         unnamed = [f"column{n}" for n in range(5, len(cells) - 1)]
@@ -79,36 +81,36 @@ def _is_rate(name: str) -> bool:
 
 
 def _figure(text: str | None) -> str | None:
-    """Without the marks between its thousands."""
+    """Remove the marks between a figure's thousands."""
     return text and re.sub(r"[,. '\u202f](?=\d{3}\D)", "", text)
 
 
 def rows_of(place: str, head: list[str], cells: list[str]) -> Iterator[Row]:
-    """One for each column of rates. Raises UnreadError."""
+    """Yield a row for each column of rates in a table's line, or raise UnreadableRowError."""
     named = {
         name: cell.strip(" `").replace("\\|", "|") if name in VERBATIM else plain(cell)
         for name, cell in zip(head, cells, strict=True)
         if name
     }
     if "speed_tg" in named:
-        own = {name: named.pop(name) for name in _BATCHED if name in named}
-        if not all(map(_NUMBER.fullmatch, own.values())):
-            raise UnreadError(DAMAGED)
-        yield Row(place, {name: _figure(text) for name, text in own.items()}, remarks=named)
+        numbers = {name: named.pop(name) for name in _BATCHED if name in named}
+        if not all(map(_NUMBER.fullmatch, numbers.values())):
+            raise UnreadableRowError(DAMAGED)
+        yield Row(place, {name: _figure(text) for name, text in numbers.items()}, remarks=named)
         return
     rates = list(filter(_is_rate, named))
     first = head.index(rates[0])
     if named.get("model_type") == "":
-        raise UnreadError(NO_MODEL)
+        raise UnreadableRowError(NO_MODEL)
     if not _BACKEND.fullmatch(named.get("backends", "")):
-        raise UnreadError(DAMAGED)
+        raise UnreadableRowError(DAMAGED)
     if not (sizes := sizes_of(test := named.pop("test"))):
-        raise UnreadError(f'its test, "{test[:40]}", is none of llama-bench\'s')
+        raise UnreadableRowError(f'its test, "{test[:40]}", is not one of llama-bench\'s')
     if unread := [name for name in rates if named[name] and not _RATE.fullmatch(named[name])]:
-        raise UnreadError(f'its rate, "{named[unread[0]][:40]}", is no plain number')
-    figures = {name: found for name in rates if (found := _RATE.fullmatch(named.pop(name)))}
+        raise UnreadableRowError(f'its rate, "{named[unread[0]][:40]}", is no plain number')
+    figures = {name: match for name in rates if (match := _RATE.fullmatch(named.pop(name)))}
     if not figures:
-        raise UnreadError("it has no rate")
+        raise UnreadableRowError("it has no rate")
     known = (*_NAMES.values(), "size", "params")
     after = {n: named.pop(n) for n in head[first:] if n in named and n not in known}
     for name, rate in figures.items():

@@ -1,18 +1,19 @@
 """The names of formats that are not read, so that a refusal can say what the file is."""
 
 import re
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
 
 _FILES = {
-    "PK\x03\x04": "a workbook or ZIP archive. Save its sheet as CSV, or unpack it",
-    "\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
-    "\x1f\x8b": "a gzip archive. Unpack it, or open a bundle with `benchlock show`",
-    "SQLite format 3": "an SQLite database. Import what `sqlite3 FILE .dump` prints",
-    "%PDF": "a PDF. Paste its table into a text file",
-    "{\\rtf": "an RTF document. Save it as plain text",
-    "\x89PNG": "a PNG image. Ask for its text",
-    "\xff\xd8\xff": "a JPEG image. Ask for its text",
-    "GGUF": "a GGUF model. Measure it with `benchlock run`",
+    b"PK\x03\x04": "a workbook or ZIP archive. Save its sheet as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
+    b"\x1f\x8b": "a gzip archive. Unpack it, or open a bundle with `benchlock show`",
+    b"SQLite format 3": "an SQLite database. Import what `sqlite3 FILE .dump` prints",
+    b"%PDF": "a PDF. Paste its table into a text file",
+    b"{\\rtf": "an RTF document. Save it as plain text",
+    b"\x89PNG": "a PNG image. Ask for its text",
+    b"\xff\xd8\xff": "a JPEG image. Ask for its text",
+    b"GGUF": "a GGUF model. Measure it with `benchlock run`",
 }
 _TEXTS = {
     r'"benchlock_version"': "a result of benchlock's own (`benchlock show` opens it)",
@@ -40,16 +41,16 @@ _TEXTS = {
 _LOOKED_AT = 200_000
 
 
-def kind_of_file(text: str) -> str | None:
-    """With what to do about it. Bytes that are no UTF-8 were read as Latin-1."""
-    return next((name for start, name in _FILES.items() if text.startswith(start)), None)
+def kind_of_file(path: Path) -> str | None:
+    """Name a binary format by its first bytes, and say what to do with such a file."""
+    start = b""
+    if path.is_file():  # A pipe can be read only once.
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(16)
+    return next((name for magic, name in _FILES.items() if start.startswith(magic)), None)
 
 
 def name_of(text: str) -> str | None:
+    """Name the other tool or the text format that a text comes from, if it is a known one."""
     ends = text[:_LOOKED_AT] + text[_LOOKED_AT:][-_LOOKED_AT:]
     return next((name for sign, name in _TEXTS.items() if re.search(sign, ends)), None)
-
-
-def is_benchlocks(values: dict[str, Any]) -> bool:
-    """Its result holds llama-bench's rows too, as evidence."""
-    return "benchlock_version" in values

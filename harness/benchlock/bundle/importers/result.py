@@ -1,28 +1,38 @@
-"""The rows of one file as a result."""
+"""The making of a result, and of its run folder, from the rows of an imported file."""
 
+import logging
 import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from benchlock import __version__
 from benchlock.analysis.judge import METHOD
+from benchlock.base import limits
 from benchlock.base.errors import BadInputError
+from benchlock.base.files import read_text, write_whole
 from benchlock.base.spelling import folded
-from benchlock.bundle.importers import cells, fields, identity
-from benchlock.bundle.importers.rows import Found, Row
+from benchlock.bundle.importers import cells, fields, gpus, identity, other_formats, reader
+from benchlock.bundle.importers.rows import ParsedFile, Row
 from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.card_names import card_name
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.stack import EngineBuild, Stack
 from benchlock.records.environment import Environment, RuntimeInfo
+from benchlock.records.folder import RunFolder
 from benchlock.records.machine import Hardware, Host
-from benchlock.records.result import Result
+from benchlock.records.redaction import Redactor
+from benchlock.records.result import LeftOut, Result
+
+log = logging.getLogger(__name__)
+# Only this many rows that are left out get a warning. The result lists them all.
+MAX_WARNINGS = 10
 
 
 def _distinct(rows: Sequence[Row], key: str) -> list[str]:
@@ -30,7 +40,7 @@ def _distinct(rows: Sequence[Row], key: str) -> list[str]:
 
 
 def _spell_alike(rows: Sequence[Row]) -> None:
-    """A name that was typed again in another case or spacing is no other machine."""
+    """Give one spelling to the names that differ only in letter case or spacing."""
     first: dict[str, str] = {}
     for row in rows:
         for key in ("backends", "cpu_info", "gpu_info"):
@@ -38,26 +48,62 @@ def _spell_alike(rows: Sequence[Row]) -> None:
                 row.values[key] = first.setdefault(folded(text).rstrip("."), text.strip())
 
 
-def _hardware(tests: Sequence[cells.Test], named: str | None, source: object) -> Hardware:
-    if named:
-        name = card_name(named) or ""
-        if card := catalog().cards.get(name):
-            return Hardware(name=name, title=card.title)
-        return Hardware(name="unknown", title=named)
-    rows = [each.row for each in tests if each.params.device != "cpu"]
-    if not rows:
-        return Hardware(name="cpu", title="CPU")
-    # Vulkan adds its driver's name in brackets.
-    names = (re.sub(r" \([^()]*\)$", "", each) for each in _distinct(rows, "gpu_info"))
-    devices = list(dict.fromkeys(names))
-    if len(devices) > 1:
+def _with_gpus(
+    tests: list[cells.Test], named: str | None, parsed: ParsedFile
+) -> tuple[list[cells.Test], str | None]:
+    """Return the tests of one set of GPUs, with the name of that set if the text gives it.
+
+    A run has one machine. If the text has tests on several, `named` chooses among them.
+    """
+    titles = [_gpu_titles(test, named, parsed.source) for test in tests]
+    sets = {gpus.key_of(names): ", ".join(names) for names in reversed(titles) if names}
+    # A driver may give a GPU a name with no model number, which could be the card that is named.
+    others = {key for key, title in sets.items() if re.search(r"\d", title.partition(" (")[0])}
+    chosen = gpus.key_of(named.split(",")) if named else None
+    if len(sets) < 2 or (named and chosen not in sets and len(others) < 2):
+        return tests, next(iter(sets.values()), None)
+    if chosen not in sets:
         raise BadInputError(
-            f"{source} has results of {' and of '.join(devices[:2])}, and a run has one machine. "
-            "Put each in a file of its own, or name the one card with --hardware."
+            f"{parsed.source} has results of {' and of '.join(list(sets.values())[::-1][:4])}, and "
+            "a run has one machine. Import them one at a time, by naming each with --hardware."
         )
-    has_gpu = any(each.params.device == "gpu" for each in tests)
-    unnamed = "an unnamed GPU" if has_gpu else "an unnamed device"
-    return Hardware(name="unknown", title=devices[0] if devices else unnamed)
+    kept = []
+    for test, names in zip(tests, titles, strict=True):
+        if gpus.key_of(names) in others - {chosen}:
+            reason = f"it ran on {', '.join(names)}"
+            parsed.leave_out(test.row.place, fields.model_name(test.row), reason)
+        else:
+            kept.append(test)
+    return kept, sets[chosen]
+
+
+def _gpu_titles(test: cells.Test, named: str | None, source: object) -> list[str]:
+    """Return the names of a test's GPUs, and note them in its row if that has none."""
+    row = test.row
+    try:
+        with _reading(row, source):
+            titles = [] if test.params.device == "cpu" else gpus.titles_of(row)
+    except LookupError as error:
+        if named:
+            return []
+        raise BadInputError(
+            f"{source}, {row.place}: the row ran on device {error}, and the text does not show "
+            "which GPU that is. Name the card with --hardware."
+        ) from error
+    if titles:
+        row.values.setdefault("gpu_info", ", ".join(titles))
+    return titles
+
+
+def _hardware(tests: Sequence[cells.Test], named: str | None, title: str | None) -> Hardware:
+    name = card_name(named or "") or ""
+    if card := catalog().cards.get(name):
+        return Hardware(name=name, title=card.title)
+    devices = {test.params.device for test in tests}
+    if devices == {"cpu"} and not named:
+        return Hardware(name="cpu", title="CPU")
+    unnamed = "an unnamed GPU" if "gpu" in devices else "an unnamed device"
+    return Hardware(name="unknown", title=named or title or unnamed)
 
 
 def _began(rows: Sequence[Row]) -> datetime:
@@ -69,6 +115,7 @@ def _began(rows: Sequence[Row]) -> datetime:
 
 @contextmanager
 def _reading(row: Row, source: object) -> Iterator[None]:
+    """Turn an impossible value into an error that names its row."""
     try:
         yield
     except ValueError as error:
@@ -82,27 +129,30 @@ def _reading(row: Row, source: object) -> Iterator[None]:
         ) from error
 
 
-def _tests(found: Found, hardware: str | None) -> Iterator[cells.Test]:
+def _tests(parsed: ParsedFile, hardware: str | None) -> Iterator[cells.Test]:
     # Files in different folders often share a name, such as ggml-model-q4_0.gguf.
-    named, looks = [], defaultdict(set)
-    for row in found.rows:
-        with _reading(row, found.source):
-            name, look = fields.model_name(row), fields.look_of(row)
+    named = []
+    looks = defaultdict(set)
+    for row in parsed.rows:
+        with _reading(row, parsed.source):
+            name = fields.model_name(row)
+            look = fields.look_of(row)
         named.append((row, name, look))
         looks[name].add(look.key)
     for row, name, look in named:
         is_shared = len(looks[name]) > 1 and fields.file_name(row)
         model = f"{name} ({look.name}, {look.size})" if is_shared else name
-        with _reading(row, found.source):
+        with _reading(row, parsed.source):
             yield from cells.tests_of(row, model, hardware)
 
 
-def result_of(found: Found, name: str, hardware: str | None) -> Result:
-    _spell_alike(found.rows)
-    rows, tests = found.rows, list(_tests(found, hardware))
-    alike = [work_of(each.params, PROTOCOL) for each in tests]
-    described = zip(tests, identity.arguments([each.row for each in tests], alike), strict=True)
-    made = [cells.cell_of(test, args, n) for n, (test, args) in enumerate(described, 1)]
+def result_of(parsed: ParsedFile, name: str, hardware: str | None) -> Result:
+    """Return a result with a cell for each test. `hardware` is the card that the user named."""
+    _spell_alike(parsed.rows)
+    tests, title = _with_gpus(list(_tests(parsed, hardware)), hardware, parsed)
+    rows = [test.row for test in tests]
+    arguments = identity.arguments(rows, [work_of(test.params, PROTOCOL) for test in tests])
+    described = enumerate(zip(tests, arguments, strict=True), 1)
     processors = _distinct(rows, "cpu_info")
     builds = {
         fields.engine_name(row): EngineBuild(
@@ -114,7 +164,7 @@ def result_of(found: Found, name: str, hardware: str | None) -> Result:
         for row in rows
     }
     environment = Environment(
-        hardware=_hardware(tests, hardware, found.source),
+        hardware=_hardware(tests, hardware, title),
         host=Host(cpu=processors[0] if len(processors) == 1 else None),
         runtime=RuntimeInfo(name="unknown"),
         stack=Stack(
@@ -135,6 +185,28 @@ def result_of(found: Found, name: str, hardware: str | None) -> Result:
         environment=environment,
         idle_power_w={},
         models={},
-        cells=made,
-        left_out=found.left_out,
+        cells=[cells.cell_of(test, args, number) for number, (test, args) in described],
+        left_out=parsed.left_out,
     )
+
+
+def import_file(file: Path, out: Path, hardware: str | None) -> Result:
+    """Make a new run folder from what one of llama.cpp's benchmark tools printed."""
+    file = file.expanduser()
+    folder = RunFolder(out.expanduser())
+    if folder.path.exists() and (not folder.path.is_dir() or any(folder.path.iterdir())):
+        raise BadInputError(f"{out} already exists. Name a new folder with --out.")
+    if kind := other_formats.kind_of_file(file):
+        raise BadInputError(f"{file} is {kind}.")
+    text = read_text(file, limits.IMPORT_BYTES)
+    redact = Redactor.for_this_machine().data
+    parsed = reader.read(text, file)
+    for row in parsed.rows:
+        row.values, row.remarks, row.captions = redact([row.values, row.remarks, row.captions])
+    parsed.left_out = [LeftOut(**redact(row.model_dump())) for row in parsed.left_out]
+    result = result_of(parsed, *redact([file.stem, hardware]))
+    write_whole(folder.path / "imported.txt", redact(text))
+    write_whole(folder.result_file, result.model_dump_json(indent=1) + "\n")
+    for omitted in result.left_out[:MAX_WARNINGS]:
+        log.warning("%s, %s is left out: %s.", file, omitted.place, omitted.reason)
+    return result

@@ -1,13 +1,13 @@
-"""Tables as they are pasted: with logs between the rows, wrapped, flattened, or without bars."""
+"""The reader of pasted tables, which may be wrapped, flattened or mixed with log lines."""
 
 import csv
 import re
 from contextlib import suppress
 
 from benchlock.bundle.importers import columns
-from benchlock.bundle.importers.columns import SIZE, UNIT, UnreadError, plain
+from benchlock.bundle.importers.columns import SIZE, UNIT, UnreadableRowError, plain
 from benchlock.bundle.importers.log_lines import Log
-from benchlock.bundle.importers.rows import DAMAGED, Found, misfit
+from benchlock.bundle.importers.rows import DAMAGED, ParsedFile, misfit
 
 RULE = re.compile(r"[-:|+= \t\u2500-\u257f]+")
 _BAR = re.compile(r"(?<!\\)\|")
@@ -38,28 +38,33 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 class Tables:
-    def __init__(self, found: Found, log: Log) -> None:
-        self._found, self._log = found, log
+    """A reader that takes a text line by line, and remembers which table it is in."""
+
+    def __init__(self, parsed: ParsedFile, log: Log) -> None:
+        self._parsed = parsed
+        self._log = log
         self._head: list[str] = []
-        self._delimiter, self._is_framed = "|", True
+        self._delimiter = "|"
+        self._is_framed = True
         self._is_inside = self._is_foreign = False
-        # The start of a row whose rest may follow.
+        # These describe an unreadable line, which may be the start of a row that goes on below.
         self._start = self._place = self._reason = ""
 
     def read(self, place: str, line: str) -> bool:
-        """Whether the line belongs to a table."""
+        """Take in a line if it belongs to a table, and tell whether it did."""
         if _FLATTENED.search(line) or len(_TEST_CELL.findall(line)) > 1:
             pieces = re.split(r"(?<=\|) *(?=\|)", line)
             return any([self._read(place, piece) for piece in pieces])  # noqa: C419
         return self._read(place, line)
 
     def pause(self) -> None:
-        """Something else stands between the table's lines."""
+        """Note that something else stands between the table's lines."""
         self._is_inside = False
 
     def close(self) -> None:
+        """Leave out the row that was begun, since its rest has not come."""
         if self._start and self._reason:
-            self._found.leave_out(self._place, self._start, self._reason)
+            self._parsed.leave_out(self._place, self._start, self._reason)
         self._start = ""
 
     def _read(self, place: str, line: str) -> bool:
@@ -67,30 +72,31 @@ class Tables:
             return True
         if self._start and self._continues(line):
             return True
+        reason = DAMAGED
         try:
-            is_taken = self._take_head(line) or self._take_row(place, line)
-            reason = DAMAGED
-        except UnreadError as error:
-            is_taken, reason = False, str(error)
-        if is_taken:
-            self.close()
-            return True
+            if self._take_head(line) or self._take_row(place, line):
+                self.close()
+                return True
+        except UnreadableRowError as error:
+            reason = str(error)
         has_bar = line.startswith("|")
-        is_like = bool(_LIKE_A_ROW.search(line)) or (
+        looks_like_row = bool(_LIKE_A_ROW.search(line)) or (
             self._is_inside and (has_bar or self._has_width(line))
         )
         if has_bar and UNIT.search(line) and not re.search(r"\d\.\d", line):
             self._is_foreign = self._is_inside = True
-            is_like = False
+            looks_like_row = False
         elif has_bar and (_FIRST_COLUMN.match(line) or self._is_subheading(line)):
-            is_like = False
-        elif not has_bar and not is_like:
+            looks_like_row = False
+        elif not has_bar and not looks_like_row:
             self._is_inside = False
             return False
         elif self._is_foreign and self._is_inside:
             reason = _FOREIGN
         self.close()
-        self._start, self._place, self._reason = line, place, reason if is_like else ""
+        self._start = line
+        self._place = place
+        self._reason = reason if looks_like_row else ""
         return True
 
     def _has_width(self, line: str) -> bool:
@@ -104,20 +110,21 @@ class Tables:
         return is_one
 
     def _continues(self, line: str) -> bool:
-        """A terminal wraps a long row, and a log line may come between its parts."""
+        """Join a line to the row that a terminal wrapped, if any, and tell whether it did."""
         joined = self._start + line
         is_another = any(mark.search(self._start) and mark.search(line) for mark in _ONCE_A_ROW)
         is_another |= bool(_ROW_START.match(line))
         if is_another or len(joined) > LONGEST_ROW or ("|" not in line and " " in line):
             return False
-        with suppress(UnreadError):
+        with suppress(UnreadableRowError):
             is_head = _FIRST_COLUMN.match(self._start) and not _FIRST_COLUMN.match(line)
             if (is_head and self._take_head(joined)) or self._take_row(self._place, joined, True):
                 self._start = ""
                 return True
         is_open = not self._start.endswith("|") and self._start.startswith("|")
         if is_short := is_open and "|" in line and joined.count("|") <= len(self._head):
-            self._start, self._reason = joined, self._reason or DAMAGED
+            self._start = joined
+            self._reason = self._reason or DAMAGED
         return is_short
 
     def _take_head(self, line: str) -> bool:
@@ -133,8 +140,11 @@ class Tables:
             while cells and not cells[-1].strip():
                 cells.pop()
             if head := columns.head_of(cells):
-                self._head, self._delimiter, self._is_framed = head, delimiter, is_framed
-                self._is_inside, self._is_foreign = True, False
+                self._head = head
+                self._delimiter = delimiter
+                self._is_framed = is_framed
+                self._is_inside = True
+                self._is_foreign = False
                 self._log.begin_table()
                 return True
         return False
@@ -151,7 +161,8 @@ class Tables:
             return False
         if delimiter == "|" and len(cells) > len(head):
             if self._is_framed and not is_closed and not _WHOLE_END.search(cells[-1]):
-                cells, is_closed = cells[:-1], True  # a log line follows the last bar
+                cells.pop()  # A log line follows the last bar.
+                is_closed = True
             cells = self._fitted(head, cells, line.startswith("|"))
         while len(cells) > len(head) and not cells[-1].strip():
             cells.pop()
@@ -159,23 +170,25 @@ class Tables:
             cells.append("")
         if len(cells) != len(head):
             if _TEST_CELL.search(line) and is_closed:
-                raise UnreadError(misfit(len(cells), len(head)))
+                raise UnreadableRowError(misfit(len(cells), len(head)))
             return False
         if not is_closed and not self._is_whole(head, cells[-1], delimiter, is_joined):
             return False
         for row in list(columns.rows_of(place, head, cells)):
-            self._found.add(self._log.describe(row))
-        self._is_inside, self._is_foreign = True, False
+            self._parsed.add(self._log.describe(row))
+        self._is_inside = True
+        self._is_foreign = False
         return True
 
     def _is_whole(self, head: list[str], last: str, delimiter: str, is_joined: bool) -> bool:
+        """Tell whether the last cell of a row that lacks its closing bar is complete."""
         if not UNIT.search(head[-1]) and head[-1] != "speed_tg":
             return not is_joined
         is_bare = delimiter != "|" or not self._is_framed
         return bool(_WHOLE_END.search(last) or (is_bare and re.fullmatch(r" *\d+[.,]\d\d", last)))
 
     def _fitted(self, head: list[str], cells: list[str], starts_with_bar: bool) -> list[str]:
-        """Without a log line before the first bar, and with a regular expression in one cell."""
+        """Drop a log line before the first bar, and rejoin a regular expression that has bars."""
         if not starts_with_bar and self._is_framed and len(cells) > len(head):
             sizes = (n for n, cell in enumerate(cells) if SIZE.fullmatch(plain(cell)))
             cells = cells[max(0, next(sizes, 2) - 1) if head[1:2] == ["size"] else 1 :]
