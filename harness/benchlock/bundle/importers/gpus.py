@@ -28,7 +28,7 @@ _BANNERS = [
         ),
         (
             "MTL",
-            r"(?:GPU name|picking default device): +(?:MTL(?P<index>\d\d?) \()?(?P<title>[^()]{5,})",
+            r"(?:GPU name|default device): +(?:MTL(?P<index>\d\d?) \()?(?P<title>[^()]{5,})",
         ),
         ("GPUOpenCL", r"ggml_opencl: (?:select\w+ )?device: '(?P<title>.+)'"),
     )
