@@ -16,9 +16,9 @@ def validate(file: str) -> str:
     """Says what the file is, or raises."""
     path = Path(file).expanduser()
     if path.suffix.lower() == ".json" or path.is_dir() or is_bundle(path):
-        path = path / "result.json" if (path / "result.json").is_file() else path
-        state = "a valid result" if path.is_file() else "an unfinished run"
-        if isinstance(found := opened(path), StudyResults):
+        is_finished = path.is_file() or (path / "result.json").is_file()
+        state = "a valid result" if is_finished else "an unfinished run"
+        if isinstance(found := opened(path, strict=True), StudyResults):
             return f"{file}: a valid study, {found.study.status}; rounds: {len(found.results)}"
         return f"{file}: {state}; cells: {len(found.cells)}"
     if path.suffix == ".lock" and path.is_file():
