@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from benchlock.analysis.stats import repeatability
 from benchlock.analysis.stats.repeatability import Run
-from benchlock.measure.further import pause_s
+from benchlock.measure.runner import pause_s
 from benchlock.records.plan import BUDGET_S
 
 LAUNCH_S, NOISE, TOLERANCE = 10, 0.02, 5

@@ -66,7 +66,7 @@ def test_an_event_is_stamped_with_its_last_byte_however_the_bytes_are_split(text
         (b'error: {"message": "no slot"}\n\n', "no slot"),
         (b'{"object": "error", "message": "no slot"}', "no slot"),
         (b"<html>", "not whole JSON"),
-        (b"data: [1]\n\n", "no JSON object"),
+        (b"data: [1]\n\n", "not a JSON object"),
     ],
 )
 def test_a_broken_stream_is_an_error(data, message):

@@ -114,6 +114,28 @@ def test_a_request_that_is_not_what_was_asked_shows(values, params, check, outco
     assert cell.status == ("invalid" if outcome == "fail" else "ok")
 
 
+@pytest.mark.parametrize(
+    ("concurrency", "unset", "outcome"),
+    [(2, ["context", "slots"], None), (8, ["context", "slots"], "warn"), (2, [], "warn")],
+)
+def test_an_external_servers_own_settings_warn_only_if_streams_queue(concurrency, unset, outcome):
+    evidence = {"context": 1024, "slots": 4, "unset": unset}
+    asked = {"context": 256, "slots": 16, "concurrency": concurrency}
+    cell = cell_of(evidence=evidence, workload="serve", **asked)
+    assert outcomes(cell).get("settings") == outcome
+
+
+@pytest.mark.parametrize(("waited_ms", "status"), [(150, "ok"), (2500, "invalid")])
+def test_an_external_ollama_that_loads_the_model_again_gives_no_figure(waited_ms, status):
+    plan = make_plan(make_params("generate"))
+    plan.environment.engines["e"] = EngineBuild(
+        kind="ollama", version=None, pinned=False, binaries={}, outside="loopback"
+    )
+    samples = [request(queue_ns=80 * MS), request(queue_ns=waited_ms * MS, repeat=1)]
+    entry = make_entry(samples, evidence={"load_ns": 3000 * MS})
+    assert judge(plan, [entry]).cells[0].status == status
+
+
 def test_repeats_far_quicker_than_their_warm_up_came_from_the_cache():
     warm_up, again = (request(ms, prompt_tokens=320, warmup=ms > 99) for ms in (400, 12))
     assert outcomes(cell_of(warm_up, again, prompt_tokens=320))["cache_hit"] == "fail"

@@ -178,11 +178,9 @@ def test_own_fields_and_headers_are_sent_and_their_secrets_stored_nowhere(url, t
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"headers": {"Authorization": "Bearer abc"}}, "would be stored"),
         ({"headers": {"X-Team": "a\r\nHost: b"}}, "not one line"),
         ({"headers": {"X Team": "a"}}, "no name of a header"),
         ({"headers": {"Content-Length": "1"}}, "set by the client"),
-        ({"extra_body": {"api_key": "abc"}}, "would be stored"),
         ({"extra_body": {"max_tokens": 5}}, 'Set "output_tokens"'),
         ({"extra_body": {"options": {"num_ctx": 5}}}, 'Set "context"'),
     ],

@@ -182,7 +182,7 @@ def test_no_prompt_comes_twice_in_warm_ups_cells_or_runs(url, tmp_path):
     prompts = [entry["prompt"] for entry in log_of(url) if entry["tokens"] == 3]
     assert len(prompts) == len(set(prompts)) == 2 * (4 * 3 + 9)
     assert prompts[-1].endswith(" Tell me of the sea.")
-    assert "Tell me\\nof the sea." in Path("a/plan.json").read_text()
+    assert "of the sea" not in Path("a/plan.json").read_text()
 
 
 @pytest.fixture(scope="module")

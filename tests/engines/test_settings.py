@@ -17,8 +17,7 @@ from benchlock.engines.ollama.ollama import Ollama
 from benchlock.engines.registry import ADAPTERS
 from benchlock.manifest import matrix
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.manifest.params import SETTINGS, Params, applies
-from benchlock.manifest.settings import ITS_OWN, NO_SUCH
+from benchlock.manifest.params import ITS_OWN, NO_SUCH, SETTINGS, Params, applies
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.planning.manifests import open_manifest
 from benchlock.records.metric import METRICS

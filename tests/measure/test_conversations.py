@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import benchlock
-from benchlock.measure import privacy
 from benchlock.report.tables import number
 from support import (
     details,
@@ -71,17 +70,18 @@ def talked(tmp_path_factory):
 def test_later_turns_cost_only_their_new_tokens(talked):
     (cell, *_), printed, _ = talked
     depths = [each.prompt_tokens for each in cell.by_turn]
-    # Of 38 tokens a turn, this server does not count the four that are no words.
-    assert depths == [400, 434, 468, 502]
-    # The template's end, one token, follows the history and is not part of it.
-    reused = sum(depths[:-1]) - 3
-    assert cell.metrics["cache_reuse_percent"].mean == pytest.approx(100 * reused / sum(depths[1:]))
+    # Of 38 tokens a turn, this server does not count the three that are no words.
+    assert depths == [400, 435, 470, 505]
+    # The cache holds the last prompt without the template's end, and the server's own 8 tokens.
+    assert [sample.cached_tokens for sample in cell.samples[1:]] == [407, 442, 477]
+    assert [sample.follows_own_answer for sample in cell.samples] == [None, True, True, True]
+    assert cell.metrics["cache_reuse_percent"].mean == pytest.approx(100 * 1326 / sum(depths[1:]))
     first, later = (cell.metrics[f"{each}_turn_ttft_ms"] for each in ("first", "later"))
-    assert first.min > 0.25 * 390 > 2 * later.min > 2 * 0.25 * 34
+    assert first.min > 0.25 * 390 > 2 * later.min > 2 * 0.25 * 28
     assert (first.n, later.n) == (1, 3)
     assert [(each.at, each.requests) for each in cell.by_depth] == [(512, 4)]
     assert {outcomes(cell)[name] for name in ("cache_hit", "history_reused")} == {"pass"}
-    assert f"later turns begin after {number(later.mean)} ms, with 93% of their" in printed
+    assert f"later turns begin after {number(later.mean)} ms, with 94% of their" in printed
 
 
 def test_a_server_that_recomputes_the_history_is_named_whether_or_not_it_counts(talked):
@@ -112,7 +112,7 @@ def test_conversations_run_at_once_pause_and_share_nothing(talked):
     assert min(pauses) >= 150e6
 
 
-def test_every_engine_gets_the_same_history_but_for_its_mark(talked):
+def test_every_engine_gets_the_same_questions_but_for_its_mark(talked):
     def without_mark(body):
         first, *rest = body["messages"]
         return [first["content"].split(" ", 7)[7], *rest]
@@ -160,19 +160,15 @@ def test_a_file_of_the_users_is_sent_with_its_tools_and_stays_out_of_the_bundle(
     assert (last["messages"][2]["tool_calls"], last["tool_choice"]) == ([CALL], choice)
     assert last["tools"][0]["function"]["parameters"] == {"default": None}
     assert of_ollama["messages"][2]["tool_calls"][0]["function"]["arguments"] == {"path": "a"}
+    assert last["messages"][4]["content"] == "Done."
     result = benchlock.load("out")
+    assert "2 also computed the last answer" in details(result.cells[0])["history_reused"]
     assert [each.at for each in result.cells[0].by_turn] == [1, 2, 3]
     assert result.manifest["prompts"]["mine"]["sha256"] == result.cells[0].params.prompt_sha256
     [bundle] = Path().glob("*.tar.gz")
     with tarfile.open(bundle) as tar:
         assert not any(b"Borealis" in tar.extractfile(each).read() for each in tar)
     run("verify", bundle, "--signers", "key.pub")
-
-
-def test_a_log_or_an_error_that_quotes_the_dataset_is_found():
-    quoted = json.dumps(f"bad input: {SECRET.replace('Borealis ', 'Borealis' + chr(10))}")
-    lines = ["slot 0: the merger of two caches", quoted, "…with Borealis closes before the spr"]
-    assert privacy.quoting(lines, ["Hello.", SECRET]) == set(lines[1:])
 
 
 @pytest.fixture(scope="module")

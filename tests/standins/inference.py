@@ -85,10 +85,10 @@ class Answer:
         return 1000 * (start - now)
 
     def _remember(self):
-        starts = list(itertools.accumulate(self.prompt[:-1], lambda *both: hash(both), initial=0))[
-            1:
-        ]
-        known = sum(start in seen[self.name] for start in starts)
+        """Count the cached start of the prompt, and cache the prompt with its answer."""
+        words = [*self.prompt[:-1], *(token.strip() for token in self.tokens)]
+        _, *starts = itertools.accumulate(words, lambda *both: hash(both), initial=0)
+        known = sum(start in seen[self.name] for start in starts[: len(self.prompt) - 1])
         seen[self.name].update(starts)
         return known
 
@@ -179,6 +179,7 @@ class Answer:
         counts = {} if "uncounted" in self.how else {"usage": self._usage(made)}
         if "timings" in self.how:
             timings = {"cache_n": self.cached, "prompt_n": len(self.prompt) - self.cached}
+            timings["prompt_n"] += self.cached if "inclusive" in self.how else 0
             timings |= {"prompt_ms": prefill_ms, "predicted_n": made, "predicted_ms": decode_ms}
             counts["timings"] = timings
         yield self._choice({}, reason, **(counts if "usage_beside" in self.how else {}))
@@ -258,6 +259,8 @@ class Connection(asyncio.Protocol):
         how = answer.how
         if answer.ollama:
             loaded[body["model"]] = float(how.get("offloads", 1))
+        if "breaks" in how:
+            return self.send(500, {"error": "it broke"}) if asked[answer.name] == 1 else None
         if "strict" in how and "ignore_eos" in body:
             return self.send(400, {"error": {"message": "unknown field ignore_eos"}})
         if set(how.get("refuses", "").split("+")) & {*body, *body.get("stream_options", ())}:

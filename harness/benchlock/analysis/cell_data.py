@@ -52,6 +52,8 @@ class CellData:
     """Every launch."""
     source: ModelSource | None = None
     reference: Weights | None = None
+    keys_in_manifest: frozenset[str] = frozenset()
+    """The keys that the manifest's benchmarks set, as opposed to benchlock's defaults."""
     side: SideName | None = None
     other_side: "CellData | None" = None
     """In an A/B, the other side's."""

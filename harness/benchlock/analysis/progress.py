@@ -75,14 +75,19 @@ class Progress:
         """Without its metrics."""
         if not (entries := self.counted(cell)):
             return None
-        plan, planned = self._plan, self.cells[cell]
-        name = planned.params.model
-        weights = plan.models.get(name) if planned.given_weights else None
-        written = plan.manifest.get("models", {}).get(name)
-        source = ModelSource.model_construct(**written) if written else None
-        reference, attempts = plan.models.get(planned.params.reference or ""), self.attempts(cell)
+        plan = self._plan
+        params = self.cells[cell].params
+        source = plan.manifest.get("models", {}).get(params.model)
+        benchmarks = plan.manifest.get("benchmarks", ())
         return CellData(
-            planned.params, weights, plan.environment, entries, attempts, source, reference
+            params=params,
+            weights=plan.models.get(params.model) if self.cells[cell].given_weights else None,
+            environment=plan.environment,
+            entries=entries,
+            attempts=self.attempts(cell),
+            source=ModelSource.model_construct(**source) if source else None,
+            reference=plan.models.get(params.reference or ""),
+            keys_in_manifest=frozenset(key for benchmark in benchmarks for key in benchmark),
         )
 
     def _speeds(self, cells: Sequence[str], first: int) -> list[list[float]]:

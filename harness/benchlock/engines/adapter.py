@@ -1,4 +1,4 @@
-"""What an engine's module is given, and what it gives back."""
+"""The interface between the harness and the module of each kind of engine."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,6 +15,7 @@ from benchlock.manifest.params import SETTINGS, Params, spelled
 from benchlock.manifest.prompts.conversation import Chat
 from benchlock.records.machine import Gpu
 from benchlock.records.plan import EngineSite
+from benchlock.records.reasons import Code, CodedError
 from benchlock.records.samples import Evidence, Measurement, Sample, Score
 from benchlock.records.weights import Shape, Weights
 
@@ -33,13 +34,17 @@ def inherited_settings() -> dict[str, str]:
 
 
 def environment(home: Path, settings: dict[str, str]) -> dict[str, str]:
+    """Return the variables of an engine's process, which inherits only the search paths."""
     paths = {name: os.environ[name] for name in _SEARCH_PATHS if name in os.environ}
     return paths | {"HOME": str(home), "TMPDIR": str(home), "USER": "benchlock"} | settings
 
 
 @dataclass
 class Task:
-    """One launch. It is filled in as the work goes, so that a failure keeps what was done."""
+    """The inputs and outputs of one launch.
+
+    It is filled in as the work goes on, so that a failed launch keeps what was done.
+    """
 
     params: Params
     launch: int
@@ -47,26 +52,28 @@ class Task:
     site: EngineSite
     source: ModelSource
     weights: Weights | None
-    """Null where the engine has the model already."""
+    """The model's weights, or None if the engine has the model already."""
     files: dict[str, Path]
-    """By SHA-256."""
+    """The path of each file of weights, by its SHA-256."""
     env: dict[str, str]
     scratch: Path
     artifacts: Path
     clock: Callable[[], int]
-    """Nanoseconds since the launch began."""
+    """A function that returns the nanoseconds since the launch began."""
     gpus: Sequence[Gpu] = ()
-    """Those that the cell is to use."""
+    """The GPUs that the cell is to use."""
     has_sensor: bool = False
     answered_before: bool = False
-    """Its outside server did, earlier in the run."""
+    """Whether the external server has already responded in this run."""
+    warn: Callable[[str], None] = lambda _: None
+    """A function that shows the user an error at once, while the launch goes on."""
     log: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
     samples: list[Sample] = field(default_factory=list)
     models: Mapping[str, Weights] = field(default_factory=dict)
-    """All of the run's, among them the cell's draft or reference."""
+    """All of the run's models, among them the cell's draft model or reference."""
     texts: Sequence[str] = ()
-    """Its prompt's text, its tasks or its conversations."""
+    """The text of the cell's prompt, or its tasks, or its conversations."""
     logits: Path = Path()
     """The folder where the launches of a run share the references' logits."""
 
@@ -76,10 +83,14 @@ class Task:
 
     @property
     def avoid_mmap(self) -> bool:
-        """ROCm crawls when it pins mapped pages, and shared memory would hold them twice."""
+        """Whether to read the weights instead of mapping them, as an integrated GPU needs.
+
+        ROCm is very slow to pin mapped pages, and shared memory would hold them twice.
+        """
         return any(gpu.integrated for gpu in self.gpus)
 
     def note(self, **facts: Any) -> None:
+        """Add facts to the launch's evidence."""
         self.evidence = self.evidence.model_copy(update=facts)
 
     def note_command(self, words: Sequence[str]) -> None:
@@ -88,18 +99,18 @@ class Task:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The cell's, in this engine's spelling."""
+        """The cell's settings, in this engine's spelling."""
         return spelled(self.params, self.engine.kind)
 
     def set_variables(self, settings: dict[str, Any]) -> None:
-        """Those of the settings that the engine takes from its environment."""
+        """Apply and record the settings that the engine takes from environment variables."""
         named = ((name, value) for name, value in settings.items() if name.isupper())
         variables = {n: str(int(v) if isinstance(v, bool) else v) for n, v in named}
         self.env |= variables
         self.note(env=self.evidence.env | variables)
 
     def note_unset(self) -> None:
-        """The settings that do not reach the engine. A running server takes only options."""
+        """Record the settings that benchlock cannot pass to this engine."""
 
         def arrives(key: str) -> bool:
             name = SETTINGS[key].spelling(self.engine.kind)
@@ -110,7 +121,7 @@ class Task:
         self.note(unset=[key for key in self.params.used() if key in SETTINGS and not arrives(key)])
 
     def add(self, index: int, **values: Any) -> None:
-        """A sample of one repeat. `index` counts the warm-ups too."""
+        """Add a sample to the repeat with this index, which counts the warm-ups too."""
         warmup = index < self.params.warmup
         repeat = index if warmup else index - self.params.warmup
         self.samples.append(Sample(launch=self.launch, repeat=repeat, warmup=warmup, **values))
@@ -119,13 +130,15 @@ class Task:
         return (self.site.programs or Path()) / name
 
     def model(self) -> str:
-        """The weights under a plain name, or the engine's own name for them."""
+        """Return a path to the weights, or the engine's own name for a model that it has."""
         if not self.weights:
             return self.source.names[0]
         return self.linked(self.weights, "model")
 
     def linked(self, weights: Weights, role: str) -> str:
-        files, folder = weights.files, self.scratch / role
+        """Link the weights into the launch's folder under plain names, and return the path."""
+        files = weights.files
+        folder = self.scratch / role
         # Engines tell formats by the ending, and llama-bench reads a comma in a path as a list.
         names = [f"model-{n + 1:05}-of-{len(files):05}.gguf" for n in range(len(files))]
         if weights.format == "safetensors":
@@ -138,8 +151,9 @@ class Task:
                 (folder / name).symlink_to(self.files[file.sha256])
         return str(folder if weights.format == "safetensors" else folder / names[0])
 
-    def filled(self, words: Sequence[str], **own: str) -> list[str]:
-        values = placeholders.of_params(self.params) | {"artifacts": str(self.artifacts)} | own
+    def filled(self, words: Sequence[str], **extra: str) -> list[str]:
+        """Return the words with their placeholders replaced."""
+        values = placeholders.of_params(self.params) | {"artifacts": str(self.artifacts)} | extra
         if "model" in placeholders.used(words):
             values["model"] = self.model()
         return [placeholders.filled(word, values) for word in words]
@@ -147,25 +161,30 @@ class Task:
 
 @dataclass(frozen=True)
 class Pace:
-    """When requests go out: down so many streams, or each at its offset from the start."""
+    """The schedule of a repeat's requests: a number of streams, or an offset for each request."""
 
     streams: int = 1
     offsets_ns: Sequence[int] | None = None
     turns: Sequence[int] | None = None
-    """How many of the requests each conversation has. Those go down one stream, in order."""
+    """The number of requests in each conversation. One stream sends them in order."""
     pause_ns: int = 0
     is_load: bool = False
-    """There may be any number of replies, so each keeps its text only if it must be recounted."""
+    """Whether replies may be so many that each keeps its text only if that must be recounted."""
+    on_answer: Callable[[int, str], None] | None = None
+    """A function that gets a turn's index and its answer before the next turn is made."""
 
 
 @dataclass
 class Reply:
+    """The outcome of one request: its measurement, and the text that is not stored."""
+
     measured: Measurement
     text: str = ""
     first_text: str = ""
     chunk_times: Sequence[int] = ()
+    has_reasoning: bool = False
     fatal: bool = False
-    """After such a failure, further requests would only take as long to fail alike."""
+    """Whether it failed in a way in which further requests would fail too."""
 
     @property
     def error(self) -> str | None:
@@ -175,21 +194,26 @@ class Reply:
     def fields(self) -> dict[str, Any]:
         return dict(self.measured)
 
+    def failure(self) -> CodedError:
+        """Return this request's error as the error of its launch."""
+        measured = self.measured
+        return CodedError(str(self.error), measured.error_code or Code.OTHER, measured.http_status)
+
     def set(self, **fields: Any) -> None:
         self.measured = self.measured.model_copy(update=fields)
 
 
 Prompt = str | Chat
 Lengths = int | Sequence[int]
-"""The limit of all answers, or of each."""
+"""One token limit for all answers, or one for each."""
 
 
-def length_of(tokens: Lengths, place: int) -> int:
-    return tokens if isinstance(tokens, int) else tokens[place]
+def length_of(tokens: Lengths, index: int) -> int:
+    return tokens if isinstance(tokens, int) else tokens[index]
 
 
 class Generator(ABC):
-    """An engine that takes prompts. Each method but `send` has a default for those that cannot."""
+    """An engine that takes prompts. Only `send` is required; the other methods have defaults."""
 
     chats = caches = takes_prompts = True
 
@@ -197,28 +221,28 @@ class Generator(ABC):
     def send(
         self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
     ) -> list[Reply]:
-        """A reply for each prompt, in their order."""
+        """Return a reply for each prompt, in the prompts' order."""
 
-    def raise_if_died(self, errors: Sequence[str]) -> None:  # noqa: B027
-        """After requests that failed so. A death fails the launch, so that it can be repeated."""
+    def raise_if_died(self, failed: Sequence[Reply]) -> None:  # noqa: B027
+        """Fail the launch, so that it can be repeated, if the engine died in these requests."""
 
     def count(self, text: str) -> int | None:
-        """The tokens of a text, by the engine's tokenizer."""
+        """Return the number of tokens in a text, if the engine offers its tokenizer."""
         return None
 
     def template_head(self) -> str | None:
-        """What the chat template puts before the user's text."""
+        """Return what the chat template puts before the user's text, if that is known."""
         return None
 
     def refusal(self, chat: Chat) -> str | None:
-        """Why this history cannot be sent as it is."""
+        """Return the reason why this history cannot be sent as it is, if there is one."""
         return None
 
     def unload(self) -> None:  # noqa: B027
-        """The next request will have to load the model."""
+        """Unload the model, so that the next request has to load it."""
 
     def after(self, prompt: str) -> None:  # noqa: B027
-        """Takes the evidence that is to be had only once the measuring is over."""
+        """Collect the evidence that is available only once the measuring is over."""
 
 
 Refusal = Callable[[Params, Engine, ModelSource], str | None]
@@ -226,13 +250,15 @@ Refusal = Callable[[Params, Engine, ModelSource], str | None]
 
 @dataclass(frozen=True)
 class Adapter:
+    """The functions by which the harness runs one kind of engine."""
+
     refusal: Refusal
-    """Why the engine cannot run a cell."""
+    """A function that returns the reason why the engine cannot run a cell, if there is one."""
     generator: Callable[[Task], AbstractContextManager[Generator]] | None
-    """Null for an engine that runs all its workloads by itself."""
+    """A function that starts the engine for prompts, or None if it runs all workloads itself."""
     benches: dict[str, Callable[[Task], None]] = field(default_factory=dict)
-    """For the workloads that its kind times itself."""
+    """The function for each workload that this kind of engine times itself."""
     scores: Callable[[Task], list[Score]] = lambda _: []
-    """The perplexities by which an A/B checks its sides against each other."""
+    """A function that returns the perplexities by which an A/B compares its sides' output."""
     cannot_load: Callable[[str, Shape], str | None] = lambda *_: None
-    """What is known to stop a kind's pinned build, so that it is not compiled in vain."""
+    """A function that says why the pinned build cannot load a model, before it is compiled."""

@@ -1,12 +1,13 @@
-"""Servers with OpenAI's completions and chat routes: at a URL, or started from a command."""
+"""Servers with OpenAI's completion and chat routes, either external or started from a command."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchlock.base.units import MILLISECOND
 from benchlock.engines import service
 from benchlock.engines.adapter import (
     Adapter,
@@ -18,25 +19,56 @@ from benchlock.engines.adapter import (
     Task,
     length_of,
 )
-from benchlock.engines.client.dialect import Dialect, negotiate
+from benchlock.engines.client import usage
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import DONE, StreamError, natural
-from benchlock.engines.client.server import Server
-from benchlock.engines.client.transcript import Transcript
+from benchlock.engines.client.server import TRIAL_PROMPT, Server
+from benchlock.engines.client.transcript import Chunk, Transcript
 from benchlock.engines.service import Service
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts.conversation import Chat
+from benchlock.records.reasons import Code
 
-_OTHER_TEXTS = ("text", "reasoning_content", "reasoning")
 _FAILED = ("error", "abort", "cancelled")
-_NOT_UNDERSTOOD = re.compile(r"HTTP 4(00|22)")
-_TRIAL = "Count to ten."
+_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+# The output's limit has two names. OpenAI's reasoning models take only the second.
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The optional request fields that a server takes, and its name for the output's limit."""
+
+    fields: Mapping[str, Any]
+    """The value of each field, by its dotted path."""
+    limit_name: str = _LIMIT_NAMES[0]
+
+    def spell(self, tokens: int | None) -> dict[str, Any]:
+        body: dict[str, Any] = {self.limit_name: tokens}
+        for path, value in self.fields.items():
+            table, _, name = path.rpartition(".")
+            (body.setdefault(table, {}) if table else body)[name] = value
+        return body
+
+
+def negotiate(wanted: Dialect, is_taken: Callable[[Dialect], bool]) -> Dialect:
+    """Return as much of `wanted` as the server takes, or all if its fields are not the trouble.
+
+    Each field is tried, since a refusal may name none of them, or quote them all.
+    """
+    taken = next(filter(is_taken, (Dialect({}, name) for name in _LIMIT_NAMES)), None)
+    if not taken:
+        return wanted
+    for path, value in wanted.fields.items():
+        if is_taken(more := replace(taken, fields={**taken.fields, path: value})):
+            taken = more
+    return taken
 
 
 def address(task: Task, url: str) -> tuple[Endpoint, str]:
-    """The server's root, and the path of OpenAI's routes under it."""
+    """Return the server's root, and the path of OpenAI's routes under it."""
     parts = urlsplit(url)
     path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
     root = f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
@@ -48,39 +80,46 @@ def _wanted(params: Params) -> Dialect:
     fields: dict[str, Any] = {"temperature": 0}
     if params.ignore_eos is not False:
         fields["ignore_eos"] = True
-    is_wanted = params.workload == "conversation" and params.prompt_cache is not False
-    fields["cache_prompt"] = is_wanted or bool(params.shared_prefix_tokens)
+    keeps_history = params.workload == "conversation" and params.prompt_cache is not False
+    fields["cache_prompt"] = keeps_history or bool(params.shared_prefix_tokens)
     fields["stream_options.include_usage"] = True
     fields["stream_options.continuous_usage_stats"] = True
     return Dialect(fields)
 
 
 def _is_misunderstood(reply: Reply, tokens: int) -> bool:
-    """A server may also ignore a limit whose name it does not know."""
+    """Return whether the server refused the request, or ignored the limit under this name."""
     overran = (reply.measured.output_tokens or 0) > tokens + 1
-    return overran or bool(_NOT_UNDERSTOOD.match(reply.error or ""))
+    return overran or reply.measured.http_status in _NOT_UNDERSTOOD
 
 
 class OpenAi(Server):
+    """An OpenAI-compatible server. Its first answers show which optional fields it takes."""
+
+    _counts_prompts = False
+    """Whether an answer's usage has given the length of its prompt."""
+    _prompt_n_includes_cache: bool | None = None
+
     def __init__(self, task: Task, endpoint: Endpoint, api: str, started: Service | None) -> None:
         health = started.health if started else task.engine.health or f"{api}/models"
         super().__init__(task, endpoint, health, started)
-        self._api, self._tokenizes = api, True
+        self._api = api
+        self._tokenizes = True
         self._model = self._choose_model()
         self._wanted = _wanted(task.params)
-        # The model sees the tools, and no parser of calls holds its tokens back.
+        # With "none", the model sees the tools and no parser of calls holds its tokens back.
         self._tool_choice = "none"
-        # For chats and for completions, once the first request of each has been answered.
+        # Chats and completions each get a dialect once their first request has been answered.
         self._dialects: dict[bool, Dialect] = {}
 
     def _choose_model(self) -> str:
         listed = self.endpoint.ask(f"{self._api}/models").get("data")
         entries = listed if isinstance(listed, list) else []
-        models = {str(each.get("id")): each for each in entries if isinstance(each, dict)}
-        names = [] if self.task.weights else self.task.source.names
-        spellings = {each.casefold(): each for each in models} | {each: each for each in models}
-        found = (spellings.get(each) or spellings.get(each.casefold()) for each in names or models)
-        name = next(filter(None, found), None)
+        models = {str(entry.get("id")): entry for entry in entries if isinstance(entry, dict)}
+        wanted = ([] if self.task.weights else self.task.source.names) or models
+        spellings = {name.casefold(): name for name in models} | {name: name for name in models}
+        matches = (spellings.get(name) or spellings.get(name.casefold()) for name in wanted)
+        name = next(filter(None, matches), None)
         # llama-server answers to any name with the one model that it has.
         served = name or (next(iter(models)) if len(models) == 1 else None)
         if served and not self.task.weights:
@@ -91,13 +130,14 @@ class OpenAi(Server):
         return name or self.unlisted_name()
 
     def unlisted_name(self) -> str:
+        """Return the name to ask for if the server does not list the model."""
         return self.task.model()
 
     def route(self, chat: bool) -> str:
         return f"{self._api}/chat/completions" if chat else f"{self._api}/completions"
 
     def note_version(self) -> None:
-        """By vLLM's route or SGLang's."""
+        """Record the version that vLLM's route or SGLang's route gives."""
         for route in ("/version", "/server_info"):
             if version := self.endpoint.ask(route).get("version"):
                 self.task.note(version=str(version)[:100])
@@ -128,16 +168,38 @@ class OpenAi(Server):
         for reply in replies[: pace.streams] if loaded > begun else ():
             # As with Ollama, a cold request's latency holds the loading.
             reply.set(start_ns=begun, load_ns=loaded - begun)
+        if not self._counts_prompts:
+            self._correct_prompt_counts(replies, prompts, chat)
         return replies
 
+    def _correct_prompt_counts(
+        self, replies: list[Reply], prompts: Sequence[Prompt], chat: bool
+    ) -> None:
+        """Take the cached tokens out of prompt counts in which they stand twice.
+
+        Without a usage, a prompt's length is prompt_n plus cache_n, but some servers include
+        cache_n in prompt_n. A prompt that is sent again is nearly all cached, and tells which.
+        """
+        for index, reply in reversed(list(enumerate(replies))):
+            computed = reply.measured.computed_tokens or 0
+            if not 0 < (reply.measured.cached_tokens or 0) <= computed:
+                continue
+            if self._prompt_n_includes_cache is None:
+                again = Server.send(self, [prompts[index]], 1, chat, Pace())[0].measured
+                has_more_cached = (again.cached_tokens or 0) > (reply.measured.cached_tokens or 0)
+                is_unchanged = again.computed_tokens == computed
+                self._prompt_n_includes_cache = has_more_cached and is_unchanged
+            if self._prompt_n_includes_cache:
+                reply.set(prompt_tokens=computed)
+
     def _agree(self, first: Reply, tokens: int, chat: bool) -> bool:
-        """Settles the fields by the first answer, and says whether they had to change."""
+        """Settle the dialect by the first answer, and return whether it had to change."""
 
         def is_taken(dialect: Dialect) -> bool:
             self._dialects[chat] = dialect
-            [reply] = Server.send(self, [_TRIAL], tokens, chat, Pace())
+            [reply] = Server.send(self, [TRIAL_PROMPT], tokens, chat, Pace())
             if reply.error:
-                self.raise_if_died([reply.error])
+                self.raise_if_died([reply])
             return not _is_misunderstood(reply, tokens)
 
         agreed = self._wanted
@@ -147,24 +209,29 @@ class OpenAi(Server):
             return False
         self._dialects[chat] = agreed
         if chat == bool(self.task.params.chat):
-            self.task.note(
-                refused_fields=[f for f in self._wanted.fields if f not in agreed.fields]
-            )
+            refused = [path for path in self._wanted.fields if path not in agreed.fields]
+            self.task.note(refused_fields=refused)
             self.note_request()
         return agreed != self._wanted
 
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
         transcript.ended |= event is DONE
-        if model := event.get("model"):
-            transcript.models.add(str(model)[:200])
-        usage = event.get("usage")
+        counts = event.get("usage") or {}
         for choice in (event.get("choices") or ())[:1]:
-            made = natural(usage.get("completion_tokens")) if usage else None
-            _read_choice(at_ns, choice, made, transcript)
-        if usage:
-            _read_usage(usage, transcript)
-        if timings := event.get("timings"):
-            _read_timings(timings, transcript)
+            running_count = natural(counts.get("completion_tokens")) if counts else None
+            chunk = Chunk(at_ns, "", running_count or None, (event.get("id"), event.get("model")))
+            _read_choice(choice, chunk, transcript)
+            # A keep-alive may name a model of its own: https://github.com/jundot/omlx/issues/1478
+            if event.get("model") and (chunk.text.strip() or choice.get("finish_reason")):
+                transcript.models.add(str(event["model"])[:200])
+        for name, value in counts.items():
+            if value or name not in transcript.usage:
+                transcript.usage[name] = value
+        transcript.timings |= event.get("timings") or {}
+
+    def reconcile(self, transcript: Transcript, limit: int) -> None:
+        self._counts_prompts |= bool(transcript.usage.get("prompt_tokens"))
+        usage.reconcile(transcript, limit)
 
     def count(self, text: str) -> int | None:
         if not self._tokenizes:
@@ -183,58 +250,32 @@ class OpenAi(Server):
             self.service.stop()
 
 
-def _read_choice(
-    at_ns: int, choice: dict[str, Any], made: int | None, transcript: Transcript
-) -> None:
-    said = choice.get("delta") or choice.get("message") or choice
+def _read_choice(choice: dict[str, Any], chunk: Chunk, transcript: Transcript) -> None:
+    """Give the chunk its text, and add it to the transcript unless it only opens a chat."""
+    delta = choice.get("delta") or choice.get("message") or choice
     reason = choice.get("finish_reason")
     if reason in _FAILED:
-        raise StreamError(f'the server ended the stream with "{reason}"')
+        raise StreamError(f'the server ended the stream with "{reason}"', Code.SERVER_ERROR)
     if reason:
         transcript.set(finish_reason=str(reason))
+    text = delta.get("content") or delta.get("text")
     # Some servers give the reasoning under both of its names.
-    text = str(said.get("content") or next(filter(None, map(said.get, _OTHER_TEXTS)), ""))
-    for call in said.get("tool_calls") or ():
-        text += "".join(filter(None, (call.get("function") or {}).values()))
-    if transcript.opened_at is None and said.get("role") and not reason:
+    if not text and (text := delta.get("reasoning_content") or delta.get("reasoning")):
+        transcript.reasoning_chunks += 1
+    chunk.text = str(text or "")
+    for call in delta.get("tool_calls") or ():
+        chunk.text += "".join(filter(None, (call.get("function") or {}).values()))
+    if transcript.opened_at is None and delta.get("role") and not reason:
         transcript.opened_at = len(transcript.chunks)
-        if not text and not made:
+        if not chunk.text and not chunk.running_count:
             return
-    if text or not transcript.ended:
-        transcript.add(at_ns, text, made or None, last=bool(reason))
-
-
-def _read_usage(usage: dict[str, Any], transcript: Transcript) -> None:
-    transcript.set(
-        # A server that does not count says 0.
-        prompt_tokens=natural(usage.get("prompt_tokens")) or None,
-        output_tokens=natural(usage.get("completion_tokens")) or None,
-        cached_tokens=natural((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
-    )
-
-
-def _read_timings(timings: dict[str, Any], transcript: Transcript) -> None:
-    """llama-server's. Its prompt_n leaves out what was cached."""
-    computed, cached = natural(timings.get("prompt_n")), natural(timings.get("cache_n"))
-    made = natural(timings.get("predicted_n"))
-    if computed is not None:
-        transcript.fields.setdefault("prompt_tokens", computed + (cached or 0))
-    transcript.set(
-        computed_tokens=computed,
-        cached_tokens=cached,
-        prefill_ns=natural(timings.get("prompt_ms"), MILLISECOND),
-        output_tokens=made,
-        # The decode clock starts once the first token is made.
-        decode_tokens=made - 1 if made else None,
-        decode_ns=natural(timings.get("predicted_ms"), MILLISECOND),
-        drafted_tokens=natural(timings.get("draft_n")),
-        accepted_tokens=natural(timings.get("draft_n_accepted")),
-    )
+    if chunk.text or not transcript.ended:
+        transcript.add(chunk, is_last=bool(reason))
 
 
 def refusal(params: Params, engine: Engine, _source: ModelSource) -> str | None:
     if engine.outside and params.args:
-        return "args cannot reach a server that already runs"
+        return "args cannot reach an external server"
     if engine.outside and params.start == "cold":
         return "a cold start needs a server that benchlock starts, or Ollama"
     if taken := engine.placeholders & {"prompt", "prompt_file"}:
@@ -242,7 +283,7 @@ def refusal(params: Params, engine: Engine, _source: ModelSource) -> str | None:
     return None
 
 
-def outside(task: Task, kind: type[OpenAi] = OpenAi) -> OpenAi:
+def external(task: Task, kind: type[OpenAi] = OpenAi) -> OpenAi:
     endpoint, api = address(task, str(task.engine.url))
     endpoint.reach(task.engine.health or f"{api}/models", task)
     return kind(task, endpoint, api, None)
@@ -252,7 +293,7 @@ def outside(task: Task, kind: type[OpenAi] = OpenAi) -> OpenAi:
 def started(
     task: Task, command: Sequence[str], health: str | None, kind: type[OpenAi] = OpenAi
 ) -> Iterator[OpenAi]:
-    """`command` has placeholders."""
+    """Start a server from a command with placeholders, and stop it on leaving."""
     url = task.engine.url or f"http://127.0.0.1:{service.free_port()}"
     endpoint, api = address(task, url)
     words = [*task.filled(command, port=str(urlsplit(url).port)), *task.params.args]
@@ -262,8 +303,9 @@ def started(
 
 @contextmanager
 def generator(task: Task) -> Iterator[Generator]:
-    command, health = task.engine.command, task.engine.health
-    with started(task, command, health) if command else nullcontext(outside(task)) as server:
+    command = task.engine.command
+    opened = started(task, command, task.engine.health) if command else nullcontext(external(task))
+    with opened as server:
         server.note_version()
         yield server
 

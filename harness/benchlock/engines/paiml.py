@@ -1,4 +1,4 @@
-"""paiml's apr and realizar, as servers. Their `run` commands count the loading as generation."""
+"""paiml's apr and realizar, run as servers because their `run` commands time the loading too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from benchlock.base.ansi import without_escapes
 from benchlock.engines import ggml_log, openai
 from benchlock.engines.adapter import Adapter, Generator, Prompt, Task
 from benchlock.engines.client.events import natural
-from benchlock.engines.client.transcript import Transcript
+from benchlock.engines.client.transcript import Chunk, Transcript
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
@@ -31,7 +31,8 @@ def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
 
 
 def _arguments(task: Task) -> list[str]:
-    params, is_realizar = task.params, task.engine.kind == "realizar"
+    params = task.params
+    is_realizar = task.engine.kind == "realizar"
     flags = {name: value for name, value in task.settings.items() if name.startswith("-")}
     words = ["serve", "--model" if is_realizar else "run", "{model}", *_ADDRESS]
     layers = "--gpu" if is_realizar else "--gpu-layers"
@@ -50,7 +51,7 @@ class _Server(openai.OpenAi):
         super().read(at_ns, event, transcript)
         # Some of apr's loaders answer a completion in a form of their own.
         if "tokens_generated" in event:
-            transcript.add(at_ns, str(event.get("text", "")), last=True)
+            transcript.add(Chunk(at_ns, str(event.get("text", ""))), is_last=True)
             transcript.set(output_tokens=natural(event["tokens_generated"]))
 
     def after(self, prompt: str) -> None:
@@ -59,7 +60,7 @@ class _Server(openai.OpenAi):
 
 
 class _Realizar(_Server):
-    """It is asked for whole answers: its stream has no counts, and drops tokens of white space."""
+    """realizar, asked for whole answers because its stream has no counts and drops white space."""
 
     def route(self, chat: bool) -> str:
         own = not chat and _has_own_route_only(self.task.params)
@@ -69,9 +70,9 @@ class _Realizar(_Server):
         return super().body(prompt, tokens, chat) | {"stream": False, "strategy": "greedy"}
 
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
-        if made := natural(event.get("num_generated")):
-            transcript.set(prompt_tokens=natural(len(event["token_ids"]) - made) or None)
-            event = {"text": event["text"], "tokens_generated": made}
+        if tokens := natural(event.get("num_generated")):
+            transcript.set(prompt_tokens=natural(len(event["token_ids"]) - tokens) or None)
+            event = {"text": event["text"], "tokens_generated": tokens}
         super().read(at_ns, event, transcript)
 
 
@@ -79,7 +80,7 @@ class _Realizar(_Server):
 def generator(task: Task) -> Iterator[Generator]:
     kind = _Realizar if task.engine.kind == "realizar" else _Server
     if task.engine.url:
-        yield openai.outside(task, kind)
+        yield openai.external(task, kind)
         return
     task.set_variables(task.settings)
     command = [str(task.program(task.engine.kind)), *_arguments(task)]

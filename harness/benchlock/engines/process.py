@@ -1,4 +1,4 @@
-"""An engine's process: started so that it cannot outlive the harness, and read with time stamps."""
+"""Running an engine's process so that it cannot outlive the harness, and timing its output."""
 
 import ctypes
 import os
@@ -18,12 +18,12 @@ from benchlock.base.errors import LaunchError
 from benchlock.base.limits import OUTPUT_BYTES
 from benchlock.base.units import size_text
 from benchlock.engines.adapter import Task, environment
-from benchlock.records.reasons import OUT_OF_MEMORY
+from benchlock.records.reasons import Code, CodedError
 
 _PR_SET_PDEATHSIG = 1
-# Time to write out a trace.
+# A process that is told to stop has this long to write out a trace.
 _GRACE_S = 10
-# Only Linux has it, and only there are engines started.
+# Only Linux has prctl, and engines are started only on Linux.
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|unable to allocate|bad_alloc"
@@ -44,7 +44,7 @@ class Line:
 class Output:
     lines: list[Line]
     writes: list[tuple[int, str]]
-    """What came on stdout, in the pieces in which it came."""
+    """The pieces in which the text on stdout arrived, each with its time."""
 
     @property
     def stdout(self) -> str:
@@ -64,6 +64,7 @@ def started(
     output: IO[Any] | int,
     cwd: Path | None,
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a program in a clean environment, and stop its whole process group on leaving."""
     try:
         process = subprocess.Popen(
             command,
@@ -73,7 +74,7 @@ def started(
             stdout=output,
             stderr=output,
             start_new_session=True,
-            # SIGTERM, since Ollama must stop its own children.
+            # The signal is not SIGKILL, since Ollama must stop its own children.
             preexec_fn=lambda: on_parents_death(signal.SIGTERM),  # noqa: PLW1509
         )
     except (OSError, ValueError) as error:
@@ -83,7 +84,7 @@ def started(
         try:
             yield process
         finally:
-            # The whole group: a server may run under a wrapper that passes no signal on.
+            # A server may run under a wrapper that passes no signal on.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
@@ -93,15 +94,15 @@ def started(
 
 
 def _peak_bytes(pid: int) -> int:
-    """The most that a process has held. It is 0 once that has ended."""
+    """Return a process's peak resident memory, or 0 once it has ended."""
     with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes()):
-            return int(found[1]) * 1024
+        if match := re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes()):
+            return int(match[1]) * 1024
     return 0
 
 
 def peak_bytes(pid: int) -> int:
-    """With the processes that it started."""
+    """Return the summed peak resident memory of a process and its descendants."""
     with suppress(psutil.Error):
         children = psutil.Process(pid).children(recursive=True)
         return sum(map(_peak_bytes, [pid, *(child.pid for child in children)]))
@@ -109,12 +110,13 @@ def peak_bytes(pid: int) -> int:
 
 
 def run(task: Task, command: Sequence[str]) -> Output:
-    """Run a program to its end. The harness sleeps, but for stamping what the program prints."""
-    name, limit = Path(command[0]).name, task.params.timeout_s
+    """Run a program to its end. The harness wakes only to stamp what the program prints."""
+    name = Path(command[0]).name
+    limit = task.params.timeout_s
     chunks: list[tuple[int, bool, bytes]] = []
     size = 0
-    # Others' programs may have started theirs, or end too soon after their only line.
-    weighs = task.params.device == "cpu" and task.engine.can.uses_ggml
+    # Other programs may work in child processes, or end too soon after their only line.
+    reads_memory = task.params.device == "cpu" and task.engine.can.uses_ggml
     with (
         started(command, task.scratch, task.env, subprocess.PIPE, task.site.cwd) as process,
         selectors.DefaultSelector() as selector,
@@ -123,7 +125,8 @@ def run(task: Task, command: Sequence[str]) -> Output:
             selector.register(pipe, selectors.EVENT_READ, pipe is process.stdout)
         while selector.get_map() and (ready := selector.select(limit)):
             now = task.clock()
-            if weighs and (peak := _peak_bytes(process.pid)) > (task.evidence.peak_bytes or 0):
+            peak = _peak_bytes(process.pid) if reads_memory else 0
+            if peak > (task.evidence.peak_bytes or 0):
                 task.note(peak_bytes=peak)
             for key, _ in ready:
                 if data := os.read(key.fd, 1 << 16):
@@ -139,9 +142,11 @@ def run(task: Task, command: Sequence[str]) -> Output:
     lines = list(_lines(chunks))
     task.log += [line.text for line in lines]
     if code is None:
-        raise LaunchError(f"{name} printed nothing for {limit:g} s; raise timeout_s if it is slow")
+        message = f"{name} printed nothing for {limit:g} s; raise timeout_s if it is slow"
+        raise CodedError(message, Code.TIMEOUT)
     if code:
-        raise failure(f"{name} {ending(code)}", [line.text for line in lines if not line.stdout])
+        stderr = [line.text for line in lines if not line.stdout]
+        raise failure(f"{name} {describe_exit(code)}", stderr, Code.CRASHED)
     writes = [(at_ns, data.decode(errors="replace")) for at_ns, stdout, data in chunks if stdout]
     return Output(lines, writes)
 
@@ -155,17 +160,16 @@ def _lines(chunks: list[tuple[int, bool, bytes]]) -> Iterator[Line]:
     yield from (Line(at_ns, cut.decode(errors="replace"), out) for out, cut in rest.items() if cut)
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed, perhaps for lack of system memory"
     return f"ended with {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
 
 
-def failure(what: str, log: Sequence[str]) -> LaunchError:
-    """An error that quotes the log's most telling line."""
-    if full := next(filter(_OUT_OF_MEMORY.search, (what, *log)), None):
-        return LaunchError(
-            f"{OUT_OF_MEMORY}: {full.strip()[:200]}; lower the context, batch size or gpu_layers"
-        )
-    telling = next(filter(_COMPLAINT.search, log[-20:]), "")
-    return LaunchError(f"{what}: {telling.strip()[:200]}" if telling else what)
+def failure(what: str, log: Sequence[str], code: str = Code.OTHER) -> CodedError:
+    """Return an error that quotes the log's most telling line, and recognizes a lack of memory."""
+    if line := next(filter(_OUT_OF_MEMORY.search, (what, *log)), None):
+        advice = "lower the context, batch size or gpu_layers"
+        return CodedError(f"out of memory: {line.strip()[:200]}; {advice}", Code.OUT_OF_MEMORY)
+    line = next(filter(_COMPLAINT.search, log[-20:]), "")
+    return CodedError(f"{what}: {line.strip()[:200]}" if line else what, code)

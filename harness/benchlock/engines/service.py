@@ -11,6 +11,7 @@ from benchlock.base.errors import LaunchError
 from benchlock.engines import process
 from benchlock.engines.adapter import Task
 from benchlock.engines.client.endpoint import Endpoint
+from benchlock.records.reasons import Code
 
 
 def free_port() -> int:
@@ -20,6 +21,8 @@ def free_port() -> int:
 
 @dataclass
 class Service:
+    """A server's process, which can be started and stopped several times in one launch."""
+
     command: Sequence[str]
     endpoint: Endpoint
     health: str
@@ -44,16 +47,17 @@ class Service:
         with (self.home / "log").open("ab") as log:
             started = process.started(self.command, self.home, self.env, log, self.cwd)
             self._child = self._running.enter_context(started)
-        self.endpoint.wait(self.health, self.raise_if_ended)
+        self.endpoint.wait(self.health, lambda _status: self.raise_if_ended())
 
     def raise_if_ended(self, within_s: float = 0) -> None:
         assert self._child
         with suppress(subprocess.TimeoutExpired):
-            ending, name = process.ending(self._child.wait(within_s)), Path(self.command[0]).name
-            raise process.failure(f"{name} {ending}", self.log().splitlines())
+            ending = process.describe_exit(self._child.wait(within_s))
+            message = f"{Path(self.command[0]).name} {ending}"
+            raise process.failure(message, self.log().splitlines(), Code.CRASHED)
 
     def note_peak(self, task: Task) -> None:
-        """On a card, the sensors tell."""
+        """Record the peak memory of a server on the CPU. On a GPU, the sensors measure it."""
         if task.params.device == "cpu" and self._child and self.is_running:
             task.note(peak_bytes=process.peak_bytes(self._child.pid) or None)
 
@@ -65,7 +69,7 @@ class Service:
 
 @contextmanager
 def running(task: Task, command: list[str], endpoint: Endpoint, health: str) -> Iterator[Service]:
-    """The task's engine, with its load time and its log put on record."""
+    """Run the task's engine as a server, and record its load time and its log."""
     service = Service(command, endpoint, health, task.scratch, task.env, task.site.cwd)
     task.note_command(command)
     begun = task.clock()

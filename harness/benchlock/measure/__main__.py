@@ -1,4 +1,4 @@
-"""The harness, and the images' entry point.
+"""The entry point of the harness, natively and in the images.
 
 It reads a HarnessRequest from stdin and writes Events to stdout. When stdin closes, the host has
 gone or was interrupted, so the harness stops its engine and ends, unless it is detached.
@@ -37,12 +37,12 @@ def _run() -> Event:
         if not request.detached:
             ident = threading.get_ident()
             threading.Thread(target=_stop_with_host, args=[ident], daemon=True).start()
-        # Before any engine starts, since it needs a file for each stream too.
+        # Engines inherit the limit, and they too need a file for each stream.
         allowances.raise_open_files()
         waiting = Event(text="Waiting for another benchmark or build on the machine to end")
         with ExitStack() as locks:
-            # The second keeps out the harness of a killed run, which may still be stopping.
-            for folder in filter(None, (request.turn, request.folder / "logs")):
+            # The second lock keeps out the harness of a killed run, which may still be stopping.
+            for folder in filter(None, (request.machine_lock, request.folder / "logs")):
                 locks.enter_context(machine_lock.held(folder, lambda: _tell(waiting)))
             Runner(request, _tell).run()
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001
@@ -52,8 +52,7 @@ def _run() -> Event:
 
 
 def interrupt_on_sigterm() -> None:
-    """By way of SIGINT, which asyncio turns into a cancellation while requests are under way.
-
+    """Turn SIGTERM into SIGINT, which asyncio makes a cancellation while requests are under way.
     uvloop takes an exception in a read for a cut connection, and would lose a KeyboardInterrupt.
     """
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,33 +1,36 @@
-"""One launch: a fresh engine process for one cell, with the sensors running."""
+"""Running one launch: a fresh engine process for one cell, with the sensors recording."""
 
 import itertools
 import os
-import re
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Adapter, Task, inherited_settings
 from benchlock.engines.llama_cpp import llama_flags, llama_server
 from benchlock.engines.registry import ADAPTERS
 from benchlock.manifest.params import CONTEXT_STEP, context_for, sends_tasks
-from benchlock.manifest.prompts.conversation import Chat
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure import artifacts, privacy
 from benchlock.measure.setup import Setup
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import HarnessRequest, PlannedCell, Step
+from benchlock.records.reasons import CodedError
 from benchlock.records.samples import Entry, Evidence, Probe
 from benchlock.telemetry.sampler import Source, sampling
 
 # llama-bench takes just the context that it fills, which would be too little to serve with.
 USABLE_CONTEXT = 4096
+# After an error, a launch says this often that it is still running.
+REMINDER_S = 30
 NO_GPU = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -44,112 +47,127 @@ def launch(
     number: int,
     sources: list[Source],
     answered_before: bool,
+    show: Callable[[str], None],
 ) -> tuple[Entry, str]:
-    """The launch's entry for the journal, and its log. `number` is its place in the journal."""
-    name, prose = f"{number:06}-{cell.id}", request.redactor.prose
-    started_at, error = datetime.now(UTC), None
-    with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
+    """Run one launch, and return its entry for the journal and its log.
+
+    `number` is the launch's position in the journal, and `show` prints a line for the user.
+    """
+    params = cell.params
+    name = f"{number:06}-{cell.id}"
+    redact = request.redactor.prose
+    started_at = datetime.now(UTC)
+    failure: dict[str, Any] = {}
+    with (
+        tempfile.TemporaryDirectory(prefix="benchlock-") as scratch,
+        _first_error_shown(lambda text: show(redact(text)), params.timeout_s) as warn,
+    ):
         task = _task(request, cell, step.launch, repeats, Path(scratch))
         task.answered_before = answered_before
-        params, adapter = task.params, ADAPTERS[task.engine.kind]
-        bench = task.engine.times_itself(params.workload)
+        task.warn = warn
+        adapter = ADAPTERS[task.engine.kind]
+        was_prompted = times_itself = task.engine.times_itself(params.workload)
         watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
-        before = {folder: artifacts.snapshot(folder, each) for folder, each in watched.items()}
+        before = {folder: artifacts.snapshot(folder, globs) for folder, globs in watched.items()}
         # This machine's sensors say nothing of a server that may be elsewhere.
         elsewhere = params.device == "server" or task.engine.outside == "remote"
         # In an A/B, nothing may come between the two launches of a pair.
         settle = bool(task.gpus) and not _ends_a_pair(request, step)
         with sampling([] if elsewhere else sources, task.clock, settle) as traces:
-            own = (each for each in sources if (each.blank.sensor != "rapl") == bool(task.gpus))
-            task.has_sensor = any(each.has_answered and not each.blank.shared for each in own)
+            relevant = (s for s in sources if (s.blank.sensor != "rapl") == bool(task.gpus))
+            task.has_sensor = any(s.has_answered and not s.blank.shared for s in relevant)
             try:
-                if bench:
+                if times_itself:
                     adapter.benches[params.workload](task)
                 else:
                     assert adapter.generator
-                    salt = f"{request.plan.salt}/{number}"
-                    text = params.prompt and task.texts[0]
                     module = "tasks" if sends_tasks(params) else WORKLOADS[params.workload].driver
                     driver = import_module(f"benchlock.measure.{module}")
                     with adapter.generator(task) as generator:
-                        driver.measure(task, generator, salt, text)
-            except LaunchError as failure:
-                error = prose(str(failure))
+                        was_prompted = True
+                        driver.measure(task, generator, f"{request.plan.salt}/{number}")
+            except LaunchError as error:
+                failure = CodedError.of(error).fields | {"error": redact(str(error))}
         into = request.folder / "artifacts" / name
         kept = [
             str(copy.relative_to(request.folder))
-            for folder, patterns in watched.items()
-            for copy in artifacts.collect(folder, patterns, before[folder], into, request.redactor)
+            for folder, globs in watched.items()
+            for copy in artifacts.collect(folder, globs, before[folder], into, request.redactor)
         ]
-        # Nor may the probe.
+        # An A/B probes during its warm-up, so that nothing runs between the launches of a pair.
         is_due = step.warmup if request.plan.ab_plan else step.launch == params.launches - 1
-        if bench and adapter.generator and is_due and not error:
-            _note_server_args(task)
-        if params.probe and is_due and not error:
-            if bench and adapter.generator:
-                _probe_bench(task)
-            if request.plan.ab_plan and not task.engine.outside:
-                _score(task, adapter, prose)
-    if params.prompt in request.private:
-        error = _without_quotes(task, error)
-    task.note(setup_errors=list(map(prose, task.evidence.setup_errors)))
+        if is_due and not failure:
+            if times_itself and adapter.generator:
+                _note_server_args(task)
+                if params.probe:
+                    _probe_with_server(task)
+            if params.probe and request.plan.ab_plan and not task.engine.outside:
+                _note_scores(task, adapter, redact)
+    task.note(setup_errors=list(map(redact, task.evidence.setup_errors)))
     entry = Entry(
         cell=cell.id,
         launch=step.launch,
         started_at=started_at,
-        error=error,
         evidence=task.evidence,
         log=f"logs/{name}.log",
         artifacts=kept,
         samples=[
-            sample.model_copy(update={"error": prose(sample.error)}) if sample.error else sample
+            sample.model_copy(update={"error": redact(sample.error)}) if sample.error else sample
             for sample in task.samples
         ],
         traces=traces,
+        **failure,
     )
+    if was_prompted and params.prompt and request.texts[params.prompt].is_private:
+        return privacy.without_engine_text(entry), privacy.LOG
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
-    return entry, prose("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
+    return entry, redact("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
 
 
-def _without_quotes(task: Task, error: str | None) -> str | None:
-    """Changes the task's log and errors. Returns the launch's own error."""
-    errors = [error, *task.evidence.setup_errors, *(each.error for each in task.samples)]
-    texts: Iterable[str] = task.texts
-    if task.params.workload == "conversation":
-        texts = (text for each in task.texts for text in Chat.loads(each).texts())
-    found = privacy.quoting([*task.log, *filter(None, errors)], texts)
+@contextmanager
+def _first_error_shown(
+    show: Callable[[str], None], timeout_s: float
+) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows a launch's first error, and from then on breaks any silence."""
+    ended = threading.Event()
 
-    def clean(text: str) -> str:
-        start = re.match(r"(HTTP \d+: )?", text)
-        return f"{start[0] if start else ''}{privacy.LEFT_OUT}" if text in found else text
+    def remind() -> None:
+        while not ended.wait(REMINDER_S):
+            show(f"still running after that error; a request may take timeout_s = {timeout_s:g}")
 
-    task.log = list(map(clean, task.log))
-    task.note(setup_errors=list(map(clean, task.evidence.setup_errors)))
-    task.samples = [
-        each.model_copy(update={"error": clean(each.error)}) if each.error else each
-        for each in task.samples
-    ]
-    return error and clean(error)
+    reminder = threading.Thread(target=remind, daemon=True)
+
+    def warn(error: str) -> None:
+        if reminder.ident is None:
+            show(error)
+            reminder.start()
+
+    try:
+        yield warn
+    finally:
+        ended.set()
 
 
 def _ends_a_pair(request: HarnessRequest, step: Step) -> bool:
     pairings = request.plan.ab_plan.pairings if request.plan.ab_plan and not step.warmup else []
-    return any(each.order(step.launch)[1] == step.cell for each in pairings)
+    return any(pairing.order(step.launch)[1] == step.cell for pairing in pairings)
 
 
 def _task(
     request: HarnessRequest, cell: PlannedCell, index: int, repeats: int, scratch: Path
 ) -> Task:
-    params, origin = cell.params, time.monotonic_ns()
-    site, source = request.engines[params.engine], request.models[params.model]
-    engine, on_gpu = site.engine, params.device == "gpu"
+    params = cell.params
+    origin = time.monotonic_ns()
+    site = request.engines[params.engine]
+    engine = site.engine
+    on_gpu = params.device == "gpu"
     settings = inherited_settings() | (request.gpu_env if on_gpu else NO_GPU)
     task = Task(
         params=params,
         launch=index,
         repeats=repeats,
         site=site,
-        source=source,
+        source=request.models[params.model],
         weights=request.plan.models[params.model] if cell.given_weights else None,
         files=request.files,
         env=settings,
@@ -160,11 +178,10 @@ def _task(
         models=request.plan.models,
         logits=RunFolder(request.folder).logits,
     )
-    if name := params.prompt:
-        kinds = request.tasks.get(name, {})
-        every = [text for each in kinds.values() for text in each if params.workload == "serve"]
-        own = request.conversations.get(name) or kinds.get(params.task or "") or every
-        task.texts = own or [request.prompts[name]]
+    if params.prompt:
+        prompt = request.texts[params.prompt]
+        every_task = prompt.every_task if params.workload == "serve" and not params.task else []
+        task.texts = prompt.conversations or every_task or prompt.texts(params.task)
     task.artifacts.mkdir()
     task.note_unset()
     if not engine.outside:
@@ -178,20 +195,21 @@ def _task(
 
 
 def _trial(task: Task) -> Task:
-    """For another program, which is to use the kernels that were measured."""
+    """Return a copy of the task for another program, with the kernels that were measured."""
     ran = task.evidence.flash_attention
     params = task.params if ran is None else task.params.model_copy(update={"flash_attention": ran})
     return replace(task, params=params, log=[], evidence=Evidence())
 
 
-def _score(task: Task, adapter: Adapter, prose: Callable[[str], str]) -> None:
+def _note_scores(task: Task, adapter: Adapter, redact: Callable[[str], str]) -> None:
     scores = adapter.scores(_trial(task))
-    task.note(scores=[s.model_copy(update={"error": s.error and prose(s.error)}) for s in scores])
+    task.note(scores=[s.model_copy(update={"error": s.error and redact(s.error)}) for s in scores])
 
 
 def _as_server(task: Task, context: int, slots: int) -> Task:
-    """With the settings of one of llama.cpp's benchmarks, for the same build's server."""
-    trial, usage = _trial(task), llama_flags.usage(task, llama_server.PROGRAM)
+    """Return a task that gives the settings of a llama.cpp benchmark to the same build's server."""
+    trial = _trial(task)
+    usage = llama_flags.usage(task, llama_server.PROGRAM)
     settings = {"context": context, "slots": slots}
     args = llama_flags.known_to(usage, task.params.args)
     return replace(trial, params=trial.params.model_copy(update=settings | {"args": args}))
@@ -204,14 +222,14 @@ def _note_server_args(task: Task) -> None:
     tokens = (params.depth or 0) + (params.prompt_tokens or 0), params.output_tokens or 0
     slots = params.batch_size or 1
     context = max(context_for(*tokens), USABLE_CONTEXT // slots // CONTEXT_STEP * CONTEXT_STEP)
-    with suppress(LaunchError):  # a user's build may have no server
+    with suppress(LaunchError):  # A user's build may have no server.
         trial = _as_server(task, context, slots)
         llama_server.note_args(trial)
         task.note(server_args=trial.evidence.server_args)
 
 
-def _probe_bench(task: Task) -> None:
-    """llama.cpp's benchmarks make no text, so the same build's server does, with their settings."""
+def _probe_with_server(task: Task) -> None:
+    """Run the probe on the same build's server, since llama.cpp's benchmarks make no text."""
     trial = _trial(task)
     try:
         trial = _as_server(task, CONTEXT_STEP, 1)

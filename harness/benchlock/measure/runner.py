@@ -1,11 +1,13 @@
-"""Walks a plan's schedule, leaving out what the journal already holds."""
+"""The loop over a plan's schedule, which leaves out the launches that the journal already holds."""
 
+import itertools
 import json
 import math
 import shutil
+import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from benchlock.analysis.compare import support
 from benchlock.analysis.judge import judge, judge_cell
@@ -15,14 +17,12 @@ from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import write_whole
 from benchlock.base.units import count_text
-from benchlock.engines.client.endpoint import ABSENT, WENT_AWAY
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.params import Params
-from benchlock.measure import further
 from benchlock.measure.launch import launch
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Event, HarnessRequest, PlannedCell, Step
-from benchlock.records.reasons import OUT_OF_MEMORY
+from benchlock.records.reasons import Code
 from benchlock.records.samples import Entry, Trace
 from benchlock.records.schemas import validate_result
 from benchlock.telemetry import sampler
@@ -37,16 +37,23 @@ MAX_OUTAGES = 2
 # Later launches may run a little faster than the pilot.
 PILOT_MARGIN = 1.25
 MAX_REPEATS = 10_000
+# A pause between extra rounds lasts at most this many rounds, or a short run would mostly wait.
+MAX_PAUSE_ROUNDS = 2
+# A pause leaves enough of the budget for this many more rounds.
+SPARED_ROUNDS = 12
 
 
 class Runner:
+    """The harness's main object: it runs every launch that is due, and writes the result."""
+
     def __init__(self, request: HarnessRequest, tell: Callable[[Event], None]) -> None:
-        self._request, self._tell = request, tell
+        self._request = request
+        self._tell = tell
         self._folder = RunFolder(request.folder)
         self._number = self._folder.next_number()
         self._progress = Progress(request.plan, self._folder.journal())
         self._failures: Counter[str] = Counter()
-        self._up: set[str] = set()
+        self._answered: set[str] = set()
         self._last: Entry | None = None
         environment = request.plan.environment
         self._sources = [
@@ -71,53 +78,57 @@ class Runner:
                 self._tell(Event(text=self._take(step), done=position, total=len(schedule)))
         shutil.rmtree(self._folder.logits, ignore_errors=True)
         if further := self._request.plan.further:
-            self._go_further(further.budget_s)
+            self._run_extra_launches(further.budget_s)
         self._write_result()
 
     def _take(self, step: Step) -> str:
-        """How it went. No figure is shown before it has been judged."""
+        """Run one step, and return a progress line. It has no figure, since none is judged yet."""
         if not self._last:
             self._folder.result_file.unlink(missing_ok=True)
-            self._rest()
+            self._read_idle_sensors()
         cell = self._progress.cells[step.cell]
         entry = self._last = self._launch(cell, step)
         if entry.error:
-            hopeless = entry.evidence.lacks or entry.error.startswith(OUT_OF_MEMORY)
+            hopeless = entry.evidence.lacks or entry.error_code == Code.OUT_OF_MEMORY
             self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
         return f"{self._names[cell.id]}: {_outcome(entry)}"
 
-    def _further_steps(self) -> list[Step]:
-        """One for each cell that is still open, or whose last further launch failed."""
-        progress, steps = self._progress, []
+    def _extra_steps(self) -> list[Step]:
+        """Return a step for each cell that needs more launches, or whose last extra one failed."""
+        progress = self._progress
+        steps = []
         for cell in progress.cells.values():
-            index, failures = len(progress.done(cell.id)), progress.failures(cell.id)
+            index = len(progress.done(cell.id))
+            failures = progress.failures(cell.id)
             if self._failures[cell.id] >= MAX_FAILURES or index < progress.wanted(cell.id):
                 continue
             if failures or support.is_open(self._request.plan, judge_cell(progress, cell)[0]):
                 steps.append(Step(cell=cell.id, launch=index))
         return steps
 
-    def _go_further(self, budget_s: float) -> None:
+    def _run_extra_launches(self, budget_s: float) -> None:
+        """Add launches beyond the schedule, until the figures are precise or the time is up."""
         progress = self._progress
         entries = [entry for cell in progress.cells for entry in progress.attempts(cell)]
-        # Those of a run that is resumed.
+        # A resumed run may have spent some of the budget already.
         earlier = [e for e in entries if e.launch >= progress.wanted(e.cell) and not e.error]
-        deadline = time.monotonic() + budget_s - len(earlier) * further.launch_s(earlier)
-        each_s = further.launch_s(entries)
-        while steps := self._further_steps():
-            round_s, left_s = each_s * len(steps), deadline - time.monotonic()
+        deadline = time.monotonic() + budget_s - len(earlier) * _launch_s(earlier)
+        launch_s = _launch_s(entries)
+        while steps := self._extra_steps():
+            round_s = launch_s * len(steps)
+            left_s = deadline - time.monotonic()
             if round_s > left_s:
-                # Or the cell would stay failed.
+                # A failed launch is repeated even now, or its cell would stay failed.
                 steps = [step for step in steps if progress.failures(step.cell)]
                 if not steps:
                     self._tell(Event(text="The time for further launches is used up"))
                     return
             rounds_left = MOST_LAUNCHES - max(step.launch for step in steps)
-            time.sleep(further.pause_s(round_s, left_s, rounds_left))
+            time.sleep(pause_s(round_s, left_s, rounds_left))
             began = time.monotonic()
             for step in steps:
                 self._tell(Event(text=f"Further launch {step.launch + 1}, {self._take(step)}"))
-            each_s = (time.monotonic() - began) / len(steps)
+            launch_s = (time.monotonic() - began) / len(steps)
 
     def _is_due(self, step: Step) -> bool:
         progress, cell = self._progress, step.cell
@@ -140,7 +151,7 @@ class Runner:
                 return
             time.sleep(COOLING_POLL_S)
 
-    def _rest(self) -> None:
+    def _read_idle_sensors(self) -> None:
         if any(map(sampler.opens, self._sources)):
             origin = time.monotonic_ns()
             with sampler.sampling(
@@ -149,16 +160,21 @@ class Runner:
                 time.sleep(IDLE_S)
 
     def _launch(self, cell: PlannedCell, step: Step) -> Entry:
-        """One launch of the schedule, after any pilots that it takes to find the repeats."""
-        is_paired, outages = cell.id in self._progress.pairings, 0
+        """Run one launch of the schedule, after the pilots that find its number of repeats."""
+        is_paired = cell.id in self._progress.pairings
+        outages = 0
+
+        def show(text: str) -> None:
+            self._tell(Event(text=f"{self._names[cell.id]}: {text}"))
+
         while True:
             earlier = self._progress.shared(cell.id)
             self._cool(cell.params)
-            # Both sides of an A/B get the same repeats, or they would heat the card unlike.
+            # Both sides of an A/B get the same repeats, or they would heat the GPU differently.
             repeats = _repeats(cell.params, [e for e in earlier if e.pilot or not is_paired])
-            engine = cell.params.engine
+            answered = cell.params.engine in self._answered
             entry, log = launch(
-                self._request, cell, step, repeats, self._number, self._sources, engine in self._up
+                self._request, cell, step, repeats, self._number, self._sources, answered, show
             )
             again = (
                 not is_paired
@@ -166,32 +182,33 @@ class Runner:
                 and bool(_timed([entry]))
                 and energy.measured_seconds(entry.measured) < cell.params.min_measured_s
                 and not any(map(counts, earlier))
-                and sum(each.pilot for each in earlier) < MAX_PILOTS
+                and sum(other.pilot for other in earlier) < MAX_PILOTS
             )
             entry = entry.model_copy(update={"pilot": again or step.warmup, "idle": self._idle})
             write_whole(self._folder.path / entry.log, log)
             self._folder.append(self._number, entry, self._request.redactor)
-            self._number, self._idle = self._number + 1, []
+            self._number += 1
+            self._idle = []
             self._progress.add(entry)
             if self._went_away(entry) and not is_paired and outages < MAX_OUTAGES:
                 outages += 1
-                self._tell(Event(text=f"{self._names[cell.id]}: {entry.error}; waiting for it"))
+                show(f"{entry.error}; waiting for it")
             elif not again:
                 return entry
 
     def _went_away(self, entry: Entry) -> bool:
-        """Also keeps track of the outside servers that are worth waiting for."""
-        engine, error = self._progress.cells[entry.cell].params.engine, entry.error or ""
+        """Return whether an external server went away, and note whether it is worth waiting for."""
+        engine = self._progress.cells[entry.cell].params.engine
         if not self._request.engines[engine].engine.outside:
             return False
-        if error.startswith(ABSENT):
-            self._up.discard(engine)
+        if entry.error_code == Code.SERVER_ABSENT:
+            self._answered.discard(engine)
         else:
-            self._up.add(engine)
-        return error.startswith(WENT_AWAY)
+            self._answered.add(engine)
+        return entry.error_code == Code.SERVER_GONE
 
     def _write_result(self) -> None:
-        # Judged from the files, so that anyone who has the folder gets the same result.
+        # The result is judged from the files, so that anyone with the folder gets the same.
         data = judge(self._folder.plan(), self._folder.journal()).model_dump(mode="json")
         try:
             validate_result(data, "the harness's result")
@@ -200,6 +217,19 @@ class Runner:
                 f"{error} This is a bug; the samples are in the journal."
             ) from error
         write_whole(self._folder.result_file, json.dumps(data, indent=1) + "\n")
+
+
+def pause_s(round_s: float, left_s: float, rounds_left: int) -> float:
+    """Return the pause that spreads extra rounds over the budget, so that they meet more drift."""
+    share_s = left_s / max(1, min(rounds_left, SPARED_ROUNDS))
+    return max(0, min(MAX_PAUSE_ROUNDS * round_s, share_s - round_s))
+
+
+def _launch_s(entries: Sequence[Entry]) -> float:
+    """Return the median time from one launch to the next, which ignores a wait for --resume."""
+    starts = sorted(entry.started_at for entry in entries)
+    gaps = [(later - earlier).total_seconds() for earlier, later in itertools.pairwise(starts)]
+    return statistics.median_low(gaps) if gaps else 0
 
 
 def _outcome(entry: Entry) -> str:
@@ -212,12 +242,12 @@ def _outcome(entry: Entry) -> str:
 
 
 def _timed(entries: list[Entry]) -> list[Entry]:
-    """A refused request is over at once, and says nothing of the pace."""
+    """Return the launches without failed requests, which end at once and hide the true pace."""
     return [e for e in entries if e.measured and not any(sample.error for sample in e.measured)]
 
 
 def _repeats(params: Params, earlier: list[Entry]) -> int:
-    """What was asked, or enough for `min_measured_s` at the pace of the cell's fastest launch."""
+    """Return the repeats that were set, or enough for `min_measured_s` at the fastest pace seen."""
     paces = [energy.measured_seconds(e.measured) / len(e.repeats) for e in _timed(earlier)]
     if not paces or not min(paces):
         return params.repeats

@@ -1,4 +1,4 @@
-"""`generate` on real tasks. A repeat is one pass over them."""
+"""The workload `generate` on real tasks, where a repeat is one pass over them."""
 
 import hashlib
 import re
@@ -10,19 +10,19 @@ from benchlock.measure import traffic
 from benchlock.measure.prompts import Prompts
 from benchlock.measure.setup import Setup
 
-# No task, which a cache of n-grams would learn. Its answer is short, and repeats enough to draft.
+# The warm-up is not a task, which an n-gram cache would learn. Its answer repeats enough to draft.
 WARM_UP = (
     "Repeat this sentence twice: The ferry leaves the north pier at nine, if the fog has lifted."
 )
-# An answer loops if it ends in so many characters of one piece, said three times or more.
+# An answer loops if it ends in this many characters of one piece, said three times or more.
 LOOP_CHARACTERS = 100
-# Or in a piece of this length, said twice.
+# It also loops if it ends in a piece of this length, said twice.
 LONG_PIECE = 200
 _ITEM_NUMBER = re.compile(r"(?m)^\s*\d+(?=[.)] )")
 
 
 def loops(text: str) -> bool:
-    """The numbers of a list's items may count on while the items stay the same."""
+    """Return whether the text ends in repetitions, ignoring the numbers of a list's items."""
     text = _ITEM_NUMBER.sub("", text)
     for period in range(1, len(text) // 2 + 1):
         span = max(LOOP_CHARACTERS, period * (2 if period >= LONG_PIECE else 3))
@@ -31,8 +31,8 @@ def loops(text: str) -> bool:
     return False
 
 
-def _of_answer(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
-    """The text is not kept, as it may repeat the user's own."""
+def _answer_fields(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
+    """Return what is stored of an answer. Its text is not, since it may repeat the user's own."""
     if (reply := replies[place]).error:
         return {}
     return {
@@ -41,8 +41,9 @@ def _of_answer(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
     }
 
 
-def measure(task: Task, generator: Generator, salt: str, _own_text: str | None) -> None:
-    params, setup = task.params, Setup(task, generator)
+def measure(task: Task, generator: Generator, salt: str) -> None:
+    params = task.params
+    setup = Setup(task, generator)
     common = {"fixed_tokens": setup.fixed_tokens(bool(params.chat))}
     if params.probe:
         setup.probe(bool(params.chat))
@@ -52,7 +53,7 @@ def measure(task: Task, generator: Generator, salt: str, _own_text: str | None) 
         # llama-server can be told not to cache, and then answers the same text in every launch.
         if task.engine.kind != "llama.cpp":
             texts = [Prompts(f"{salt}/{index}/{n}", text).fresh(0) for n, text in enumerate(texts)]
-        return traffic.Load(texts, params.output_tokens or 1, Pace(), _of_answer)
+        return traffic.Load(texts, params.output_tokens or 1, Pace(), _answer_fields)
 
     traffic.send_repeats(task, generator, load_of, common)
     generator.after(WARM_UP)

@@ -6,6 +6,7 @@ A code is stored beside the sentence that people read, so that the sentence can 
 import re
 from enum import StrEnum
 from http import HTTPStatus
+from typing import Any
 
 from benchlock.base.errors import LaunchError
 
@@ -89,10 +90,24 @@ _STORED_SENTENCES = {
 class CodedError(LaunchError):
     """A launch error whose cause has a code of its own."""
 
-    def __init__(self, message: str, code: str, http_status: int | None = None) -> None:
+    def __init__(
+        self, message: str, code: str = Code.OTHER, http_status: int | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.http_status = http_status
+
+    @classmethod
+    def of(cls, error: LaunchError) -> "CodedError":
+        """Return the error itself, or a copy with the code that its sentence suggests."""
+        if isinstance(error, CodedError):
+            return error
+        return cls(str(error), code_in(str(error)) or Code.OTHER)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The error as the fields of a sample or a launch."""
+        return {"error": str(self), "error_code": self.code, "http_status": self.http_status}
 
 
 def code_of_status(http_status: int) -> Code:

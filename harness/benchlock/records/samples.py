@@ -78,6 +78,8 @@ class Measurement(Fallible):
     """The requested lengths of the prompt and the answer, if they vary between requests."""
     turn: Natural | None = None
     """The request's position in its conversation, counted from 1."""
+    follows_own_answer: bool | None = None
+    """Whether the last answer in its history is the server's own, which a cache can hold."""
     prefill_ns: Natural | None = None
     output_tokens: Natural | None = None
     decode_tokens: Natural | None = None

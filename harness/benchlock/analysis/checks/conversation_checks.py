@@ -27,7 +27,10 @@ def history_reused(data: CellData) -> Finding:
     if None in map(speed.cached_tokens, later):
         return _by_timing(data, later)
     if not (lost := sum(map(_is_recomputed, later))):
-        return "pass", f"all {len(later)} later turns found their history in the cache"
+        detail = f"all {len(later)} later turns found their history in the cache"
+        if written := sum(not sample.follows_own_answer for sample in later):
+            detail += f"; {written} also computed the last answer, which was not the server's own"
+        return "pass", detail
     params, advice = data.params, "is its cache off, too small, or of no use to this model?"
     slots = data.entries[0].evidence.slots or params.slots or 1
     if slots < (params.concurrency or 1):

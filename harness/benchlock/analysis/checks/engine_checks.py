@@ -6,7 +6,7 @@ from pathlib import PurePath
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics.torch_metrics import step_of
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.manifest.params import TORCH_SETTINGS
+from benchlock.manifest.params import TORCH_SETTINGS, streams_of
 
 # ggml's names of the instructions that decide its speed, best last, and the kernel's names.
 VECTORS = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f"}
@@ -33,15 +33,21 @@ def flash_attention(data: CellData) -> Finding:
 
 
 def settings(data: CellData) -> Finding:
+    """Warn if the server's context or slots are not those that were passed, set or needed."""
     evidence = data.entries[0].evidence
     ran = {key: getattr(evidence, key) for key in ("context", "slots")}
+    # An external server keeps its own values, so benchlock's defaults are no reason to warn.
+    promised = ran.keys() - evidence.unset | data.keys_in_manifest & {"context"}
     other = [
         f"{key} is {value}, not {asked}"
         for key, value in ran.items()
-        if value and (asked := getattr(data.params, key)) and value != asked
+        if key in promised and value and (asked := getattr(data.params, key)) and value != asked
     ]
     if other:
         return "warn", f"the server's {' and '.join(other)}"
+    streams = streams_of(data.params)
+    if evidence.slots and evidence.slots < min(streams, data.params.slots or 0):
+        return "warn", f"{streams} streams share the server's {evidence.slots} slots, so some wait"
     if unset := [key for key in evidence.unset if not ran.get(key)]:
         raise UnknownError(f"the engine chose its own {', '.join(unset)}")
     return None

@@ -15,6 +15,9 @@ ENOUGH_OUTPUT = 32
 # A lone stream has stalled if one pause is this long, and this many times its others.
 STALL_NS = 2 * SECOND
 STALL_FACTOR = 20
+# A model was loaded again if a request waited this long for it, and this many times the others.
+RELOAD_NS = SECOND // 2
+RELOAD_FACTOR = 5
 MAX_CLIENT_BUSY = 0.7
 MAX_WAIT_SHARE = 0.05
 HARMLESS_WAIT_MS = 5
@@ -48,11 +51,25 @@ def requests(data: CellData) -> Finding:
 
 
 def stall(data: CellData) -> Finding:
-    """Under load, a stream rightly waits for the prompts of others; there timeout_s decides."""
+    """Fail if the model was loaded again, or if a lone stream paused for long.
+
+    Under load, a stream rightly waits for the prompts of others, so there timeout_s decides.
+    """
+    for entry in data.entries:
+        # Only Ollama gives these times. An external one shows in no other way that its runner died.
+        waits = [sample.queue_ns for sample in entry.measured if sample.queue_ns]
+        usual = min(filter(None, (sample.queue_ns for sample in entry.samples)), default=0)
+        loading = max((entry.evidence.load_ns or 0) / 2, RELOAD_FACTOR * usual, RELOAD_NS)
+        if data.is_outside and data.params.slots == 1 and max(waits, default=0) > loading:
+            return "fail", (
+                f"a request waited {max(waits) / SECOND:.1f} s for the model, so the server "
+                "loaded it again; its runner may have died, or another client replaced the model"
+            )
     if data.params.workload != "generate":
         return None
     for sample in data.samples:
-        gap, others = sample.longest_gap_ns or 0, (sample.chunks or 0) - 2
+        gap = sample.longest_gap_ns or 0
+        others = (sample.chunks or 0) - 2
         rest = (sample.last_token_ns or 0) - (sample.first_token_ns or 0) - gap
         if others > 0 and gap > max(STALL_NS, STALL_FACTOR * rest / others):
             return "fail", f"a stream stalled for {gap / SECOND:.1f} s"
@@ -96,10 +113,13 @@ def output_length(data: CellData) -> Finding:
 def counts_confirmed(data: CellData) -> Finding:
     if not data.sends_requests and not data.is_command:
         return None
+    problem = "the engine did not count its output"
+    if any(sample.uncounted_reasoning for sample in data.samples):
+        problem = "the engine's token count leaves out its reasoning"
     if ways := sorted({sample.counted_by for sample in data.samples if sample.counted_by}):
-        return "warn", f"the engine did not count its output; the count is by {' and '.join(ways)}"
+        return "warn", f"{problem}; the count is by {' and '.join(ways)}"
     if data.params.output_tokens and not all(sample.output_tokens for sample in data.samples):
-        return "warn", "the engine did not count its output"
+        return "warn", problem
     return "pass", "the counts are the engine's"
 
 
@@ -113,13 +133,19 @@ def chunks(data: CellData) -> Finding:
             "have been loading the model, and that time is in the TTFT"
         )
     for sample in data.samples:
-        if reason := reconciling.fault(sample):
-            return "warn", reason
+        for doubt in (reconciling.surplus, reconciling.late_start, reconciling.early_end):
+            if reason := doubt(sample):
+                return "warn", reason
         if "ttft_ms" in data.metrics and reconciling.may_start_late(sample):
             return "warn", (
                 f"{sample.output_tokens} tokens came in {sample.chunks} chunks, and the TTFT is "
                 "that of the first chunk; tokens without text may have come before it"
             )
+    if unread := sum(bool(sample.ended_unread) for sample in data.samples):
+        return "warn", (
+            f"{count_text(unread, 'answer')} ended sooner than the client expected, and their last "
+            "token has the time of the event that ended them; a warm-up repeat prevents that"
+        )
     return None
 
 

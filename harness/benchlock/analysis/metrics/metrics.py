@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
+from benchlock.analysis.checks.coherence import PROBE_TOKENS
 from benchlock.analysis.metrics import (
     efficiency,
     energy,
@@ -73,6 +74,12 @@ def bounds(data: CellData) -> dict[str, tuple[float, float]]:
     return {}
 
 
+def _spans(sample: Sample, step_ns: float) -> bool:
+    """Return whether the stream ran for at least `step_ns` for each of its tokens."""
+    span = (sample.last_token_ns or 0) - (sample.first_token_ns or 0)
+    return bool(sample.error) or span > step_ns * (sample.output_tokens or sample.chunks or 0)
+
+
 def _replays(data: CellData) -> bool:
     """Whether the server makes its whole answer first, and only then sends it as a stream."""
 
@@ -83,6 +90,11 @@ def _replays(data: CellData) -> bool:
         last = probe.last_token_ns or 0
         further = last - (probe.one_token_ns or 0)
         spread = last - (probe.first_token_ns or 0)
+        # A server that sends many tokens in a chunk has only one for the probe. It streams if
+        # longer answers arrive at about the pace at which the probe's tokens were made.
+        least_step_ns = LIVE_SHARE * further / (PROBE_TOKENS - 1)
+        if not spread and all(_spans(sample, least_step_ns) for sample in entry.measured):
+            return False
         return further > SHORTEST_TELLING_NS and spread < LIVE_SHARE * further
 
     at_once = all(speed.came_at_once(s) and s.output_tokens != 1 for s in data.samples)

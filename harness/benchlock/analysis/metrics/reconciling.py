@@ -1,4 +1,4 @@
-"""Whether a request's first and last chunk are known to be its first and last token."""
+"""Tests of whether a request's first and last chunk stand for its first and last token."""
 
 from benchlock.records.samples import Sample
 
@@ -8,8 +8,8 @@ HARMLESS_SHARE = 0.05
 HARMLESS_STEPS = 1.5
 
 
-def hidden(sample: Sample) -> int:
-    """Tokens beyond one a chunk. An end-of-text token is counted, and has no chunk."""
+def tokens_without_chunk(sample: Sample) -> int:
+    """Return the tokens beyond one for each chunk, not counting an end-of-text token."""
     if sample.output_tokens is None:
         return 0
     more = sample.output_tokens - (sample.chunks or 0)
@@ -17,20 +17,22 @@ def hidden(sample: Sample) -> int:
 
 
 def _times(sample: Sample) -> tuple[int, int, float]:
-    """Until the first chunk, from there to the last, and the mean gap between two."""
-    first, last = sample.first_token_ns or 0, sample.last_token_ns or 0
+    """Return the wait for the first chunk, the span to the last, and the mean gap between two."""
+    first = sample.first_token_ns or 0
+    last = sample.last_token_ns or 0
     later = (sample.chunks or 0) - (sample.first_chunks or 1)
     return first - sample.start_ns, last - first, (last - first) / max(later, 1)
 
 
 def _beyond_the_engines_clock(sample: Sample) -> int | None:
-    """How much longer the engine says that it decoded than the stream ran."""
+    """Return how much longer the engine says that it decoded than the stream ran."""
     if not sample.decode_ns or sample.first_token_ns is None:
         return None
     return sample.decode_ns - (sample.end_ns - sample.first_token_ns)
 
 
 def _is_late_by(sample: Sample, tokens: int) -> bool:
+    """Return whether this many tokens before the first chunk would change the TTFT noticeably."""
     if tokens <= 0:
         return False
     wait, span, gap = _times(sample)
@@ -41,45 +43,44 @@ def _is_late_by(sample: Sample, tokens: int) -> bool:
     return late > max(HARMLESS_SHARE * wait, HARMLESS_STEPS * step)
 
 
-def before_first(sample: Sample) -> int:
-    """The most tokens that can have been made before the one that the first chunk stands for."""
-    if sample.first_tokens:
-        return sample.first_tokens - (sample.first_chunks or 1)
-    return hidden(sample)
-
-
 def may_start_late(sample: Sample) -> bool:
-    """Chunks held several tokens, and no tokenizer has said that their text holds them all."""
-    return sample.textless_tokens is None and _is_late_by(sample, before_first(sample))
+    """Return whether tokens may precede the first chunk, with no tokenizer to rule that out."""
+    most = tokens_without_chunk(sample)
+    if sample.first_tokens:
+        most = sample.first_tokens - (sample.first_chunks or 1)
+    return sample.textless_tokens is None and _is_late_by(sample, most)
 
 
 def surplus(sample: Sample) -> str | None:
-    if hidden(sample) >= 0:
+    """Return the reason to trust no chunk's time, if there were more chunks than tokens."""
+    if tokens_without_chunk(sample) >= 0:
         return None
     wait, _, gap = _times(sample)
     told = _beyond_the_engines_clock(sample)
     if told is not None and -told <= max(HARMLESS_SHARE * wait, HARMLESS_STEPS * gap):
         return None
     return (
-        f"{sample.chunks} chunks came for {sample.output_tokens} tokens, so some were no tokens; "
-        "is a proxy adding text?"
+        f"{sample.chunks} chunks came for {sample.output_tokens} tokens, so some were not counted; "
+        "a proxy may be adding text, or the server's count may leave out reasoning"
     )
 
 
 def late_start(sample: Sample) -> str | None:
+    """Return the reason why the first chunk may not be the first token, if there is one."""
     if not _is_late_by(sample, sample.textless_tokens or 0):
         return None
+    if sample.unsent_reasoning:
+        return f"the server made {sample.textless_tokens} reasoning tokens that it did not send"
     return f"{sample.textless_tokens} tokens came without text, perhaps before the first chunk"
 
 
 def early_end(sample: Sample) -> str | None:
-    if hidden(sample) <= 0 or not sample.finish_reason or sample.last_token_ns is None:
+    """Return the reason why the last chunk may not be the last token, if there is one."""
+    if tokens_without_chunk(sample) <= 0 or not sample.finish_reason or sample.ends_in_last_chunk:
         return None
     _, span, gap = _times(sample)
-    if sample.end_ns - sample.last_token_ns <= max(HARMLESS_SHARE * span, HARMLESS_STEPS * gap):
+    pause = sample.end_ns - (sample.last_token_ns or 0)
+    # A single chunk has no pace against which a pause could be judged.
+    if not span or pause <= max(HARMLESS_SHARE * span, HARMLESS_STEPS * gap):
         return None
     return "the answer went on after its last text, with tokens that had no text"
-
-
-def fault(sample: Sample) -> str | None:
-    return surplus(sample) or late_start(sample) or early_end(sample)

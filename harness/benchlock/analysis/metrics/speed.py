@@ -9,14 +9,26 @@ from benchlock.manifest.params import Params
 from benchlock.manifest.workloads import LIMITS
 from benchlock.records.samples import Sample
 
-# No engine makes tokens this fast for one stream. Chunks that come so were made earlier.
+# No engine makes tokens this fast for one stream, so chunks with such gaps were made earlier.
 BURST_GAP_NS = 100_000
 Repeat = Sequence[Sample]
 
 
+def _counts_cached_as_computed(sample: Sample) -> bool:
+    """Return whether the server's prompt_n includes its cached tokens, unlike llama-server's."""
+    both = (sample.computed_tokens or 0) + (sample.cached_tokens or 0)
+    return bool(sample.cached_tokens and sample.prompt_tokens and both > sample.prompt_tokens)
+
+
+def _not_counted(sample: Sample) -> UnknownError:
+    if sample.uncounted_reasoning:
+        return UnknownError("the server's token count leaves out the reasoning that it sent")
+    return UnknownError("the server did not count the output, and a chunk may hold any number")
+
+
 def computed_tokens(sample: Sample) -> int:
-    """The prompt's tokens that did not come from a cache."""
-    if sample.computed_tokens:
+    """Return the number of prompt tokens that did not come from a cache."""
+    if sample.computed_tokens and not _counts_cached_as_computed(sample):
         return sample.computed_tokens
     if not sample.prompt_tokens:
         raise UnknownError("the engine did not count the prompt")
@@ -29,8 +41,9 @@ def computed_tokens(sample: Sample) -> int:
 
 
 def cached_tokens(sample: Sample) -> int | None:
-    if sample.computed_tokens is not None and sample.prompt_tokens:
-        return max(0, sample.prompt_tokens - sample.computed_tokens)
+    computed = None if _counts_cached_as_computed(sample) else sample.computed_tokens
+    if computed is not None and sample.prompt_tokens:
+        return max(0, sample.prompt_tokens - computed)
     return sample.cached_tokens
 
 
@@ -57,7 +70,7 @@ def decode_tok_s(sample: Sample) -> float:
 
 
 def pooled(rate: Callable[[Sample], float], repeat: Repeat) -> float:
-    """All tokens over all their time. A mean of rates would favour the answers that came fast."""
+    """Return all tokens over all their time, since a mean of rates would favour fast answers."""
     samples = _succeeded(repeat)
     # An answer of one token has no decoding, and takes nothing from the others'.
     samples = [sample for sample in samples if sample.output_tokens != 1] or samples
@@ -87,7 +100,7 @@ def came_at_once(sample: Sample) -> bool:
 
 
 def later_chunks(sample: Sample) -> tuple[int, int]:
-    """How many chunks came after the first, and in what time."""
+    """Return the number of chunks that came after the first, and the time that they took."""
     first, last = _token_times(sample)
     if came_at_once(sample):
         raise UnknownError("the output came all at once")
@@ -108,14 +121,15 @@ def e2e_ms(sample: Sample) -> float:
 
 
 def one_token_a_chunk(sample: Sample) -> bool:
-    return sample.output_tokens is not None and not reconciling.hidden(sample)
+    return sample.output_tokens is not None and not reconciling.tokens_without_chunk(sample)
 
 
 def itl_ms(sample: Sample) -> float:
     chunks, span = later_chunks(sample)
-    tokens, first = sample.output_tokens, sample.first_tokens
+    tokens = sample.output_tokens
+    first = sample.first_tokens
     if tokens is None:
-        raise UnknownError("the server did not count the output, and a chunk may hold any number")
+        raise _not_counted(sample)
     if one_token_a_chunk(sample):
         return span / chunks / MILLISECOND
     if reason := reconciling.early_end(sample):
@@ -131,7 +145,7 @@ def chunk_gap_ms(sample: Sample) -> float:
 
 
 def itl_bounds_ms(sample: Sample, asked: int) -> tuple[float, float]:
-    """The later chunks held a token each at least, and at most all that the first ones left."""
+    """Return the ITL if the later chunks held all the other tokens, and if they held one each."""
     chunks, span = later_chunks(sample)
     most = (sample.output_tokens or asked) - (sample.first_chunks or 1)
     if most < chunks:
@@ -144,7 +158,7 @@ def client_decode_tok_s(sample: Sample) -> float:
 
 
 def client_prefill_tok_s(sample: Sample) -> float:
-    """A lower bound: the time holds the way there and back."""
+    """Return a lower bound on the prefill rate, since the time includes the round trip."""
     if sample.output_tokens != 1:
         later_chunks(sample)
     if not one_token_a_chunk(sample) and sample.first_tokens != 1:
@@ -165,10 +179,10 @@ def _succeeded(repeat: Repeat) -> list[Sample]:
 
 
 def output_tok_s(repeat: Repeat) -> float:
-    counts = [sample.output_tokens for sample in _succeeded(repeat)]
-    if not all(counts):
-        raise UnknownError("the server did not count the output, and a chunk may hold any number")
-    return sum(filter(None, counts)) / _wall_s(repeat)
+    samples = _succeeded(repeat)
+    if uncounted := [sample for sample in samples if not sample.output_tokens]:
+        raise _not_counted(uncounted[0])
+    return sum(sample.output_tokens or 0 for sample in samples) / _wall_s(repeat)
 
 
 def requests_s(repeat: Repeat) -> float:
@@ -190,9 +204,8 @@ def goodput_s(params: Params, repeat: Repeat) -> float:
 
 
 def joint_decode_tok_s(repeat: Repeat) -> float:
-    """From when the last stream has its first token, so that no prefill is in the time."""
-    samples, tokens = _succeeded(repeat), 0.0
-    for sample in samples:
-        tokens += (sample.joint_chunks or 0) * chunk_gap_ms(sample) / itl_ms(sample)
+    """Return a batch's decode rate from when its last stream has a token, so without prefill."""
+    samples = _succeeded(repeat)
+    tokens = sum((s.joint_chunks or 0) * chunk_gap_ms(s) / itl_ms(s) for s in samples)
     begun = max(sample.first_token_ns or 0 for sample in samples)
     return tokens * SECOND / (max(sample.last_token_ns or 0 for sample in samples) - begun)

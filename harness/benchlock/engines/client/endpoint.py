@@ -17,24 +17,25 @@ from benchlock.engines import process
 from benchlock.engines.adapter import Task
 from benchlock.engines.client.events import complaint
 from benchlock.manifest import extras
+from benchlock.records.reasons import Code, CodedError, code_of_status
 
 _POLL_S = 0.01
 _CONNECT_S = 10
-# For questions that a server may not know. One that hangs on them can still be measured.
+# This limit is for optional routes, so that a server that hangs on them can still be measured.
 _ASK_S = 30
 _PING_S = 2
 _RETRY_S = 0.25
-# Time for a restart. A server that says it is loading has all of timeout_s.
+# A server has this long to restart. One that says it is loading has all of timeout_s.
 PATIENCE_S = 120
 _LOADING = HTTPStatus.SERVICE_UNAVAILABLE
-# What a proxy answers in place of a server that is down.
+# A proxy answers with these statuses in place of a server that is down.
 _NO_UPSTREAM = (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
-WENT_AWAY = "the server no longer answers"
-ABSENT = "nothing answers"
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The root URL of a server, with the headers and the time limit of every call to it."""
+
     url: str
     timeout_s: float
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -44,8 +45,8 @@ class Endpoint:
     def of(cls, task: Task, url: str) -> Self:
         site = task.site
         key = {"Authorization": f"Bearer {site.api_key}"} if site.api_key else {}
-        own = extras.resolved(site.engine.headers, site.secrets)
-        headers = key | {name: value.strip() for name, value in own.items()}
+        added = extras.resolved(site.engine.headers, site.secrets)
+        headers = key | {name: value.strip() for name, value in added.items()}
         return cls(url, task.params.timeout_s, headers, list(site.secrets.values()))
 
     def _request(
@@ -72,17 +73,28 @@ class Endpoint:
         except requests.RequestException as error:
             raise LaunchError(f"{route} gave no JSON answer: {type(error).__name__}") from error
         if not isinstance(content, dict) or content.get("error") or not answer.ok:
-            raise process.failure(f"{route} was refused: {self.said(complaint(content))}", [])
+            message = f"{route} was refused: {self.without_secrets(complaint(content))}"
+            code = Code.SERVER_ERROR if answer.ok else code_of_status(answer.status_code)
+            raise process.failure(message, [], code)
         return content
 
     def ask(self, route: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Empty where the server has no answer."""
+        """Call an optional route, and return an empty answer if the server gives none."""
         with suppress(LaunchError):
             return self.call(route, body, min(_ASK_S, self.timeout_s))
         return {}
 
-    def said(self, text: str) -> str:
-        """A server may quote the key that it refuses."""
+    def key_advice(self) -> str:
+        """Return what to do about a server that answered 401 or 403."""
+        if self.secrets or "authorization" in map(str.lower, self.headers):
+            return "the server refused the key that was sent, so check api_key_env"
+        return (
+            "the server wants a key and none was sent, so put the key in an environment "
+            "variable and name that variable in the engine's api_key_env"
+        )
+
+    def without_secrets(self, text: str) -> str:
+        """Remove the user's secrets from a message, since a server may quote a refused key."""
         for secret in self.secrets:
             text = text.replace(secret, "<secret>")
         return text
@@ -93,42 +105,48 @@ class Endpoint:
         return None
 
     def is_gone(self, route: str) -> bool:
-        """One that is only slow to answer is not."""
+        """Return whether the server is down. A server that is only slow to answer is not."""
         try:
             status = self._request(route, None, _PING_S).status_code
         except requests.RequestException as error:
             return type(error) is requests.ConnectionError
         return status in (*_NO_UPSTREAM, _LOADING)
 
-    def wait(self, route: str, on_silence: Callable[[], None]) -> None:
-        """Until the server is there and no longer loading. `on_silence` raises if it never will."""
+    def wait(self, route: str, on_not_ready: Callable[[int | None], None]) -> None:
+        """Wait until the server answers and is no longer loading.
+
+        `on_not_ready` gets the status of each other answer, and raises if waiting is in vain.
+        """
         deadline = time.monotonic() + self.timeout_s
         while (status := self.status(route)) in (None, *_NO_UPSTREAM, _LOADING):
-            if status != _LOADING:
-                on_silence()
+            on_not_ready(status)
             if time.monotonic() > deadline:
-                raise LaunchError(
-                    f"the server was not ready within {self.timeout_s:g} s; raise timeout_s"
-                )
+                message = f"the server was not ready within {self.timeout_s:g} s; raise timeout_s"
+                raise CodedError(message, Code.UNAVAILABLE if status else Code.TIMEOUT, status)
             time.sleep(_POLL_S)
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise LaunchError(f"the server wants another key (HTTP {status}); check api_key_env")
+        if status and code_of_status(status) == Code.UNAUTHORIZED:
+            raise CodedError(f"HTTP {status}: {self.key_advice()}", Code.UNAUTHORIZED, status)
 
     def reach(self, route: str, task: Task) -> None:
-        """The same, for a server that should be running. One that answered before may come back."""
-        begun, patience_s = task.clock(), min(PATIENCE_S, self.timeout_s)
+        """Wait for an external server that is loading, or that answered earlier in the run."""
+        begun = task.clock()
+        patience_s = min(PATIENCE_S, self.timeout_s)
 
-        def on_silence() -> None:
+        def on_not_ready(status: int | None) -> None:
+            absent = f"nothing answers at {self.url}"
+            if status == _LOADING:
+                task.warn(f"HTTP {status} at {route}, so benchlock waits until the server is ready")
+                return
             if not task.answered_before:
-                raise LaunchError(f"{ABSENT} at {self.url}; {self._advice(route)}")
+                raise CodedError(f"{absent}; {self._advice(route)}", Code.SERVER_ABSENT, status)
+            task.warn(f"{absent}, so benchlock waits for up to {patience_s:g} s")
             time.sleep(_RETRY_S)
             task.note(waited_ns=task.clock() - begun)
             if task.clock() - begun > patience_s * SECOND:
-                raise LaunchError(
-                    f"{ABSENT} at {self.url} for {patience_s:g} s; start the server, then --resume"
-                )
+                message = f"{absent} for {patience_s:g} s; start the server, then --resume"
+                raise CodedError(message, Code.SERVER_ABSENT, status)
 
-        self.wait(route, on_silence)
+        self.wait(route, on_not_ready)
 
     def _advice(self, route: str) -> str:
         try:
@@ -145,6 +163,6 @@ class Endpoint:
 
 
 def trusted_certificates() -> str | bool:
-    """Those that the measured requests trust."""
+    """Return the certificates that the measured requests trust, in the form that requests takes."""
     paths = ssl.get_default_verify_paths()
     return paths.cafile or paths.capath or True

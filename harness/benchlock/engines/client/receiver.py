@@ -1,10 +1,12 @@
-"""Takes an answer's bytes off a connection, and notes when each arrived."""
+"""Reading the bytes of answers from their connections, with the time at which each arrived."""
 
 import asyncio
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import IO
 
 import httptools
@@ -12,6 +14,7 @@ import httptools
 from benchlock.base import system
 from benchlock.base.units import SECOND, size_text
 from benchlock.engines.client.exchange import HELD_BYTES, Exchange
+from benchlock.records.reasons import Code
 
 # Linux notes when a packet arrives, so a stamp holds none of the client's own delays.
 HAS_KERNEL_STAMPS = system.is_linux()
@@ -20,6 +23,15 @@ _TIMESPEC = struct.Struct("ll")
 _STAMP_BYTES = 32
 _READ_BYTES = 1 << 16
 _EVENT_END = b"}\n"
+# With fewer streams, the client has time to read every chunk as it comes.
+MANY_STREAMS = 32
+# This many events hold a chat's role and its first tokens.
+FIRST_EVENTS = 4
+WAIT_S = 0.05
+# Chunks are read as they come again once the limit is this many waits away at the answer's pace.
+LAST_WAITS = 2
+# While a stream waits, only this many bytes or the end of the connection wake the client.
+_WAKE_BYTES = 1 << 15
 
 
 def stamping(connection: socket.socket) -> socket.socket:
@@ -29,18 +41,22 @@ def stamping(connection: socket.socket) -> socket.socket:
 
 
 class Receiver(asyncio.Protocol):
-    """The event loop feeds it as a protocol, or it reads a plain socket by itself."""
+    """The reader of one answer. The event loop feeds it, or it reads a plain socket itself."""
 
     def __init__(self, exchange: Exchange, clock: Callable[[], int], spool: IO[bytes]) -> None:
-        self._exchange, self._clock, self._spool = exchange, clock, spool
+        self.exchange = exchange
+        self._clock = clock
+        self._spool = spool
         self.on_body = exchange.body.extend
         self._parser = httptools.HttpResponseParser(self)
-        self._framed, self._spooled_bytes = False, 0
-        self.last_ns, self._first = 0, (0, 0)
+        self._framed = False
+        self._spooled_bytes = 0
+        self._first = (0, 0)
+        self.last_ns = 0
         self.events = 0
-        """Roughly, as none is parsed yet."""
+        """The approximate number of events so far. None of them is parsed yet."""
         self.is_stamped = False
-        """By the kernel. Some sandboxes take the option and give no stamps."""
+        """Whether the kernel stamps packets. Some sandboxes accept the option and give none."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def data_received(self, data: bytes) -> None:
@@ -58,23 +74,25 @@ class Receiver(asyncio.Protocol):
             self.connection_lost(None)
             return
         # In this order, a delay between the two makes a stamp later and never earlier.
-        wall_ns, at_ns = time.time_ns(), self._clock()
+        wall_ns = time.time_ns()
+        at_ns = self._clock()
         if stamp:
             seconds, nanoseconds = _TIMESPEC.unpack(stamp[0][2])
             age_ns = wall_ns - seconds * SECOND - nanoseconds
             # The wall clock may have been set since the packet came.
-            if age_ns >= 0 and at_ns - age_ns >= self._exchange.sent_ns:
-                at_ns, self.is_stamped = max(at_ns - age_ns, self.last_ns), True
-        self._exchange.has_waited |= has_waited
+            if age_ns >= 0 and at_ns - age_ns >= self.exchange.sent_ns:
+                at_ns = max(at_ns - age_ns, self.last_ns)
+                self.is_stamped = True
+        self.exchange.has_waited |= has_waited
         self._take(data, at_ns)
 
     def events_in(self, seconds: float) -> float:
-        """At the pace since its first token."""
+        """Return the number of events to expect in `seconds`, at the pace since the first token."""
         first_ns, first = self._first
         return (self.events - first) * seconds * SECOND / max(1, self.last_ns - first_ns)
 
     def _take(self, data: bytes, at_ns: int) -> None:
-        exchange = self._exchange
+        exchange = self.exchange
         self.last_ns = at_ns
         if self.events < 2:
             self._first = at_ns, self.events + data.count(_EVENT_END)
@@ -98,23 +116,90 @@ class Receiver(asyncio.Protocol):
         self._framed |= name.lower() in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
-        self._exchange.status = self._parser.get_status_code()
+        self.exchange.status = self._parser.get_status_code()
 
     def on_message_complete(self) -> None:
-        if self._exchange.status >= 200:
+        if self.exchange.status >= 200:
             self.end(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         # Without a length or chunks, closing is how an answer ends.
-        whole = self._exchange.status and not self._framed
-        self.end(None if whole else "the connection was cut")
+        whole = self.exchange.status and not self._framed
+        self.end(None if whole else "the connection was cut", Code.CONNECTION_LOST)
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: str | None, code: str = Code.OTHER) -> None:
         if not self.ended.done():
-            self._exchange.error = error
+            self.exchange.error = error
+            self.exchange.error_code = code
             self.ended.set_result(None)
 
     def close(self) -> None:
-        """The parser refers to its receiver, and no collection runs while requests do."""
+        """Break the cycle with the parser, since no garbage is collected during a repeat."""
         self.end(None)
         del self._parser
+
+
+@dataclass(slots=True)
+class _Stream:
+    receiver: Receiver
+    connection: socket.socket
+    may_wait: bool
+    timer: asyncio.TimerHandle | None = None
+
+
+class Readers:
+    """The schedule on which sockets are read: chunk by chunk, or under load at intervals.
+
+    Waking for every chunk is most of a client's work. The kernel stamps a packet when it arrives,
+    but chunks that wait together share the last one's stamp. Under load the figures rest on the
+    first token and the last, so only the middle of an answer is left to wait, and only if the
+    answer is expected to run to its limit.
+    """
+
+    def __init__(self) -> None:
+        self._streams = 0
+        self._ends_are_predictable = True
+
+    @contextmanager
+    def reading(
+        self, receiver: Receiver, connection: socket.socket, may_wait: bool
+    ) -> Iterator[None]:
+        stream = _Stream(receiver, connection, may_wait)
+        loop = asyncio.get_running_loop()
+        self._streams += 1
+        loop.add_reader(connection.fileno(), self._on_readable, stream)
+        try:
+            yield
+        finally:
+            self._streams -= 1
+            loop.remove_reader(connection.fileno())
+            if stream.timer:
+                stream.timer.cancel()
+                receiver.exchange.ended_unread = True
+                self._ends_are_predictable = False
+
+    def _on_readable(self, stream: _Stream) -> None:
+        receiver = stream.receiver
+        receiver.read(stream.connection, has_waited=stream.timer is not None)
+        has_begun = receiver.is_stamped and receiver.events > FIRST_EVENTS
+        if stream.may_wait and has_begun and self._streams >= MANY_STREAMS:
+            stream.may_wait = False
+            if not receiver.ended.done() and self._start_timer(stream):
+                stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+
+    def _on_timer(self, stream: _Stream) -> None:
+        stream.receiver.read(stream.connection, has_waited=True)
+        if not stream.receiver.ended.done() and not self._start_timer(stream):
+            stream.timer = None
+            stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+
+    def _start_timer(self, stream: _Stream) -> bool:
+        """Let the stream wait if its end is still far away, and return whether it waits."""
+        receiver = stream.receiver
+        soon = LAST_WAITS * (receiver.events_in(WAIT_S) + 1)
+        # Waiting gains nothing if the chunks are so slow that they come one to a wait.
+        is_far = soon > 2 * LAST_WAITS and receiver.events + soon < receiver.exchange.token_limit
+        if is_far and self._ends_are_predictable:
+            stream.timer = asyncio.get_running_loop().call_later(WAIT_S, self._on_timer, stream)
+            return True
+        return False

@@ -1,4 +1,4 @@
-"""What all servers share: sending requests, and turning each exchange into a reply."""
+"""The base class of all servers: it sends requests, and turns each exchange into a reply."""
 
 import json
 from abc import abstractmethod
@@ -7,36 +7,42 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from benchlock.base.errors import LaunchError
 from benchlock.base.files import without_halves
 from benchlock.engines import process
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
-from benchlock.engines.client.endpoint import WENT_AWAY, Endpoint
+from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import StreamError, complaint, events
 from benchlock.engines.client.exchange import Exchange
 from benchlock.engines.client.transcript import Transcript
-from benchlock.engines.client.transport import REFUSED, Wire
+from benchlock.engines.client.transport import Wire
 from benchlock.engines.service import Service
 from benchlock.manifest import extras
-from benchlock.records import reasons
+from benchlock.records.reasons import Code, CodedError, code_of_status
 from benchlock.records.samples import Measurement
 
-# A dying process closes its sockets before it has given back a GPU.
+TRIAL_PROMPT = "Count to ten."
+# After an internal error, a server has this long to make one token for the trial prompt.
+RECOVERY_S = 30
+# A dying process closes its sockets before it has given back its GPU, which can take this long.
 _DYING_S = 5
-# After so many equal tokens Ollama ends the stream without a word, or in later versions with an
-# error that names the cause: https://github.com/ollama/ollama/pull/18374
+# After this many equal tokens Ollama ends the stream without an error, or in later versions with
+# one that names the cause: https://github.com/ollama/ollama/pull/18374
 _OLLAMA_REPEATS = 30
-_MOST_NAMES = 10
+_MOST_MODEL_NAMES = 10
+_NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
 
 class Server(Generator):
-    """A subclass has the server's own words for a request and an event."""
+    """An engine that is asked over HTTP. A subclass writes its requests and reads its events."""
 
     def __init__(
         self, task: Task, endpoint: Endpoint, health: str, service: Service | None
     ) -> None:
-        """`service` is null for a server that was running already."""
-        self.task, self.endpoint, self.service, self._health = task, endpoint, service, health
+        self.task = task
+        self.endpoint = endpoint
+        self.service = service
+        """The server's process, or None for an external server."""
+        self._health = health
         self._wire = Wire(endpoint.url, endpoint.headers, endpoint.timeout_s, task.clock)
         self._extra = extras.resolved(task.engine.extra_body, task.site.secrets)
 
@@ -49,37 +55,62 @@ class Server(Generator):
     @abstractmethod
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None: ...
 
+    def reconcile(self, transcript: Transcript, limit: int) -> None:
+        """Settle the counts and the chunks of an answer whose events have all been read."""
+        transcript.reconcile()
+
     def request(self, prompt: Prompt, tokens: int, chat: bool) -> dict[str, Any]:
         return extras.merged(self.body(prompt, tokens, chat), self._extra)
 
     def note_request(self) -> None:
-        """With the names of the user's secrets in place of their values."""
+        """Record the request's body, with the names of the user's secrets for their values."""
         body = self.body("", None, bool(self.task.params.chat))
         self.task.note(request=extras.merged(body, self.task.engine.extra_body))
 
     def send(
         self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
     ) -> list[Reply]:
-        def made(place: int) -> tuple[dict[str, Any], int]:
-            limit = length_of(tokens, place)
-            return self.request(prompts[place], limit, chat), limit
+        def make_body(index: int) -> tuple[dict[str, Any], int]:
+            limit = length_of(tokens, index)
+            return self.request(prompts[index], limit, chat), limit
 
-        exchanges = self._wire.post(self.route(chat), len(prompts), made, pace)
+        def read_early(index: int, exchange: Exchange) -> None:
+            reply = self.reply(exchange, Pace())
+            if reply.error:
+                self.task.warn(reply.error)
+            elif pace.on_answer and not reply.has_reasoning:
+                pace.on_answer(index, reply.text)
+
+        watch = read_early if len(prompts) > 1 else None
+        exchanges = self._wire.post(self.route(chat), len(prompts), make_body, pace, watch)
         replies = [self.reply(exchange, pace) for exchange in exchanges]
         replies[-1].set(client_cpu_ns=self._wire.cpu_ns)
         return replies
 
-    def raise_if_died(self, errors: Sequence[str]) -> None:
-        # It may be back already from a quick restart.
-        if REFUSED in errors or self.endpoint.is_gone(self._health):
+    def raise_if_died(self, failed: Sequence[Reply]) -> None:
+        first = failed[0].measured
+        codes = {reply.measured.error_code for reply in failed}
+        # A refused connection counts even if the server is back already from a quick restart.
+        if Code.CONNECTION_REFUSED in codes or self.endpoint.is_gone(self._health):
             if self.service:
                 self.service.raise_if_ended(_DYING_S)
-            raise LaunchError(f"{WENT_AWAY}: {errors[0]}")
+            message = f"the server no longer answers: {first.error}"
+            raise CodedError(message, Code.SERVER_GONE, first.http_status)
+        if Code.SERVER_ERROR in codes and self._hangs():
+            message = f"{first.error}; then the server made no token for {RECOVERY_S} s"
+            raise CodedError(f"{message}, so see its log", Code.SERVER_ERROR, first.http_status)
+
+    def _hangs(self) -> bool:
+        """Ask for one token, so that no request waits all of `timeout_s` for a broken server."""
+        chat = bool(self.task.params.chat)
+        wire = Wire(self.endpoint.url, self.endpoint.headers, RECOVERY_S, self.task.clock)
+        body = self.request(TRIAL_PROMPT, 1, chat)
+        [exchange] = wire.post(self.route(chat), 1, lambda _: (body, 1), Pace())
+        return exchange.error_code == Code.TIMEOUT
 
     def reply(self, exchange: Exchange, pace: Pace) -> Reply:
         transcript = Transcript()
         error = self._transcribe(exchange, transcript)
-        transcript.reconcile()
         fields: dict[str, Any] = {
             "start_ns": exchange.sent_ns if pace.offsets_ns is None else exchange.ready_ns,
             "end_ns": exchange.end_ns,
@@ -87,49 +118,70 @@ class Server(Generator):
             **transcript.timing(),
         }
         if exchange.has_waited:
-            fields["longest_gap_ns"] = None
+            fields |= {"longest_gap_ns": None, "ended_unread": exchange.ended_unread or None}
         if error:
-            error = str(process.failure(self.endpoint.said(error), []))
-            fatal = exchange.fatal or error.startswith(reasons.OUT_OF_MEMORY)
-            return Reply(Measurement(**fields, error=error), fatal=fatal)
+            failure = process.failure(self.endpoint.without_secrets(str(error)), [], error.code)
+            failure.http_status = error.http_status
+            is_lasting = failure.code in (Code.OUT_OF_MEMORY, Code.UNAUTHORIZED)
+            fatal = exchange.fatal or is_lasting or error.http_status in _NO_SUCH_ROUTE
+            return Reply(Measurement(**fields | failure.fields), fatal=fatal)
         self._note_models(transcript.models)
         measured = Measurement(**fields | transcript.fields)
         if pace.is_load and measured.output_tokens == measured.chunks:
             return Reply(measured)
-        first = transcript.text(transcript.first_chunks)
-        return Reply(measured, transcript.text(), first, () if pace.is_load else transcript.times)
+        return Reply(
+            measured,
+            text=transcript.text(),
+            first_text=transcript.text(transcript.first_chunks),
+            chunk_times=() if pace.is_load else transcript.times,
+            has_reasoning=bool(transcript.reasoning_chunks),
+        )
 
-    def _note_models(self, named: set[str]) -> None:
-        """Where benchlock gave the server its weights, their name says nothing."""
-        if not named or self.task.weights:
+    def _note_models(self, names: set[str]) -> None:
+        """Record the models that answered, unless benchlock itself gave the server its weights."""
+        if not names or self.task.weights:
             return
         known = self.task.evidence.models_answered
-        if new := named.difference(known):
-            self.task.note(models_answered=[*known, *sorted(new)][:_MOST_NAMES])
+        if new := names.difference(known):
+            self.task.note(models_answered=[*known, *sorted(new)][:_MOST_MODEL_NAMES])
 
-    def _transcribe(self, exchange: Exchange, transcript: Transcript) -> str | None:
-        """What went wrong, if anything."""
+    def _http_error(self, exchange: Exchange) -> CodedError:
+        content: Any = exchange.body[:10_000].decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            content = json.loads(without_halves(content))
+        code = code_of_status(exchange.status)
+        message = f"HTTP {exchange.status}: {complaint(content)}"
+        if code == Code.UNAUTHORIZED:
+            message += f"; {self.endpoint.key_advice()}"
+        elif exchange.status in _NO_SUCH_ROUTE:
+            is_completion = exchange.path.endswith("/completions") and "/chat/" not in exchange.path
+            advice = "if the server only chats, set chat = true; else " if is_completion else ""
+            message += f" (POST {exchange.path}); {advice}check the url and the model's name"
+        return CodedError(message, code, exchange.status)
+
+    def _transcribe(self, exchange: Exchange, transcript: Transcript) -> CodedError | None:
+        """Read the exchange into the transcript, and return what went wrong, if anything."""
         if exchange.status and exchange.status != HTTPStatus.OK:
-            content: Any = exchange.body[:10_000].decode(errors="replace")
-            with suppress(ValueError, RecursionError):
-                content = json.loads(without_halves(content))
-            return f"HTTP {exchange.status}: {complaint(content)}"
+            return self._http_error(exchange)
+        broken = CodedError(exchange.error, exchange.error_code) if exchange.error else None
         if len(exchange.body) > exchange.most_bytes:
-            return exchange.error
+            return broken
         try:
             for at_ns, event in events(exchange):
                 self.read(at_ns, event, transcript)
+            self.reconcile(transcript, exchange.token_limit)
         except StreamError as error:
-            return exchange.error or str(error)
+            return broken or error
         except (TypeError, AttributeError, LookupError) as error:
-            return f"an event has an unknown form ({error})"
-        if transcript.ended and not exchange.error:
+            return StreamError(f"the server sent an event of an unknown form ({error})")
+        if transcript.ended and not broken:
             return None
         texts = [chunk.text.strip() for chunk in transcript.chunks if chunk.text]
         last = texts[-_OLLAMA_REPEATS:]
-        if not exchange.error and len(last) == _OLLAMA_REPEATS and len(set(last)) == 1:
-            return (
+        if not broken and len(last) == _OLLAMA_REPEATS and len(set(last)) == 1:
+            return StreamError(
                 f"the model repeated the token {last[0][:20]!r}, at which Ollama stops an answer; "
                 "try another prompt, or fewer output_tokens"
             )
-        return f"{exchange.error or 'the stream was cut'}, after {len(texts)} chunks"
+        broken = broken or CodedError("the stream was cut", Code.CONNECTION_LOST)
+        return CodedError(f"{broken}, after {len(texts)} chunks", broken.code)

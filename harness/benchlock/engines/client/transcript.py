@@ -1,4 +1,4 @@
-"""What one answer said, and which of its chunks stand for tokens.
+"""The contents of one answer, and the decision which of its chunks stand for tokens.
 
 A token is not a piece of text. vLLM sends a chunk with no text for a special token or for part of
 a character, SGLang sends none, and a proxy may send text of its own. The server's counts decide.
@@ -14,84 +14,102 @@ from typing import Any
 class Chunk:
     at_ns: int
     text: str
-    made: int | None = None
-    """The server's running count of its tokens."""
+    running_count: int | None = None
+    """The number of tokens that the server says it has made so far."""
+    source: object = None
+    """The id and model that the event named."""
 
 
 @dataclass
 class Transcript:
+    """The chunks and counts of one answer, collected event by event."""
+
     chunks: list[Chunk] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
+    """The values for the request's sample, by field name."""
+    usage: dict[str, Any] = field(default_factory=dict)
+    """The latest value of each of OpenAI's usage counts."""
+    timings: dict[str, Any] = field(default_factory=dict)
+    """The timings in llama-server's format."""
     models: set[str] = field(default_factory=set)
-    """Those that the answer says it is from."""
+    """The models that the answer says it is from."""
+    reasoning_chunks: int = 0
     opened_at: int | None = None
-    """How many chunks came before the event with a chat's role."""
+    """The number of chunks that came before the event with a chat's role."""
     finish: Chunk | None = None
     """The event that ended the answer, if it had no text."""
     ended: bool = False
 
-    def add(self, at_ns: int, text: str, made: int | None = None, last: bool = False) -> None:
-        if last and not text:
-            self.finish = self.finish or Chunk(at_ns, text, made)
+    def add(self, chunk: Chunk, is_last: bool = False) -> None:
+        if is_last and not chunk.text:
+            self.finish = self.finish or chunk
         else:
-            self.chunks.append(Chunk(at_ns, text, made))
-        self.ended |= last
+            self.chunks.append(chunk)
+        self.ended |= is_last
 
     def set(self, **fields: Any) -> None:
+        """Set those of the sample's fields whose value is known."""
         self.fields |= {name: value for name, value in fields.items() if value is not None}
 
     def reconcile(self) -> None:
-        """Keeps the chunks that stand for tokens, as far as the counts tell."""
+        """Keep only the chunks that stand for tokens, as far as the server's counts tell."""
         tokens = self.fields.get("output_tokens")
-        if self.opened_at and tokens != _with_text(self.chunks):
-            # llama-swap shows its progress so: https://github.com/mostlygeek/llama-swap/issues/366
+        if self.opened_at and tokens != count_with_text(self.chunks):
+            # llama-swap shows its progress before the answer:
+            # https://github.com/mostlygeek/llama-swap/issues/366
             self._drop_first(self.opened_at)
-        if tokens and self._has_running_counts():
+        counts = [chunk.running_count for chunk in self.chunks if chunk.running_count]
+        if tokens and len(set(counts)) > 1 and counts == sorted(counts):
             self._keep_where_the_count_rises(tokens)
         else:
             self._keep_by_the_total(tokens)
+        if tokens and 0 < len(self.chunks) < tokens:
+            ended_with_text = "finish_reason" in self.fields and not self.finish
+            is_complete = ended_with_text or self.chunks[-1].running_count == tokens
+            self.set(ends_in_last_chunk=is_complete or None)
 
     def _drop_first(self, count: int) -> None:
-        foreign = self.fields.get("foreign_chunks", 0) + _with_text(self.chunks[:count])
+        foreign = self.fields.get("foreign_chunks", 0) + count_with_text(self.chunks[:count])
         self.set(foreign_chunks=foreign or None)
         del self.chunks[:count]
 
-    def _has_running_counts(self) -> bool:
-        counts = [chunk.made for chunk in self.chunks if chunk.made]
-        return len(set(counts)) > 1 and counts == sorted(counts)
-
     def _keep_where_the_count_rises(self, tokens: int) -> None:
-        start, first = next((at, each.made) for at, each in enumerate(self.chunks) if each.made)
-        if _with_text(self.chunks[:start]) >= first:
+        start = next(index for index, chunk in enumerate(self.chunks) if chunk.running_count)
+        if count_with_text(self.chunks[:start]) >= (self.chunks[start].running_count or 0):
             self._drop_first(start)
         kept: list[Chunk] = []
-        made = 0
+        counted = 0
         for chunk in self.chunks:
-            if chunk.made and chunk.made > made:
-                made = chunk.made
+            if chunk.running_count and chunk.running_count > counted:
+                counted = chunk.running_count
                 kept.append(chunk)
-            elif chunk.text and chunk.made and kept:
+            elif chunk.text and chunk.running_count and kept:
                 # SGLang sends the reasoning and the content of one step as two chunks.
                 kept[-1].text += chunk.text
             elif chunk.text:
                 kept.append(chunk)
-        if self.finish and tokens > made and kept[-1].made:
-            kept.append(replace(self.finish, made=tokens))
+        if self.finish and tokens > counted and kept[-1].running_count:
+            kept.append(replace(self.finish, running_count=tokens))
         self.chunks = kept
-        self.set(first_tokens=kept[self.first_chunks - 1].made)
+        self.set(first_tokens=kept[self.first_chunks - 1].running_count)
 
     def _keep_by_the_total(self, tokens: int | None) -> None:
-        # An end-of-text token is counted, and has no chunk.
+        # An end-of-text token is counted, but it has no chunk.
         stopped = self.fields.get("finish_reason") == "stop"
         totals = (tokens, tokens - 1) if tokens and stopped else (tokens,)
         written = [chunk for chunk in self.chunks if chunk.text]
-        with_finish = [*self.chunks, self.finish] if self.finish else []
-        for chunks in (written, self.chunks, with_finish):
+        # An empty event under another id or model only keeps the connection alive.
+        source = (written or self.chunks or [Chunk(0, "")])[-1].source
+        every = [chunk for chunk in self.chunks if chunk.text or chunk.source == source]
+        with_finish = [*every, self.finish] if self.finish else []
+        # Some gateways keep it alive with white space until the answer begins.
+        without_padding = list(itertools.dropwhile(lambda chunk: chunk.text.isspace(), written))
+        for chunks in (written, every, with_finish, without_padding):
             if chunks and len(chunks) in totals:
                 self.chunks = chunks
                 return
-        # These may be tokens or only signs of life. A tokenizer may yet tell.
-        early = len(list(itertools.takewhile(lambda chunk: not chunk.text, self.chunks)))
+        # Empty chunks before the text may be tokens or keep-alives. A tokenizer may tell later.
+        early = len(list(itertools.takewhile(lambda chunk: not chunk.text, every)))
         if tokens and tokens > len(written) and early:
             self.set(textless_tokens=min(early, tokens - len(written)))
         self.chunks = written
@@ -102,13 +120,15 @@ class Transcript:
 
     @property
     def first_chunks(self) -> int:
-        together = itertools.takewhile(lambda each: each.at_ns == self.chunks[0].at_ns, self.chunks)
-        return len(list(together))
+        """The number of chunks that arrived at the same instant as the first, including it."""
+        chunks = self.chunks
+        return len(list(itertools.takewhile(lambda chunk: chunk.at_ns == chunks[0].at_ns, chunks)))
 
     def text(self, chunks: int | None = None) -> str:
         return "".join([chunk.text for chunk in self.chunks[:chunks]])
 
     def timing(self) -> dict[str, Any]:
+        """Return the sample's fields that follow from the times of the chunks."""
         times = self.times
         gaps = map(operator.sub, times[1:], times)
         return {
@@ -120,5 +140,5 @@ class Transcript:
         }
 
 
-def _with_text(chunks: list[Chunk]) -> int:
+def count_with_text(chunks: list[Chunk]) -> int:
     return len([chunk for chunk in chunks if chunk.text])

@@ -17,11 +17,12 @@ from benchlock.engines.adapter import (
     Task,
     length_of,
 )
-from benchlock.engines.client.transcript import Transcript
+from benchlock.engines.client.transcript import Chunk, Transcript
 from benchlock.engines.command import figures
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
+from benchlock.records.reasons import CodedError
 from benchlock.records.samples import Measurement
 
 
@@ -78,13 +79,13 @@ class Command(Generator):
             fields["end_ns"] = task.clock()
             found = figures.read(task.engine, output)
         except LaunchError as error:
-            fields |= {"end_ns": task.clock(), "error": str(error)}
+            fields |= {"end_ns": task.clock(), **CodedError.of(error).fields}
             return Reply(Measurement(**fields), fatal=tokens > 1)
         text = found.pop("text", "")
         if task.engine.streams:
             transcript = Transcript()
             for at_ns, written in output.writes:
-                transcript.add(at_ns, written if written.strip("\n") else "")
+                transcript.add(Chunk(at_ns, written if written.strip("\n") else ""))
             transcript.reconcile()
             fields |= transcript.timing()
             text = text or output.stdout

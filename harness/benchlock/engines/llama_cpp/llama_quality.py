@@ -13,7 +13,7 @@ from benchlock.engines.adapter import Task
 from benchlock.engines.llama_cpp import llama_flags
 from benchlock.engines.llama_cpp.llama_perplexity import PROGRAM, TRIES
 from benchlock.manifest.matrix import LOSSLESS
-from benchlock.records import reasons
+from benchlock.records.reasons import Code, CodedError
 from benchlock.records.samples import Evidence, Quality
 
 _VALUE = r" +(-?(?:[0-9.]+|nan|inf)) ± +\S+"
@@ -64,8 +64,9 @@ def _make_logits(task: Task, logits: Path) -> None:
     try:
         printed = _run(reference, own)
     except LaunchError as error:
-        if params.device != "gpu" or not str(error).startswith(reasons.OUT_OF_MEMORY):
-            raise LaunchError(f"the reference failed: {error}") from error
+        code = CodedError.of(error).code
+        if params.device != "gpu" or code != Code.OUT_OF_MEMORY:
+            raise CodedError(f"the reference failed: {error}", code) from error
         # A card that holds the quant need not hold the unquantized model.
         reference.params = reference.params.model_copy(update={"gpu_layers": 0})
         printed = _run(reference, own)

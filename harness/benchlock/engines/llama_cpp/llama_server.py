@@ -62,7 +62,7 @@ def _described(server: OpenAi) -> OpenAi:
 @contextmanager
 def generator(task: Task) -> Iterator[Generator]:
     if task.engine.url:
-        yield _described(openai.outside(task))
+        yield _described(openai.external(task))
         return
     note_args(task)
     port = service.free_port()

@@ -1,8 +1,9 @@
-"""Ollama: a private one, or one at a URL."""
+"""Ollama, either as a private instance or as an external server."""
 
 import json
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -13,18 +14,20 @@ from benchlock.engines.adapter import Adapter, Generator, Lengths, Pace, Prompt,
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
 from benchlock.engines.client.server import Server
-from benchlock.engines.client.transcript import Transcript
-from benchlock.engines.ollama import histories
+from benchlock.engines.client.transcript import Chunk, Transcript
 from benchlock.engines.ollama.ollama_server import MODEL, install, serving
 from benchlock.engines.service import Service
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
-from benchlock.manifest.prompts.conversation import Chat
+from benchlock.manifest.prompts.conversation import Chat, Message
+from benchlock.records.reasons import Code, CodedError
 
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
-# Longer than any pause within a launch. If benchlock is killed, the model still goes in the end.
+# This outlasts any pause in a launch, and still frees the model if benchlock is killed.
 KEEP_ALIVE = "30m"
+# Unloading takes seconds. A model that stays for longer is in use, or its runner hangs.
+_UNLOAD_S = 60
 _MARK = "@prompt@"
 _HEALTH = "/api/version"
 # Ollama outlives the process that has the model, and starts another for the next request.
@@ -32,6 +35,8 @@ _RUNNER_DIED = re.compile(
     r"runner has unexpectedly stopped|runner process (has terminated|no longer running)"
     r"|encountered while running the model|error reading llm response"
 )
+# LoadCacheSlot logs this line, in runner/llamarunner/cache.go and runner/ollamarunner/cache.go.
+_CACHE_SLOT = re.compile(r'msg="loading cache slot" .* prompt=(\d{1,9}) used=(\d{1,9})')
 
 
 def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
@@ -44,20 +49,47 @@ def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None
     return None
 
 
-def _full(tag: object) -> str:
+def _full_tag(tag: object) -> str:
     plain = "".join(str(tag).lower().split())
     return plain if ":" in plain.rpartition("/")[2] else f"{plain}:latest"
 
 
 def _is_forwarded(about: dict[str, Any]) -> bool:
-    """So Ollama marks a cloud model: https://github.com/ollama/ollama/issues/12404"""
+    """Return whether this is a cloud model: https://github.com/ollama/ollama/issues/12404."""
     return bool(about.get("remote_host") or about.get("remote_model"))
 
 
+def _message(message: Message) -> Message:
+    """Return a message as Ollama takes it, with the arguments of tool calls as objects."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _note_cached(replies: list[Reply], log: str) -> None:
+    """Read the cached tokens from the log, matching lines by prompt length and then by order."""
+    logged = defaultdict(list)
+    for length, cached in _CACHE_SLOT.findall(log):
+        logged[int(length)].append(int(cached))
+    by_length = defaultdict(list)
+    for reply in sorted(replies, key=lambda reply: reply.measured.first_token_ns or 0):
+        if reply.measured.cached_tokens is None and reply.measured.prompt_tokens:
+            by_length[reply.measured.prompt_tokens].append(reply)
+    for length, alike in by_length.items():
+        if len(logged[length]) == len(alike):
+            for reply, cached in zip(alike, logged[length], strict=True):
+                reply.set(cached_tokens=cached)
+
+
 class Ollama(Server):
+    """A server with Ollama's own API."""
+
     def __init__(self, task: Task, endpoint: Endpoint, tag: str, service: Service | None) -> None:
         super().__init__(task, endpoint, _HEALTH, service)
-        self._tag, self._loaded = tag, False
+        self._tag = tag
+        self._loaded = False
         weights = task.weights
         # A tag has a template of its own. With a format, a chat goes as a finished prompt.
         self._format = weights.chat if weights and not weights.companions else None
@@ -78,14 +110,22 @@ class Ollama(Server):
             "presence_penalty": 0,
             "stop": [],
         }
-        # Elsewhere it is told, since Ollama would spill layers to the CPU and say nothing.
+        # On a known GPU the layers are set, or Ollama would silently spill some to the CPU.
         if (params.device, params.gpu_layers) == ("server", "all"):
             del options["num_gpu"]
-        if chat and self._format:
-            prompt, chat = histories.rendered(prompt, self._format), False
+        text: dict[str, Any] = {"prompt": prompt, "raw": True}
+        if chat and (form := self._format):
+            text["prompt"] = (
+                form.prompt(prompt) if isinstance(prompt, str) else form.history(prompt.messages)
+            )
+        elif isinstance(prompt, Chat):
+            text = {"messages": list(map(_message, prompt.messages))}
+            text |= {"tools": prompt.tools} if prompt.tools else {}
+        elif chat:
+            text = {"messages": [{"role": "user", "content": prompt}]}
         return {
             "model": self._tag,
-            **(histories.fields(prompt) if chat else {"prompt": prompt, "raw": True}),
+            **text,
             **dict.fromkeys(("think", "truncate", "shift"), False),
             "stream": True,
             "keep_alive": KEEP_ALIVE,
@@ -93,12 +133,13 @@ class Ollama(Server):
         }
 
     def read(self, at_ns: int, event: dict[str, Any], transcript: Transcript) -> None:
-        said = event.get("message") or event
-        parts = (said.get(key) or "" for key in ("thinking", "response", "content"))
-        calls = json.dumps(said["tool_calls"]) if said.get("tool_calls") else ""
-        transcript.add(at_ns, "".join(parts) + calls, last=bool(event.get("done")))
+        message = event.get("message") or event
+        parts = (message.get(key) or "" for key in ("thinking", "response", "content"))
+        calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
+        transcript.add(Chunk(at_ns, "".join(parts) + calls), is_last=bool(event.get("done")))
+        transcript.reasoning_chunks += bool(message.get("thinking"))
         if event.get("done"):
-            made = natural(event.get("eval_count"))
+            tokens = natural(event.get("eval_count"))
             if _is_forwarded(event):
                 self.task.note(forwarded=True)
             elif model := event.get("model"):
@@ -107,16 +148,26 @@ class Ollama(Server):
                 prompt_tokens=natural(event.get("prompt_eval_count")),
                 cached_tokens=natural(event.get("prompt_eval_cached_count")),
                 prefill_ns=natural(event.get("prompt_eval_duration")),
-                output_tokens=made,
+                output_tokens=tokens,
                 # eval_duration starts once the first token is made, and leaves out sampling.
-                decode_tokens=made - 1 if made else None,
+                decode_tokens=tokens - 1 if tokens else None,
                 decode_ns=natural(event.get("eval_duration")),
                 finish_reason=event.get("done_reason") and str(event["done_reason"]),
                 **{"queue_ns" if self._loaded else "load_ns": natural(event.get("load_duration"))},
             )
 
     def refusal(self, chat: Chat) -> str | None:
-        return histories.refusal(chat, self._format) if self._format else None
+        if not self._format:
+            return None
+        if chat.uses_tools:
+            return "Ollama takes tools only with a tag's template; use an Ollama tag"
+        try:
+            self._format.history(chat.messages)
+        except KeyError as order:
+            last, role = order.args[0].split()
+            problem = f"this GGUF's template takes no {role} message after the {last}"
+            return f"{problem}; use an Ollama tag"
+        return None
 
     def send(
         self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
@@ -124,7 +175,7 @@ class Ollama(Server):
         logged = len(self.service.log()) if self.service and pace.turns else None
         replies = super().send(prompts, tokens, chat, pace)
         if self.service and logged is not None:
-            histories.note_cached(replies, self.service.log()[logged:])
+            _note_cached(replies, self.service.log()[logged:])
         if not self._loaded and not replies[0].error:
             self._loaded = True
             for later in replies[pace.streams :]:
@@ -134,19 +185,20 @@ class Ollama(Server):
                 self.note_request()
         return replies
 
-    def raise_if_died(self, errors: Sequence[str]) -> None:
-        super().raise_if_died(errors)
-        if said := next(filter(_RUNNER_DIED.search, errors), None):
-            raise LaunchError(f"Ollama's runner died: {said}")
+    def raise_if_died(self, failed: Sequence[Reply]) -> None:
+        for reply in failed:
+            if _RUNNER_DIED.search(reply.error or ""):
+                raise CodedError(f"Ollama's runner died: {reply.error}", Code.CRASHED)
+        super().raise_if_died(failed)
 
     def template_head(self) -> str | None:
         if self._format:
             return self._format.before
         body = self.request(_MARK, 1, chat=True) | {"_debug_render_only": True, "stream": False}
         rendered = self.endpoint.ask("/api/chat", body).get("_debug_info", {})
-        head, found, tail = str(rendered.get("rendered_template")).partition(_MARK)
-        if not found or (head + tail).strip():
-            return head if found else None
+        head, mark, tail = str(rendered.get("rendered_template")).partition(_MARK)
+        if not mark or (head + tail).strip():
+            return head if mark else None
         self._format = self.task.weights.chat if self.task.weights else None
         if not self._format:
             raise LaunchError("Ollama knows no chat template for this model; chat with a tag")
@@ -154,22 +206,24 @@ class Ollama(Server):
 
     def _resident(self) -> dict[str, dict[str, Any]]:
         models = self.endpoint.ask("/api/ps").get("models") or []
-        return {_full(each.get("name") or each.get("model")): each for each in models}
+        return {_full_tag(model.get("name") or model.get("model")): model for model in models}
 
     def after(self, prompt: str) -> None:
-        # Between two requests it fails none, but a warm one's latency then holds the loading.
+        # A death between requests fails none of them, but the next one's latency holds a loading.
         if self.service and "runner process no longer running" in self.service.log():
-            raise LaunchError("Ollama's runner died between requests; was memory short?")
+            raise CodedError(
+                "Ollama's runner died between requests; was memory short?", Code.CRASHED
+            )
         resident = self._resident()
-        report = resident.pop(_full(self._tag), {})
+        report = resident.pop(_full_tag(self._tag), {})
         context = natural(report.get("context_length"))
         self.task.note(report=report, context=context, other_models=list(resident))
 
     def unload(self) -> None:
-        """Ours alone: an outside server may hold others' models."""
+        """Unload the measured model only, since an external server may hold other users' too."""
         self.endpoint.ask("/api/generate", {"model": self._tag, "keep_alive": 0, "stream": False})
-        deadline = time.monotonic() + self.task.params.timeout_s
-        while _full(self._tag) in self._resident():
+        deadline = time.monotonic() + min(_UNLOAD_S, self.task.params.timeout_s)
+        while _full_tag(self._tag) in self._resident():
             if time.monotonic() > deadline:
                 raise LaunchError("Ollama did not unload the model; is another client using it?")
             time.sleep(0.02)
@@ -177,21 +231,22 @@ class Ollama(Server):
 
 
 @contextmanager
-def _outside(task: Task) -> Iterator[Ollama]:
+def _external(task: Task) -> Iterator[Ollama]:
     url = re.sub(r"(/v1|/api)?/*$", "", str(task.engine.url), count=1)
     endpoint = Endpoint.of(task, url)
     endpoint.reach(_HEALTH, task)
-    names, listed = task.source.names, endpoint.ask("/api/tags").get("models")
-    tags = {_full(each.get("name")): each for each in listed or ()}
-    found = (name for name in names if _full(name) in tags or listed is None)
-    tag = "".join(next(found, "").split())
+    names = task.source.names
+    listed = endpoint.ask("/api/tags").get("models")
+    tags = {_full_tag(model.get("name")): model for model in listed or ()}
+    matches = (name for name in names if _full_tag(name) in tags or listed is None)
+    tag = "".join(next(matches, "").split())
     if not tag:
         hint = nearest(names[0], tags)
         raise LaunchError(f'the server has no "{names[0]}"; run `ollama pull` there. {hint}')
     shown = endpoint.ask("/api/show", {"model": tag})
     blob = re.search(r"^FROM .*sha256[-:]([0-9a-f]{64})", str(shown.get("modelfile")), re.MULTILINE)
     size = natural((shown.get("model_info") or {}).get("general.parameter_count"))
-    forwarded = _is_forwarded(shown) or _is_forwarded(tags.get(_full(tag), {}))
+    forwarded = _is_forwarded(shown) or _is_forwarded(tags.get(_full_tag(tag), {}))
     task.note(model=tag, weights_sha256=blob and blob[1], parameters=size, forwarded=forwarded)
     server = Ollama(task, endpoint, tag, None)
     server.unload()
@@ -204,16 +259,16 @@ def _outside(task: Task) -> Iterator[Ollama]:
 
 @contextmanager
 def _private(task: Task) -> Iterator[Ollama]:
-    params, weights = task.params, task.weights
+    params = task.params
     task.set_variables({name: value for name, value in task.settings.items() if value != "auto"})
-    # Only then does it say what it had cached.
+    # Ollama logs what it had cached only in debug mode.
     task.set_variables({"OLLAMA_DEBUG": 1} if params.workload == "conversation" else {})
     task.note(command=["ollama", "serve"])
     program = task.program("ollama")
     try:
         with serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running:
-            assert weights
-            install(running, weights, task.files, bool(params.chat))
+            assert task.weights
+            install(running, task.weights, task.files, bool(params.chat))
             yield Ollama(task, running.endpoint, MODEL, running.service)
             running.service.note_peak(task)
     finally:
@@ -223,7 +278,7 @@ def _private(task: Task) -> Iterator[Ollama]:
 
 
 def generator(task: Task) -> AbstractContextManager[Generator]:
-    return _outside(task) if task.engine.url else _private(task)
+    return _external(task) if task.engine.url else _private(task)
 
 
 ADAPTER = Adapter(refusal, generator)
