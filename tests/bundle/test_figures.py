@@ -68,6 +68,14 @@ def test_a_failed_attempts_samples_do_not_count_in_a_lone_result():
     assert opened("lone.json", strict=True).cells[0].metrics == result.cells[0].metrics
 
 
+def test_a_lone_result_cannot_pass_a_figure_that_its_samples_refute():
+    data = write_run(Path("run"), [{"speed": 20}]).model_dump(mode="json")
+    assert data["cells"][0]["status"] == "invalid"
+    data["cells"][0] |= {"status": "ok", "reason": None, "checks": []}
+    Path("lone.json").write_text(json.dumps(data))
+    assert benchlock.load("lone.json").cells[0].status == "invalid"
+
+
 def test_an_edited_verdict_or_import_is_put_right():
     true = contents.judged(archive.unpacked(STORED / "ab.tar.gz")).result
     data = true.model_dump(mode="json")

@@ -130,8 +130,8 @@ def _with_figures(stated: Cell, derived: Cell) -> Cell:
     for name in ("baseline", "plain"):
         if (against := getattr(stated, name)) and against.ratios:
             update[name] = getattr(derived, name)
-    if stated.status == "ok" and derived.status == "failed":
-        update |= {"status": derived.status, "reason": derived.reason}
+    if stated.status == "ok" and derived.status != "ok":
+        update |= {"status": derived.status, "reason": derived.reason, "checks": derived.checks}
     return stated.model_copy(update=update | {"metrics": metrics, "unknown": unknown})
 
 
