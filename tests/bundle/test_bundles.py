@@ -93,7 +93,7 @@ def test_stock_tools_alone_accept_it(signed):
 def test_signing_again_gives_the_same_bytes_and_says_that_launches_are_few(signed, caplog):
     again = bundles.sign(shutil.copytree(signed / "out", Path("copy")), signed / "key", None)
     assert again.read_bytes() == (signed / "out.tar.gz").read_bytes()
-    assert "With two launches, the run supports no tolerance." in caplog.text
+    assert "With two launches, run-to-run variation cannot be estimated." in caplog.text
 
 
 def test_no_secret_home_or_host_name_is_in_it(members):

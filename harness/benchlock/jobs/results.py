@@ -5,6 +5,7 @@ A stored figure is never taken on trust, whichever method its file claims.
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 
 from benchlock import __version__
@@ -16,7 +17,7 @@ from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
 from benchlock.records.schemas import validate_result
-from benchlock.records.study import STUDY, read_study
+from benchlock.records.study import STUDY
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,7 @@ def opened(run: str | os.PathLike[str], strict: bool = False) -> Result | StudyR
     home = path.parent if path.name == STUDY else path
     try:
         if (home / STUDY).is_file():
-            study = read_study(home)
-            return StudyResults(study, [_of_run(home / n, strict) for n in study.ended_rounds])
+            return study_contents.checked_folder(home, partial(_of_run, strict=strict))
         return _of_bundle(path, strict) if archive.is_bundle(path) else _of_run(path, strict)
     except archive.DamageError as damage:
         raise BadInputError(f"{path}: {damage}.") from damage
