@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.manifest.prompts import conversation_files
+from benchlock.manifest.prompts import datasets
 from benchlock.manifest.prompts.conversation import Chat, chat_of
-from benchlock.manifest.prompts.conversation_files import conversations_in
+from benchlock.manifest.prompts.datasets import conversations_in
 
 SAID = [
     ("user", "Grüß dich"),
@@ -34,7 +34,7 @@ def read(content, most=8):
 
 @pytest.fixture(params=[7, 1 << 20], ids=["small blocks", "one block"])
 def _any_block(request, monkeypatch):
-    monkeypatch.setattr(conversation_files, "_BLOCK", request.param)
+    monkeypatch.setattr(datasets, "_BLOCK", request.param)
 
 
 @pytest.mark.usefixtures("_any_block")
@@ -62,7 +62,7 @@ def test_each_form_gives_the_same_conversations(content):
         (f'{LINE}\n{{"prompt": "a"}}', 'line 2: it has no list under "messages"'),
         (f"{LINE}\n{LINE.replace('assistant', 'robot')}", 'line 2: message 2: its role is "robot"'),
         (f"[\n{LINE},\n{LINE.replace(':', '', 1)}]", "line 3: not valid JSON"),
-        (f"[\n{LINE},\n\n3]", "line 4: conversation 2: it is no JSON object"),
+        (f"[\n{LINE},\n\n3]", "line 4: conversation 2: it is not a JSON object"),
         (f"[\n{LINE},\n{LINE[:30]}", "line 3: not valid JSON"),
         (f"[{LINE}]\n[{LINE}]", "more follows the end of the list"),
         (f'{{"messages": []}}\n{LINE}'.encode("cp1252"), "line 2: this is not UTF-8"),
@@ -96,7 +96,7 @@ def test_sharegpts_oddities_become_turns_that_a_template_takes():
 
 @pytest.mark.parametrize("frame", ["{}\n", "[{}]"])
 def test_a_large_file_is_sampled_evenly_in_little_memory(frame, monkeypatch):
-    monkeypatch.setattr(conversation_files, "_BLOCK", 1 << 14)
+    monkeypatch.setattr(datasets, "_BLOCK", 1 << 14)
     entries = (json.dumps([{"role": "user", "content": f"{n} {'a' * 4000}"}]) for n in range(1000))
     Path("large").write_text(frame.format(("\n" if "\n" in frame else ",").join(entries)))
     tracemalloc.start()

@@ -71,7 +71,7 @@ def test_exclude_and_only_remove_cells():
     assert len(cells(name)) == 4
     assert [c.prompt_tokens for c in cells(name, only=["engine=ollama"])] == [8]
     assert len(cells(name, only=["prompt_tokens=8,32", "engine=llama", "format=gguf"])) == 2
-    with pytest.raises(BadInputError, match=r'no cell has engine "olama"\. Did you mean "ollama"'):
+    with pytest.raises(BadInputError, match=r'no test has engine "olama"\. Did you mean "ollama"'):
         cells(name, only=["engine=olama"])
 
 
@@ -222,7 +222,7 @@ def test_standard_begins_with_the_scoreboard():
         ({"kind": "openai"}, 'set "url", or a "command" that takes {port}'),
         ({"kind": "openai", "url": "localhost:8080"}, "no http or https URL"),
         ({"kind": "openai", "url": "http://me:key@host/v1"}, "api_key_env"),
-        ({"kind": "ollama", "url": "http://host", "env": {"A": "1"}}, "already runs"),
+        ({"kind": "ollama", "url": "http://host", "env": {"A": "1"}}, "external server"),
         ({"kind": "ollama", "command": ["ollama"]}, "is for the kind openai or command"),
         ({"kind": "llama.cpp", "build": ["make"]}, 'Name it in "path"'),
         ({"kind": "command", "command": "run {model}"}, "command: "),

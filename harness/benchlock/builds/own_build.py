@@ -16,6 +16,7 @@ from benchlock.cache import cache
 from benchlock.manifest import placeholders
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
+from benchlock.manifest.withheld import Withholder
 from benchlock.recipes.stack import EngineBuild, binaries_in
 from benchlock.records.plan import EngineSite
 
@@ -64,7 +65,9 @@ class OwnBuild:
     def build(self) -> None:
         if not self.engine.build:
             return
-        log.info("Building %s: %s", self.name, shlex.join(self.engine.build))
+        program, *arguments = self.engine.build
+        shown = Withholder(self.document.manifest.public).arguments("build", arguments)
+        log.info("Building %s: %s", self.name, shlex.join([program, *shown]))
         settings = {k: v for k, v in self.engine.env.items() if not placeholders.used([v])}
         try:
             steps.run(self.engine.build, "its build", "Fix it.", self._folder, settings)

@@ -1,4 +1,4 @@
-"""What of a stranger's run would be run or contacted here, were it repeated."""
+"""Lists what would be run or contacted on this machine if a stranger's run were repeated."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,12 @@ from benchlock.recipes.released import is_released
 from benchlock.recipes.stack import Stack
 from benchlock.records.ab_plan import PATCH, AbPlan
 
-# Any other key, also one that a later change adds, is shown.
+# Every other key of an engine is shown, including any that is added later.
 _HARMLESS_KEYS = {"kind", "health", "patterns", "json", "streams"}
 
 
 def of_cells(manifest: Manifest, cells: Sequence[Params]) -> Iterator[str]:
+    """Yield the commands, addresses, arguments and unusual downloads that these cells use."""
     for name in dict.fromkeys(params.engine for params in cells):
         for key, value in manifest.engines[name].model_dump(exclude_defaults=True).items():
             if key not in _HARMLESS_KEYS:
@@ -28,12 +29,14 @@ def of_cells(manifest: Manifest, cells: Sequence[Params]) -> Iterator[str]:
 
 
 def of_stack(stack: Stack) -> Iterator[str]:
+    """Yield a line if the engines' recipe is not one that a release of benchlock shipped."""
     if not is_released(stack):
         arguments = "".join(f"; {name}={value}" for name, value in stack.arguments.items() if value)
         yield f"the stack {stack.id[:12]}, which no release shipped: see recipe/{arguments}"
 
 
 def of_sides(ab_plan: AbPlan) -> Iterator[str]:
+    """Yield a line for each side of an A/B that would be compiled or built."""
     for name, side in ab_plan.sides.items():
         if revision := side.revision:
             source = f"{revision.start} from {revision.repository or 'llama.cpp'}"

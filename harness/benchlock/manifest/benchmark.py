@@ -17,7 +17,7 @@ from benchlock.manifest.params import (
 from benchlock.manifest.prompts.prompt import SAMPLE, TASKS
 from benchlock.manifest.workloads import WORKLOADS
 
-# Keys of which a benchmark takes one.
+# A benchmark may set only one key of each of these pairs.
 EXCLUSIVE_KEYS = (
     *(("concurrency", other) for other in ("rate", "arrival")),
     *(("prompt", other) for other in ("prompt_tokens", "turn_tokens", "spread_percent")),
@@ -29,16 +29,16 @@ def as_list(value: Any) -> list[Any]:
 
 
 def _axes() -> dict[str, Any]:
-    """Each parameter of a cell, as one value or a list of them."""
+    """Return a field for each parameter of a cell, which takes one value or a list of them."""
     fields: dict[str, Any] = {}
     for key, field in Params.model_fields.items():
-        one: Any = Literal[*WORKLOADS] if key == "workload" else field.rebuild_annotation()
+        single: Any = Literal[*WORKLOADS] if key == "workload" else field.rebuild_annotation()
         if key == "args":
-            fields[key] = (one | list[one] | None, Field(None, description=field.description))
+            fields[key] = (single | list[single] | None, Field(None, description=field.description))
         elif key in PROTOCOL:
-            fields[key] = (one | None, Field(None, description=field.description))
+            fields[key] = (single | None, Field(None, description=field.description))
         elif key not in DERIVED:
-            axis = one | Annotated[list[one], Field(min_length=1)]
+            axis = single | Annotated[list[single], Field(min_length=1)]
             default = ... if key == "workload" else None
             fields[key] = (axis, Field(default, description=field.description))
     return fields
@@ -52,36 +52,39 @@ Rule = Annotated[dict[str, Any], KeysOf((Axes, Params))]
 
 
 class Benchmark(Axes):
-    """A matrix of cells. Without `engine` or `model`, it takes all of the manifest's."""
+    """A matrix of cells, which runs every engine and model of the manifest unless it names some."""
 
     exclude: list[Rule] = Field(default_factory=list)
     """Cells that match every key of one of these tables are left out."""
     baseline: str | None = None
     """The engine that the others are compared with."""
     control: bool = False
-    """In an A/B, these cells must not move."""
+    """Whether an A/B expects these cells to be unaffected by the change."""
 
     def axes(self) -> dict[str, list[Any]]:
-        """The values of each parameter that the author set."""
+        """Return the list of values of each parameter that the author set."""
         given = self.model_dump(exclude_unset=True, exclude_none=True)
-        if "args" in given and not any(isinstance(each, list) for each in given["args"]):
+        if "args" in given and not any(isinstance(item, list) for item in given["args"]):
             given["args"] = [given["args"]]
         return {key: as_list(value) for key, value in given.items() if key in Params.model_fields}
 
     def prompts_for(self, workload: str) -> list[str]:
-        """Generated filler would give a false answer on quality, and on speculation."""
+        """Return the names of the prompts that a workload uses, or none for generated text.
+
+        Quality and speculation default to real text, since filler would give a false answer.
+        """
         axes = self.axes()
         if "prompt" in axes and applies("prompt", workload):
             return axes["prompt"]
         if workload == "quality":
             return [SAMPLE]
-        asks = axes.keys() & {"speculation", "task"} and "prompt_tokens" not in axes
-        return [TASKS] if asks and applies("task", workload) else []
+        needs_tasks = axes.keys() & {"speculation", "task"} and "prompt_tokens" not in axes
+        return [TASKS] if needs_tasks and applies("task", workload) else []
 
     @model_validator(mode="before")
     @classmethod
     def _with_plain_splits(cls, given: Any) -> Any:
-        """llama-server takes 3,1 and llama-bench 3/1. A list of numbers is one split too."""
+        """Spell every tensor split as 3/1, whether it was written so, as 3,1 or as a list."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, list) and value and all(type(n) in (int, float) for n in value):
@@ -108,7 +111,7 @@ class Benchmark(Axes):
         return self
 
     @model_validator(mode="after")
-    def _has_no_idle_key(self) -> Self:
+    def _has_no_ineffective_key(self) -> Self:
         axes = self.axes()
         for key in axes:
             if not any(applies(key, workload) for workload in axes["workload"]):
@@ -132,7 +135,7 @@ class Benchmark(Axes):
             raise ValueError(f'the baseline "{self.baseline}" is not in "engine". Add it there')
         for rule in self.exclude:
             if not rule:
-                raise ValueError("an empty table in exclude would match every cell. Remove it")
+                raise ValueError("an empty table in exclude would match every test. Remove it")
             for key in rule.keys() - Params.model_fields.keys():
                 hint = nearest(key, Params.model_fields)
                 raise ValueError(f'unknown key "{key}" in exclude. {hint}')

@@ -12,7 +12,6 @@ from benchlock.manifest import overrides, quants, withheld
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts import datasets
-from benchlock.manifest.prompts.conversation_files import conversations_in
 from benchlock.manifest.prompts.prompt import Prompt
 
 _PROMPT_FILES = (("prompts", "file"), ("prompts", "dataset"))
@@ -20,6 +19,8 @@ _PROMPT_FILES = (("prompts", "file"), ("prompts", "dataset"))
 
 @dataclass(frozen=True)
 class Document:
+    """A manifest together with the file that it came from, where its relative paths start."""
+
     path: Path
     manifest: Manifest
     cards: Mapping[str, str | None] = field(default_factory=dict)
@@ -30,7 +31,7 @@ class Document:
         return self.path.with_suffix(".lock")
 
     def resolve(self, text: str) -> Path:
-        """A path that is written in the manifest."""
+        """Return the absolute form of a path that is written in the manifest."""
         return (self.path.parent / Path(text).expanduser()).absolute()
 
     def variant(
@@ -40,16 +41,19 @@ class Document:
         model: str | None = None,
         host: str | None = None,
     ) -> Manifest:
-        """The manifest as it runs. Later changes win: hardware, host, `--model`, then `--set`."""
+        """Return the manifest as it is to run, with its prompts read.
+
+        Later changes win: those for the hardware, those for the host, `--model`, then `--set`.
+        """
         data = self.manifest.as_written()
         tables = {key: data.pop(key, {}) for key in ("hardware", "hosts")}
-        of_cards = (
+        hardware_tables = (
             ("hardware", written)
             for name in dict.fromkeys(hardware)
             for written in tables["hardware"]
             if name in (written, self.cards.get(written))
         )
-        named = [*of_cards, ("hosts", host)]
+        named = [*hardware_tables, ("hosts", host)]
         steps = [
             (f"{self.path}, [{key}.{name}]", list(overrides.flatten(tables[key][name])))
             for key, name in named
@@ -59,7 +63,7 @@ class Document:
             data = parse(Manifest, overrides.changed(data, changes, source), source).as_written()
         if model:
             data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
-        changes = [_from_here(*overrides.parse_setting(setting)) for setting in settings]
+        changes = [_with_absolute_path(*overrides.parse_setting(setting)) for setting in settings]
         data = overrides.changed(data, changes, "--set")
         # Whoever names a number of launches gets that number.
         keys = {path[-1] for path, _ in changes}
@@ -68,21 +72,26 @@ class Document:
         return self._completed(parse(Manifest, data, f"{self.path} with --set"))
 
     def _completed(self, manifest: Manifest) -> Manifest:
-        for step in (quants.one_each, overrides.with_formats, quants.with_references, self._texts):
+        for step in (
+            quants.one_each,
+            overrides.with_formats,
+            quants.with_references,
+            self._with_prompt_texts,
+        ):
             manifest = parse(Manifest, step(manifest), self.path)
         return manifest
 
-    def _texts(self, manifest: Manifest) -> dict[str, Any]:
-        """A run keeps a prompt's text itself, so that its folder is whole."""
+    def _with_prompt_texts(self, manifest: Manifest) -> dict[str, Any]:
+        """Return the manifest's data with the text of every prompt that it uses."""
         data = manifest.as_written()
         for name, prompt in manifest.prompts.items():
             if prompt.is_private:
                 is_chats = any(
-                    "conversation" in each.axes()["workload"]
-                    and name in each.prompts_for("conversation")
-                    for each in manifest.benchmarks
+                    "conversation" in benchmark.axes()["workload"]
+                    and name in benchmark.prompts_for("conversation")
+                    for benchmark in manifest.benchmarks
                 )
-                data["prompts"][name] = self._read(name, prompt, is_chats)
+                data["prompts"][name] = self._read_prompt(name, prompt, is_chats)
         for benchmark in manifest.benchmarks:
             for workload in benchmark.axes()["workload"]:
                 for name in benchmark.prompts_for(workload):
@@ -90,25 +99,26 @@ class Document:
                         data["prompts"][name] = datasets.shipped(name)
         return data
 
-    def _read(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
-        path, taken = self.resolve(str(prompt.file or prompt.dataset)), dict[str, Any]()
+    def _read_prompt(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
+        path = self.resolve(str(prompt.file or prompt.dataset))
+        content: dict[str, Any] = {}
         origin: dict[str, Any]
         if prompt.file:
-            taken["text"] = datasets.text_in(path)
-            origin = {"file": path.name, "sha256": prompt.model_copy(update=taken).set_sha256}
+            content["text"] = datasets.text_in(path)
+            origin = {"file": path.name, "sha256": prompt.model_copy(update=content).set_sha256}
         elif is_chats:
             origin = {"dataset": path.name, "max_conversations": prompt.max_conversations}
-            taken["conversations"] = conversations_in(path, prompt.max_conversations)
+            content["conversations"] = datasets.conversations_in(path, prompt.max_conversations)
         else:
             origin = {"dataset": path.name, "max_tasks": prompt.max_tasks}
-            taken["tasks"] = datasets.tasks_in(path, name, prompt.max_tasks)
-        found = prompt.model_copy(update=taken).set_sha256
-        if prompt.sha256 not in (None, found):
+            content["tasks"] = datasets.tasks_in(path, name, prompt.max_tasks)
+        sha256 = prompt.model_copy(update=content).set_sha256
+        if prompt.sha256 not in (None, sha256):
             raise BadInputError(
-                f"{self.path}, prompts.{name}: what is taken from {path} has the "
-                f"SHA-256 {found}, not {prompt.sha256}. Get the right file."
+                f"{self.path}, prompts.{name}: the text taken from {path} has the "
+                f"SHA-256 {sha256}, not {prompt.sha256}. Get the right file."
             )
-        return taken if prompt.publish else origin | taken
+        return content if prompt.publish else origin | content
 
 
 def with_withheld_values(
@@ -131,8 +141,8 @@ def with_withheld_values(
     }
 
 
-def _from_here(path: tuple[str, ...], value: object) -> overrides.Change:
-    """A path on the command line starts from the current folder, not from the manifest's."""
+def _with_absolute_path(path: tuple[str, ...], value: object) -> overrides.Change:
+    """Resolve a path in `--set` from the current folder, and not from the manifest's."""
     is_path = path[2:] in (("path",), ("cwd",)) or path[::2] in _PROMPT_FILES
     if is_path and isinstance(value, str) and value:
         return path, str(Path(value).expanduser().absolute())

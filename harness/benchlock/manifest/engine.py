@@ -41,7 +41,7 @@ _ONLY_WHEN_STARTED = ("path", "cwd", "build", "env", "collect")
 
 
 @lru_cache
-def _place(url: str) -> Literal["loopback", "remote"]:
+def _server_location(url: str) -> Literal["loopback", "remote"]:
     host = urlsplit(url).hostname or ""
     try:
         address = ipaddress.ip_address(host)
@@ -51,22 +51,25 @@ def _place(url: str) -> Literal["loopback", "remote"]:
 
 
 class Engine(Typed):
+    """One `[engines.NAME]` table: which engine to measure, and how to start or reach it."""
+
     kind: Kind
     path: Text | None = None
-    """Your own build, or its folder. It runs natively and is marked unpinned."""
+    """Your own build, or its folder. It runs outside any container."""
     cwd: Text | None = None
-    """Where the engine and its build run."""
+    """The folder in which the engine and its build run."""
     build: Words | None = None
     """A command that runs once before anything is timed."""
     env: dict[Variable, Word] = Field(default_factory=dict)
+    """The engine's environment variables."""
     collect: list[Text] = Field(default=TRACES)
     """Patterns of the trace and profile files that the engine writes in its `cwd`."""
     url: Text | None = None
-    """A server that is already running, or where the one that `command` starts will listen."""
+    """The address of an external server, or of the one that `command` starts."""
     api_key_env: Variable | None = None
     """The name of the variable that holds the server's key."""
     headers: Headers = Field(default_factory=dict)
-    """Added to every request. A secret is written as { env = "NAME" }."""
+    """Headers for every request. { env = "NAME" } takes a value from that variable."""
     extra_body: ExtraBody = Field(default_factory=dict)
     """Fields that are added to every request for text."""
     command: Words | None = None
@@ -78,12 +81,12 @@ class Engine(Typed):
     json_: dict[Figure, Text] = Field(default_factory=dict, alias="json")
     """The dotted path of each figure in the JSON that the command prints."""
     streams: bool = False
-    """The command's stdout is the generated text alone, written as it is made."""
+    """Whether the command's stdout is the generated text alone, written as it is made."""
 
     @property
     def outside(self) -> Literal["loopback", "remote"] | None:
-        """Where the server is, if benchlock does not start it."""
-        return _place(self.url) if self.url and not self.command else None
+        """Where the external server is, or None if benchlock starts the engine."""
+        return _server_location(self.url) if self.url and not self.command else None
 
     @property
     def is_pinned(self) -> bool:
@@ -91,6 +94,7 @@ class Engine(Typed):
 
     @property
     def can(self) -> EngineKind:
+        """The capabilities of this engine's kind."""
         return KINDS[self.kind]
 
     def times_itself(self, workload: str) -> bool:
@@ -102,10 +106,10 @@ class Engine(Typed):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that hold its secrets, by the key that names each."""
+        """The variables that hold this engine's secrets, by the key that names each."""
         named = {"api_key_env": self.api_key_env}
-        named |= {f"headers.{name}": variable_of(each) for name, each in self.headers.items()}
-        named |= {f"extra_body.{name}": variable_of(each) for name, each in self.extra_body.items()}
+        for key, table in (("headers", self.headers), ("extra_body", self.extra_body)):
+            named |= {f"{key}.{name}": variable_of(value) for name, value in table.items()}
         return {key: variable for key, variable in named.items() if variable}
 
     @field_validator("url")
@@ -116,9 +120,9 @@ class Engine(Typed):
         parts = urlsplit(url)
         plain = re.fullmatch(r"[!-~]+", url) and parts.port != 0
         if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
-            raise ValueError("this is no http or https URL. Write it as http://HOST:PORT/v1")
+            raise ValueError("this is not an http or https URL. Write it as http://HOST:PORT/v1")
         if parts.username or parts.query or parts.fragment:
-            raise ValueError('a URL holds no user, key or query. Name a variable in "api_key_env"')
+            raise ValueError('a URL may not hold a user, key or query. Use "api_key_env" for a key')
         return url
 
     @field_validator("patterns")
@@ -128,10 +132,10 @@ class Engine(Typed):
             try:
                 names = re.compile(pattern).groupindex
             except re.error as error:
-                raise ValueError(f"{pattern} is no regular expression: {error}. Fix it") from None
+                raise ValueError(f"{pattern} is not a valid pattern: {error}. Fix it") from None
             if not names:
                 raise ValueError(f"{pattern} names no figure. Add a group: (?P<decode_ms>[0-9.]+)")
-            for name in names.keys() - set(FIGURES):
+            if name := min(names.keys() - set(FIGURES), default=None):
                 raise ValueError(f'unknown figure "{name}". {nearest(name, FIGURES)}')
         return patterns
 
@@ -139,12 +143,12 @@ class Engine(Typed):
     def _has_keys_that_go_together(self) -> Self:
         given = self.model_dump(exclude_defaults=True)
         for key in given:
-            kinds = [kind for kind, each in KINDS.items() if key in each.keys]
+            kinds = [name for name, kind in KINDS.items() if key in kind.keys]
             if kinds and self.kind not in kinds:
                 raise ValueError(f'"{key}" is for the kind {" or ".join(kinds)}. Remove it')
         for key in _ONLY_WHEN_STARTED:
             if key in given and self.outside:
-                raise ValueError(f'"{key}" cannot reach a server that already runs. Remove it')
+                raise ValueError(f'"{key}" has no effect on an external server. Remove it')
         if self.kind == "command" and not self.command:
             raise ValueError('"command" is missing. Add the program and its arguments, as a list')
         # In a stored manifest, {port} may be in a word that is withheld.
@@ -159,7 +163,7 @@ class Engine(Typed):
         for pattern in self.collect:
             if pattern.startswith("/") or ".." in pattern.split("/"):
                 raise ValueError(f'collect: {pattern} leaves the engine\'s folder. Set "cwd"')
-        for name in self.placeholders - set(placeholders.NAMES):
+        if name := min(self.placeholders - set(placeholders.NAMES), default=None):
             hint = nearest(name, placeholders.NAMES)
             raise ValueError(f'unknown placeholder "{name}"; double braces keep it as text. {hint}')
         return self

@@ -1,8 +1,10 @@
-"""What each kind of engine can do. All other code asks this table."""
+"""What each kind of engine can do, and how a setting is spelled for it."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Literal
 
+Group = Literal["any", "inference", "library"]
 _SERVED = ("generate", "serve", "batch", "conversation")
 _ANY_FORMAT = ("gguf", "safetensors", "apr")
 _AT_URL = ("url", "api_key_env", "headers", "extra_body")
@@ -11,21 +13,23 @@ _EVERY_GPU = ("cuda", "hip", "vulkan")
 
 @dataclass(frozen=True)
 class EngineKind:
+    """The capabilities and files of one value of `kind` in a manifest's engine table."""
+
     module: str
-    """Under engines/. Its `ADAPTER` starts the engine and talks to it."""
+    """The module under engines/ whose `ADAPTER` starts the engine and talks to it."""
     interface: Literal["server", "command", "library"] = "server"
     workloads: tuple[str, ...] = _SERVED
     times_itself: tuple[str, ...] = ()
     """The workloads that it runs and times by itself, when benchlock starts it."""
     formats: tuple[str, ...] = ("gguf",)
     keys: tuple[str, ...] = _AT_URL
-    """Those of a manifest's engine table that not every kind has."""
+    """The keys of an engine table that this kind accepts, beyond those that every kind does."""
     programs: tuple[str, ...] = ()
-    """A folder with a build of it holds one of these."""
+    """The programs by which a folder is recognized as a build of this engine."""
     binaries: tuple[str, ...] = ()
     """Patterns of the files that identify a build."""
     stage: str | None = None
-    """Its stage in the Dockerfiles. A crate in pins.toml needs none."""
+    """The engine's stage in the Dockerfiles. A crate in pins.toml needs none."""
     lock: str | None = None
     """The conda lock that installs it natively."""
     gpus: tuple[str, ...] = _EVERY_GPU
@@ -33,18 +37,18 @@ class EngineKind:
     native_gpus: tuple[str, ...] = _EVERY_GPU
     reads_split_files: bool = True
     reads_chat_templates: bool = True
-    """Those of a GGUF. If not, the host renders the template for it."""
+    """Whether the engine reads a GGUF's chat template. If not, the host renders it."""
     manages_models: bool = False
-    """Even at a URL it loads models by tag, and says which device has them."""
+    """Whether even an external server loads models by tag, and says which device has them."""
     uses_ggml: bool = False
 
     @property
     def takes_placeholders(self) -> bool:
-        """Its settings reach it only as {name} in the user's command."""
+        """Whether settings reach the engine only as {name} in the user's command."""
         return "command" in self.keys
 
 
-def _of_paiml(program: str) -> EngineKind:
+def _paiml_kind(program: str) -> EngineKind:
     return EngineKind(
         "paiml",
         formats=("gguf", "apr"),
@@ -96,6 +100,42 @@ KINDS = {
         formats=_ANY_FORMAT,
         keys=("command", "patterns", "json", "streams"),
     ),
-    "apr": _of_paiml("apr"),
-    "realizar": _of_paiml("realizar"),
+    "apr": _paiml_kind("apr"),
+    "realizar": _paiml_kind("realizar"),
 }
+
+
+class Lacking(Enum):
+    """The reasons why an engine has no spelling for a setting."""
+
+    NO_SUCH = "The engine has no such setting, so its cells are without it."
+    ITS_OWN = "The engine cannot be told. It chooses by itself, and the result says so."
+
+
+NO_SUCH, ITS_OWN = Lacking
+
+
+class Setting:
+    """An engine setting's default and its spellings, as an annotation on a field of `Params`.
+
+    A spelling is a flag with its aliases, a VARIABLE, or a request's option, by engine kind.
+    Workloads take settings by `group`; a setting without one is among a workload's own keys.
+    """
+
+    def __init__(
+        self, group: Group | None, default: object, label: str = "", **spellings: str | Lacking
+    ) -> None:
+        self.group = group
+        self.default = default
+        self.label = label
+        self.spellings = {kind.replace("_", "."): name for kind, name in spellings.items()}
+
+    def reaches_outside(self, kind: str) -> bool:
+        """Return whether the setting is a request's option, which an external server can take."""
+        name = self.spelling(kind)
+        return isinstance(name, str) and name.islower() and not name.startswith("-")
+
+    def spelling(self, kind: str) -> str | Lacking:
+        if kind in self.spellings or not KINDS[kind].takes_placeholders:
+            return self.spellings.get(kind, NO_SUCH)
+        return NO_SUCH if self.group == "library" else ITS_OWN

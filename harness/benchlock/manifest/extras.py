@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(
     r"(^|[_-])(token|key|apikey|secret|password|passwd|authorization|cookie)($|[_-])", re.IGNORECASE
 )
 # The fields that say what is measured, and the manifest's key for each.
-_OF_THE_CELL = {
+_CELL_FIELDS = {
     "model": 'the model\'s "served_as"',
     **dict.fromkeys(("prompt", "messages"), '"prompt"'),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), '"output_tokens"'),
@@ -25,21 +25,25 @@ _OF_THE_CELL = {
     "ignore_eos": '"ignore_eos" in a benchmark',
     "n": '"concurrency"',
 }
-_OF_THE_CLIENT = ("content-length", "transfer-encoding", "connection", "accept-encoding")
+_CLIENT_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 
 
 class Secret(Typed):
+    """A reference to an environment variable, in place of a header's or a field's value."""
+
     env: Variable
     """The name of the variable that holds the value, which is never stored."""
 
 
 def variable_of(value: object) -> str | None:
+    """Return the variable that a value refers to, or None if it is a plain value."""
     if isinstance(value, Secret):
         return value.env
     return str(value["env"]) if isinstance(value, dict) and value.keys() == {"env"} else None
 
 
 def resolved(values: Mapping[str, Any], secrets: Mapping[str, str]) -> dict[str, Any]:
+    """Return the headers or fields with each variable's value in place of its reference."""
     return {
         name: secrets[variable] if (variable := variable_of(value)) else value
         for name, value in values.items()
@@ -47,7 +51,7 @@ def resolved(values: Mapping[str, Any], secrets: Mapping[str, str]) -> dict[str,
 
 
 def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables such as Ollama's `options` keep the keys that `extra` does not have."""
+    """Return a request's body with the extra fields, merging tables such as Ollama's `options`."""
     whole = dict(body)
     for name, value in extra.items():
         are_tables = isinstance(value, dict) and isinstance(body.get(name), dict)
@@ -65,8 +69,8 @@ def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
     options = body.get("options")
     inner = [f"options.{name}" for name in options] if isinstance(options, dict) else []
     for name in (*body, *inner):
-        if name in _OF_THE_CELL:
-            raise ValueError(f'"{name}" says what is measured. Set {_OF_THE_CELL[name]} instead')
+        if name in _CELL_FIELDS:
+            raise ValueError(f'"{name}" says what is measured. Set {_CELL_FIELDS[name]} instead')
     for name, value in body.items():
         if isinstance(value, str) and re.fullmatch(r"api[_-]?key|\w*(password|secret)", name):
             _refuse_secret(name)
@@ -76,8 +80,8 @@ def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
 def _checked_headers(headers: dict[str, str | Secret]) -> dict[str, str | Secret]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ValueError(f'"{name}" is no name of a header. Write one such as X-Team')
-        if name.lower() in _OF_THE_CLIENT:
+            raise ValueError(f'"{name}" is not a valid header name. Write one such as X-Team')
+        if name.lower() in _CLIENT_HEADERS:
             raise ValueError(f'"{name}" is set by the client. Remove it')
         if isinstance(value, str) and _SECRET_NAME.search(name):
             _refuse_secret(name)

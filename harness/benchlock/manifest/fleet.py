@@ -20,19 +20,19 @@ from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import lacked_by
 
 Way = Literal["local", "docker", "server", "slurm"]
-# It names a folder too.
+# A host's name is also the name of its folder.
 _NAME = re.compile(r"\w[\w.-]{0,63}")
-_OF_REQUESTS = {"api_key_env", "headers", "extra_body"}
+_REQUEST_KEYS = {"api_key_env", "headers", "extra_body"}
 _WAYS_OF_KEY = {
     **dict.fromkeys(("hardware", "image"), ("local", "docker", "slurm")),
     "gpu": ("local", "docker"),
-    **dict.fromkeys(("kind", "models", *_OF_REQUESTS), ("server",)),
+    **dict.fromkeys(("kind", "models", *_REQUEST_KEYS), ("server",)),
     **dict.fromkeys(("partition", "gres", "time_limit", "sbatch"), ("slurm",)),
 }
 
 
 class Allocation(Typed):
-    """What Slurm is asked for."""
+    """The resources that a job asks Slurm for."""
 
     partition: Text | None = None
     gres: Text | None = None
@@ -41,13 +41,15 @@ class Allocation(Typed):
 
 
 class Member(Allocation):
+    """One host of a fleet: this machine, a Docker host, an external server or a Slurm job."""
+
     address: Text
     hardware: Text | None = None
     gpu: Text | int | None = None
     image: Text | None = None
     kind: Literal["ollama", "openai"] | None = None
     models: dict[str, Text] = Field(default_factory=dict)
-    """What the server calls each of the manifest's models."""
+    """The server's name for each of the manifest's models."""
     api_key_env: Variable | None = None
     headers: Headers = Field(default_factory=dict)
     extra_body: ExtraBody = Field(default_factory=dict)
@@ -63,7 +65,7 @@ class Member(Allocation):
     @property
     def engine(self) -> Engine:
         kind = self.kind or ("openai" if "/v1" in urlsplit(self.address).path else "ollama")
-        given = self.model_dump(include=_OF_REQUESTS, exclude_defaults=True)
+        given = self.model_dump(include=_REQUEST_KEYS, exclude_defaults=True)
         return Engine.model_validate({"kind": kind, "url": self.address} | given)
 
     @field_validator("address")
@@ -91,22 +93,23 @@ class Member(Allocation):
         return self
 
     def served(self, manifest: Manifest) -> Manifest:
-        """The manifest with this host's server in place of all its engines."""
-        data, kind = manifest.as_written(), self.engine.kind
+        """Return the manifest with this host's server in place of all its engines."""
+        data = manifest.as_written()
+        kind = self.engine.kind
         data["engines"] = {kind: self.engine.model_dump(exclude_defaults=True)}
         for name, tag in self.models.items():
             if name not in manifest.models:
                 hint = nearest(name, manifest.models)
                 raise BadInputError(f'{manifest.name} has no model "{name}" to tag. {hint}')
-            family = {key: each for key, each in data["models"][name].items() if key == "family"}
+            family = manifest.models[name].model_dump(include={"family"}, exclude_none=True)
             data["models"][name] = {"served_as": tag} | family
-        data["benchmarks"] = [_for_server(each, kind) for each in data["benchmarks"]]
+        data["benchmarks"] = [_for_server(table, kind) for table in data["benchmarks"]]
         return parse(Manifest, data, "the manifest, for a server")
 
 
 def _for_server(benchmark: dict[str, Any], kind: str) -> dict[str, Any]:
-    of_engines = ("engine", "baseline", "args", *lacked_by(kind))
-    kept = {k: v for k, v in benchmark.items() if k not in of_engines}
+    engine_keys = ("engine", "baseline", "args", *lacked_by(kind))
+    kept = {k: v for k, v in benchmark.items() if k not in engine_keys}
     rules = benchmark.get("exclude", [])
     # A rule that spares some engine must not take the server's only cell.
     engines = set(as_list(benchmark.get("engine", [None])))
@@ -120,29 +123,29 @@ class Fleet(Typed):
     hosts: Annotated[dict[str, Member], Field(min_length=1)]
 
 
-def _named(text: str) -> tuple[str, Member]:
+def _parse_host_option(text: str) -> tuple[str, Member]:
     name, address = text.split("=", 1) if re.match(r"[^:/]*=", text) else ("", text)
     member = parse(Member, {"address": address}, f"--host {text}")
-    own = urlsplit(member.address).hostname or member.address
-    return name.strip() or own.replace(":", "_"), member
+    hostname = urlsplit(member.address).hostname or member.address
+    return name.strip() or hostname.replace(":", "_"), member
 
 
 def members(
     hosts: Sequence[str], file: Path | None, jobs: Sequence[Allocation] = ()
 ) -> dict[str, Member]:
-    """A name that would stand twice gets a number."""
+    """Return the hosts of `--host`, a fleet file and Slurm by name. A repeated name is numbered."""
     files = [*filter(None, [file]), *(Path(t) for t in hosts if t.lower().endswith(".toml"))]
     listed = (parse(Fleet, read_toml(path.expanduser()), path).hosts for path in files)
-    pairs = [pair for each in listed for pair in each.items()]
-    pairs += (_named(text) for text in hosts if not text.lower().endswith(".toml"))
+    pairs = [pair for table in listed for pair in table.items()]
+    pairs += (_parse_host_option(text) for text in hosts if not text.lower().endswith(".toml"))
     pairs += (
-        (re.sub(r"\W+", "-", each.gres or "slurm"), Member(address="slurm", **each.model_dump()))
-        for each in jobs
+        (re.sub(r"\W+", "-", job.gres or "slurm"), Member(address="slurm", **job.model_dump()))
+        for job in jobs
     )
-    found: dict[str, Member] = {}
+    by_name: dict[str, Member] = {}
     for name, member in pairs:
         if not _NAME.fullmatch(name):
             raise BadInputError(f'"{name}" cannot name a host. Use letters, digits, "." and "-".')
         numbered = (name, *(f"{name}-{n}" for n in range(2, len(pairs) + 1)))
-        found[next(each for each in numbered if each not in found)] = member
-    return found
+        by_name[next(free for free in numbered if free not in by_name)] = member
+    return by_name

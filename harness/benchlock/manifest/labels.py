@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from benchlock.manifest.params import OPTIONAL, PROTOCOL, SETTINGS, Params, manner, short_name
 
+# These keys are part of a test's name, so they are never shown as KEY=VALUE.
 _IN_NAME = {
     "workload",
     "prompt_tokens",
@@ -30,23 +31,26 @@ _LAST_RESORT = (
     *("context", "slots", "requests", "gpu_layers", "format", "draft_model", "draft_tokens"),
     *("prompt", "reference", "chunks", *PROTOCOL),
 )
-_OF_A_LIST = re.compile(r"(.+?-)((UD-|i1-)?([IT]?Q\d\w*|B?F(16|32))|reference)")
-_BRIEF = {key: row.label for key, row in SETTINGS.items() if row.label}
+_QUANT_NAME = re.compile(r"(.+?-)((UD-|i1-)?([IT]?Q\d\w*|B?F(16|32))|reference)")
+_SHORT_KEYS = {key: row.label for key, row in SETTINGS.items() if row.label}
 
 
 def labels_of(cells: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
-    """A head and its rows: engine and model if there are several, and the test."""
-    values = _values(cells)
+    """Return the column titles and a row of labels for each cell.
+
+    The engine and the model have a column only where the cells differ in them.
+    """
+    values = _distinct_values(cells)
     varying = [key for key in values if len(values[key]) > 1]
-    own = [key for key in ("engine", "model") if key in varying]
-    named = (*own, *_LAST_RESORT)
+    columns = [key for key in ("engine", "model") if key in varying]
+    named = (*columns, *_LAST_RESORT)
     extra = [key for key in varying if key not in named]
     if values["gpu_layers"] - {0, "all"} and "gpu_layers" in varying:
         extra.append("gpu_layers")
 
     tests = [" ".join([short_name(params), *manner(params)]) for params in cells]
-    stem = _stem(list(map(str, values["model"])))
-    # A default goes without saying, but beside another value in the same test.
+    stem = _common_stem(list(map(str, values["model"])))
+    # A default is shown only where another cell of the same test has a different value.
     unusual = {
         (test, key)
         for key in extra
@@ -57,42 +61,42 @@ def labels_of(cells: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
     def row(test: str, params: Params) -> list[str]:
         names = {"engine": params.engine, "model": params.model.removeprefix(stem)}
         keys = [key for key in extra if (test, key) in unusual or key in _LAST_RESORT]
-        return [*map(names.__getitem__, own), " ".join([test, *_settings(params, keys)])]
+        return [*map(names.__getitem__, columns), " ".join([test, *_setting_words(params, keys)])]
 
     def rows() -> list[list[str]]:
         return list(map(row, tests, cells))
 
-    found = rows()
-    for key in (each for each in _LAST_RESORT if each in varying and each not in extra):
-        if (distinct := len(set(map(tuple, found)))) == len(cells):
+    labels = rows()
+    for key in (name for name in _LAST_RESORT if name in varying and name not in extra):
+        if (distinct := len(set(map(tuple, labels)))) == len(cells):
             break
         extra.append(key)
         if len(set(map(tuple, longer := rows()))) > distinct:
-            found = longer
+            labels = longer
         else:
             extra.pop()
-    return [*own, "test"], found
+    return [*columns, "test"], labels
 
 
-def _stem(models: Sequence[str]) -> str:
-    """What the names have in common, if they are those of a list of quants."""
-    stems = {found and found[1] for found in map(_OF_A_LIST.fullmatch, models)}
+def _common_stem(models: Sequence[str]) -> str:
+    """Return the prefix that the models' names share, if they come from one list of quants."""
+    stems = {match and match[1] for match in map(_QUANT_NAME.fullmatch, models)}
     return (stems.pop() or "") if len(stems) == 1 else ""
 
 
-def _values(cells: Sequence[Params]) -> dict[str, set[object]]:
-    """Those that the cells have for each key that is no part of a test's name."""
+def _distinct_values(cells: Sequence[Params]) -> dict[str, set[object]]:
+    """Return the values that the cells have for each key that is not part of a test's name."""
     keys = [key for key in Params.model_fields if key not in (*_IN_NAME, "args")]
     # Most cells agree in all of them, so whole rows are told apart first.
     rows = set(map(itemgetter(*keys), map(vars, cells)))
     values = {key: {row[index] for row in rows} - {None} for index, key in enumerate(keys)}
-    # That such a setting is left to the engine is one of its values.
+    # For an optional setting, leaving it to the engine counts as a value.
     for key in OPTIONAL:
         values[key] = {row[keys.index(key)] for row in rows}
     return values | {"args": {tuple(params.args) for params in cells}}
 
 
-def _settings(params: Params, keys: list[str]) -> Iterator[str]:
+def _setting_words(params: Params, keys: list[str]) -> Iterator[str]:
     for key in keys:
         value = getattr(params, key)
         if isinstance(value, list):
@@ -103,4 +107,4 @@ def _settings(params: Params, keys: list[str]) -> Iterator[str]:
             yield str(value)
         elif value is not None:
             text = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
-            yield f"{_BRIEF.get(key, key)}={text}"
+            yield f"{_SHORT_KEYS.get(key, key)}={text}"

@@ -13,25 +13,29 @@ from benchlock.manifest.model_source import ModelSource
 
 
 class Locked(Typed):
+    """The exact weights that one source gave when it was locked."""
+
     revision: str | None = None
     sha256: Sha256
     source_sha256: Sha256 | None = None
-    """Of the files that the weights were converted from."""
+    """The hash of the files that the weights were converted from."""
 
 
 class Lock(Typed):
+    """The contents of a manifest's `.lock` file."""
+
     schema_: Literal[1] = Field(alias="schema")
     models: dict[str, Locked] = Field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """An empty lock where there is no file."""
+        """Return the lock in a file, or an empty lock if the file does not exist."""
         return parse(cls, read_toml(path) if path.exists() else {"schema": 1}, path)
 
     def entry(self, source: ModelSource) -> Locked | None:
-        """An Ollama tag is the same in any letter case."""
+        """Return the entry for a source. An Ollama tag matches in any letter case."""
         key = key_of(source)
-        alike = (each for each in self.models if source.ollama and each.lower() == key.lower())
+        alike = (name for name in self.models if source.ollama and name.lower() == key.lower())
         return self.models.get(key) or self.models.get(next(alike, key))
 
     def text(self) -> str:
@@ -39,6 +43,7 @@ class Lock(Typed):
 
 
 def key_of(source: ModelSource) -> str:
+    """Return the text that names a model's source in a lock and in a result."""
     if source.hub:
         key = f"hub:{source.hub}"
         key += f"/{source.file}" if source.file else ""

@@ -9,15 +9,15 @@ from benchlock.base.pydantic_models import Text, Typed
 from benchlock.manifest.benchmark import Benchmark, as_list
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
-from benchlock.manifest.params import (
-    lacked_by,
-)
+from benchlock.manifest.params import lacked_by
 from benchlock.manifest.prompts.prompt import SAMPLE, TASKS, Prompt
 
 SCHEMA = 1
 
 
 class Manifest(Typed):
+    """The models, engines and benchmarks of a run, checked against each other."""
+
     schema_: Literal[1] = Field(alias="schema")
     name: Text
     description: str | None = None
@@ -32,23 +32,22 @@ class Manifest(Typed):
     hardware: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Changes for one card or image, with the same keys as `--set`."""
     hosts: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """The same for one host of a fleet, by its name there."""
+    """Changes for one host of a fleet, by its name there."""
 
     @model_validator(mode="after")
     def _names_what_exists(self) -> Self:
-        of_lists = [
-            own for name, each in self.models.items() for own in each.by_quant(name) if own != name
-        ]
-        for twice in self.models.keys() & of_lists:
+        models = self.models.items()
+        listed = [full for name, model in models for full in model.by_quant(name) if full != name]
+        if twice := min(self.models.keys() & listed, default=None):
             raise ValueError(f'"{twice}" is a model, and also one of a list of quants. Rename one')
         tables: dict[str, tuple[str, ...]] = {
             **dict.fromkeys(("engine", "baseline"), tuple(self.engines)),
-            **dict.fromkeys(("model", "draft_model", "reference"), (*self.models, *of_lists)),
+            **dict.fromkeys(("model", "draft_model", "reference"), (*self.models, *listed)),
             "prompt": (*self.prompts, TASKS, SAMPLE),
         }
         for index, benchmark in enumerate(self.benchmarks):
-            own: dict[str, Any] = {**benchmark.axes(), "baseline": benchmark.baseline}
-            for part in (own, *benchmark.exclude):
+            keys: dict[str, Any] = {**benchmark.axes(), "baseline": benchmark.baseline}
+            for part in (keys, *benchmark.exclude):
                 for key in part.keys() & tables.keys():
                     for name in as_list(part[key]):
                         if name is not None and str(name) not in tables[key]:
@@ -71,11 +70,11 @@ class Manifest(Typed):
 
     @property
     def drafts(self) -> set[str]:
-        return {name for each in self.benchmarks for name in each.axes().get("draft_model", ())}
+        return {name for matrix in self.benchmarks for name in matrix.axes().get("draft_model", ())}
 
     @property
     def measured_models(self) -> list[str]:
-        """Those of a benchmark that names none."""
+        """The models that a benchmark runs if it names none, which are all but the drafts."""
         drafts = self.drafts
         return [name for name in self.models if name not in drafts] or list(self.models)
 
@@ -88,15 +87,16 @@ class Manifest(Typed):
         return [tuple(map(str, args)) for args in lists]
 
     def keys_set_for(self, workload: str) -> set[str]:
-        """Those that a benchmark of this workload names."""
-        every = (each.axes() for each in self.benchmarks)
-        return {key for axes in every if workload in axes["workload"] for key in axes}
+        """Return the keys that any benchmark of this workload sets."""
+        all_axes = (benchmark.axes() for benchmark in self.benchmarks)
+        return {key for axes in all_axes if workload in axes["workload"] for key in axes}
 
     def as_written(self) -> dict[str, Any]:
+        """Return the manifest's data with only the keys that its author set."""
         return self.model_dump(mode="json", exclude_unset=True)
 
     def as_stored(self) -> dict[str, Any]:
-        """With a hash in place of the texts that their owner has not asked to publish."""
+        """Return the manifest's data with a hash in place of each private prompt's text."""
         data = self.as_written()
         for name, prompt in self.prompts.items():
             if prompt.is_private and (prompt.text or prompt.entries):

@@ -1,4 +1,4 @@
-"""From a manifest's benchmarks to its cells."""
+"""Expands a manifest's benchmarks into cells, and selects among them."""
 
 import itertools
 import math
@@ -33,13 +33,15 @@ from benchlock.manifest.workloads import WORKLOADS
 FIRST_STAGE = 5
 MAX_LAUNCHES = 30
 # Real tasks are chats, whose answers end by themselves. Each is asked once a launch.
-_FOR_TASKS = {"chat": True, "ignore_eos": False, "output_tokens": 512, "repeats": 1}
-# What the reference is computed with, whatever the cell's are.
+_TASK_DEFAULTS = {"chat": True, "ignore_eos": False, "output_tokens": 512, "repeats": 1}
+# The reference for quality is computed with these settings, whatever the cell's are.
 LOSSLESS = {"cache_type_k": "f16", "cache_type_v": "f16", "flash_attention": "auto", "args": []}
 
 
 @dataclass(frozen=True)
 class MachineDefaults:
+    """The values that a cell takes from the machine or the command, unless it sets them."""
+
     device: str = "cpu"
     threads: int = 1
     min_measured_s: float = 0
@@ -47,22 +49,24 @@ class MachineDefaults:
 
 
 def expand(manifest: Manifest, machine: MachineDefaults) -> dict[str, Params]:
-    """The cells by id, in the manifest's order. A cell that arises twice is kept once."""
+    """Return the cells by id, in the manifest's order. A cell that arises twice is kept once."""
     cells = {name: params for name, params, _ in _cells(manifest, machine)}
     if not cells:
-        raise BadInputError(f"{manifest.name}: exclude leaves no cell. Remove one of its tables.")
+        raise BadInputError(f"{manifest.name}: exclude leaves no test. Remove one of its tables.")
     return cells
 
 
 def baselines(manifest: Manifest, machine: MachineDefaults) -> dict[str, str]:
-    """The baseline engine of each cell that has one, by the cell's id."""
+    """Return the baseline engine of each cell that has one, by the cell's id."""
     if not any(benchmark.baseline for benchmark in manifest.benchmarks):
         return {}
-    return {name: each.baseline for name, _, each in _cells(manifest, machine) if each.baseline}
+    cells = _cells(manifest, machine)
+    return {name: benchmark.baseline for name, _, benchmark in cells if benchmark.baseline}
 
 
 def controls(manifest: Manifest, machine: MachineDefaults) -> set[str]:
-    return {name for name, _, each in _cells(manifest, machine) if each.control}
+    """Return the ids of the cells that an A/B expects to be unaffected."""
+    return {name for name, _, benchmark in _cells(manifest, machine) if benchmark.control}
 
 
 def cell_id(params: Params) -> str:
@@ -91,11 +95,12 @@ def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, 
             yield _id_of(resolved), params, benchmark
 
 
-def _of_prompts(
+def _prompt_axes(
     manifest: Manifest, benchmark: Benchmark, workload: str
 ) -> Iterator[dict[str, list[Any]]]:
-    """The axes of prompts and tasks, apart for each set of tasks, which has kinds of its own."""
-    names, takes_tasks = benchmark.prompts_for(workload), applies("task", workload)
+    """Yield the axes `prompt` and `task` for each set of tasks, since their kinds differ."""
+    names = benchmark.prompts_for(workload)
+    takes_tasks = applies("task", workload)
     wanted = benchmark.axes().get("task", []) if takes_tasks else []
     sets = [name for name in names if takes_tasks and manifest.prompts[name].tasks]
     known = [kind for name in sets for kind in manifest.prompts[name].tasks]
@@ -112,8 +117,9 @@ def _of_prompts(
 
 
 def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]]:
-    """The axes of each workload of each benchmark. They are counted before any cell is made."""
-    found, cells, launches = [], 0, 0
+    """Return the axes of each workload of each benchmark, refusing more cells than the limit."""
+    matrices = []
+    cells = launches = 0
     for index, benchmark in enumerate(manifest.benchmarks):
         axes: dict[str, list[Any]] = {
             "engine": list(manifest.engines),
@@ -121,42 +127,44 @@ def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]
         } | benchmark.axes()
         for workload in dict.fromkeys(axes["workload"]):
             used = {key: values for key, values in axes.items() if applies(key, workload)}
-            # Last, so that the ways of speculating at one task stand together.
+            # These axes come last, so that the ways of speculating at one task stand together.
             last = {key: used.pop(key) for key in SPECULATION if key in used}
-            for prompts in _of_prompts(manifest, benchmark, workload):
-                found.append((benchmark, used | prompts | last | {"workload": [workload]}))
-                count = math.prod(map(len, found[-1][1].values()))
+            for prompts in _prompt_axes(manifest, benchmark, workload):
+                matrices.append((benchmark, used | prompts | last | {"workload": [workload]}))
+                count = math.prod(map(len, matrices[-1][1].values()))
                 cells += count
                 launches += count * max(axes.get("launches", [1]) + axes.get("max_launches", []))
-        for what, total, limit in [("cells", cells, CELLS), ("launches", launches, LAUNCHES)]:
+        for what, total, limit in [("tests", cells, CELLS), ("launches", launches, LAUNCHES)]:
             if total > limit:
                 raise BadInputError(
                     f"{manifest.name}, benchmarks[{index}]: {total:,} {what} is past the limit of "
                     f"{limit:,}. Shorten an axis."
                 )
-    return found
+    return matrices
 
 
 def _resolved(
     given: dict[str, Any], manifest: Manifest, machine: MachineDefaults
 ) -> dict[str, Any]:
-    engine, workload = manifest.engines[given["engine"]], given["workload"]
-    # A server on this machine is expected on its card. Of any other, nothing is assumed.
+    """Return all the parameters of one cell, from those that its benchmark gives."""
+    engine = manifest.engines[given["engine"]]
+    workload = given["workload"]
+    # A server on this machine is expected to use its GPU. Nothing is assumed of any other.
     outside = engine.outside
-    here = not outside or (outside == "loopback" and machine.device == "gpu")
+    is_local = not outside or (outside == "loopback" and machine.device == "gpu")
     is_task = given.get("task") or given.keys() >= {"prompt", "speculation"}
     values: dict[str, Any] = DEFAULTS[workload] | {
         "format": manifest.models[given["model"]].given_as,
-        "device": machine.device if here else "server",
+        "device": machine.device if is_local else "server",
         "threads": None if outside else machine.threads,
         "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
-        **(_FOR_TASKS if is_task else {}),
+        **(_TASK_DEFAULTS if is_task else {}),
         **given,
     }
     for key in lacked_by(engine.kind):
         values.pop(key, None)
     if values.get("ignore_eos"):
-        values["ignore_eos"] = None  # the default, under the same id
+        values["ignore_eos"] = None  # This is the default, so it must give the same id.
     if "target_ci_percent" in given:
         limit = values.setdefault("max_launches", max(MAX_LAUNCHES, given.get("launches", 0)))
         values.setdefault("launches", min(limit, max(FIRST_STAGE, machine.launches)))
@@ -166,16 +174,16 @@ def _resolved(
     elif values.get("gpu_layers") == 0:
         # The first point of a sweep over offloaded layers is a CPU figure, and is named so.
         values["device"] = "cpu"
-    # A ready manifest's `repeats` keeps a CPU run short, and on a card is only the fewest. No
-    # number of cold starts gives energy, as loading comes between them.
-    is_ready = manifest.name in _ready_names()
-    if is_ready and values["device"] == "gpu" and values.get("start") != "cold":
+    # A built-in manifest's `repeats` keeps a CPU run short, and on a GPU is only a minimum. Cold
+    # starts are not lengthened, since the loading between them rules out an energy figure.
+    is_built_in = manifest.name in _built_in_names()
+    if is_built_in and values["device"] == "gpu" and values.get("start") != "cold":
         values["min_measured_s"] = given.get("min_measured_s", machine.min_measured_s)
-    values |= WORKLOADS[workload].complete(values, engine)
+    values |= WORKLOADS[workload].complete(values, engine.can, engine.times_itself(workload))
     prompt_tokens, output_tokens = longest_of(values)
     if values.get("prompt"):
-        own, prompt_tokens = sizes.sized(manifest.prompts[values["prompt"]], values, given)
-        values |= own
+        from_prompt, prompt_tokens = sizes.sized(manifest.prompts[values["prompt"]], values, given)
+        values |= from_prompt
     if "reference" in values and not values["reference"]:
         values["reference"] = quants.reference_of(manifest, given["model"])
     if "slots" in values and not values.get("context"):
@@ -184,7 +192,7 @@ def _resolved(
 
 
 @cache
-def _ready_names() -> set[str]:
+def _built_in_names() -> set[str]:
     return {path.stem for path in shipped.MANIFESTS.glob("*.toml")}
 
 
@@ -196,7 +204,7 @@ def _matches(cell: dict[str, Any], rule: dict[str, Any]) -> bool:
 
 
 def select(cells: dict[str, Params], filters: Sequence[str]) -> dict[str, Params]:
-    """The cells that pass every `--only KEY=VALUE[,VALUE]`."""
+    """Return the cells that pass every `--only KEY=VALUE[,VALUE]`."""
     for text in filters:
         key, equals, listed = text.partition("=")
         key = fixed_word(key, Params.model_fields)
@@ -213,7 +221,7 @@ def select(cells: dict[str, Params], filters: Sequence[str]) -> dict[str, Params
             if word not in present and parse_value(word) not in present:
                 known = {str(v).lower() if isinstance(v, bool) else str(v) for v in present}
                 hint = nearest(word, known - {"None"})
-                raise BadInputError(f'--only {text}: no cell has {key} "{word}". {hint}')
+                raise BadInputError(f'--only {text}: no test has {key} "{word}". {hint}')
             wanted += [word, parse_value(word)]
         cells = {name: params for name, params in cells.items() if getattr(params, key) in wanted}
     return cells

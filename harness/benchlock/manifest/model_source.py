@@ -6,21 +6,21 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from benchlock.base.pydantic_models import Sha256, Text, Typed
-from benchlock.manifest.params import (
-    Format,
-)
+from benchlock.manifest.params import Format
 
 SOURCES = ("hub", "path", "ollama", "served_as")
-# As a quant: the source unquantized, else its most precise file.
+# This quant means the unquantized source, or else the source's most precise file.
 BEST = "best"
 Quant = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class ModelSource(Typed):
+    """One `[models.NAME]` table: where the weights are, and in which form engines get them."""
+
     hub: Annotated[str, Field(pattern=r"^[\w][\w.-]*(/[\w][\w.-]*)?$")] | None = None
     """A Hugging Face repository, as OWNER/NAME."""
     file: Text | None = None
-    """A GGUF or APR file in that repository. For a split model, any one of its parts."""
+    """A GGUF or APR file in that repository. For a split model, any of its parts will do."""
     revision: Text | None = None
     path: Text | None = None
     """A GGUF or APR file, or a folder of safetensors, absolute or from the manifest's folder."""
@@ -29,40 +29,40 @@ class ModelSource(Typed):
     also_tagged: list[Text] = Field(default_factory=list)
     """Other tags that a store or server may have it under."""
     served_as: Text | None = None
-    """What an outside server calls the model."""
+    """The name that an external server has for the model."""
     quants: Quant | Annotated[list[Quant], Field(min_length=1)] | None = Field(
         default=None, alias="quant"
     )
-    """Picks a repository's GGUF, or is what unquantized weights are quantized to.
+    """The quant to pick from a repository, or to quantize unquantized weights to.
 
     A list makes a model of each, named NAME-QUANT.
     """
     sha256: Sha256 | None = None
     """The hash that the weights must have."""
     format: Format = "gguf"
-    """What the engines get. Weights in another format are converted."""
+    """The format that the engines get. Weights in another format are converted."""
     config_only: bool = False
     """PyTorch builds the model from its config.json, with random weights; none are downloaded."""
     min_memory_gb: Annotated[float, Field(gt=0)] | None = None
-    """On a device with less, its cells are skipped before any download."""
+    """The memory that a device needs. With less, the model is skipped before any download."""
     family: Text | None = None
-    """Shared by files that hold one model in different formats."""
+    """A name that is shared by files which hold one model in different formats."""
 
     @property
     def quant(self) -> str | None:
-        """Of a model that is to run, which has no list any more."""
+        """The model's one quant, once any list has been expanded into several models."""
         quant = self.quants[0] if isinstance(self.quants, list) else self.quants
         return BEST if quant and quant.lower() == BEST else quant
 
     def by_quant(self, name: str) -> dict[str, str | None]:
-        """The models that it stands for, if it has this name."""
+        """Return the quant of each model that this table stands for, given the table's name."""
         if isinstance(self.quants, list):
             return {f"{name}-{quant}": quant for quant in self.quants}
         return {name: self.quants}
 
     @property
     def names(self) -> list[str]:
-        """What a server that has the model may call it."""
+        """The names under which a server may have the model."""
         return [*filter(None, [self.served_as or self.ollama]), *self.also_tagged]
 
     @property
@@ -76,13 +76,13 @@ class ModelSource(Typed):
     @model_validator(mode="before")
     @classmethod
     def _without_spaces(cls, given: Any) -> Any:
-        """No repository, quant or tag has a space, so those round one or its parts are slips."""
+        """Strip the spaces around a repository, quant or tag, none of which can hold one."""
         if not isinstance(given, dict):
             return given
 
         def tidy(value: Any) -> Any:
             if isinstance(value, list):
-                return [tidy(each) for each in value]
+                return [tidy(item) for item in value]
             if not isinstance(value, str):
                 return value
             return "".join(part.strip() for part in re.split("([:/])", value))
@@ -94,8 +94,8 @@ class ModelSource(Typed):
     def _has_one_source(self) -> Self:
         given = [key for key in SOURCES if getattr(self, key)]
         if len(given) != 1:
-            found = " and ".join(given) or "none"
-            raise ValueError(f"a model has one source, not {found}. Set {' or '.join(SOURCES)}")
+            sources = " and ".join(given) or "none"
+            raise ValueError(f"a model has one source, not {sources}. Set {' or '.join(SOURCES)}")
         if not self.hub and (self.file or self.revision):
             raise ValueError('"file" and "revision" go with "hub". Remove them')
         if self.also_tagged and not (self.ollama or self.served_as):

@@ -20,7 +20,7 @@ _PROMPT_SOURCES = ("text", "file", "dataset", "tasks", "conversations")
 
 
 def parse_value(text: str) -> Any:
-    """A TOML value, or else the text itself."""
+    """Return the text as a TOML value, or unchanged if it is not one."""
     try:
         return parse_toml(f"value = {text}")["value"]
     except ValueError:
@@ -28,6 +28,7 @@ def parse_value(text: str) -> Any:
 
 
 def parse_setting(setting: str) -> Change:
+    """Return the path and the value of one `--set KEY=VALUE`."""
     key, equals, value = setting.partition("=")
     try:
         [(path, _)] = flatten(parse_toml(re.sub(r"\[(\d+)]", r".\1", key) + " = 0"))
@@ -35,17 +36,20 @@ def parse_setting(setting: str) -> Change:
         equals = ""
     if not equals:
         raise BadInputError(f"--set {setting}: expected KEY=VALUE, such as --set repeats=10.")
-    path, place = _place(path)
+    path, place = _canonical_path(path)
     value = value.strip() if key != key.rstrip() else value
     if path[-1] == "flash_attention" and folded(value) in ("on", "off"):
-        return path, folded(value) == "on"  # as llama.cpp spells it
+        return path, folded(value) == "on"  # llama.cpp spells it so.
     parsed = parse_value(place.lowered(value))
     is_variable = path[::2] == ("engines", "env") and len(path) == 4
     return path, value if is_variable and not isinstance(parsed, str) else parsed
 
 
-def _place(path: tuple[str, ...]) -> tuple[tuple[str, ...], Spelling]:
-    """A benchmark's key may stand alone, or without the benchmark's number."""
+def _canonical_path(path: tuple[str, ...]) -> tuple[tuple[str, ...], Spelling]:
+    """Return a key's path in its standard spelling, and the spelling of its values.
+
+    A benchmark's key may stand alone, or without the benchmark's number.
+    """
     clean, place = spelling_of(Manifest).at(path)
     if clean[:-1] in ((), ("benchmarks",)) and clean[-1] not in spelling_of(Manifest).keys:
         key, place = spelling_of(Benchmark).at(clean[-1:])
@@ -54,6 +58,7 @@ def _place(path: tuple[str, ...]) -> tuple[tuple[str, ...], Spelling]:
 
 
 def flatten(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Change]:
+    """Yield the path and the value of every leaf of nested tables."""
     for key, value in table.items():
         if isinstance(value, dict):
             yield from flatten(value, (*path, key))
@@ -62,8 +67,9 @@ def flatten(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Chang
 
 
 def changed(data: dict[str, Any], changes: Iterable[Change], source: str) -> dict[str, Any]:
+    """Return a copy of a manifest's data with the changes made. Errors name the `source`."""
     data = copy.deepcopy(data)
-    places = [(*_place(path), value) for path, value in changes]
+    places = [(*_canonical_path(path), value) for path, value in changes]
     # A new source clears the old one's keys, so it goes before the keys that belong to it.
     for path, place, value in sorted(places, key=lambda change: change[0][-1] not in SOURCES):
         try:
@@ -92,7 +98,7 @@ def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
         for stale in _PROMPT_SOURCES:
             node.pop(stale, None)
     if len(parents) == 2 and parents[0] == "benchmarks":
-        _clear_rivals(node, key)
+        _clear_exclusive_keys(node, key)
     node[_index(node, key) if isinstance(node, list) else key] = value
 
 
@@ -109,16 +115,16 @@ def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -
         benchmark
         for benchmark in benchmarks
         if key not in Params.model_fields
-        or any(applies(key, str(each)) for each in as_list(benchmark["workload"]))
+        or any(applies(key, str(workload)) for workload in as_list(benchmark["workload"]))
     ]
     if not affected:
         raise ValueError(f'"{key}" has no effect on any workload of this manifest. Remove it.')
     for benchmark in affected:
-        _clear_rivals(benchmark, key)
+        _clear_exclusive_keys(benchmark, key)
         benchmark[key] = value
 
 
-def _clear_rivals(benchmark: dict[str, Any], key: str) -> None:
+def _clear_exclusive_keys(benchmark: dict[str, Any], key: str) -> None:
     for pair in EXCLUSIVE_KEYS:
         if key in pair:
             benchmark.pop(pair[pair[0] == key], None)
@@ -131,8 +137,8 @@ def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
         model.pop("quant", None)
 
 
-def _named_source(model: str) -> tuple[str, dict[str, Any]]:
-    """What `--model` gives: a repository, a path or a tag."""
+def _parse_model_option(model: str) -> tuple[str, dict[str, Any]]:
+    """Return the name and the table for `--model`, which gives a repository, a path or a tag."""
     path = Path(model).expanduser()
     source: dict[str, Any]
     scheme, colon, rest = model.partition(":")
@@ -150,12 +156,12 @@ def _named_source(model: str) -> tuple[str, dict[str, Any]]:
 
 
 def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
-    """The manifest with one model in place of all its own, but for the drafts.
+    """Return a manifest's data with one model in place of all its own, except the drafts.
 
     The model takes over a list of quants, unless it names its own.
     """
     manifest = Manifest.model_validate(data)
-    name, source = _named_source(model)
+    name, source = _parse_model_option(model)
     old = manifest.measured_models[0]
     listed = manifest.models[old].quants
     if isinstance(listed, list) and not source.keys() & {"quant", "file"}:
@@ -164,32 +170,32 @@ def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
     renamed = {f"{old}-{quant}".lower(): f"{name}-{quant}" for quant in quants}
     drafts = {
         key: data["models"][key]
-        for key, each in manifest.models.items()
-        if manifest.drafts & {key, *each.by_quant(key)}
+        for key, draft in manifest.models.items()
+        if manifest.drafts & {key, *draft.by_quant(key)}
     }
-    own = {name: source}
+    models = {name: source}
     # Where engines are sorted by the format that they read, the model is needed in each.
-    is_sorted = any("format" in rule for each in manifest.benchmarks for rule in each.exclude)
+    is_sorted = any("format" in rule for matrix in manifest.benchmarks for rule in matrix.exclude)
     is_folder = source.keys() == {"path"} and Path(source["path"]).is_dir()
     is_source = source.keys() == {"hub"} or is_folder
     if is_sorted and is_source and any(m.format == "safetensors" for m in manifest.models.values()):
-        own = {name: source | {"family": name}}
-        own[f"{name}-safetensors"] = own[name] | {"format": "safetensors"}
-    data = copy.deepcopy(data) | {"models": drafts | own}
+        models = {name: source | {"family": name}}
+        models[f"{name}-safetensors"] = models[name] | {"format": "safetensors"}
+    data = copy.deepcopy(data) | {"models": drafts | models}
     for benchmark in data["benchmarks"]:
-        named = [renamed.get(each.lower()) for each in as_list(benchmark.get("model", ""))]
-        benchmark["model"] = named if all(named) else list(own) if len(own) > 1 else name
+        named = [renamed.get(given.lower()) for given in as_list(benchmark.get("model", ""))]
+        benchmark["model"] = named if all(named) else list(models) if len(models) > 1 else name
         benchmark.pop("reference", None)
         if "exclude" in benchmark:
             rules = benchmark["exclude"]
             benchmark["exclude"] = [
-                each for each in rules if not each.keys() & {"model", "reference"}
+                rule for rule in rules if not rule.keys() & {"model", "reference"}
             ]
     return data
 
 
 def with_formats(manifest: Manifest) -> dict[str, Any]:
-    """A model that only PyTorch runs need not say that it is to stay in safetensors."""
+    """Return a manifest's data with the format safetensors for models that only PyTorch runs."""
     data = manifest.as_written()
     others = {
         name for name, engine in manifest.engines.items() if engine.can.interface != "library"
@@ -202,9 +208,9 @@ def with_formats(manifest: Manifest) -> dict[str, Any]:
     }
     for name, source in manifest.models.items():
         is_folder = source.hub or (source.path and not source.path.lower().endswith(FILES))
-        is_open = is_folder and not {"format", "quant", "file"} & data["models"][name].keys()
+        has_no_format = is_folder and not {"format", "quant", "file"} & data["models"][name].keys()
         if source.config_only or (
-            is_open and name not in for_others and others != manifest.engines.keys()
+            has_no_format and name not in for_others and others != manifest.engines.keys()
         ):
             data["models"][name]["format"] = "safetensors"
     return data

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_serializer
 
 from benchlock.base.pydantic_models import Record, Sha256
-from benchlock.manifest.settings import ITS_OWN, NO_SUCH, Setting
+from benchlock.manifest.engine_kinds import ITS_OWN, NO_SUCH, Setting
+from benchlock.manifest.prompts.conversation import TURN_TOKENS
 from benchlock.manifest.workloads import WORKLOADS
 
 Format = Literal["gguf", "safetensors", "apr"]
@@ -24,20 +25,18 @@ Limit = Annotated[float, Field(gt=0, le=1e9)]
 
 # llama.cpp and Ollama round a context up to a multiple of this.
 CONTEXT_STEP = 256
-# About what a chat template puts round the two messages of a turn.
-TURN_TOKENS = 12
-# With fewer, the spread between launches is hardly known.
+# With fewer launches, the spread between them is hardly known.
 FEWEST_LAUNCHES = 3
-# More than any model has.
+# No model has this many layers.
 ALL_LAYERS = 999
-# The other engines, for a setting that only ggml's have, or only PyTorch.
-_OF_GGML: dict[str, Any] = {"pytorch": NO_SUCH, "apr": ITS_OWN, "realizar": ITS_OWN}
-_OF_LLAMA: dict[str, Any] = _OF_GGML | {"ollama": NO_SUCH}
-_OF_TORCH: dict[str, Any] = dict.fromkeys(("llama_cpp", "ollama", "apr", "realizar"), NO_SUCH)
+# These fill in the other engines, for a setting that only ggml, llama.cpp or PyTorch has.
+_GGML_ONLY: dict[str, Any] = {"pytorch": NO_SUCH, "apr": ITS_OWN, "realizar": ITS_OWN}
+_LLAMA_ONLY: dict[str, Any] = _GGML_ONLY | {"ollama": NO_SUCH}
+_TORCH_ONLY: dict[str, Any] = dict.fromkeys(("llama_cpp", "ollama", "apr", "realizar"), NO_SUCH)
 
 
 class Params(Record):
-    """A key that the workload does not use is absent."""
+    """The parameters of one cell. A key that its workload does not use is None."""
 
     workload: str
     engine: str
@@ -46,7 +45,7 @@ class Params(Record):
     """The name of one of the manifest's models."""
     format: Format
     device: Literal["gpu", "cpu", "server"]
-    """`server` is whatever an outside server runs on."""
+    """Where the model runs. `server` means whatever an external server runs on."""
 
     # fmt: off
     prompt_tokens: Positive | None = None
@@ -64,7 +63,7 @@ class Params(Record):
     """The context size of one sequence, in tokens."""
     slots: Annotated[
         Positive | None,
-        Setting(None, None, llama_cpp="-np --parallel", ollama="OLLAMA_NUM_PARALLEL", **_OF_GGML),
+        Setting(None, None, llama_cpp="-np --parallel", ollama="OLLAMA_NUM_PARALLEL", **_GGML_ONLY),
     ] = None
     """Sequences that the server computes at once."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -74,15 +73,15 @@ class Params(Record):
     arrival: Literal["poisson", "constant", "scattered"] | None = None
     """`scattered` is Poisson with exactly the rate over each repeat."""
     requests: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """In one repeat."""
+    """The number of requests in one repeat."""
     spread_percent: Annotated[int, Field(ge=0, le=95)] | None = None
-    """The lengths of prompts and answers reach so far to either side of those given."""
+    """How far the lengths of prompts and answers vary to either side of those given."""
     turns: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The requests of one conversation. Of a dataset's, at most so many are sent."""
+    """The number of requests in one conversation. For a dataset, it is an upper limit."""
     turn_tokens: Positive | None = None
-    """What the user adds in each turn after the first."""
+    """The tokens that the user adds in each turn after the first."""
     pause_s: Seconds | None = None
-    """Between an answer and the next turn."""
+    """The pause between an answer and the next turn."""
     prompt_cache: bool | None = None
     """If false, every turn of a conversation misses the server's cache."""
     max_ttft_ms: Limit | None = None
@@ -100,9 +99,9 @@ class Params(Record):
     reference: str | None = None
     """The model that quality is measured against."""
     chunks: Annotated[int, Field(ge=2, le=10_000)] | None = None
-    """The most pieces of the text, each as long as the context, that quality is measured on."""
+    """The largest number of context-sized pieces of the text on which quality is measured."""
     shared_prefix_tokens: Count | None = None
-    """The start of every prompt of a launch is the same, to measure the server's cache."""
+    """The length of a prefix that all prompts of a launch share, to measure the cache."""
 
     threads: Annotated[
         Positive | None,
@@ -117,64 +116,64 @@ class Params(Record):
     flash_attention: Annotated[
         bool | Literal["auto"] | None,
         Setting("inference", "auto", "fa", llama_cpp="-fa --flash-attn",
-                ollama="OLLAMA_FLASH_ATTENTION", **_OF_GGML),
+                ollama="OLLAMA_FLASH_ATTENTION", **_GGML_ONLY),
     ] = None
     ubatch: Annotated[
         Positive | None,
         Setting("inference", 512, "ub", llama_cpp="-ub --ubatch-size", ollama="num_batch",
-                **_OF_GGML),
+                **_GGML_ONLY),
     ] = None
     """Tokens in one forward pass of a prompt."""
     cache_type_k: Annotated[
         CacheType | None,
         Setting("inference", "f16", "ctk", llama_cpp="-ctk --cache-type-k",
-                ollama="OLLAMA_KV_CACHE_TYPE", **_OF_GGML),
+                ollama="OLLAMA_KV_CACHE_TYPE", **_GGML_ONLY),
     ] = None
     cache_type_v: Annotated[
         CacheType | None,
         Setting("inference", "f16", "ctv", llama_cpp="-ctv --cache-type-v",
-                ollama="OLLAMA_KV_CACHE_TYPE", **_OF_GGML),
+                ollama="OLLAMA_KV_CACHE_TYPE", **_GGML_ONLY),
     ] = None
     logical_batch: Annotated[
-        Positive | None, Setting("inference", None, "b", llama_cpp="-b --batch-size", **_OF_LLAMA)
+        Positive | None, Setting("inference", None, "b", llama_cpp="-b --batch-size", **_LLAMA_ONLY)
     ] = None
     """Tokens that are handed to the engine at once, and computed in passes of `ubatch`."""
     split_mode: Annotated[
         Literal["none", "layer", "row", "tensor"] | None,
-        Setting("inference", None, "sm", llama_cpp="-sm --split-mode", **_OF_LLAMA),
+        Setting("inference", None, "sm", llama_cpp="-sm --split-mode", **_LLAMA_ONLY),
     ] = None
     tensor_split: Annotated[
         Shares | None,
-        Setting("inference", None, "ts", llama_cpp="-ts --tensor-split", **_OF_LLAMA),
+        Setting("inference", None, "ts", llama_cpp="-ts --tensor-split", **_LLAMA_ONLY),
     ] = None
-    """Each card's share of the model, such as "3/1"."""
+    """Each GPU's share of the model, such as "3/1"."""
     cpu_moe_layers: Annotated[
         Count | Literal["all"] | None,
         Setting("inference", None, "ncmoe", llama_cpp="-ncmoe --n-cpu-moe -cmoe --cpu-moe",
-                **_OF_LLAMA),
+                **_LLAMA_ONLY),
     ] = None
-    """The experts of the first so many layers stay on the CPU."""
+    """The number of layers, from the first, whose experts stay on the CPU."""
     mmap: Annotated[
         bool | None,
         Setting("inference", None, llama_cpp="--mmap -mmp --no-mmap -lm --load-mode",
-                ollama="use_mmap", **_OF_GGML),
+                ollama="use_mmap", **_GGML_ONLY),
     ] = None
     speculation: Annotated[
         Literal["none", "ngram", "draft"] | None,
         Setting(None, None, llama_cpp="--spec-type --spec-default -md --model-draft "
-                "--spec-draft-model -hfd --hf-repo-draft --spec-draft-hf", **_OF_LLAMA),
+                "--spec-draft-model -hfd --hf-repo-draft --spec-draft-hf", **_LLAMA_ONLY),
     ] = None
     draft_model: str | None = None
     """The name of one of the manifest's models."""
     draft_tokens: Annotated[
         Annotated[int, Field(ge=1, le=1024)] | None,
         Setting(None, None, "draft", llama_cpp="--spec-draft-n-max --draft-max --draft",
-                **_OF_LLAMA),
+                **_LLAMA_ONLY),
     ] = None
     """The most tokens in one draft."""
-    dtype: Annotated[Dtype | None, Setting("library", "auto", pytorch="dtype", **_OF_TORCH)] = None
+    dtype: Annotated[Dtype | None, Setting("library", "auto", pytorch="dtype", **_TORCH_ONLY)] = None
     attention: Annotated[
-        Attention | None, Setting("library", "auto", pytorch="attention", **_OF_TORCH)
+        Attention | None, Setting("library", "auto", pytorch="attention", **_TORCH_ONLY)
     ] = None
     # fmt: on
     gradient_checkpointing: bool | None = None
@@ -183,22 +182,22 @@ class Params(Record):
     """Further arguments for the engine."""
 
     launches: Annotated[int, Field(ge=1, le=1000)] = 3
-    """Fresh engine processes."""
+    """The number of fresh engine processes that are measured."""
     warmup: Annotated[int, Field(ge=0, le=1000)] = 1
     """Repeats at the start of each launch that enter no metric."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 5
     min_measured_s: Seconds = 0
     """Repeats are added until one launch measures for this long."""
     timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 600
-    """For one request, or for an engine's silence."""
+    """The time limit for one request, and for an engine that prints nothing."""
     cooldown_s: Seconds = 0
     """A pause before each launch."""
     cooldown_c: Annotated[float, Field(ge=0, le=120)] | None = None
-    """Each launch waits until the card is no hotter, for at most `timeout_s`."""
+    """The GPU temperature that each launch waits for, for at most `timeout_s`."""
     target_ci_percent: Annotated[float, Field(gt=0, le=100)] | None = None
-    """Launches are added until the 95% interval reaches no further to either side."""
+    """Launches are added until the 95% interval is within this percentage of the mean."""
     max_launches: Annotated[int, Field(ge=3, le=1000)] | None = None
-    """The limit for that."""
+    """The most launches that `target_ci_percent` may lead to."""
     probe: bool = True
     """Whether a short greedy text is made and checked against what any real model writes."""
 
@@ -213,37 +212,39 @@ PROTOCOL = (
     *("cooldown_s", "cooldown_c", "target_ci_percent", "max_launches"),
 )
 DERIVED = ("format", "prompt_sha256")
-# What an engine is told, apart from the work itself.
+# The settings are what an engine is told, apart from the work itself.
 SETTINGS = {
     key: row
     for key, field in Params.model_fields.items()
     for row in field.metadata
     if isinstance(row, Setting)
 }
-# The engine has its own way where these are not set, so `args` may set them instead.
+# The engine chooses these where they are not set, so `args` may set them instead.
 OPTIONAL = SETTINGS.keys() - {"context", "slots", "threads"}
 OPTIONAL -= {key for key, row in SETTINGS.items() if row.default is not None}
 SPECULATION = ("speculation", "draft_model", "draft_tokens")
-# A library's may be left to it, and it then says what it chose.
+# These settings may be left to the library, which then reports what it chose.
 TORCH_SETTINGS = tuple(key for key, row in SETTINGS.items() if row.group == "library")
 DEFAULTS = {
-    name: {key: row.default for key, row in SETTINGS.items() if row.group in each.settings}
-    | each.keys
-    for name, each in WORKLOADS.items()
+    name: {key: row.default for key, row in SETTINGS.items() if row.group in workload.settings}
+    | workload.keys
+    for name, workload in WORKLOADS.items()
 }
 
 
 def applies(key: str, workload: str) -> bool:
+    """Return whether a key has any effect on a workload."""
     return key in _IDENTITY or key in PROTOCOL or key in DEFAULTS.get(workload, ())
 
 
 @cache
 def lacked_by(kind: str) -> list[str]:
+    """Return the settings that a kind of engine does not have."""
     return [key for key, row in SETTINGS.items() if row.spelling(kind) is NO_SUCH]
 
 
 def spelled(params: Params, kind: str) -> dict[str, Any]:
-    """The cell's settings, by this engine's first name for each."""
+    """Return the cell's settings, under this kind of engine's first name for each."""
     values = params.used() | {"gpu_layers": layer_count(params)}
     if params.cpu_moe_layers == "all":
         values["cpu_moe_layers"] = ALL_LAYERS
@@ -255,26 +256,26 @@ def spelled(params: Params, kind: str) -> dict[str, Any]:
 
 
 def work_of(params: Params, ignored: Container[str]) -> str:
-    """Equal for cells that differ only in the ignored keys."""
+    """Return a text that is equal for cells which differ only in the ignored keys."""
     work = {key: value for key, value in params.used().items() if key not in ignored}
     if params.workload == "generate" and params.batch_size == 1:
-        del work["batch_size"]  # other engines have no batch here
+        del work["batch_size"]  # Only PyTorch has a batch size in this workload.
     return json.dumps(work, sort_keys=True)
 
 
 def context_tokens(params: Params) -> int:
-    """The tokens that the KV cache must hold, over all sequences."""
+    """Return the number of tokens that the KV cache must hold, over all sequences."""
     tokens = (params.depth or 0) + (params.prompt_tokens or 0) + (params.output_tokens or 0)
     return (params.context or tokens) * (params.slots or params.batch_size or 1)
 
 
 def context_for(prompt_tokens: int, output_tokens: int) -> int:
-    """With some to spare for a chat template, and since a prompt is only near its asked length."""
+    """Return a context size for a request, with room for a chat template and a longer prompt."""
     return math.ceil((1.1 * prompt_tokens + output_tokens + 64) / CONTEXT_STEP) * CONTEXT_STEP
 
 
 def longest_request(params: Params) -> tuple[int, int]:
-    """Its prompt's and its answer's tokens, where the prompt is generated."""
+    """Return the most tokens in one request's generated prompt, and in its answer."""
     return longest_of(vars(params))
 
 
@@ -295,19 +296,19 @@ def speculates(params: Params) -> bool:
 
 
 def sends_tasks(params: Params) -> bool:
-    """A repeat is then one pass over real prompts, which are answered as they are."""
+    """Return whether a repeat is one pass over real prompts, which are sent as they are."""
     return params.workload == "generate" and bool(
         params.task or (params.prompt and params.speculation)
     )
 
 
 def models_of(params: Params) -> list[str]:
-    """All whose weights the cell needs."""
+    """Return the names of all the models whose weights the cell needs."""
     return list(filter(None, (params.model, params.draft_model, params.reference)))
 
 
 def streams_of(params: Params) -> int:
-    """The requests that are under way at once. At a rate, that is up to the server."""
+    """Return how many requests are under way at once, or 1 if they are sent at a rate."""
     return (params.batch_size if is_streamed_batch(params) else params.concurrency) or 1
 
 
@@ -316,7 +317,7 @@ def layer_count(params: Params) -> int | None:
 
 
 def short_name(params: Params) -> str:
-    return WORKLOADS[params.workload].name(params)
+    return WORKLOADS[params.workload].name(vars(params))
 
 
 def describe(params: Params) -> str:
@@ -324,7 +325,7 @@ def describe(params: Params) -> str:
 
 
 def manner(params: Params) -> list[str]:
-    """With these, the same sizes are another test."""
+    """Return the words that tell this test from another one of the same sizes."""
     words = {
         "chat": params.chat and not params.task and params.workload != "conversation",
         "raw": params.task and not params.chat,

@@ -1,4 +1,4 @@
-"""{name} in a command's words. A value stays within its word, and is never read again."""
+"""The {name} placeholders in a command's words and in an engine's variables."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,14 +13,17 @@ _PLACEHOLDER = re.compile(r"\{(\{\w+})}|(?<!\$)\{(\w+)}")
 
 
 def used(words: Iterable[str]) -> set[str]:
-    return {found[2] for word in words for found in _PLACEHOLDER.finditer(word) if found[2]}
+    """Return the names of the placeholders in these words."""
+    return {match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]}
 
 
 def of_params(params: Params) -> dict[str, str]:
+    """Return the text of each placeholder that a cell's parameters give."""
     values = {name: getattr(params, name) for name in OF_PARAMS}
     values["gpu_layers"] = layer_count(params)
     return {name: str(value).lower() for name, value in values.items() if value is not None}
 
 
 def filled(word: str, values: Mapping[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda found: found[1] or values.get(found[2], found[0]), word)
+    """Return a word with its placeholders replaced. A value is never searched for more of them."""
+    return _PLACEHOLDER.sub(lambda match: match[1] or values.get(match[2], match[0]), word)

@@ -3,96 +3,97 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from benchlock.manifest.settings import Group
-
-if TYPE_CHECKING:
-    from benchlock.manifest.engine import Engine
-    from benchlock.manifest.params import Params
+from benchlock.manifest.engine_kinds import EngineKind, Group
 
 LIMITS = ("max_ttft_ms", "max_itl_ms", "max_e2e_ms")
-# An open loop has no number of streams to take these from.
+# An open loop has no number of streams from which to derive its slots and requests.
 RATE_SLOTS = 8
 RATE_REPEAT_S = 5
 RATE_FEWEST_REQUESTS = 8
 MIXED_REQUESTS = 4
 TURNS = 8
-# The pinned llama-server's own defaults. Other builds have others.
+# These are the pinned llama-server's defaults, which other builds may not share.
 DRAFT_TOKENS = {"ngram": 48, "draft": 3}
 Values = dict[str, Any]
+"""The parameters of one cell, by their keys."""
 
 
 class MetricSpec(NamedTuple):
+    """A metric's unit, its better direction and its definition in words."""
+
     unit: str
     better: Literal["higher", "lower"] | None
     formula: str
     title: str | None = None
-    """Its column in tables."""
+    """The title of the metric's column in tables."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One value of `workload` in a benchmark: its keys, its driver and its metrics."""
+
     keys: Values
-    """With their defaults. None is no default, or one that `complete` works out."""
-    name: Callable[["Params"], str]
+    """The workload's keys and defaults. None means no default, or one that `complete` gives."""
+    name: Callable[[Values], str]
     main_metric: str
-    """What cells are compared by."""
+    """The metric by which cells are compared."""
     phases: tuple[str, ...] = ("prefill", "decode")
-    """Those of text generation that it times. They bring their rates and latencies."""
+    """The phases of text generation that the workload times, each with its rates and latencies."""
     metrics: dict[str, MetricSpec] = field(default_factory=dict)
-    """Its own, beside those of its phases and of the sensors."""
+    """The workload's own metrics, beside those of its phases and of the sensors."""
     tokens: Literal["prompt", "output", "trained"] = "output"
-    """Those that its energy and its share of the card are counted by."""
+    """The tokens by which energy and the share of the GPU's peak are counted."""
     settings: tuple[Group, ...] = ("any", "inference")
     driver: str = "traffic"
     """The module of measure/ that runs it, unless the engine times it itself."""
     under_load: bool = False
     is_timed: bool = True
-    """If not, its figures are the same in every launch, and no speed is taken from it."""
-    complete: Callable[[Values, "Engine"], Values] = lambda *_: {}
+    """Whether the workload measures a speed. If not, its figures are the same in every launch."""
+    complete: Callable[[Values, EngineKind, bool], Values] = lambda *_: {}
+    """Derives further parameters, given the engine's kind and whether it times itself."""
 
 
-def _depth(params: "Params") -> str:
-    return f" @ d{params.depth}" if params.depth else ""
+def _depth(cell: Values) -> str:
+    return f" @ d{cell['depth']}" if cell["depth"] else ""
 
 
-def _sizes(params: "Params") -> str:
-    if params.task:
-        return f"{params.task}+{params.output_tokens}"
-    return f"{params.prompt or params.prompt_tokens}+{params.output_tokens}"
+def _sizes(cell: Values) -> str:
+    return f"{cell['task'] or cell['prompt'] or cell['prompt_tokens']}+{cell['output_tokens']}"
 
 
-def _batch_name(params: "Params") -> str:
-    streams = f" as {params.batch_size} streams" if params.slots else ""
-    return f"batch {params.batch_size}x {_sizes(params)}{streams}"
+def _batch_name(cell: Values) -> str:
+    streams = f" as {cell['batch_size']} streams" if cell["slots"] else ""
+    return f"batch {cell['batch_size']}x {_sizes(cell)}{streams}"
 
 
-def _generate_name(params: "Params") -> str:
-    together = "" if params.batch_size in (None, 1) else f"{params.batch_size}x "
-    return f"generate {together}{_sizes(params)}"
+def _generate_name(cell: Values) -> str:
+    together = "" if cell["batch_size"] in (None, 1) else f"{cell['batch_size']}x "
+    return f"generate {together}{_sizes(cell)}"
 
 
-def _serve_name(params: "Params") -> str:
-    streams = f"{params.concurrency}x " if params.concurrency else ""
-    return f"serve {f'{params.rate:g}/s ' if params.rate else streams}{_sizes(params)}"
+def _serve_name(cell: Values) -> str:
+    streams = f"{cell['concurrency']}x " if cell["concurrency"] else ""
+    load = f"{cell['rate']:g}/s " if cell["rate"] else streams
+    return f"serve {load}{_sizes(cell)}"
 
 
-def _conversation_name(params: "Params") -> str:
-    streams = f"{params.concurrency}x " if (params.concurrency or 1) > 1 else ""
-    turns = f"{params.turns} turns " if params.turns else ""
-    sizes = params.prompt or f"{params.prompt_tokens},{params.turn_tokens}"
-    return f"conversation {streams}{turns}{sizes}+{params.output_tokens}"
+def _conversation_name(cell: Values) -> str:
+    streams = f"{cell['concurrency']}x " if (cell["concurrency"] or 1) > 1 else ""
+    turns = f"{cell['turns']} turns " if cell["turns"] else ""
+    sizes = cell["prompt"] or f"{cell['prompt_tokens']},{cell['turn_tokens']}"
+    return f"conversation {streams}{turns}{sizes}+{cell['output_tokens']}"
 
 
-def _as_streams(values: Values, engine: "Engine") -> Values:
-    """A server that has no batch benchmark serves as many streams instead."""
-    is_served = engine.can.interface == "server" and not engine.times_itself("batch")
+def _complete_batch(values: Values, kind: EngineKind, times_itself: bool) -> Values:
+    """Give a server that has no batch benchmark as many streams as the batch has sequences."""
+    is_served = kind.interface == "server" and not times_itself
     return {"slots": values["batch_size"]} if is_served else {}
 
 
-def _one_at_a_time(values: Values, engine: "Engine") -> Values:
-    if engine.can.interface == "library":
+def _complete_generate(values: Values, kind: EngineKind, _times_itself: bool) -> Values:
+    if kind.interface == "library":
         return {"draft_model": None}
     way = values.get("speculation")
     return {
@@ -105,12 +106,12 @@ def _one_at_a_time(values: Values, engine: "Engine") -> Values:
     }
 
 
-def _once(_values: Values, _engine: "Engine") -> Values:
+def _complete_quality(*_: object) -> Values:
     once = {"launches": 1, "warmup": 0, "repeats": 1, "min_measured_s": 0, "probe": False}
     return once | dict.fromkeys(("target_ci_percent", "max_launches"))
 
 
-def _load(values: Values, _engine: "Engine") -> Values:
+def _complete_serve(values: Values, *_: object) -> Values:
     defaults: Values
     if rate := values["rate"]:
         requests = max(RATE_FEWEST_REQUESTS, math.ceil(rate * RATE_REPEAT_S))
@@ -119,12 +120,12 @@ def _load(values: Values, _engine: "Engine") -> Values:
         defaults = dict.fromkeys(("concurrency", "requests", "slots"), values["concurrency"] or 1)
         # With one request a stream, the long ones would end on an empty server.
         defaults["requests"] *= MIXED_REQUESTS if values["spread_percent"] else 1
-    own = {key: values[key] or default for key, default in defaults.items() if key in values}
-    return own | {"spread_percent": values["spread_percent"] or None}
+    load = {key: values[key] or default for key, default in defaults.items() if key in values}
+    return load | {"spread_percent": values["spread_percent"] or None}
 
 
-def _turn_by_turn(values: Values, _engine: "Engine") -> Values:
-    """The defaults of `pause_s` and `prompt_cache` are left out, so that they give one id."""
+def _complete_conversation(values: Values, *_: object) -> Values:
+    """Complete a conversation, leaving out two defaults so that writing them gives the same id."""
     turns = values["turns"] or (None if values["prompt"] else TURNS)
     return {
         "turns": turns,
@@ -138,21 +139,23 @@ def _turn_by_turn(values: Values, _engine: "Engine") -> Values:
 
 _REQUEST = {"prompt_tokens": 512, "output_tokens": 128, "start": "warm", "chat": False}
 _REQUEST |= dict.fromkeys(("context", "prompt", "shared_prefix_tokens", "ignore_eos"))
-_OF_LOAD = {
+_LOAD_METRICS = {
     "requests_s": MetricSpec("req/s", "higher", "Requests that succeeded / wall time."),
     "in_flight": MetricSpec("requests", None, "The summed time of the requests / wall time."),
     "dispatch_ms": MetricSpec("ms", "lower", "From when a request was due until it was sent."),
 }
-_OF_CONVERSATION = {
+_CONVERSATION_METRICS = {
     "first_turn_ttft_ms": MetricSpec(
         "ms", "lower", "The TTFT of a conversation's first turn.", "first TTFT ms"
     ),
-    "later_turn_ttft_ms": MetricSpec("ms", "lower", "The TTFT of the others.", "later TTFT ms"),
+    "later_turn_ttft_ms": MetricSpec(
+        "ms", "lower", "The TTFT of each later turn.", "later TTFT ms"
+    ),
     "cache_reuse_percent": MetricSpec(
-        "%", "higher", "Of the later turns' prompt tokens, those from the cache.", "reused %"
+        "%", "higher", "The cached share of the later turns' prompt tokens.", "reused %"
     ),
 }
-_OF_TRAINING = {
+_TRAINING_METRICS = {
     "train_tok_s": MetricSpec(
         "tok/s", "higher", "batch_size x sequence_length / the time of one step.", "train tok/s"
     ),
@@ -161,7 +164,7 @@ _OF_TRAINING = {
     "backward_ms": MetricSpec("ms", "lower", "The backward pass, with what it computes again."),
     "optimizer_ms": MetricSpec("ms", "lower", "The update, and the clearing of the gradients."),
 }
-_OF_QUALITY = {
+_QUALITY_METRICS = {
     "kld": MetricSpec(
         "nats", "lower", "Mean KL divergence of the next token's odds from the reference's.", "KLD"
     ),
@@ -177,14 +180,14 @@ _OF_QUALITY = {
 WORKLOADS = {
     "prefill": Workload(
         {"prompt_tokens": 512, "depth": 0},
-        lambda params: f"pp{params.prompt_tokens}{_depth(params)}",
+        lambda cell: f"pp{cell['prompt_tokens']}{_depth(cell)}",
         "prefill_tok_s",
         phases=("prefill",),
         tokens="prompt",
     ),
     "decode": Workload(
         {"output_tokens": 128, "depth": 0},
-        lambda params: f"tg{params.output_tokens}{_depth(params)}",
+        lambda cell: f"tg{cell['output_tokens']}{_depth(cell)}",
         "decode_tok_s",
         phases=("decode",),
     ),
@@ -192,7 +195,7 @@ WORKLOADS = {
         {"prompt_tokens": 128, "output_tokens": 128, "batch_size": 8},
         _batch_name,
         "decode_tok_s",
-        complete=_as_streams,
+        complete=_complete_batch,
     ),
     "generate": Workload(
         _REQUEST
@@ -201,7 +204,7 @@ WORKLOADS = {
         _generate_name,
         "decode_tok_s",
         settings=("any", "inference", "library"),
-        complete=_one_at_a_time,
+        complete=_complete_generate,
     ),
     "serve": Workload(
         _REQUEST
@@ -209,9 +212,9 @@ WORKLOADS = {
         | {"spread_percent": None},
         _serve_name,
         "output_tok_s",
-        metrics=_OF_LOAD,
+        metrics=_LOAD_METRICS,
         under_load=True,
-        complete=_load,
+        complete=_complete_serve,
     ),
     "conversation": Workload(
         {"prompt_tokens": 1024, "turn_tokens": 128, "output_tokens": 128}
@@ -220,28 +223,28 @@ WORKLOADS = {
         | dict.fromkeys(("context", "slots", *LIMITS)),
         _conversation_name,
         "output_tok_s",
-        metrics=_OF_CONVERSATION,
+        metrics=_CONVERSATION_METRICS,
         driver="conversations",
         under_load=True,
-        complete=_turn_by_turn,
+        complete=_complete_conversation,
     ),
     "quality": Workload(
         {"context": 512, "chunks": 8} | dict.fromkeys(("prompt", "reference")),
         lambda _: "quality",
         "kld",
         phases=(),
-        metrics=_OF_QUALITY,
+        metrics=_QUALITY_METRICS,
         tokens="prompt",
         is_timed=False,
-        complete=_once,
+        complete=_complete_quality,
     ),
     "train": Workload(
         {"batch_size": 1, "sequence_length": 512}
         | {"gradient_checkpointing": False, "optimizer": "adamw"},
-        lambda params: f"train {params.batch_size}x {params.sequence_length}",
+        lambda cell: f"train {cell['batch_size']}x {cell['sequence_length']}",
         "train_tok_s",
         phases=(),
-        metrics=_OF_TRAINING,
+        metrics=_TRAINING_METRICS,
         tokens="trained",
         settings=("any", "library"),
     ),

@@ -13,16 +13,17 @@ Snapshot = dict[Path, tuple[int, int]]
 
 
 def snapshot(folder: Path, patterns: list[str]) -> Snapshot:
-    found = (path for pattern in patterns for path in folder.glob(pattern))
+    """Return the modification time and the size of each file that matches a pattern."""
+    matches = (path for pattern in patterns for path in folder.glob(pattern))
     # The weights are there as links.
-    files = (path for path in found if path.is_file() and not path.is_symlink())
+    files = (path for path in matches if path.is_file() and not path.is_symlink())
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
 
 
 def collect(
     folder: Path, patterns: list[str], before: Snapshot, into: Path, redactor: Redactor
 ) -> list[Path]:
-    """Copies of the files that are new or changed."""
+    """Copy the files that are new or changed since the snapshot, and return the copies."""
     copies = []
     for path, state in sorted(snapshot(folder, patterns).items()):
         # The run folder may be inside the engine's own.

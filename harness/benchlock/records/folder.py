@@ -17,7 +17,7 @@ from benchlock.records.stored_names import OF_JOURNAL, OF_RUN, require_known
 
 log = logging.getLogger(__name__)
 _SET_ASIDE = ".damaged"
-# Not a file manager's "000001 copy.json", which would count its launch twice.
+# This must not match a file manager's "000001 copy.json", which would count its launch twice.
 _NUMBERED = re.compile(rf"[0-9]+\.json(\{_SET_ASIDE})?")
 
 
@@ -30,7 +30,7 @@ def parse_entry(data: Any, source: object) -> Entry:
 
 
 def _entry_in(path: Path) -> Entry | None:
-    """Null if the file is damaged."""
+    """Return the journal entry in a file, or None if the file is damaged."""
     try:
         return parse_entry(read_json(path), path)
     except BadInputError as error:
@@ -41,6 +41,8 @@ def _entry_in(path: Path) -> Entry | None:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which holds its plan, its journal and its result."""
+
     path: Path
 
     @property
@@ -57,21 +59,21 @@ class RunFolder:
 
     @property
     def logits(self) -> Path:
-        """The references' logits are here while quality cells are still to run."""
+        """The folder that holds the references' logits while quality cells are still to run."""
         return self.path / "logits"
 
     def plan(self) -> Plan:
         return parse_plan(read_json(self.plan_file), self.plan_file)
 
     def numbered_files(self) -> list[Path]:
-        """The journal's, and those that were set aside."""
+        """Return the journal's files, including the damaged ones that were set aside."""
         return sorted(p for p in self.path.glob("journal/*") if _NUMBERED.fullmatch(p.name))
 
     def journal_files(self) -> list[Path]:
         return [path for path in self.numbered_files() if path.suffix != _SET_ASIDE]
 
     def journal(self) -> list[Entry]:
-        """Without the launches whose files are damaged. It changes no file."""
+        """Return the launches whose files are whole, and warn of the others. No file is changed."""
         entries = {path: _entry_in(path) for path in self.journal_files()}
         for path in (path for path, entry in entries.items() if not entry):
             log.warning("%s is damaged, so its launch is left out. --resume repeats it.", path)
@@ -88,11 +90,11 @@ class RunFolder:
             )
 
     def next_number(self) -> int:
-        """None is used twice: it seeds a launch's prompts, which a server may have cached."""
+        """Return an unused number for a launch, since it seeds prompts that a server may cache."""
         numbers = (int(path.name.partition(".")[0]) for path in self.numbered_files())
         return 1 + max(numbers, default=0)
 
     def append(self, number: int, entry: Entry, redactor: Redactor) -> None:
-        """Each launch is a file of its own, so that a crash cannot tear an earlier one."""
+        """Write a launch to a file of its own, so that a crash cannot damage an earlier one."""
         data = redactor.data(entry.model_dump(mode="json", exclude_none=True))
         write_whole(self.path / f"journal/{number:06}.json", json.dumps(data) + "\n")

@@ -1,4 +1,4 @@
-"""What the host hands to the harness."""
+"""The plan of a run, and the request that hands it to the harness."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -20,63 +20,73 @@ BUDGET_S = 300
 
 
 class PlannedCell(Record):
+    """One cell of a plan, which either runs or is skipped."""
+
     id: str = Field(pattern=r"^[a-z0-9-]+$")
     params: Params
     skipped: str | None = None
-    """Why the cell cannot run."""
+    """The reason why the cell cannot run."""
     given_weights: bool = True
-    """False where the engine has the model already."""
+    """Whether benchlock gives the engine its weights. An external server has them already."""
     baseline: str | None = None
-    """The engine that it is compared with."""
+    """The engine that the cell is compared with."""
 
 
 class Step(Record):
+    """One launch in a plan's schedule."""
+
     cell: str
     launch: int
     warmup: bool = False
 
 
 class Further(Record):
-    """Launches after the schedule: until a reproduction is settled, or a run supports one."""
+    """The goal and the time budget of launches that are added after the schedule.
+
+    They go on until a reproduction has a verdict, or until a run supports the tolerance.
+    """
 
     tolerance_percent: float = Field(gt=0, lt=100)
     budget_s: float = BUDGET_S
 
 
 class Plan(Record):
-    """Self-contained, and free of the machine's paths."""
+    """Everything that a run is to measure, in a form that needs no other file of the machine."""
 
     schema_: Literal[1] = Field(alias="schema")
     run_id: str
     created_at: AwareDatetime
     salt: str
-    """Makes this run's prompts differ from every other's."""
+    """A random text that makes this run's prompts differ from those of every other run."""
     manifest: dict[str, Any]
     environment: Environment
     models: dict[str, Weights]
-    """Those whose files benchlock gave to an engine."""
+    """The models whose files benchlock gave to an engine."""
     cells: list[PlannedCell]
     schedule: list[Step]
-    """With `target_ci_percent`, the later launches run only if they are needed."""
+    """The launches in order. With `target_ci_percent`, later ones run only if needed."""
     ab_plan: AbPlan | None = Field(default=None, alias="duel")
     original: Original | None = None
     further: Further | None = None
 
     @property
     def recipe_files(self) -> dict[str, str]:
-        """The hashes of what the stack and the sides were built from, by name in the run folder."""
+        """The hashes of the files that the engines were built from, by path in the run folder."""
         sides = self.ab_plan.sides.items() if self.ab_plan else ()
-        folders = {"recipe": self.environment.stack.files} | {
-            f"sides/{n}": s.files for n, s in sides
-        }
+        folders = {"recipe": self.environment.stack.files}
+        folders |= {f"sides/{name}": side.files for name, side in sides}
         return {
-            f"{at}/{name}": each for at, files in folders.items() for name, each in files.items()
+            f"{at}/{name}": sha256
+            for at, files in folders.items()
+            for name, sha256 in files.items()
         }
 
 
 class EngineSite(Record):
+    """An engine as the harness finds it: its table, its programs, its folder and its secrets."""
+
     engine: Engine
-    """As the manifest has it, with the program of its `command` found."""
+    """The manifest's table, with the full path of the program in its `command`."""
     programs: Path | None = None
     cwd: Path | None = None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
@@ -88,25 +98,25 @@ class EngineSite(Record):
 
 
 class HarnessRequest(Record):
-    """A plan, with the paths of its parts. It goes to the harness's stdin and is never stored."""
+    """A plan with the paths and secrets that it needs. It goes to the harness's stdin only."""
 
     plan: Plan
     folder: Path
     files: dict[str, Path]
-    """By SHA-256."""
+    """The path of each file of weights, by its SHA-256."""
     engines: dict[str, EngineSite]
     models: dict[str, ModelSource]
     texts: dict[str, Prompt]
     """The manifest's prompts, with the text of the private ones."""
     gpu_addresses: dict[str, str]
-    """By a GPU's id: NVIDIA's UUID, or AMD's PCI address."""
+    """NVIDIA's UUID or AMD's PCI address of each GPU, by its id."""
     gpu_env: dict[str, str]
-    """Makes engines see just those GPUs."""
+    """The variables that make engines see only those GPUs."""
     redactor: Redactor
     machine_lock: Path | None = None
     """The lock that one benchmark of a machine holds at a time."""
     detached: bool = False
-    """The harness goes on when its stdin closes."""
+    """Whether the harness goes on when its stdin closes."""
 
     @property
     def turn(self) -> Path | None:

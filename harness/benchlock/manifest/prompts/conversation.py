@@ -1,4 +1,4 @@
-"""A conversation: OpenAI's messages, made from them or from ShareGPT's."""
+"""Conversations as OpenAI's messages, parsed from that format or from ShareGPT's."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 Message = dict[str, Any]
+# A chat template puts about this many tokens around the two messages of a turn.
+TURN_TOKENS = 12
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -29,27 +31,28 @@ class Chat:
         return cls(**json.loads(text))
 
     def dumps(self) -> str:
-        """As one text, since TOML has no null. The keys keep their order, as a template's does."""
+        """Return the chat as JSON, with its keys in the order in which a template prints them."""
         return json.dumps(vars(self), separators=(",", ":"))
 
     @property
     def turns(self) -> list[int]:
-        """How many messages each request holds. One is sent wherever the assistant is to speak."""
-        roles = [*(each["role"] for each in self.messages), "assistant"]
+        """The number of messages in each request, which is sent where the assistant is to speak."""
+        roles = [*(message["role"] for message in self.messages), "assistant"]
         asks = ("user", "tool")
         return [n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in asks]
 
     def first(self, messages: int) -> "Chat":
+        """Return the history that consists of the first `messages` messages."""
         return Chat(self.messages[:messages], self.tools)
 
     @property
     def uses_tools(self) -> bool:
         return bool(self.tools) or any(
-            each["role"] == "tool" or "tool_calls" in each for each in self.messages
+            message["role"] == "tool" or "tool_calls" in message for message in self.messages
         )
 
     def texts(self) -> Iterator[str]:
-        """All that a chat template may print."""
+        """Yield every text of the chat that a template may print."""
         yield from map(json.dumps, self.tools)
         for message in self.messages:
             yield message["content"]
@@ -58,7 +61,7 @@ class Chat:
 
 def _lowered(entry: object, what: str) -> dict[str, Any]:
     if not isinstance(entry, dict):
-        raise ValueError(f"{what} is no JSON object")
+        raise ValueError(f"{what} is not a JSON object")
     return {key.strip().lower(): value for key, value in entry.items()}
 
 
@@ -74,7 +77,7 @@ def _content(given: object) -> str:
             raise ValueError(f'it has a part of the type "{kind[:40]}", and only text can be sent')
         case {"text": str(text)}:
             return text
-    raise ValueError("its content is no text")
+    raise ValueError("its content is not text")
 
 
 def _decoded(given: object, what: str) -> Any:
@@ -105,40 +108,44 @@ def _message(given: object, number: int, unanswered: list[str]) -> Message:
         raise ValueError(f'its role is "{speaker[:40]}", not system, user, assistant or tool')
     if not fields.keys() & {"content", "value", "text", "tool_calls", "function_call"}:
         raise ValueError('it has no "content"')
-    said = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
+    content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call") or []
     if speaker == "function_call":
-        said, calls = None, _decoded(said, "its function calls")
-    message: Message = {"role": _ROLES[speaker], "content": _content(said).replace("\r\n", "\n")}
+        content, calls = None, _decoded(content, "its function calls")
+    message: Message = {"role": _ROLES[speaker], "content": _content(content).replace("\r\n", "\n")}
     if calls:
         listed = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_call(each, 100 * number + n) for n, each in enumerate(listed)]
+        message["tool_calls"] = [_call(call, 100 * number + n) for n, call in enumerate(listed)]
         unanswered[:] = [call["id"] for call in message["tool_calls"]]
     if message["role"] == "tool":
-        due = unanswered.pop(0) if unanswered else f"call{100 * number:05}"
-        message["tool_call_id"] = str(fields.get("tool_call_id") or due)
+        call_id = unanswered.pop(0) if unanswered else f"call{100 * number:05}"
+        message["tool_call_id"] = str(fields.get("tool_call_id") or call_id)
     return message
 
 
 def _tools(fields: dict[str, Any]) -> list[Message]:
     given = _decoded(fields.get("tools") or fields.get("functions") or [], "its tools")
     if not isinstance(given, list):
-        raise ValueError('its "tools" are no list')
-    functions = [_lowered(each, "a tool").get("function", each) for each in given]
-    if not all(isinstance(each, dict) and each.get("name") for each in functions):
+        raise ValueError('its "tools" are not a list')
+    functions = [_lowered(tool, "a tool").get("function", tool) for tool in given]
+    if not all(isinstance(spec, dict) and spec.get("name") for spec in functions):
         raise ValueError("a tool has no name")
-    return [{"type": "function", "function": each} for each in functions]
+    return [{"type": "function", "function": spec} for spec in functions]
 
 
 def chat_of(entry: object) -> Chat | None:
-    """Null where nobody asks anything, as in many of ShareGPT's. Raises ValueError."""
+    """Return the chat in one entry of a dataset, or None if nobody asks anything in it.
+
+    Many of ShareGPT's entries are of that kind. A malformed entry raises ValueError.
+    """
     fields = {"messages": entry} if isinstance(entry, list) else _lowered(entry, "it")
     if isinstance(fields.get("body"), dict):  # a line of OpenAI's batch files
         fields = _lowered(fields["body"], "its body")
     listed = next((fields[key] for key in _LISTS if key in fields), None)
     if not isinstance(listed, list):
         raise ValueError('it has no list under "messages" or "conversations"')
-    messages, unanswered = [], list[str]()
+    messages = []
+    unanswered: list[str] = []
     if system := _content(fields.get("system")):
         messages.append({"role": "system", "content": system})
     for number, given in enumerate(listed, 1):

@@ -13,7 +13,7 @@ from benchlock.manifest.prompts.conversation import chat_of
 TASKS, SAMPLE = "tasks", "sample"
 
 
-def _tidied(text: str) -> str:
+def _normalized_chat(text: str) -> str:
     try:
         chat = chat_of(json.loads(text))
     except RecursionError:
@@ -24,22 +24,27 @@ def _tidied(text: str) -> str:
 
 
 class Prompt(Typed):
+    """One `[prompts.NAME]` table, whose text is written in it or read from a file."""
+
     text: Text | None = None
     file: Text | None = None
-    """One prompt. A run keeps only its hash, unless `publish` is set."""
+    """A file that holds one prompt. A run keeps only its hash, unless `publish` is set."""
     tasks: dict[Text, Annotated[list[Text], Field(min_length=1)]] = Field(default_factory=dict)
     """Prompts by their kind of task. Each kind is a cell."""
-    conversations: list[Annotated[str, AfterValidator(_tidied)]] = Field(default_factory=list)
-    """Each as JSON text, with OpenAI's `messages` and `tools`."""
+    conversations: list[Annotated[str, AfterValidator(_normalized_chat)]] = Field(
+        default_factory=list
+    )
+    """Conversations, each as JSON text with OpenAI's `messages` and `tools`."""
     dataset: Text | None = None
     """A file of tasks or conversations. A run keeps only their hash, unless `publish` is set."""
     max_tasks: Annotated[int, Field(ge=1, le=10_000)] = 8
-    """So many of each kind are taken from the start of the dataset."""
+    """The number of tasks of each kind that are taken from the start of the dataset."""
     max_conversations: Annotated[int, Field(ge=1, le=10_000)] = 8
-    """So many are drawn from the whole dataset."""
+    """The number of conversations that are drawn from the whole dataset."""
     publish: bool = False
+    """Whether a run may store the text of the `file` or `dataset`, and logs that may quote it."""
     sha256: Sha256 | None = None
-    """The hash that what is taken from the dataset must have."""
+    """The hash that the text taken from the `file` or `dataset` must have."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -70,10 +75,10 @@ class Prompt(Typed):
 
     @property
     def every_task(self) -> list[str]:
-        return [text for each in self.tasks.values() for text in each]
+        return [text for texts in self.tasks.values() for text in texts]
 
     def texts(self, task: str | None) -> list[str]:
-        """Those of one kind of task, or else the whole as one text."""
+        """Return the prompts of one kind of task, or else the whole prompt as one text."""
         if task:
             return self.tasks[task]
         return [self.text or "\n\n".join(self.every_task)]

@@ -1,4 +1,4 @@
-"""What follows for a cell from a prompt of the manifest's: its hash, its requests, its length."""
+"""The parameters that a cell derives from its prompt: the hash, the requests and the length."""
 
 import hashlib
 import itertools
@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from benchlock.manifest.params import TURN_TOKENS
-from benchlock.manifest.prompts.conversation import Chat
+from benchlock.manifest.prompts.conversation import TURN_TOKENS, Chat
 from benchlock.manifest.prompts.prompt import Prompt
 
-# About as many pieces as a poor tokenizer makes of a text.
+# This pattern cuts a text into about as many pieces as a poor tokenizer does.
 _PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
-# For what a template says about tools.
+# A template's instructions about tools take about this many tokens.
 _TOOLS_TOKENS = 256
 
 
@@ -22,8 +21,8 @@ def _pieces(text: str) -> int:
 
 
 def chats_of(texts: Sequence[str], turns: int | None, streams: int) -> list[Chat]:
-    """Those of one repeat: each once, and some again if there are more streams."""
-    chats = [each.first(each.turns[:turns][-1]) for each in map(Chat.loads, texts)]
+    """Return the chats of one repeat: each once, and some again if there are more streams."""
+    chats = [chat.first(chat.turns[:turns][-1]) for chat in map(Chat.loads, texts)]
     return list(itertools.islice(itertools.cycle(chats), max(len(chats), streams)))
 
 
@@ -37,20 +36,21 @@ def _length(text: str, turns: int | None) -> int:
 def sized(
     prompt: Prompt, values: dict[str, Any], given: dict[str, Any]
 ) -> tuple[dict[str, Any], int]:
-    """The cell's values that it decides, and about the most tokens that one request holds."""
-    own: dict[str, Any] = {"prompt_tokens": None}
+    """Return the parameters that the prompt decides, and about the most tokens in one request."""
+    derived: dict[str, Any] = {"prompt_tokens": None}
     if prompt.conversations:
-        turns, streams = values.get("turns"), values.get("concurrency") or 1
-        requests = sum(len(each.turns) for each in chats_of(prompt.conversations, turns, streams))
-        own |= {"prompt_sha256": prompt.set_sha256, "requests": requests}
-        return own, max(_length(each, turns) for each in prompt.conversations)
+        turns = values.get("turns")
+        streams = values.get("concurrency") or 1
+        requests = sum(len(chat.turns) for chat in chats_of(prompt.conversations, turns, streams))
+        derived |= {"prompt_sha256": prompt.set_sha256, "requests": requests}
+        return derived, max(_length(text, turns) for text in prompt.conversations)
     texts = prompt.texts(given.get("task"))
     if given.get("task"):
-        own["requests"] = len(texts)
+        derived["requests"] = len(texts)
     elif prompt.tasks and values["workload"] == "serve":
         texts = prompt.every_task
-        own["requests"] = given.get("requests") or max(len(texts), values["requests"])
-        own["chat"] = given.get("chat", True)
-    own["prompt_sha256"] = hashlib.sha256("\0".join(texts).encode()).hexdigest()
+        derived["requests"] = given.get("requests") or max(len(texts), values["requests"])
+        derived["chat"] = given.get("chat", True)
+    derived["prompt_sha256"] = hashlib.sha256("\0".join(texts).encode()).hexdigest()
     longest = max(map(_pieces, texts)) if "slots" in values else 0
-    return own, longest + (values.get("shared_prefix_tokens") or 0)
+    return derived, longest + (values.get("shared_prefix_tokens") or 0)
