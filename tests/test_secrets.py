@@ -218,7 +218,9 @@ def everything_shared(*names):
         whole = opened(Path(name))
         is_run = Path(name, "result.json").exists()
         for result in [whole] if is_run else map(benchlock.load, Path(name).glob("round-*")):
-            texts += (render(result) for form, render in formats.FORMATS.items() if form != "table")
+            # The table is for the user's terminal, and a scoreboard needs a decode test.
+            unused = {"table"} if name == "tune" else {"table", "scoreboard"}
+            texts += (formats.FORMATS[form](result) for form in formats.FORMATS.keys() - unused)
         if not is_run:
             texts += (formats.study(whole, form) for form in ("json", "md"))
     run("report", *names, "--out", "pages/report.html")
@@ -263,7 +265,8 @@ def test_nothing_planted_is_shared_by_a_run_an_ab_or_a_study(tmp_path):
     sides = ("--base", f"set:{base}", "--head", f"set:{head}", "--pairs", 1)
     run("ab", name, *sides, "--out", "ab", *options)
     candidates = [planter.arguments(), [planter.secret()]]
-    run("tune", write_manifest(ONCE | {"args": candidates}, **tables), "--out", "tune", *options)
+    name = write_manifest(ONCE | {"workload": "decode", "args": candidates}, **tables)
+    run("tune", name, "--out", "tune", *options)
 
     shared = everything_shared("run", "ab", "tune")
     assert "<withheld:" in shared

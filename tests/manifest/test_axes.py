@@ -176,7 +176,7 @@ def test_a_dataset_gives_its_tasks_by_kind(content):
     [
         ('{"prompt": "cut', "line 4: not valid JSON"),
         ('{"question": "Why?"}', 'line 4: it has no text under "prompt"'),
-        ('{"messages": []}', 'line 4: "messages" must be one text'),
+        ('{"messages": []}', 'line 4: "messages" is not one message'),
     ],
 )
 def test_a_bad_line_of_a_dataset_is_named(line, message):

@@ -220,7 +220,7 @@ def test_standard_begins_with_the_scoreboard():
     ("engine", "message"),
     [
         ({"kind": "openai"}, 'set "url", or a "command" that takes {port}'),
-        ({"kind": "openai", "url": "localhost:8080"}, "no http or https URL"),
+        ({"kind": "openai", "url": "localhost:8080"}, "http or https URL"),
         ({"kind": "openai", "url": "http://me:key@host/v1"}, "api_key_env"),
         ({"kind": "ollama", "url": "http://host", "env": {"A": "1"}}, "external server"),
         ({"kind": "ollama", "command": ["ollama"]}, "is for the kind openai or command"),
@@ -228,7 +228,7 @@ def test_standard_begins_with_the_scoreboard():
         ({"kind": "command", "command": "run {model}"}, "command: "),
         ({"kind": "command", "command": ["x", "{promt}"]}, 'Did you mean "prompt"'),
         ({"kind": "command", "command": ["x"], "patterns": ["(?P<decode_m>.)"]}, '"decode_ms"'),
-        ({"kind": "command", "command": ["x"], "patterns": ["("]}, "no regular expression"),
+        ({"kind": "command", "command": ["x"], "patterns": ["("]}, "not a valid pattern"),
         ({"kind": "command", "command": ["x"], "json": {"speed": "a"}}, "decode_tok_s"),
         ({"kind": "command", "command": ["x"], "collect": ["../*"]}, "leaves the engine's folder"),
     ],

@@ -57,7 +57,7 @@ class Job:
             hardware=target.hardware.name,
             image=target.image_name,
             runtime="slurm" if self.request.allocation else self.runtime.name,
-            cells=self.pending.cells,
+            cells=self.redactor.data([cell.model_dump() for cell in self.pending.cells]),
             work=todo,
             notes=[*self.notes(todo), *self.shortfalls()],
         )

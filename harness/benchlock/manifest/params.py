@@ -171,7 +171,9 @@ class Params(Record):
                 **_LLAMA_ONLY),
     ] = None
     """The most tokens in one draft."""
-    dtype: Annotated[Dtype | None, Setting("library", "auto", pytorch="dtype", **_TORCH_ONLY)] = None
+    dtype: Annotated[
+        Dtype | None, Setting("library", "auto", pytorch="dtype", **_TORCH_ONLY)
+    ] = None
     attention: Annotated[
         Attention | None, Setting("library", "auto", pytorch="attention", **_TORCH_ONLY)
     ] = None

@@ -52,7 +52,8 @@ def _key(folder: Path) -> bytes:
     return fresh
 
 
-def _tag(value: str) -> str:
+def keyed_hash(value: str) -> str:
+    """Return a short hash of a value, which only this account can compute."""
     return hmac.new(_key(_state_folder()), os.fsencode(value), "sha256").hexdigest()[:8]
 
 
@@ -84,7 +85,7 @@ class Withholder:
         if not path.is_absolute() or not path.parts[2:] or path.parts[1] in SYSTEM_FOLDERS:
             return text
         folder = str(path.parent)
-        self.folders[folder] = f"<folder:{_tag(folder)}>"
+        self.folders[folder] = f"<folder:{keyed_hash(folder)}>"
         return self._noted(text, f"{self.folders[folder]}/{path.name}")
 
     def _noted(self, word: str, stored: str) -> str:
@@ -95,7 +96,7 @@ class Withholder:
     def _mark(self, name: str, value: str, kind: str = "withheld") -> str:
         self.names.add(name)
         self.values.add(value)
-        return self._noted(value, f"<{kind}:{_tag(value)}>")
+        return self._noted(value, f"<{kind}:{keyed_hash(value)}>")
 
     def _value(self, key: str, name: str, value: str, kind: str = "withheld") -> str:
         """Return the stored form of a value. `key` is the manifest's key that holds it."""
@@ -174,7 +175,7 @@ class Withholder:
     def remember_folders(self) -> None:
         """Save the folders in the account's state, so that its own runs can be repeated."""
         for folder in self.folders:
-            record = _state_folder() / "private" / _tag(folder)
+            record = _state_folder() / "private" / keyed_hash(folder)
             with suppress(OSError):
                 if not record.exists():
                     write_whole(record, os.fsencode(folder))

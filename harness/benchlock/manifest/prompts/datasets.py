@@ -106,7 +106,7 @@ def _task(entry: object) -> tuple[str, str]:
             pass
         case {"messages": _}:
             raise ValueError(
-                '"messages" holds more than one user message, as only a conversation may'
+                '"messages" is not one message from the user, as a task must be'
             )
         case _:
             raise ValueError('it has no text under "prompt"')
