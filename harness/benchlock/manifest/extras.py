@@ -9,9 +9,6 @@ from pydantic import AfterValidator, Field, JsonValue
 from benchlock.base.pydantic_models import Typed
 
 Variable = Annotated[str, Field(pattern=r"^\w+$")]
-_SECRET_NAME = re.compile(
-    r"(^|[_-])(token|key|apikey|secret|password|passwd|authorization|cookie)($|[_-])", re.IGNORECASE
-)
 # The fields that say what is measured, and the manifest's key for each.
 _CELL_FIELDS = {
     "model": 'the model\'s "served_as"',
@@ -59,32 +56,21 @@ def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     return whole
 
 
-def _refuse_secret(name: str) -> None:
-    raise ValueError(
-        f'"{name}" would be stored with the result. Name a variable: {name} = {{ env = "MY_KEY" }}'
-    )
-
-
 def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
     options = body.get("options")
     inner = [f"options.{name}" for name in options] if isinstance(options, dict) else []
     for name in (*body, *inner):
         if name in _CELL_FIELDS:
             raise ValueError(f'"{name}" says what is measured. Set {_CELL_FIELDS[name]} instead')
-    for name, value in body.items():
-        if isinstance(value, str) and re.fullmatch(r"api[_-]?key|\w*(password|secret)", name):
-            _refuse_secret(name)
     return body
 
 
 def _checked_headers(headers: dict[str, str | Secret]) -> dict[str, str | Secret]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ValueError(f'"{name}" is not a valid header name. Write one such as X-Team')
+            raise ValueError(f'"{name}" is no name of a header. Write one such as X-Team')
         if name.lower() in _CLIENT_HEADERS:
             raise ValueError(f'"{name}" is set by the client. Remove it')
-        if isinstance(value, str) and _SECRET_NAME.search(name):
-            _refuse_secret(name)
         if isinstance(value, str) and not re.fullmatch(r"[ -~]*", value):
             raise ValueError(f'"{name}" is not one line of ASCII. Change its value')
     return headers

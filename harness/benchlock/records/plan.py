@@ -118,26 +118,6 @@ class HarnessRequest(Record):
     detached: bool = False
     """Whether the harness goes on when its stdin closes."""
 
-    @property
-    def turn(self) -> Path | None:
-        return self.machine_lock
-
-    @property
-    def prompts(self) -> dict[str, str]:
-        return {name: prompt.texts(None)[0] for name, prompt in self.texts.items()}
-
-    @property
-    def tasks(self) -> dict[str, dict[str, list[str]]]:
-        return {name: prompt.tasks for name, prompt in self.texts.items()}
-
-    @property
-    def conversations(self) -> dict[str, list[str]]:
-        return {name: prompt.conversations for name, prompt in self.texts.items()}
-
-    @property
-    def private(self) -> list[str]:
-        return [name for name, prompt in self.texts.items() if prompt.is_private]
-
 
 class Event(Record):
     """One line of the harness's stdout. The last one has an `exit_code`."""
