@@ -20,14 +20,16 @@ RUNS = 2000
 def test_the_paired_test_is_scipys():
     ours = Spread.of([b / a for a, b in zip(BASE, HEAD, strict=True)]).estimate()
     theirs = stats.ttest_rel(np.log(HEAD), np.log(BASE))
-    assert (ours.t, ours.p) == pytest.approx((theirs.statistic, theirs.pvalue), rel=1e-9)
+    assert (ours.t, ours.p_value) == pytest.approx((theirs.statistic, theirs.pvalue), rel=1e-9)
     assert ours.interval() == pytest.approx(tuple(theirs.confidence_interval()), rel=1e-9)
 
 
 def test_welchs_interval_is_scipys():
     ours = welch(Spread.of(BASE[:4]), Spread.of(HEAD))
     theirs = stats.ttest_ind(np.log(HEAD), np.log(BASE[:4]), equal_var=False)
-    assert (ours.t, ours.p, ours.freedom) == pytest.approx((*theirs, theirs.df), rel=1e-9)
+    assert (ours.t, ours.p_value, ours.degrees_of_freedom) == pytest.approx(
+        (*theirs, theirs.df), rel=1e-9
+    )
     assert ours.interval(0.9) == pytest.approx(tuple(theirs.confidence_interval(0.9)), rel=1e-9)
 
 
@@ -36,7 +38,7 @@ def test_the_fit_is_scipys_least_squares():
     fitted, squares, *_ = linalg.lstsq(columns, np.log(SPEEDS))
     error = np.sqrt(squares / 8 * linalg.inv(columns.T @ columns)[0, 0])
     ours = Launches(SPEEDS, HEADS).gain()
-    assert ours.p == pytest.approx(2 * stats.t.sf(abs(fitted[0]) / error, 8), rel=1e-8)
+    assert ours.p_value == pytest.approx(2 * stats.t.sf(abs(fitted[0]) / error, 8), rel=1e-8)
     assert ours.interval() == pytest.approx(stats.t.interval(0.95, 8, fitted[0], error), rel=1e-8)
 
 
@@ -46,7 +48,9 @@ def test_holm_steps_down_and_never_falls():
 
 def test_a_mean_of_estimates_has_their_joint_error():
     mean = total([Estimate(0.02, 0.01, 8), Estimate(0.04, 0.01, 8)], 1 / 2)
-    assert (mean.value, mean.error, mean.freedom) == pytest.approx((0.03, 0.01 / 2**0.5, 16))
+    assert (mean.value, mean.error, mean.degrees_of_freedom) == pytest.approx(
+        (0.03, 0.01 / 2**0.5, 16)
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,9 @@ def test_simulations_meet_their_targets(part):
 
 
 @pytest.mark.parametrize("stops_early", [False, True])
-def test_a_warming_card_fools_blocks_and_not_pairs(stops_early):
+def test_a_warming_card_fools_blocks_and_not_pairs(stops_early, monkeypatch):
     trial = simulations.Trial(5, 6, "exponential", 0.01, stops_early=stops_early)
-    assert trial.verdicts(RUNS).any(axis=1).mean() <= 0.06
+    assert trial.verdicts(RUNS).any(axis=1).mean() <= 0.025
+    # Blocks are judged as people judge them, at the customary level.
+    monkeypatch.setattr(ab, "SIGNIFICANT", 0.05)
     assert trial.verdicts_in_blocks(RUNS).any(axis=1).mean() > 0.5

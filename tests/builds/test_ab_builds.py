@@ -11,7 +11,10 @@ from benchlock.base.errors import BadInputError
 from benchlock.builds.revisions import Tree
 from benchlock.bundle import archive
 from benchlock.cache import cache
+from benchlock.hardware import target
+from benchlock.planning import sides
 from benchlock.recipes.build_inputs import id_of_hashes
+from benchlock.records.ab_plan import PATCH
 from support import STANDINS, new_key, run, write_manifest
 
 KERNEL = Path("ggml/kernel.c")
@@ -74,6 +77,24 @@ def test_unpushed_commits_are_a_patch_on_the_newest_public_one(repo, empty_cache
         Tree(tree.revision, tree.patch.replace("800000", "1"), tree.repository).exported()
 
 
+def test_private_changes_are_stored_only_on_request_and_found_again_in_a_checkout(
+    repo, empty_cache
+):
+    edit(repo, "800000", "500000")
+    words = ("HEAD", "head", str(repo), target.resolve("cpu", (), None), sides.Toolchain())
+    private, shared = sides.from_text(*words), sides.from_text(*words, share_source=True)
+    assert "500000" in shared.files[PATCH]
+    assert PATCH not in private.files
+    assert (private.side.lacks_source, shared.side.lacks_source) == (True, False)
+    revision = private.side.revision
+    with pytest.raises(BadInputError, match="--share-source"):
+        Tree.without_patch(revision, None)
+    assert Tree.without_patch(revision, private.build.tree.repository).revision == revision
+    git(repo, "commit", "-am", "third")
+    found = Tree.without_patch(revision, private.build.tree.repository)
+    assert "500000" in (found.exported() / KERNEL).read_text()
+
+
 def test_a_ref_of_a_url_is_fetched(repo, empty_cache):
     tree = Tree.find(f"file://{repo}", "main~1", with_uncommitted=False)
     assert (tree.revision.commit, tree.revision.repository) == (
@@ -101,7 +122,7 @@ def test_two_commits_are_built_compared_signed_and_reproduced(docker, repo, mode
     )
     assert "compile llama.cpp" in run(*words, "--dry-run").stdout
     edit(repo, "800000", "500000")
-    run(*words, "--out", "out", "--key", new_key("key"))
+    run(*words, "--out", "out", "--key", new_key("key"), "--share-source")
     result = benchlock.load("out")
     [change] = result.comparison.cells
     assert (change.verdict, change.base_mean, change.head_mean) == ("faster", 500, 1000)

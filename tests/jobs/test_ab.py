@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import benchlock
+from benchlock.analysis.compare.ab import gain_of, gate_failures
 from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError
 from benchlock.jobs import ab as job
@@ -33,7 +34,6 @@ from support import (
     write_manifest,
 )
 
-pytestmark = pytest.mark.slow
 SERVED = {"served_as": "m"}
 FASTER = ("--head", "set:engines.e.env.SPEED=103")
 
@@ -51,6 +51,7 @@ def sides_as_they_ran():
     return "".join(side[e.cell] if e.pilot else side[e.cell].upper() for e in journal)
 
 
+@pytest.mark.slow
 def test_a_gain_shows_through_a_drift_that_is_larger():
     key = new_key("key")
     result, table = ab(*FASTER, "--key", key, DRIFT=0.008)
@@ -81,6 +82,7 @@ def test_a_regression_fails_ci_only_past_its_limit(limit, code):
     assert result.comparison.cells[0].verdict == "slower"
 
 
+@pytest.mark.slow
 def test_controls_are_corrected_apart_and_one_that_moves_is_named():
     control = ONCE | {"output_tokens": [5, 6], "control": True}
     result, table = ab(*FASTER, "--pairs", 4, benchmarks=[ONCE, control])
@@ -91,6 +93,7 @@ def test_controls_are_corrected_apart_and_one_that_moves_is_named():
     assert "#2, 3: this control moved" in table
 
 
+@pytest.mark.slow
 def test_a_failed_launch_voids_its_pair_and_resuming_runs_that_pair_whole():
     result, table = ab(*FASTER, FAIL=6)
     [change] = result.comparison.cells
@@ -103,6 +106,7 @@ def test_a_failed_launch_voids_its_pair_and_resuming_runs_that_pair_whole():
     assert (result.comparison.cells[0].pairs, result.comparison.cells[0].void) == (6, [])
 
 
+@pytest.mark.slow
 def test_a_side_that_always_fails_gives_no_verdict():
     result, _ = ab("--head", "set:engines.e.env.SPEED=none", code=1)
     assert [cell.status for cell in result.cells] == ["failed"] * 2
@@ -110,6 +114,7 @@ def test_a_side_that_always_fails_gives_no_verdict():
     assert result.comparison.cells[0].change_percent is None
 
 
+@pytest.mark.slow
 def test_a_pair_that_was_cut_in_two_is_run_again_whole():
     Path("counter.hang").touch()
     name = write_manifest(ONCE, model=SERVED, engine=paced(HANG=6))
@@ -132,6 +137,7 @@ def test_a_pair_that_was_cut_in_two_is_run_again_whole():
 @pytest.mark.parametrize(
     ("jitter", "fewest", "most"), [(0.001, 4, 4), (0.012, 5, 29), (0.2, 30, 30)]
 )
+@pytest.mark.slow
 def test_a_target_interval_takes_the_pairs_that_it_needs(jitter, fewest, most):
     result, table = ab(*FASTER, "--pairs", 4, "--set", "target_ci_percent=1", JITTER=jitter)
     [change] = result.comparison.cells
@@ -146,6 +152,7 @@ def test_a_target_interval_takes_the_pairs_that_it_needs(jitter, fewest, most):
 @pytest.mark.parametrize(
     ("jitter", "fewest", "most"), [(0.001, 5, 5), (0.02, 6, 29), (0.2, 30, 30)]
 )
+@pytest.mark.slow
 def test_a_target_interval_takes_the_launches_that_an_ordinary_cell_needs(jitter, fewest, most):
     name = write_manifest(
         ONCE | {"target_ci_percent": 1}, model=SERVED, engine=paced(JITTER=jitter)
@@ -156,6 +163,7 @@ def test_a_target_interval_takes_the_launches_that_an_ordinary_cell_needs(jitter
     assert outcomes(cell)["target_interval"] == ("warn" if most == 30 else "pass")
 
 
+@pytest.mark.slow
 def test_real_programs_as_folders_with_a_model_that_is_missing(real_llama, model):
     brief = {"workload": "prefill", "prompt_tokens": 8, "threads": 1, "repeats": 1}
     models = {"here": {"path": "model.gguf"}, "gone": {"path": "gone.gguf"}}
@@ -172,6 +180,7 @@ def test_real_programs_as_folders_with_a_model_that_is_missing(real_llama, model
     assert (found["same_text"], found["perplexity"]) == ("pass", "pass")
 
 
+@pytest.mark.slow
 def test_a_perplexity_that_was_lost_on_exit_is_taken_again(standin_llama, model, tmp_path):
     engine = standin_llama()
     program = Path(engine["path"], "llama-perplexity")
@@ -182,6 +191,7 @@ def test_a_perplexity_that_was_lost_on_exit_is_taken_again(standin_llama, model,
     assert "9.5 against" in details(benchlock.load("out").cells[1])["perplexity"]
 
 
+@pytest.mark.slow
 def test_each_launch_waits_for_the_card_to_cool(nvidia, standin_llama, model):
     nvidia("1080ti")
     brief = {"workload": "decode", "launches": 1, "repeats": 1, "probe": False, "timeout_s": 2}
@@ -264,3 +274,35 @@ def test_where_the_head_mends_a_kernel_the_base_is_the_invalid_one():
     base, head = judged_pair(("25, 26, 27", {"perplexity": 30}), SOUND).cells
     assert (base.status, head.status) == ("invalid", "ok")
     assert "30 against the other side's 10" in details(base)["perplexity"]
+
+
+def test_a_gate_with_too_few_pairs_is_refused_before_anything_runs():
+    name = write_manifest(ONCE | {"launches": 2}, model=SERVED, engine=paced())
+    with pytest.raises(BadInputError, match="Pass --pairs"):
+        job.prepare(Request(name), job.Asked(head="set:threads=1", has_gate=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "interval", "p_holm", "limit", "passes"),
+    [
+        (-1, (-2, -0.1), 0.001, 3, True),
+        (-5, (-6, -4), 0.001, 3, False),
+        (-2.5, (-3.5, -1.5), 0.001, 3, False),
+        (0, (-9, 9), 1, 3, False),
+        (-0.1, (-0.6, 0.4), 0.6, 0, True),
+        (-0.5, (-0.6, -0.4), 0.001, 0, False),
+        (None, None, None, 3, False),
+    ],
+)
+def test_a_gate_passes_only_what_is_shown_to_be_within_it(change, interval, p_holm, limit, passes):
+    result = judged_pair(SOUND, SOUND)
+    figures = {"change_percent": change, "ci_percent": interval, "p_holm": p_holm}
+    cells = [result.ab.cells[0].model_copy(update=figures | {"verdict": "unchanged"})]
+    failures = gate_failures(result.ab.model_copy(update={"cells": cells}), result.cells, limit)
+    assert (not list(failures)) == passes
+
+
+def test_the_estimate_that_bisect_reads_is_the_comparisons_own():
+    [change] = judged_pair(SOUND, SOUND).ab.cells
+    gain = gain_of(change)
+    assert (gain.t, *gain.percents()) == pytest.approx((change.t, *change.ci_percent), rel=1e-6)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import benchlock
+from benchlock.bundle import archive
 from support import ONCE, STANDINS, lacking, new_key, run, start, wait_until, write_manifest
 
-pytestmark = pytest.mark.slow
 CPU = ("--hardware", "cpu")
 ENGINE = """\
 import json, os, random
@@ -49,7 +50,8 @@ def state():
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_it_steps_round_a_commit_survives_a_kill_and_leaves_the_checkout_alone():
+@pytest.mark.slow
+def test_it_skips_a_commit_survives_a_kill_and_leaves_the_checkout_alone():
     commits = history([100, 100, 100, None, 100, 90, 90])
     Path("repo/engine/source.py").write_text("uncommitted work")
     before, command = state(), (*words(commits), "--out", "out")
@@ -60,7 +62,11 @@ def test_it_steps_round_a_commit_survives_a_kill_and_leaves_the_checkout_alone()
     study = json.loads(Path("out/study.json").read_text())
     assert (study["status"], study["answer"]["commit"]) == ("answered", commits[5])
     assert study["answer"]["change_percent"] == pytest.approx(-10, abs=0.3)
-    assert study["asked"][-1]["commits"] == [4, 5]
+    [confirming] = (n for n, step in enumerate(study["asked"]) if step["commits"] == [4, 5])
+    [change] = benchlock.load(f"out/{study['rounds'][confirming]}").ab.cells
+    assert study["answer"]["ci_percent"] == pytest.approx(change.ci_percent)
+    assert "change 5" not in run("show", "out", "--format", "md").stdout
+    assert not any(b"change 5" in data for data in archive.unpacked(Path("out.tar.gz")).values())
     assert list(study["unbuilt"]) == [commits[3]]
     assert f"{commits[5][:12]} change 5: -" in done.stdout
     assert state() == before
@@ -76,7 +82,8 @@ def test_a_gain_beside_a_commit_that_does_not_build_is_a_range():
 
 
 @pytest.mark.usefixtures("empty_cache", "model")
-def test_a_commit_that_computes_wrongly_is_stepped_round():
+@pytest.mark.slow
+def test_a_commit_that_computes_wrongly_is_skipped():
     if not shutil.which("gcc"):
         lacking("the stand-in for llama.cpp needs gcc")
     kernel = shutil.copytree(STANDINS / "tiny_llama", Path("repo")) / "ggml/kernel.c"
@@ -92,11 +99,12 @@ def test_a_commit_that_computes_wrongly_is_stepped_round():
     name = write_manifest({"workload": "decode"}, engine=engine)
     ends = ("--good", commits[0], "--bad", commits[2])
     done = run("bisect", name, *CPU, "--repo", "repo", *ends, "--budget", "30s", "--out", "out")
-    assert f"Stepped round {commits[1][:12]}: invalid: perplexity 12" in done.stdout
+    assert f"Skipped commit {commits[1][:12]}: invalid: perplexity 12" in done.stdout
     assert json.loads(Path("out/study.json").read_text())["answer"]["commits"] == commits[1:]
 
 
 @pytest.mark.usefixtures("empty_cache")
+@pytest.mark.slow
 def test_what_cannot_be_bisected_is_said():
     commits = history([100, 100, None])
     same = run(*words(commits[:2]), "--budget", "0.1s", code=1)

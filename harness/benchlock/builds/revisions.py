@@ -28,6 +28,7 @@ _SOURCE_FOLDERS = ("cmake", "common", "ggml", "include", "src", "tools", "vendor
 _SETTINGS = "core.splitIndex=false core.fsmonitor=false core.hooksPath=/dev/null gc.auto=0".split()
 # In a hook, these would point at another repository.
 _OF_HOOKS = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+LONGEST_SUBJECT = 200
 
 
 class GitError(BadInputError):
@@ -66,6 +67,40 @@ class Repository:
             return self.ask("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except GitError:
             return None
+
+    def has_tree(self, tree: str) -> bool:
+        try:
+            return self.ask("cat-file", "-t", tree) == "tree"
+        except GitError:
+            return False
+
+    def subject(self, commit: str) -> str:
+        line = self.raw("log", "-1", "--no-show-signature", "--format=%s", commit)
+        return line.decode(errors="replace").strip()[:LONGEST_SUBJECT]
+
+    def history(self, good: str, bad: str) -> list[str]:
+        """List the commits from one end to the other, oldest first. A merge counts as one."""
+        ends = []
+        for flag, name in (("--good", good), ("--bad", bad)):
+            if not (commit := self.commit(name)):
+                raise BadInputError(f'{flag}: {self.folder} has no commit "{name}". Check it.')
+            ends.append((commit, name))
+        # When looking for a gain, people may call the newer commit good.
+        for (old, old_name), (new, new_name) in (ends, ends[::-1]):
+            if not self.ask("rev-list", "-1", "--ancestry-path", f"{old}..{new}"):
+                continue
+            commits = self.ask("rev-list", "--first-parent", "--reverse", f"{old}..{new}").split()
+            if (fork := self.commit(f"{commits[0]}^")) == old:
+                return [old, *commits]
+            raise BadInputError(
+                f"{old_name} is on a branch that was merged into {new_name}, so that merge would "
+                "be blamed for every change made meanwhile. Start from "
+                f"{(fork or commits[0])[:12]}, where the branch left the main line."
+            )
+        raise BadInputError(
+            f"{bad} does not come after {good} on one branch. Name two commits that do; "
+            "`git merge-base` finds where two branches part."
+        )
 
     @contextmanager
     def scratch(self, commit: str) -> Iterator[Self]:
@@ -197,12 +232,31 @@ class Tree:
         )
         return cls(revision, patch, repository)
 
+    @classmethod
+    def without_patch(cls, revision: Revision, repository: Repository | None) -> Self:
+        """Find the source of a revision whose publisher kept the unpublished changes private."""
+        if repository and repository.has_tree(revision.tree):
+            return cls(revision, "", repository)
+        if repository and revision.uncommitted:
+            working = cls.find(str(repository.folder), "HEAD", with_uncommitted=True)
+            if working.revision.tree == revision.tree:
+                return working
+        missing = "uncommitted changes on" if revision.uncommitted else "the unpushed commit"
+        raise BadInputError(
+            f"The bundle was measured with {missing} {revision.commit[:12]}, and does not hold "
+            "that source. Name a checkout that has it with --repo, or ask the publisher to run the "
+            "A/B again with --share-source."
+        )
+
     def _export(self, folder: Path) -> None:
         revision, repository = self.revision, self.repository
-        if not repository or not repository.commit(revision.start):
+        start = revision.start
+        if repository and not self.patch and repository.has_tree(revision.tree):
+            start = revision.tree
+        elif not repository or not repository.commit(start):
             url = revision.repository or pins().llama_cpp.repository
             repository, _ = _fetched(url, revision.start)
-        with repository.scratch(revision.start) as apart:
+        with repository.scratch(start) as apart:
             if self.patch:
                 apart.raw("apply", "--cached", "--whitespace=nowarn", given=self.patch.encode())
             if (tree := apart.ask("write-tree")) != revision.tree:

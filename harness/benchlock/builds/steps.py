@@ -17,12 +17,13 @@ from benchlock.base.ansi import without_escapes
 from benchlock.base.errors import StepError
 from benchlock.base.files import write_whole
 from benchlock.base.units import size_text
-from benchlock.builds import work
+from benchlock.builds import failures, work
 from benchlock.cache import cache
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
 
 log = logging.getLogger(__name__)
 TAIL_LINES = 12
+LONGEST_LINE = 1000
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,13 @@ class BuildOutput:
     def __init__(self) -> None:
         self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
         self._tenth = 0
+        self._machine_fault: str | None = None
 
     def add(self, text: str) -> None:
         for line in filter(str.strip, without_escapes(text).splitlines()):
             self._tail.append(line)
+            if failures.is_machine_fault(line):
+                self._machine_fault = line
             log.debug("%s", line)
             if "is out of reach" in line or line.startswith(("cuobjdump lists", "code objects")):
                 log.info("  %s", line)
@@ -57,7 +61,11 @@ class BuildOutput:
                 self._tenth = tenth
 
     def tail(self) -> str:
-        return "".join(f"\n  | {line[:200]}" for line in self._tail)
+        """Return the last lines, after any earlier one that reported a fault of the machine."""
+        lines = list(self._tail)
+        if self._machine_fault and self._machine_fault not in lines:
+            lines.insert(0, self._machine_fault)
+        return "".join(f"\n  | {line[:LONGEST_LINE]}" for line in lines)
 
 
 @meter.ending()
@@ -88,6 +96,9 @@ def run(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
             raise
+    # A shell reports a child's signal as 128 plus its number.
+    if any(process.returncode in (-kill, 128 + kill) for kill in (signal.SIGKILL, signal.SIGTERM)):
+        output.add("The process was killed, perhaps for lack of memory.")
     if process.returncode:
         raise StepError(f"{purpose} failed. {advice}{output.tail()}")
 
@@ -139,7 +150,7 @@ def install(lock: str, prefix: Path, given: BuildInputs = TODAY) -> None:
         [sys.executable, shipped.STEPS / "install_lock.py", file, prefix],
         f"Installing {lock}",
         "Check the network; $BENCHLOCK_CONDA_MIRROR names a mirror and $SSL_CERT_FILE a CA bundle.",
-        env={"RATTLER_CACHE_DIR": str(cache.root() / "packages")},
+        env={"RATTLER_CACHE_DIR": str(cache.tool_folder("packages"))},
     )
 
 

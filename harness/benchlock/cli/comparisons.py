@@ -26,6 +26,13 @@ HostCompiler = Annotated[
 Cmake = Annotated[
     list[str] | None, Option(metavar="-DNAME=VALUE", help="A CMake option for every build.")
 ]
+ShareSource = Annotated[
+    bool,
+    Option(
+        "--share-source",
+        help="Store unpushed and uncommitted changes, and commit subjects, for others to see.",
+    ),
+]
 
 
 def _checked_percent(value: float | None) -> float | None:
@@ -53,24 +60,28 @@ def ab(
     ] = None,
     margin: Annotated[float, _percent("An interval within it is unchanged.")] = 1,
     fail_on_regression: Annotated[
-        float | None, _percent("Exit with 1 if a cell is slower by more.")
+        float | None, _percent("Exit with 1 unless every test is shown to lose no more.")
     ] = None,
     architecture: Architecture = None,
     host_compiler: HostCompiler = None,
     cmake: Cmake = None,
+    share_source: ShareSource = False,
     how: groups.Running,
 ) -> None:
     """Run two builds or settings in alternating pairs, and say which is faster."""
+    from benchlock.analysis.compare.ab import gate_failures
     from benchlock.jobs import ab as job
     from benchlock.planning.sides import Toolchain
 
     toolchain = Toolchain(architecture, host_compiler, tuple(cmake or ()))
-    asked = job.Asked(base, head, repo, pairs, margin, toolchain)
+    has_gate = fail_on_regression is not None
+    asked = job.Asked(base, head, repo, pairs, margin, toolchain, share_source, has_gate)
     result = carry_out(partial(job.prepare, asked=asked), how)
-    if result and fail_on_regression is not None:
-        if slower := job.regressions(result, fail_on_regression):
-            log.info("Slower by more than %g%%: %d of the cells.", fail_on_regression, len(slower))
-        raise Exit(NOT_GOOD if slower else 0)
+    if result and result.ab and fail_on_regression is not None:
+        failures = list(gate_failures(result.ab, result.cells, fail_on_regression))
+        for failure in failures:
+            log.info("--fail-on-regression %g: %s", fail_on_regression, failure)
+        raise Exit(NOT_GOOD if failures else 0)
 
 
 @groups.taking("how", groups.running)

@@ -9,16 +9,14 @@ from benchlock.jobs import run
 from benchlock.manifest import matrix
 from benchlock.manifest.document import Document
 from benchlock.manifest.manifest import Manifest
-from benchlock.manifest.params import Params
+from benchlock.manifest.params import FEWEST_LAUNCHES, Params, describe
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.planning import sides
 from benchlock.planning.manifests import open_manifest
 from benchlock.planning.pending_plan import PendingPlan, Request, defaults_for
 from benchlock.planning.sides import Side, Toolchain
 from benchlock.records.ab_plan import SIDES, AbPlan, Pairing, SideName, StoredSide
-from benchlock.records.comparison import Ab
 from benchlock.records.registry import CONTAINERS
-from benchlock.records.result import Result
 
 log = logging.getLogger(__name__)
 # Enough to find 3% at 1% of noise.
@@ -34,6 +32,8 @@ class Asked:
     pairs: int | None = None
     margin_percent: float = 1
     toolchain: Toolchain = field(default_factory=Toolchain)
+    share_source: bool = False
+    has_gate: bool = False
 
 
 def _sides(asked: Asked, target: Target) -> dict[SideName, Side]:
@@ -41,7 +41,7 @@ def _sides(asked: Asked, target: Target) -> dict[SideName, Side]:
     if not any(text and text.startswith("set:") for text in given.values()):
         given = {"base": asked.base or "HEAD~1", "head": asked.head or "HEAD"}
     found = {
-        name: sides.from_text(text, name, asked.repo, target, asked.toolchain)
+        name: sides.from_text(text, name, asked.repo, target, asked.toolchain, asked.share_source)
         if text
         else Side(StoredSide(name="the manifest as it is"))
         for name, text in given.items()
@@ -58,6 +58,8 @@ def _sides(asked: Asked, target: Target) -> dict[SideName, Side]:
     revision = found["head"].side.revision
     if revision and revision.uncommitted and not asked.base:
         log.info("The head has uncommitted work. To measure that alone, pass --base HEAD.")
+    if any(each.side.lacks_source for each in found.values()):
+        log.info("Unpushed and uncommitted changes stay private. --share-source stores them.")
     return found
 
 
@@ -140,10 +142,26 @@ def prepare(request: Request, asked: Asked) -> run.Job:
                 "--host-compiler names a program of this machine. Pass --runtime native."
             )
         request = replace(request, runtime="native")
-    return run.ready(request, _pending_plan(request, asked, open_manifest(request.manifest)))
+    pending = _pending_plan(request, asked, open_manifest(request.manifest))
+    job = run.ready(request, pending)
+    if asked.has_gate:
+        _refuse_blind_gate(pending, job.pending)
+    return job
 
 
-def regressions(result: Result, percent: float) -> list[str]:
-    """The cells that are shown to be slower, and by more than so much."""
-    changes = result.comparison.cells if isinstance(result.comparison, Ab) else []
-    return [c.cell for c in changes if c.verdict == "slower" and (c.change_percent or 0) < -percent]
+def _refuse_blind_gate(wanted: PendingPlan, possible: PendingPlan) -> None:
+    """Refuse --fail-on-regression if a test that the two sides both have could never fail it."""
+    if not wanted.runnable:
+        raise BadInputError("--fail-on-regression has no test to check. --dry-run shows why.")
+    skipped = {cell.id: cell.skipped for cell in possible.cells}
+    for cell in wanted.cells:
+        if cell.skipped:
+            continue
+        refusal = f"--fail-on-regression cannot check {describe(cell.params)}"
+        if reason := skipped.get(cell.id):
+            raise BadInputError(f"{refusal}: {reason}. Fix that, or leave it out with --only.")
+        if cell.params.launches < FEWEST_LAUNCHES:
+            raise BadInputError(
+                f"{refusal}: a verdict takes {FEWEST_LAUNCHES} pairs, and it would get "
+                f"{cell.params.launches}. Pass --pairs {PAIRS}."
+            )

@@ -78,7 +78,14 @@ class Side:
         return Engine.model_validate(given) if holds and not engine.outside else None
 
 
-def from_text(text: str, name: SideName, repo: str, target: Target, toolchain: Toolchain) -> Side:
+def from_text(
+    text: str,
+    name: SideName,
+    repo: str,
+    target: Target,
+    toolchain: Toolchain,
+    share_source: bool = False,
+) -> Side:
     written, colon, rest = text.partition(":")
     kind = folded(written)
     if not colon or kind not in ("git", "image", "dir", "set") or revisions.is_url(text):
@@ -101,7 +108,8 @@ def from_text(text: str, name: SideName, repo: str, target: Target, toolchain: T
     tree = Tree.find(repo, reference, with_uncommitted=(name, reference) == ("head", "HEAD"))
     options = {CMAKE_OPTIONS: toolchain.options(target)}
     architecture = toolchain.architecture or target.architecture
-    return _from_tree(reference, tree, target.image, architecture, BuildInputs(arguments=options))
+    given = BuildInputs(arguments=options)
+    return _from_tree(reference, tree, target.image, architecture, given, share_source)
 
 
 def _stored(name: str, made_of: BuildInputs, **fields: object) -> StoredSide:
@@ -110,12 +118,17 @@ def _stored(name: str, made_of: BuildInputs, **fields: object) -> StoredSide:
 
 
 def _from_tree(
-    name: str, tree: Tree, image: str, architecture: str | None, given: BuildInputs
+    name: str,
+    tree: Tree,
+    image: str,
+    architecture: str | None,
+    given: BuildInputs,
+    share_source: bool,
 ) -> Side:
     source = BuildInputs(arguments={"LLAMA_CPP": f"{tree.revision.tree} {tree.revision.commit}"})
     recipe = NativeRecipe(image, architecture, given | source)
     made_of = recipe.engine("llama.cpp")
-    if tree.patch:
+    if tree.patch and share_source:
         patch = Redactor.for_this_machine().data(tree.patch)
         if patch != tree.patch:
             log.warning(
@@ -151,8 +164,12 @@ def from_bundle(
 ) -> Side:
     made_of = BuildInputs({n: text for n, text in files.items() if n != PATCH}, side.arguments)
     if side.revision:
-        tree = Tree(side.revision, files.get(PATCH, ""), revisions.checkout(repo) if repo else None)
-        again = _from_tree(side.name, tree, target.image, target.architecture, made_of)
+        repository = revisions.checkout(repo) if repo else None
+        tree = Tree(side.revision, files.get(PATCH, ""), repository)
+        if side.lacks_source:
+            tree = Tree.without_patch(side.revision, repository)
+        shared = PATCH in files
+        again = _from_tree(side.name, tree, target.image, target.architecture, made_of, shared)
         kept = again.side.model_copy(update={"engines": side.engines, "settings": side.settings})
         return replace(again, side=kept)
     if not side.engines:

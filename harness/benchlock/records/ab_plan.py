@@ -41,6 +41,13 @@ class StoredSide(Record):
     arguments: dict[str, str] = Field(default_factory=dict)
 
     @property
+    def lacks_source(self) -> bool:
+        """True if the side has unpushed or uncommitted changes whose patch was not stored."""
+        if not self.revision or PATCH in self.files:
+            return False
+        return self.revision.uncommitted or self.revision.start != self.revision.commit
+
+    @property
     def options(self) -> str:
         """Those for CMake that the user added."""
         return self.arguments.get(CMAKE_OPTIONS, "").removeprefix(CACHEABLE).strip()

@@ -1,97 +1,252 @@
-"""`bisect`'s strategy, on the A/Bs of a study."""
+"""The strategy of `bisect`: it reads the rounds' A/Bs, deals with their failures, and concludes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from benchlock.analysis import commands
-from benchlock.analysis.stats.estimates import percent
+from benchlock.analysis.compare.ab import gain_of
+from benchlock.analysis.stats.estimates import Estimate, Spread, percent
 from benchlock.manifest.params import PROTOCOL, work_of
-from benchlock.records.reasons import OTHER_SIDE_FAILED
+from benchlock.records.reasons import Code
 from benchlock.records.result import Result
 from benchlock.records.study import BisectAnswer, BisectQuestion, Round, Study
-from benchlock.studies.bisection import PAIRS, Bisection, Comparison
+from benchlock.studies import retries
+from benchlock.studies.bisection import LEAST_NOISE, SEARCH_PAIRS, Bisection, Comparison, Step
 
 _NOT_THE_WORK = {"engine", *PROTOCOL}
+# A commit is skipped when it has failed in this many rounds, each right after one that worked.
+FAILURES_TO_SKIP = 2
 
 
-class Bisecting:
-    def __init__(self, study: Study, results: Sequence[Result]) -> None:
+class Failure(NamedTuple):
+    """Why one side of a round gave no figure."""
+
+    commit: int
+    reason: str
+    is_certain: bool = False
+    """True if the commit computes wrongly, which no fault of the machine explains."""
+
+
+class Outcome(NamedTuple):
+    """What one round gave."""
+
+    comparisons: Sequence[Comparison]
+    failures: Sequence[Failure] = ()
+
+
+def _outcome(question: BisectQuestion, result: Result) -> Outcome:
+    """Read a round. Its commits are those that the run itself names."""
+    assert result.ab
+    sides = result.ab.sides["base"], result.ab.sides["head"]
+    hashes = (side.revision.commit if side.revision else side.name for side in sides)
+    base, head = map(question.commits.index, hashes)
+    cells = {cell.id: cell for cell in result.cells}
+    works = [work_of(params, _NOT_THE_WORK) for params in question.cells]
+    comparisons = []
+    failures = []
+    for change in result.ab.cells:
+        params = cells[change.cell].params
+        if gain := gain_of(change):
+            test = works.index(work_of(params, _NOT_THE_WORK))
+            comparisons.append(Comparison((base, head), gain, params.launches, test))
+            continue
+        blamed = []
+        for commit, cell in ((base, cells[change.base]), (head, cells[change.cell])):
+            if cell.status != "ok" and cell.reason_code != Code.OTHER_SIDE_FAILED:
+                is_wrong = any((c.name, c.outcome) == ("perplexity", "fail") for c in cell.checks)
+                blamed.append(Failure(commit, f"{cell.status}: {cell.reason}", is_wrong))
+        failures += blamed or [Failure(head, str(change.reason))]
+    return Outcome(comparisons, failures)
+
+
+def _text(gain: Estimate) -> str:
+    low, high = gain.percents()
+    return f"{percent(gain.value):+.1f}% ({low:+.1f} to {high:+.1f})"
+
+
+class Search:
+    """A bisection over rounds that may fail, which tells a broken commit from a passing fault.
+
+    After a round without a figure, the two ends, which are known to work, are compared again. Only
+    a failure that comes right after a round that worked counts against a commit.
+    """
+
+    def __init__(self, study: Study, outcomes: Sequence[Outcome]) -> None:
         assert isinstance(study.question, BisectQuestion)
-        self._study, self._question, self._results = study, study.question, results
+        self._study = study
+        self._question = study.question
         self._commits = study.question.commits
-        self.broken = {self._commits.index(name): why for name, why in study.unbuilt.items()}
-        """Why a commit is stepped round."""
-        rounds = [list(self._comparisons(result)) for result in results]
-        self.state = Bisection(len(self._commits) - 1, rounds, set(self.broken))
-
-    def _comparisons(self, result: Result) -> Iterator[Comparison]:
-        """The commits are those that the run itself names."""
-        assert result.ab
-        sides = result.ab.sides
-        named = (
-            each.revision.commit if each.revision else each.name
-            for each in (sides["base"], sides["head"])
-        )
-        base, head = map(self._commits.index, named)
-        cells = {cell.id: cell for cell in result.cells}
-        works = [work_of(params, _NOT_THE_WORK) for params in self._question.cells]
-        for change in result.ab.cells:
-            before, after = cells[change.base], cells[change.cell]
-            if change.ci_percent and (name := change.metric):
-                means = before.metrics[name].launch_means, after.metrics[name].launch_means
-                logs = [math.log(b / a) for a, b in zip(*means, strict=True)]
-                yield Comparison(
-                    base, head, logs, works.index(work_of(after.params, _NOT_THE_WORK))
-                )
-            for commit, cell in ((base, before), (head, after)):
-                is_own = not str(cell.reason).startswith(OTHER_SIDE_FAILED)
-                is_broken = is_own and cell.status in ("invalid", "failed")
-                if is_broken and 0 < commit < len(self._commits) - 1:
-                    self.broken[commit] = f"{cell.status}: {cell.reason}"
+        self._outcomes = outcomes
+        self._needs_check = False
+        self.skipped = {self._commits.index(name): why for name, why in study.unbuilt.items()}
+        """The reason for each commit that is left out, by its number."""
+        last = len(self._commits) - 1
+        strikes = Counter[int]()
+        working = {0, last}
+        for comparisons, failures in outcomes:
+            for commit, reason, is_certain in failures:
+                strikes[commit] += not self._needs_check
+                # A commit that has given a figure before is given more chances.
+                allowed = FAILURES_TO_SKIP * (2 if commit in working else 1)
+                if 0 < commit < last and (is_certain or strikes[commit] >= allowed):
+                    self.skipped[commit] = reason
+            for commit in {commit for comparison in comparisons for commit in comparison.span}:
+                working.add(commit)
+                strikes[commit] = 0
+            self._needs_check = not comparisons and not any(f.is_certain for f in failures)
+        rounds = [outcome.comparisons for outcome in outcomes if outcome.comparisons]
+        self.state = Bisection(last, rounds, set(self.skipped))
 
     @property
     def launches_to_come(self) -> float:
-        return self.state.rounds_left * 2 * (PAIRS + 1)
+        return self.state.rounds_left * 2 * (SEARCH_PAIRS + 1)
+
+    @property
+    def _streak(self) -> list[Round]:
+        failed = [not outcome.comparisons for outcome in self._outcomes]
+        return retries.failure_streak(self._study, failed)
+
+    @property
+    def _keeps_failing(self) -> bool:
+        # If nothing has ever worked, the manifest is likelier to be at fault than the moment.
+        if not self.state.rounds:
+            return len(self._streak) >= retries.FEWEST_ATTEMPTS
+        return retries.is_hopeless(self._streak)
 
     def next(self) -> Round | None:
-        step = self.state.next()
-        if not step or (self._results and not self.state.ends()):
+        if not (step := self.state.next()) or self._keeps_failing:
             return None
+        purpose: Literal["search", "confirm", "check"] = "search"
+        if self.state.whole and self._needs_check:
+            purpose = "check"
+            step = Step((0, self.state.last), SEARCH_PAIRS, step.cell)
+        elif self.state.whole and step.pairs > SEARCH_PAIRS:
+            purpose = "confirm"
         cells = len(self._question.cells) if step.cell is None else 1
-        if (launches := cells * 2 * (step.pairs + 1)) > self._study.launches_left:
+        # Each side is launched once more than there are pairs, to warm up.
+        launches = cells * 2 * (step.pairs + 1)
+        wait_s = retries.pause_s(len(self._streak))
+        if wait_s + launches * self._study.launch_s > self._study.left_s:
             return None
         return Round(
-            purpose="search" if step.pairs == PAIRS or step.cell is None else "confirm",
-            commits=(step.base, step.head),
+            purpose=purpose,
+            commits=step.span,
             cell=step.cell,
             pairs=step.pairs,
             launches=launches,
+            wait_s=wait_s,
         )
 
     def conclusion(self, _locate: commands.Locate) -> tuple[BisectAnswer | None, str | None]:
-        state = self.state
+        """Return what is known, and why the study is inconclusive if it is."""
+        if not (answer := self._answer(self.state)):
+            return None, self._why_no_difference()
+        if not self.state.confirmed:
+            return answer, self._why_stopped()
+        if contradiction := self.state.contradiction:
+            one, other = contradiction
+            return BisectAnswer(cell=answer.cell, whole_percent=answer.whole_percent), (
+                f"two comparisons {self._between(one.span)} contradict each other: "
+                f"{_text(one.gain)} and {_text(other.gain)}"
+            )
+        return answer, self._why_not_the_only_step()
+
+    def _answer(self, state: Bisection) -> BisectAnswer | None:
         if state.cell is None or not state.whole:
-            return None, self._why_not_begun()
-        found = BisectAnswer(cell=state.cell, whole_percent=percent(state.whole.value))
+            return None
+        answer = BisectAnswer(cell=state.cell, whole_percent=percent(state.whole.value))
         if not (step := state.confirmed):
-            suspects = [self._commits[n] for n in state.suspects]
-            why = "the budget is spent" if state.next() else "no single step explains the change"
-            return found.model_copy(update={"commits": suspects}), why
+            suspects = [self._commits[number] for number in state.suspects]
+            return answer.model_copy(update={"commits": suspects})
         low, high = state.likeliest
         commits = self._commits[low + 1 : high + 1]
-        which: dict[str, object] = {"commits": commits} if commits[1:] else {"commit": commits[0]}
-        figures = {"change_percent": percent(step.value), "ci_percent": step.percents()}
-        return found.model_copy(update=which | figures), None
+        fields: dict[str, object] = {"commits": commits} if commits[1:] else {"commit": commits[0]}
+        fields |= {"change_percent": percent(step.value), "ci_percent": step.percents()}
+        return answer.model_copy(update=fields)
 
-    def _why_not_begun(self) -> str:
-        if not (ends := self.state.ends()):
-            changes = (change for each in self._results if each.ab for change in each.ab.cells)
+    def _between(self, span: tuple[int, int]) -> str:
+        return f"from {self._commits[span[0]][:12]} to {self._commits[span[1]][:12]}"
+
+    def _why_not_the_only_step(self) -> str | None:
+        if others := self.state.other_steps:
+            where = (f"by {_text(gain)} {self._between(span)}" for span, gain in others.items())
             return (
-                f"the ends cannot be compared: {next((e.reason for e in changes), 'no round ran')}"
+                "more than one commit changes the speed. Besides the step that was found, it "
+                f"changes {', and '.join(where)}. Bisect between those commits next"
             )
-        clearest = min(ends.values(), key=lambda each: each.p)
-        low, high = clearest.percents()
-        return (
-            f"the two ends are not shown to differ: {percent(clearest.value):+.1f}% "
-            f"({low:+.1f} to {high:+.1f})"
+        if rest := self.state.unexplained:
+            return (
+                f"the step that was found leaves {_text(rest)} of the whole change unexplained. "
+                "Either another commit changes the speed too, or the machine is unsteady"
+            )
+        return None
+
+    def _why_stopped(self) -> str:
+        if self._keeps_failing:
+            return f"the launches keep failing ({self._outcomes[-1].failures[0].reason})"
+        return "the budget is spent" if self.state.next() else "no single step explains the change"
+
+    def _why_no_difference(self) -> str:
+        if not (ends := self.state.ends()):
+            reasons = [failure.reason for _, failures in self._outcomes for failure in failures]
+            return f"the ends cannot be compared: {reasons[-1] if reasons else 'no round ran'}"
+        clearest = min(ends.values(), key=lambda gain: gain.p_value)
+        why = f"the two ends are not shown to differ: {_text(clearest)}"
+        return f"{why}, and {self._why_stopped()}" if self.state.next() else why
+
+
+class Bisecting(Search):
+    """The search, on the results of a study's rounds."""
+
+    def __init__(self, study: Study, results: Sequence[Result]) -> None:
+        assert isinstance(study.question, BisectQuestion)
+        super().__init__(study, [_outcome(study.question, result) for result in results])
+        self._results = results
+
+    def conclusion_of_method_3(self) -> tuple[BisectAnswer | None, str | None]:
+        """Return what method 3 concluded, which skipped a commit at its first failure."""
+        rounds = [
+            _as_method_3(outcome.comparisons, result)
+            for outcome, result in zip(self._outcomes, self._results, strict=True)
+        ]
+        failures = (failure for outcome in self._outcomes for failure in outcome.failures)
+        failed = {f.commit for f in failures if f.reason.startswith(("failed", "invalid"))}
+        state = _Method3Bisection(self.state.last, rounds, {*self.skipped, *failed})
+        return self._answer(state), None if state.confirmed else "no step was confirmed"
+
+
+class _Method3Bisection(Bisection):
+    """Verifies the studies that method 3 stored. It took the plain mean of all log ratios."""
+
+    @staticmethod
+    def pooled(comparisons: Sequence[Comparison]) -> Estimate:
+        pairs = [comparison.pairs for comparison in comparisons]
+        mean = statistics.fmean([comparison.gain.value for comparison in comparisons], pairs)
+        squares = sum(
+            c.pairs * ((c.pairs - 1) * c.gain.error**2 + (c.gain.value - mean) ** 2)
+            for c in comparisons
         )
+        noise = max(LEAST_NOISE, math.sqrt(squares / (sum(pairs) - 1)))
+        return Estimate(mean, noise / math.sqrt(sum(pairs)), sum(pairs) - 1)
+
+    @property
+    def whole(self) -> Estimate | None:
+        return self.ends(self.proof[1])[self.proof[0]] if self.proof else None
+
+
+def _as_method_3(comparisons: Sequence[Comparison], result: Result) -> list[Comparison]:
+    """Estimate a round's comparisons again, by the plain paired t-test."""
+    assert result.ab
+    metrics = {cell.id: cell.metrics for cell in result.cells}
+    changes = [change for change in result.ab.cells if change.ci_percent]
+    estimated = []
+    for comparison, change in zip(comparisons, changes, strict=True):
+        sides = (metrics[cell][str(change.metric)] for cell in (change.base, change.cell))
+        means = zip(*(side.launch_means for side in sides), strict=True)
+        spread = Spread.of([head / base for base, head in means])
+        estimated.append(replace(comparison, gain=spread.estimate(), pairs=spread.n))
+    return estimated

@@ -1,7 +1,9 @@
-"""Which two commits `bisect` compares next, and where the step is.
+"""Bayesian bisection: which two commits to compare next, and where the speed changed.
 
-Commits are numbered from 0, the good end. Every comparison so far weighs on every place where the
-step may be, so that a wrong turn is undone by later ones.
+Commits are numbered from 0, the older end. The search keeps a posterior probability for each place
+where the step may be, and updates it after every comparison, so one noisy result cannot mislead it.
+That model has a single step. So once a step is confirmed, the commits on each side of it, its
+flanks, are compared too, to see whether the step is the whole change.
 """
 
 import itertools
@@ -10,140 +12,202 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from benchlock.analysis.stats.estimates import Estimate
+from benchlock.analysis.stats.estimates import Estimate, total
 
-END_PAIRS, PAIRS, CONFIRMING_PAIRS = 6, 4, 6
-END_ROUNDS = 5
-# For each look at the ends. Over all looks, equal ends then differ in under 5% of studies.
+SEARCH_PAIRS = 4
+CONFIRMING_PAIRS = 6
+MOST_END_ROUNDS = 5
+MOST_FLANK_ROUNDS = 3
+MOST_ROUNDS = 60
+# This level applies to each look at the ends, so equal ends differ in under 5% of studies.
 END_LEVEL = 0.01
 CONFIRMING_LEVEL = 0.05
-LIKELY, SURE = 0.9, 0.99
+# A flank is compared again while its p-value is between these two, and has changed below both.
+FLANK_DOUBT_LEVEL = 0.2
+FLANK_LEVEL = 0.005
+CONTRADICTION_LEVEL = 0.001
+# A further change matters if it is over both 1% and a tenth of the confirmed step.
+SMALLEST_CHANGE = 0.01
+SMALLEST_SHARE = 0.1
+# These are the posterior probabilities at which a step is tested directly, and is named.
+LIKELY = 0.9
+SURE = 0.99
 RANGE_LEVEL = 0.95
-# Of a pair's log ratio. An engine that claims one speed every time has no spread of its own.
+# An engine may report the same speed every time, so a pair's log ratio gets at least this spread.
 LEAST_NOISE = 0.001
-MOST_ROUNDS = 60
+
+Span = tuple[int, int]
+"""The numbers of an older and a newer commit."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    base: int
-    head: int
-    logs: Sequence[float]
-    """Of each pair's ratio."""
+    """What one round's A/B found in one test."""
+
+    span: Span
+    gain: Estimate
+    pairs: int
+    """The number of pairs that were asked for."""
     cell: int = 0
 
+    @property
+    def is_confirming(self) -> bool:
+        return self.pairs > SEARCH_PAIRS
 
-@dataclass(frozen=True)
-class Next:
-    base: int
-    head: int
+
+class Step(NamedTuple):
+    """The comparison to run next."""
+
+    span: Span
     pairs: int
     cell: int | None
-    """Null for all of them."""
-
-
-def change(comparisons: Sequence[Comparison]) -> Estimate:
-    logs = [value for each in comparisons for value in each.logs]
-    noise = max(LEAST_NOISE, statistics.stdev(logs))
-    return Estimate(statistics.fmean(logs), noise / math.sqrt(len(logs)), len(logs) - 1)
+    """The index of the test to run, or None for all of them."""
 
 
 @dataclass(frozen=True)
 class Bisection:
+    """The state of the search after some rounds."""
+
     last: int
-    """The bad end."""
+    """The number of the newer end."""
     rounds: Sequence[Sequence[Comparison]]
-    broken: Collection[int] = ()
-    """The commits that do not build, or give no true figure."""
+    """The comparisons of each round that gave any."""
+    skipped: Collection[int] = ()
+    """The commits that cannot be built or measured."""
+
+    @staticmethod
+    def pooled(comparisons: Sequence[Comparison]) -> Estimate:
+        """Average the rounds' estimates. For a single round, this is that A/B's own figure."""
+        return total([comparison.gain for comparison in comparisons], 1 / len(comparisons))
+
+    def ends(self, rounds: int = MOST_END_ROUNDS) -> dict[int, Estimate]:
+        """Return each test's change from end to end, over the first rounds."""
+        first = [c for c in itertools.chain(*self.rounds[:rounds]) if c.span == (0, self.last)]
+        cells = sorted({comparison.cell for comparison in first})
+        return {cell: self.pooled([c for c in first if c.cell == cell]) for cell in cells}
 
     @cached_property
-    def _proof(self) -> tuple[int, int] | None:
-        """The cell in which the ends differ most clearly, and the rounds that it took to see."""
-        for count in range(1, min(END_ROUNDS, len(self.rounds)) + 1):
-            ends = self.ends(count)
-            cell = min(ends, key=lambda each: ends[each].p, default=None)
-            if cell is not None and ends[cell].p * len(ends) < END_LEVEL:
-                return cell, count
+    def proof(self) -> tuple[int, int] | None:
+        """The first test in which the ends differ (by Bonferroni), and the rounds that it took."""
+        for count in range(1, min(MOST_END_ROUNDS, len(self.rounds)) + 1):
+            p_values = {cell: gain.p_value for cell, gain in self.ends(count).items()}
+            if p_values and min(p_values.values()) * len(p_values) < END_LEVEL:
+                return min(p_values, key=p_values.__getitem__), count
         return None
-
-    def ends(self, rounds: int = END_ROUNDS) -> dict[int, Estimate]:
-        """By cell."""
-        found = [c for each in self.rounds[:rounds] for c in each if c.head - c.base == self.last]
-        cells = sorted({each.cell for each in found})
-        return {cell: change([each for each in found if each.cell == cell]) for cell in cells}
 
     @property
     def cell(self) -> int | None:
-        return self._proof[0] if self._proof else None
-
-    @property
-    def whole(self) -> Estimate | None:
-        return self.ends(self._proof[1])[self._proof[0]] if self._proof else None
+        return self.proof[0] if self.proof else None
 
     @cached_property
     def _comparisons(self) -> list[Comparison]:
-        return [c for each in self.rounds for c in each if c.cell == self.cell]
+        return [c for c in itertools.chain(*self.rounds) if c.cell == (self.cell or 0)]
 
-    @property
-    def changes(self) -> dict[tuple[int, int], Estimate]:
-        """Between each two commits, over their rounds. Confirmations stand without the search's."""
-        found = [c for each in self.rounds for c in each if c.cell == (self.cell or 0)]
-        changes = {}
-        for ends in sorted({(each.base, each.head) for each in found}):
-            own = [each for each in found if (each.base, each.head) == ends]
-            changes[ends] = change([each for each in own if len(each.logs) > PAIRS] or own)
-        return changes
+    def _confirmations(self, span: Span) -> list[Comparison]:
+        return [c for c in self._comparisons if c.span == span and c.is_confirming]
 
     @cached_property
-    def chances(self) -> dict[tuple[int, int], float]:
-        """That the step is after the one commit and up to the other. None that works is between."""
-        usable = [n for n in range(self.last + 1) if n in (0, self.last) or n not in self.broken]
-        spreads = [statistics.variance(each.logs) for each in self._comparisons]
-        usual = max(LEAST_NOISE**2, statistics.fmean(spreads))
-        # A round on a restless machine counts for less, but a lucky calm one not for more.
-        weighed = [
-            (each, statistics.fmean(each.logs), len(each.logs) / max(usual, (usual + own) / 2))
-            for each, own in zip(self._comparisons, spreads, strict=True)
+    def changes(self) -> dict[Span, Estimate]:
+        """The change over each span that was compared, from its confirming rounds if it has any."""
+        return {
+            span: self.pooled(
+                self._confirmations(span) or [c for c in self._comparisons if c.span == span]
+            )
+            for span in sorted({comparison.span for comparison in self._comparisons})
+        }
+
+    @property
+    def whole(self) -> Estimate | None:
+        """The change from end to end, once the ends are shown to differ."""
+        return None if self.cell is None else self.changes[0, self.last]
+
+    @cached_property
+    def posterior(self) -> dict[Span, float]:
+        """The probability that the step lies in (low, high], for neighbouring usable commits."""
+        usable = [n for n in range(self.last + 1) if n in (0, self.last) or n not in self.skipped]
+        gaps = list(itertools.pairwise(usable))
+        # The flanks only test the answer. A second step in one would draw the search back to it.
+        spans = {*gaps, (0, self.last)}
+        evidence = [c for c in self._comparisons if c.span in spans or not c.is_confirming]
+        variances = [comparison.gain.error**2 * comparison.pairs for comparison in evidence]
+        usual = max(LEAST_NOISE**2, statistics.fmean(variances))
+        # A round on a noisy machine counts for less, but one that was calm by luck not for more.
+        weighted = [
+            (comparison, comparison.pairs / max(usual, (usual + variance) / 2))
+            for comparison, variance in zip(evidence, variances, strict=True)
         ]
         scores = {}
-        for low, high in itertools.pairwise(usable):
-            across = [
-                (mean, w) for each, mean, w in weighed if each.base <= low and high <= each.head
-            ]
-            weight, pull = sum(w for _, w in across), sum(mean * w for mean, w in across)
-            # The log likelihood, over all sizes that the step may have.
-            scores[low, high] = pull**2 / weight / 2 - math.log(weight) / 2 + math.log(high - low)
-        most = max(scores.values())
-        odds = {gap: math.exp(score - most) for gap, score in scores.items()}
-        total = sum(odds.values())
-        return {gap: each / total for gap, each in odds.items()}
+        for low, high in gaps:
+            across = [(c.gain, w) for c, w in weighted if c.span[0] <= low and high <= c.span[1]]
+            precision = sum(weight for _, weight in across)
+            weighted_sum = sum(gain.value * weight for gain, weight in across)
+            # This is the log marginal likelihood, under a flat prior on the size of the step.
+            likelihood = weighted_sum**2 / precision / 2 - math.log(precision) / 2
+            scores[low, high] = likelihood + math.log(high - low)
+        highest = max(scores.values())
+        odds = {gap: math.exp(score - highest) for gap, score in scores.items()}
+        all_odds = sum(odds.values())
+        return {gap: odd / all_odds for gap, odd in odds.items()}
 
-    @property
-    def likeliest(self) -> tuple[int, int]:
-        return max(self.chances, key=self.chances.__getitem__)
+    @cached_property
+    def likeliest(self) -> Span:
+        return max(self.posterior, key=self.posterior.__getitem__)
 
-    def _direct(self) -> list[Comparison]:
-        """Of the two commits round the likeliest step, as confirmations and not as the search."""
-        return [
-            each
-            for each in self._comparisons
-            if (each.base, each.head) == self.likeliest and len(each.logs) > PAIRS
-        ]
-
-    @property
+    @cached_property
     def confirmed(self) -> Estimate | None:
-        """The step, once it is sure and has been seen between its two commits."""
-        if not self.whole or not (direct := self._direct()):
+        """The step, once its place is sure and it has been measured between its two commits."""
+        if not self.whole or not self._confirmations(self.likeliest):
             return None
-        step = change(direct)
-        is_seen = step.p < CONFIRMING_LEVEL and step.value * self.whole.value > 0
-        return step if is_seen and self.chances[self.likeliest] >= SURE else None
+        step = self.changes[self.likeliest]
+        is_seen = step.p_value < CONFIRMING_LEVEL and step.value * self.whole.value > 0
+        return step if is_seen and self.posterior[self.likeliest] >= SURE else None
+
+    def _matters(self, change: Estimate, level: float) -> bool:
+        """Tell whether a change is significant, and large enough beside the confirmed step."""
+        assert self.confirmed
+        smallest = max(SMALLEST_CHANGE, SMALLEST_SHARE * abs(self.confirmed.value))
+        return change.p_value < level and abs(change.value) > smallest
+
+    @property
+    def _flanks(self) -> list[Span]:
+        low, high = self.likeliest
+        return [(old, new) for old, new in ((0, low), (high, self.last)) if old < new]
+
+    @property
+    def other_steps(self) -> dict[Span, Estimate]:
+        """The flanks of the confirmed step across which the speed changes too."""
+        measured = {span: self.changes[span] for span in self._flanks if span in self.changes}
+        return {span: gain for span, gain in measured.items() if self._matters(gain, FLANK_LEVEL)}
+
+    @property
+    def unexplained(self) -> Estimate | None:
+        """The part of the whole change that the confirmed step and its flanks do not add up to."""
+        assert self.whole
+        if self.likeliest == (0, self.last):
+            return None
+        parts = [span for span in (self.likeliest, *self._flanks) if span in self.changes]
+        rest = total([self.whole, *(-self.changes[span] for span in parts)])
+        return rest if self._matters(rest, CONTRADICTION_LEVEL) else None
+
+    @property
+    def contradiction(self) -> tuple[Comparison, Comparison] | None:
+        """Two rounds of the step's own commits, or of the ends, that differ by half the step."""
+        assert self.confirmed
+        for one, other in itertools.combinations(self._comparisons, 2):
+            if one.span == other.span and one.span in (self.likeliest, (0, self.last)):
+                difference = total([one.gain, -other.gain])
+                is_large = abs(difference.value) > abs(self.confirmed.value) / 2
+                if is_large and self._matters(difference, CONTRADICTION_LEVEL):
+                    return one, other
+        return None
 
     @property
     def suspects(self) -> range:
-        """The shortest stretch of commits that very likely holds the step."""
-        gaps, sums = list(self.chances), [0.0, *itertools.accumulate(self.chances.values())]
+        """The shortest stretch of commits that holds the step with a probability of RANGE_LEVEL."""
+        gaps = list(self.posterior)
+        sums = [0.0, *itertools.accumulate(self.posterior.values())]
         stretches = (
             range(gaps[first][0] + 1, gaps[end - 1][1] + 1)
             for first, end in itertools.combinations(range(len(sums)), 2)
@@ -153,18 +217,31 @@ class Bisection:
 
     @property
     def rounds_left(self) -> int:
-        """Roughly: a round tells nearly one bit."""
-        if not self._proof:
-            return 2 + math.ceil(1.2 * math.log2(self.last))
-        return 1 + math.ceil(-1.2 * sum(p * math.log2(p) for p in self.chances.values() if p))
+        """A rough count of the rounds to come. Each gives nearly one bit, and three more check."""
+        if not self.whole:
+            return 4 + math.ceil(1.2 * math.log2(self.last))
+        entropy = -sum(p * math.log2(p) for p in self.posterior.values() if p)
+        return 1 if self.confirmed else 3 + math.ceil(1.2 * entropy)
 
-    def next(self) -> Next | None:
-        if not self._proof:
-            return Next(0, self.last, END_PAIRS, None) if len(self.rounds) < END_ROUNDS else None
-        if self.confirmed or len(self.rounds) >= MOST_ROUNDS:
+    def _is_open(self, flank: Span) -> bool:
+        """Tell whether a flank needs another round to show if the speed changes across it."""
+        if not (rounds := len(self._confirmations(flank))):
+            return True
+        change = self.changes[flank]
+        is_doubtful = self._matters(change, FLANK_DOUBT_LEVEL) and change.p_value >= FLANK_LEVEL
+        return is_doubtful and rounds < MOST_FLANK_ROUNDS
+
+    def next(self) -> Step | None:
+        if not self.whole:
+            is_open = len(self.rounds) < MOST_END_ROUNDS
+            return Step((0, self.last), CONFIRMING_PAIRS, None) if is_open else None
+        if len(self.rounds) >= MOST_ROUNDS:
             return None
-        if self.chances[self.likeliest] >= LIKELY:
-            return Next(*self.likeliest, CONFIRMING_PAIRS, self.cell)
-        up_to = zip(self.chances, itertools.accumulate(self.chances.values()), strict=True)
-        (_, middle), _ = min(list(up_to)[:-1], key=lambda each: abs(each[1] - 0.5))
-        return Next(0, middle, PAIRS, self.cell)
+        if self.confirmed:
+            flank = next(filter(self._is_open, self._flanks), None)
+            return Step(flank, CONFIRMING_PAIRS, self.cell) if flank else None
+        if self.posterior[self.likeliest] >= LIKELY:
+            return Step(self.likeliest, CONFIRMING_PAIRS, self.cell)
+        cumulative = zip(self.posterior, itertools.accumulate(self.posterior.values()), strict=True)
+        (_, median), _ = min(list(cumulative)[:-1], key=lambda gap: abs(gap[1] - 0.5))
+        return Step((0, median), SEARCH_PAIRS, self.cell)

@@ -1,11 +1,12 @@
-"""Each cell that speculates, beside the plain cell that ran next to it in every round."""
+"""Compares each cell that speculates with the plain cell that ran next to it in every round."""
 
 import math
 from collections.abc import Mapping
 
 from benchlock.analysis.cell_data import CellData
+from benchlock.analysis.stats.drift_fit import Launches
 from benchlock.analysis.stats.estimates import Spread
-from benchlock.manifest.params import speculates
+from benchlock.manifest.params import FEWEST_LAUNCHES, speculates
 from benchlock.records.metric import Ratio
 from benchlock.records.plan import Plan
 from benchlock.records.result import Against
@@ -15,48 +16,63 @@ RATE = "decode_tok_s"
 
 
 def against_plain(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Against]:
-    """By the cell's id. `sound` has the data of the ok cells."""
+    """Return the comparisons by cell id. `sound` holds the data of the cells that are ok."""
     plains = {plain_work(c.params): c.id for c in plan.cells if c.params.speculation == "none"}
-    found = {}
-    for name, data in sound.items():
+    comparisons = {}
+    for cell_id, data in sound.items():
         if not speculates(data.params):
             continue
-        plain = plains.get(plain_work(data.params))
+        plain_id = plains.get(plain_work(data.params))
         fields: dict[str, object] = {"refused": 'add "none" to speculation'}
-        if base := sound.get(plain or ""):
-            fields = _compared(data, base)
-        elif plain:
-            fields = {"refused": "the plain cell is not ok"}
-        found[name] = Against(engine=data.params.engine, cell=plain).model_copy(update=fields)
-    return found
+        if plain := sound.get(plain_id or ""):
+            fields = _compared(data, plain)
+        elif plain_id:
+            fields = {"refused": "the test without speculation is not ok"}
+        against = Against(engine=data.params.engine, cell=plain_id)
+        comparisons[cell_id] = against.model_copy(update=fields)
+    return comparisons
 
 
-def _by_launch(data: CellData) -> dict[int, float]:
-    means = data.metrics[RATE].launch_means
-    return {entry.launch: mean for entry, mean in zip(data.entries, means, strict=True)}
+def _paired_launches(data: CellData, plain: CellData) -> Launches:
+    """Return the launches of the rounds that both cells finished, with speculation as the head."""
+    rounds = {entry.launch for entry in data.entries} & {entry.launch for entry in plain.entries}
+    in_order = sorted(
+        (entry.started_at, entry.launch, side is data, speed)
+        for side in (plain, data)
+        for entry, speed in zip(side.entries, side.metrics[RATE].launch_means, strict=True)
+        if entry.launch in rounds
+    )
+    return Launches([speed for *_, speed in in_order], tuple(head for *_, head, _ in in_order))
 
 
-def _compared(data: CellData, base: CellData) -> dict[str, object]:
-    if RATE not in data.metrics or RATE not in base.metrics:
+def _compared(data: CellData, plain: CellData) -> dict[str, object]:
+    if RATE not in data.metrics or RATE not in plain.metrics:
         return {"refused": "the two have no rate in common"}
-    own, plain = _by_launch(data), _by_launch(base)
-    pairs = Spread.of([own[launch] / plain[launch] for launch in sorted(own.keys() & plain.keys())])
-    interval = None
-    if pairs.n > 1:
-        low, high = pairs.estimate().interval()
+    launches = _paired_launches(data, plain)
+    if launches.pairs >= FEWEST_LAUNCHES:
+        gain = launches.gain()
+        log_ratio = gain.value
+        low, high = gain.interval()
         interval = math.exp(low), math.exp(high)
-    ratio = Ratio(ratio=math.exp(pairs.mean), ci95=interval, interval_over="launches")
-    return {"ratios": {RATE: ratio}, "differs": _other_texts(data, base)}
+    else:
+        # As in an A/B, too few pairs for the regression give a geometric mean and no interval.
+        log_ratio = Spread.of(launches.side(True)).mean - Spread.of(launches.side(False)).mean
+        interval = None
+    ratio = Ratio(ratio=math.exp(log_ratio), ci95=interval, interval_over="launches")
+    return {"ratios": {RATE: ratio}, "differs": _text_differences(data, plain)}
 
 
-def _other_texts(data: CellData, base: CellData) -> list[str]:
-    """Drafts are checked in a batch, whose kernels round otherwise than a single token's."""
+def _text_differences(data: CellData, plain: CellData) -> list[str]:
+    """Say in how many tasks speculation changed the greedy text.
 
-    def answers(each: CellData) -> list[set[str | None]]:
-        repeats = [repeat for entry in each.entries for repeat in entry.repeats]
+    Drafts are checked in a batch, whose kernels round differently from those for a single token.
+    """
+
+    def answers(side: CellData) -> list[set[str | None]]:
+        repeats = [repeat for entry in side.entries for repeat in entry.repeats]
         return [{sample.answer for sample in task} for task in zip(*repeats, strict=False)]
 
-    tasks = list(zip(answers(data), answers(base), strict=False))
-    if other := sum(not own <= plain for own, plain in tasks):
-        return [f"the greedy text is not the plain run's in {other} of {len(tasks)} tasks"]
+    tasks = list(zip(answers(data), answers(plain), strict=False))
+    if changed := sum(not speculated <= expected for speculated, expected in tasks):
+        return [f"the greedy text is not the plain run's in {changed} of {len(tasks)} tasks"]
     return []

@@ -1,7 +1,8 @@
-"""The head's gain over the base, on a machine whose speed drifts.
+"""The one estimator of a paired change, which A/Bs, bisections and speculation all use.
 
-The log launch means are fitted to the side and a quadratic in time. Time is counted in launches,
-so that a pause before --resume does not crowd them at the two ends.
+It is an ordinary least-squares regression of the log launch means on the side and on a quadratic
+in time, which takes up the machine's drift. Time is counted in launches, so that a pause before
+--resume does not crowd them at the two ends.
 """
 
 import math
@@ -16,16 +17,20 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# One of a pairing's many places for a step passes this by chance once in a hundred runs.
-STEP_CHANCE = 0.01
+# A jump in the machine's speed is reported at this level, after Bonferroni's correction for the
+# number of places where it could be, and only if its log ratio is larger than SMALLEST_STEP.
+STEP_LEVEL = 0.01
 SMALLEST_STEP = 0.02
+# The regression has an intercept, two terms in time, and the side.
+COEFFICIENTS = 4
 
 Heads = tuple[bool, ...]
+"""One flag for each launch, which is true if the head ran."""
 
 
 @lru_cache(maxsize=256)
 def _design(heads: Heads, step: int | None) -> tuple["NDArray[np.float64]", "NDArray[np.float64]"]:
-    """The columns, with the one of interest last, and their pseudo-inverse."""
+    """Return the design matrix, with the column of interest last, and its pseudo-inverse."""
     import numpy as np
 
     time = np.linspace(-1, 1, len(heads))
@@ -34,19 +39,20 @@ def _design(heads: Heads, step: int | None) -> tuple["NDArray[np.float64]", "NDA
     return columns, np.linalg.pinv(columns)
 
 
-def _reach(heads: Heads, step: int | None = None) -> float:
-    """The last column's standard error, for a noise of 1."""
+def _unit_standard_error(heads: Heads, step: int | None = None) -> float:
+    """Return the last coefficient's standard error for noise with a standard deviation of 1."""
     weights = _design(heads, step)[1][-1]
     return math.sqrt(weights @ weights)
 
 
 def alternating(pairs: int) -> Heads:
+    """Return the order of an A/B's launches: AB, BA, AB and so on."""
     return tuple(place % 4 in (1, 2) for place in range(2 * pairs))
 
 
 @dataclass(frozen=True)
 class Launches:
-    """Whole pairs, in the order in which they ran."""
+    """The launch means of whole pairs, in the order in which they ran."""
 
     speeds: Sequence[float]
     heads: Heads
@@ -56,7 +62,8 @@ class Launches:
         return len(self.speeds) // 2
 
     def side(self, head: bool) -> list[float]:
-        return [speed for speed, own in zip(self.speeds, self.heads, strict=True) if own == head]
+        launches = zip(self.speeds, self.heads, strict=True)
+        return [speed for speed, is_head in launches if is_head == head]
 
     def first(self, pairs: int) -> Self:
         return type(self)(self.speeds[: 2 * pairs], self.heads[: 2 * pairs])
@@ -64,35 +71,44 @@ class Launches:
     def _fit(self, step: int | None = None) -> Estimate:
         columns, inverse = _design(self.heads, step)
         logs = [math.log(speed / self.speeds[0]) for speed in self.speeds]
-        fitted = inverse @ logs
-        residuals, freedom = logs - columns @ fitted, len(logs) - len(fitted)
-        noise = math.sqrt(residuals @ residuals / freedom)
-        return Estimate(float(fitted[-1]), noise * _reach(self.heads, step), freedom)
+        coefficients = inverse @ logs
+        residuals = logs - columns @ coefficients
+        degrees_of_freedom = len(logs) - len(coefficients)
+        noise = math.sqrt(residuals @ residuals / degrees_of_freedom)
+        error = noise * _unit_standard_error(self.heads, step)
+        return Estimate(float(coefficients[-1]), error, degrees_of_freedom)
 
     def gain(self, first_pairs: int | None = None) -> Estimate:
-        """Where the first pairs decided how many there are, the noise is theirs, after Stein."""
-        whole = self._fit()
+        """Estimate the log ratio of the head's speed to the base's, from three pairs or more.
+
+        If the `first_pairs` decided how many pairs ran, the noise is estimated from those alone,
+        as Stein's two-stage procedure requires.
+        """
+        overall = self._fit()
         if first_pairs is None or first_pairs >= self.pairs:
-            return whole
+            return overall
         first = self.first(first_pairs)
-        known = first.gain()
-        error = known.error * _reach(self.heads) / _reach(first.heads)
-        return Estimate(whole.value, error, known.freedom)
+        first_gain = first.gain()
+        noise = first_gain.error / _unit_standard_error(first.heads)
+        error = noise * _unit_standard_error(self.heads)
+        return Estimate(overall.value, error, first_gain.degrees_of_freedom)
 
     def needed(self, target_percent: float, limit: int) -> int:
-        """The pairs that it takes, if these are the first, for an interval so narrow."""
-        known = self.gain()
-        noise = student(known.freedom) * known.error / _reach(self.heads)
-        counts = range(self.pairs, limit)
-        most = math.log1p(target_percent / 100)
-        return next((n for n in counts if noise * _reach(alternating(n)) <= most), limit)
+        """Return how many pairs give an interval this narrow, taking these as Stein's stage one."""
+        gain = self.gain()
+        spread = student(gain.degrees_of_freedom) * gain.error / _unit_standard_error(self.heads)
+        half_width = math.log1p(target_percent / 100)
+        for pairs in range(self.pairs, limit):
+            if spread * _unit_standard_error(alternating(pairs)) <= half_width:
+                return pairs
+        return limit
 
     def step(self) -> tuple[int, float] | None:
-        """The launch at which both sides' speed jumped, and the jump's logarithm."""
+        """Return the launch at which both sides' speed jumped, and the jump's log ratio."""
         places = range(2, len(self.speeds) - 1)
         fits = {place: self._fit(place) for place in places}
-        # With evenly spaced launches, two places can fit alike to the last digits.
-        place = max(fits, key=lambda each: round(abs(fits[each].t), 6))
-        jump = fits[place]
-        clear = jump.p * len(places) < STEP_CHANCE and abs(jump.value) > SMALLEST_STEP
-        return (place, jump.value) if clear else None
+        # With evenly spaced launches, two places can fit equally well but for rounding.
+        likeliest = max(fits, key=lambda place: round(abs(fits[place].t), 6))
+        jump = fits[likeliest]
+        is_clear = jump.p_value * len(places) < STEP_LEVEL and abs(jump.value) > SMALLEST_STEP
+        return (likeliest, jump.value) if is_clear else None

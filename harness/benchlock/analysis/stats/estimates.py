@@ -1,4 +1,4 @@
-"""Estimates with Student's distribution. Speeds are compared by their logarithms."""
+"""Estimates that follow Student's t distribution. Speeds are compared by their logarithms."""
 
 import math
 import statistics
@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-# Below this, an error is that of the arithmetic, and a t would differ between machines.
+# A smaller standard error is only rounding, and would make t differ from machine to machine.
 SMALLEST_ERROR = 1e-9
 
 
-def student(freedom: float, level: float = 0.95) -> float:
-    from scipy.special import stdtrit  # slow to import, and not needed before a run's end
+def student(degrees_of_freedom: float, level: float = 0.95) -> float:
+    """Return the two-sided critical value of Student's t distribution."""
+    # SciPy is slow to import, and is not needed before a run ends.
+    from scipy.special import stdtrit
 
-    return float(stdtrit(freedom, (1 + level) / 2))
+    return float(stdtrit(degrees_of_freedom, (1 + level) / 2))
 
 
 def percent(log_ratio: float) -> float:
@@ -22,15 +24,21 @@ def percent(log_ratio: float) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimated value with its standard error."""
+
     value: float
     error: float
-    freedom: float
+    degrees_of_freedom: float
+
+    def __neg__(self) -> Self:
+        return type(self)(-self.value, self.error, self.degrees_of_freedom)
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        half = student(self.freedom, level) * self.error
-        return self.value - half, self.value + half
+        half_width = student(self.degrees_of_freedom, level) * self.error
+        return self.value - half_width, self.value + half_width
 
     def percents(self, level: float = 0.95) -> tuple[float, float]:
+        """Return the confidence interval of a log ratio as changes in percent."""
         low, high = self.interval(level)
         return percent(low), percent(high)
 
@@ -39,15 +47,18 @@ class Estimate:
         return self.value / max(self.error, SMALLEST_ERROR)
 
     @property
-    def p(self) -> float:
+    def p_value(self) -> float:
+        """The two-sided p-value of the hypothesis that the true value is zero."""
         from scipy.special import stdtr
 
-        return 2 * float(stdtr(self.freedom, -abs(self.t)))
+        return 2 * float(stdtr(self.degrees_of_freedom, -abs(self.t)))
+
+    p = p_value
 
 
 @dataclass(frozen=True)
 class Spread:
-    """Of the logarithms of some values."""
+    """The mean and the sample variance of the logarithms of `n` values."""
 
     mean: float
     variance: float
@@ -59,26 +70,31 @@ class Spread:
         variance = statistics.variance(logs) if len(logs) > 1 else 0
         return cls(statistics.fmean(logs), variance, len(logs))
 
-    def estimate(self, sign: int = 1) -> Estimate:
-        return Estimate(sign * self.mean, math.sqrt(self.variance / self.n), self.n - 1)
+    def estimate(self) -> Estimate:
+        return Estimate(self.mean, math.sqrt(self.variance / self.n), self.n - 1)
 
 
 def total(parts: Sequence[Estimate], factor: float = 1) -> Estimate:
-    """The sum of independent estimates, with Satterthwaite's degrees of freedom."""
+    """Add up independent estimates, with the Welch-Satterthwaite degrees of freedom."""
     variance = sum(part.error**2 for part in parts)
-    spread = sum(part.error**4 / part.freedom for part in parts)
-    freedom = variance**2 / spread if spread else sum(part.freedom for part in parts)
+    if denominator := sum(part.error**4 / part.degrees_of_freedom for part in parts):
+        degrees_of_freedom = variance**2 / denominator
+    else:
+        degrees_of_freedom = sum(part.degrees_of_freedom for part in parts)
     value = sum(part.value for part in parts)
-    return Estimate(factor * value, factor * math.sqrt(variance), freedom)
+    return Estimate(factor * value, factor * math.sqrt(variance), degrees_of_freedom)
 
 
 def welch(base: Spread, head: Spread) -> Estimate:
-    return total([head.estimate(), base.estimate(-1)])
+    """Estimate the head's mean minus the base's, as in Welch's unequal-variances t-test."""
+    return total([head.estimate(), -base.estimate()])
 
 
-def holm(chances: Sequence[float]) -> list[float]:
-    """Each p, corrected for how many there are."""
-    corrected, highest = list(chances), 0.0
-    for rank, index in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
-        highest = corrected[index] = max(highest, min(1, (len(chances) - rank) * chances[index]))
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Correct p-values for multiple comparisons, by Holm's step-down method."""
+    corrected = list(p_values)
+    highest = 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        highest = max(highest, min(1, (len(p_values) - rank) * p_values[index]))
+        corrected[index] = highest
     return corrected

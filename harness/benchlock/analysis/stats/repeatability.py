@@ -106,7 +106,7 @@ def supported_percent(run: Run) -> float | None:
     if run.n < FEWEST_LAUNCHES:
         return None
     found = change(run, run.grown(MOST_LAUNCHES))
-    return percent((student(found.freedom, LEVEL) + _POWER) * found.error)
+    return percent((student(found.degrees_of_freedom, LEVEL) + _POWER) * found.error)
 
 
 def launches_for(run: Run, tolerance_percent: float) -> int | None:

@@ -1,15 +1,15 @@
 """`benchlock bisect`: its commits and cells, and the A/Bs of its rounds."""
 
 import logging
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchlock.base.errors import BadInputError, CompileError, OwnBuildError, StepError
-from benchlock.builds import checkouts, revisions
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.builds import checkouts, failures, revisions
 from benchlock.builds.own_build import OwnBuild
 from benchlock.builds.revisions import GitError, Repository
+from benchlock.cache import cache
 from benchlock.jobs import batch, run
 from benchlock.jobs.studies import pairs
 from benchlock.jobs.studies.study import Inquiry, UnbuiltError, pending_plan, without_output
@@ -19,6 +19,7 @@ from benchlock.planning import sides
 from benchlock.planning.pending_plan import PendingPlan, Request, defaults_for
 from benchlock.planning.sides import Side, Toolchain
 from benchlock.records.ab_plan import SIDES, StoredSide
+from benchlock.records.redaction import Redactor
 from benchlock.records.study import BisectQuestion, Round
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Asked:
     good: str
     bad: str
     toolchain: Toolchain
+    share_source: bool = False
 
 
 def _repository(folder: Path) -> Repository:
@@ -37,26 +39,6 @@ def _repository(folder: Path) -> Repository:
         return Repository(Path(Repository(folder.expanduser()).ask("rev-parse", "--show-toplevel")))
     except GitError as error:
         raise BadInputError(f"--repo {folder}: {error}. Name a git checkout.") from error
-
-
-def _history(repository: Repository, asked: Asked) -> list[tuple[str, str]]:
-    """The commits with their subjects, the oldest first. A merge counts as one."""
-    ends = []
-    for flag, name in (("--good", asked.good), ("--bad", asked.bad)):
-        if not (commit := repository.commit(name)):
-            raise BadInputError(f'{flag}: {repository.folder} has no commit "{name}". Check it.')
-        ends.append(commit)
-    # For a gain, people may call the newer one good.
-    between = ("log", "--first-parent", "--ancestry-path", "--reverse", "--format=%H %s")
-    for old, new in (ends, ends[::-1]):
-        if later := repository.raw(*between, f"{old}..{new}").splitlines():
-            lines = [repository.raw("log", "-1", "--format=%H %s", old).rstrip(), *later]
-            parts = (line.decode(errors="replace").partition(" ") for line in lines)
-            return [(commit, subject[:200]) for commit, _, subject in parts]
-    raise BadInputError(
-        f"{asked.bad} does not come after {asked.good} on one branch. Name two commits that do; "
-        "`git merge-base` finds where two branches part."
-    )
 
 
 def inquiry(request: Request, asked: Asked) -> Inquiry:
@@ -93,11 +75,12 @@ def inquiry(request: Request, asked: Asked) -> Inquiry:
             f'{document.path}, engines.{name}: "{key}" is outside {repository.folder}, so every '
             "commit would run the same program. Point it inside --repo."
         )
-    commits, subjects = map(list, zip(*_history(repository, asked), strict=True))
+    commits = repository.history(asked.good, asked.bad)
+    subjects = list(map(repository.subject, commits)) if asked.share_source else []
     own = [params for params in cells if params.engine == name]
     question = BisectQuestion(commits=commits, subjects=subjects, cells=own)
     log.info("%d commits after %s; tests: %d", len(commits) - 1, commits[0][:12], len(own))
-    rounds = _Rounds(question, repository, asked.toolchain)
+    rounds = _Rounds(question, repository, asked.toolchain, asked.share_source)
     return Inquiry(question, pending, rounds.prepare, rounds.build)
 
 
@@ -106,6 +89,7 @@ class _Rounds:
     question: BisectQuestion
     repository: Repository
     toolchain: Toolchain
+    share_source: bool
 
     def _checkout(self, pending: PendingPlan, commit: str) -> checkouts.Checkout | None:
         name = self.question.cells[0].engine
@@ -118,7 +102,9 @@ class _Rounds:
         if checkout := self._checkout(pending, commit):
             return pairs.SideCells(Side(StoredSide(name=commit)), checkout.engine, cells)
         folder = str(self.repository.folder)
-        side = sides.from_text(commit, "base", folder, pending.target, self.toolchain)
+        side = sides.from_text(
+            commit, "base", folder, pending.target, self.toolchain, self.share_source
+        )
         return pairs.SideCells(side, pending.manifest.engines[cells[0].engine], cells)
 
     def prepare(self, asked: Round, request: Request) -> run.Job:
@@ -135,22 +121,32 @@ class _Rounds:
         return run.ready(request, pairs.paired(pending, both, asked.pairs))
 
     def build(self, asked: Round, request: Request) -> None:
-        """Each commit by itself, so that it is known which one fails."""
+        """Build each commit by itself, so that it is known which one fails."""
         assert asked.commits
         for number in asked.commits:
             commit = self.question.commits[number]
-            alone = partial(self.prepare, asked.model_copy(update={"commits": (number, number)}))
-            is_end = number in (0, len(self.question.commits) - 1)
+            cache.remembered("subjects", commit, partial(self.repository.subject, commit))
+            build = partial(self._build, asked, request, number)
             try:
-                # The first compile's estimate is far too high for those that follow it.
-                batch.built(alone, without_output(request), number == 0)
-            except (StepError, BadInputError) as error:
-                if is_end or not isinstance(error, CompileError | OwnBuildError):
-                    raise type(error)(f"At {commit[:12]}: {error}") from error
-                raise UnbuiltError(commit, _first_error(str(error))) from error
+                if number in (0, len(self.question.commits) - 1):
+                    failures.build_end(build)
+                    continue
+                message = failures.lasting_error(build, partial(self._rebuild_first, request))
+            except (MissingRequirementError, BadInputError) as error:
+                raise type(error)(f"At {commit[:12]}: {error}") from error
+            if message:
+                redactor = Redactor.for_manifest(pending_plan(request).manifest)
+                raise UnbuiltError(commit, failures.first_error(redactor.prose(message)))
 
+    def _build(self, asked: Round, request: Request, number: int) -> None:
+        alone = partial(self.prepare, asked.model_copy(update={"commits": (number, number)}))
+        # The first compile's estimate is far too high for those that follow it.
+        batch.built(alone, without_output(request), number == 0)
+        checkout = self._checkout(pending_plan(request), self.question.commits[number])
+        if checkout and number == len(self.question.commits) - 1:
+            checkout.refuse_outside_program()
 
-def _first_error(output: str) -> str:
-    lines = output.splitlines()
-    found = next((line for line in lines if re.search(r"error\b", line)), lines[-1])
-    return found.strip("| ")[-200:]
+    def _rebuild_first(self, request: Request) -> None:
+        # llama.cpp's compile needs no network, and its faults are known by their messages.
+        if checkout := self._checkout(pending_plan(request), self.question.commits[0]):
+            checkout.build_again()

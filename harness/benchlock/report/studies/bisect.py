@@ -1,6 +1,7 @@
-"""What `bisect` found."""
+"""The table and the answer of a `bisect` study."""
 
 from benchlock.bundle.study_contents import StudyResults
+from benchlock.cache import cache
 from benchlock.manifest.params import describe
 from benchlock.records.study import BisectAnswer, BisectQuestion, Round
 from benchlock.report.changes import signed, with_span
@@ -11,35 +12,47 @@ from benchlock.studies.bisect import Bisecting
 MOST_NAMED = 10
 
 
-def _answer(found: BisectAnswer, question: BisectQuestion) -> Answer:
-    subjects = zip(question.commits, question.subjects, strict=False)
-    names = {commit: f"{commit[:12]} {subject}" for commit, subject in subjects}
-    test = describe(question.cells[found.cell])
-    whole = f"From end to end, {test} changes by {signed(found.whole_percent)}."
+def _answer(answer: BisectAnswer, question: BisectQuestion, is_local: bool) -> Answer:
+    subjects = dict(zip(question.commits, question.subjects, strict=False))
+
+    def name(commit: str) -> str:
+        subject = subjects.get(commit, "")
+        if is_local and not subject and (note := cache.note("subjects", commit)).exists():
+            subject = note.read_text(encoding="utf-8")
+        return f"{commit[:12]} {subject}".strip()
+
+    test = describe(question.cells[answer.cell])
+    whole = f"From end to end, {test} changes by {signed(answer.whole_percent)}."
     change = ""
-    if found.change_percent is not None:
-        change = with_span(found.change_percent, found.ci_percent)
-    if found.commit:
-        return Answer(f"{names[found.commit]}: {change} against its parent.", [whole])
-    commits = found.commits or []
+    if answer.change_percent is not None:
+        change = with_span(answer.change_percent, answer.ci_percent)
+    if answer.commit:
+        return Answer(f"{name(answer.commit)}: {change} against its parent.", [whole])
+    if not (commits := answer.commits):
+        return Answer(whole)
     shown = commits if len(commits) <= MOST_NAMED else [commits[0], commits[-1]]
     which = f"one of these {len(commits)} commits" if commits[1:] else "this commit"
     if change:
-        headline = f"It is {which}, {change} together. Only the last of them works."
+        headline = f"The change of {change} is in {which}. Only the last could be measured."
     else:
-        headline = f"It is likely {which}" + ("." if shown == commits else ", from first to last.")
-    return Answer(headline, [*(names[each] for each in shown), whole])
+        headline = f"The change is probably in {which}."
+    if shown != commits:
+        headline += " The first and the last are shown."
+    return Answer(headline, [*map(name, shown), whole])
 
 
-def sheet_of(whole: StudyResults, question: BisectQuestion) -> Sheet:
+def sheet_of(whole: StudyResults, question: BisectQuestion, is_local: bool = False) -> Sheet:
+    """Lay out the study. Only a local sheet shows the subjects that the study does not store."""
+
     def purpose(asked: Round) -> str:
-        ends = "..".join(question.commits[each][:8] for each in asked.commits or ())
-        return f"{asked.purpose} {ends}"
+        span = "..".join(question.commits[number][:8] for number in asked.commits or ())
+        return f"{asked.purpose} {span}"
 
-    found, broken = whole.study.answer, sorted(Bisecting(whole.study, whole.results).broken.items())
+    answer = whole.study.answer
+    skipped = sorted(Bisecting(whole.study, whole.results).skipped.items())
     return Sheet(
         heading=[],
         tables=[rounds.table_of(whole, purpose, None)],
-        notes=[f"Stepped round {question.commits[at][:12]}: {why}" for at, why in broken],
-        answers=[_answer(found, question)] if isinstance(found, BisectAnswer) else [],
+        notes=[f"Skipped commit {question.commits[number][:12]}: {why}" for number, why in skipped],
+        answers=[_answer(answer, question, is_local)] if isinstance(answer, BisectAnswer) else [],
     )
