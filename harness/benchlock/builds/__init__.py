@@ -1,1 +1,1 @@
-"""Installing and compiling engines, and building images."""
+"""Installs and compiles engines, and builds images."""

@@ -21,7 +21,7 @@ from benchlock.builds import podman
 from benchlock.cache import cache
 from benchlock.recipes.stack import RECORD, ImageRecord
 
-# Committing a layer of several gigabytes answers nothing for minutes.
+# Committing a layer of several gigabytes can take minutes without any response.
 TIMEOUT_S = 1800
 ANSWER_S = 20
 LABEL = "benchlock.run"
@@ -29,6 +29,8 @@ LABEL = "benchlock.run"
 
 @dataclass(frozen=True)
 class DockerEngine:
+    """A connected container engine, with what it says about itself."""
+
     client: docker.DockerClient
     info: dict[str, Any]
     is_podman: bool
@@ -36,7 +38,8 @@ class DockerEngine:
 
     @classmethod
     def of(cls, client: docker.DockerClient, is_remote: bool = False) -> Self:
-        info, version = client.info(), client.version()
+        info = client.info()
+        version = client.version()
         client.api.timeout = TIMEOUT_S
         is_podman = "podman" in str(version.get("Components")).lower()
         if is_podman:
@@ -45,7 +48,7 @@ class DockerEngine:
 
     @classmethod
     def connect(cls, runtime: str = "container") -> Self:
-        """Docker, or Podman where it answers in Docker's place or Docker is absent."""
+        """Connect to Docker, or to Podman if it answers in Docker's place or Docker is absent."""
         try:
             engine = cls._at_docker_host()
             if runtime != "podman" or engine.is_podman:
@@ -58,12 +61,12 @@ class DockerEngine:
 
     @classmethod
     def all_present(cls) -> list[Self]:
-        found = {}
+        engines = {}
         for runtime in ("docker", "podman"):
             with suppress(MissingRequirementError):
                 engine = cls.connect(runtime)
-                found[engine.name] = engine
-        return list(found.values())
+                engines[engine.name] = engine
+        return list(engines.values())
 
     @classmethod
     def _at_docker_host(cls) -> Self:
@@ -89,7 +92,7 @@ class DockerEngine:
 
     @property
     def is_rootless(self) -> bool:
-        # Podman 4.3 says so only in a field of its own.
+        # Podman 4.3 reports rootless mode only in a separate field.
         return self.has_security_option("rootless") or bool(self.info.get("Rootless"))
 
     @property
@@ -100,9 +103,11 @@ class DockerEngine:
         return any(name in option for option in self.info.get("SecurityOptions") or [])
 
     def tags(self, repository: str) -> dict[str, int]:
-        """With the size of each one's image."""
+        """Return the repository's local tags, each with the size of its image."""
         images = self.client.api.images(repository)
-        return {short_name(tag): each["Size"] for each in images for tag in each["RepoTags"] or ()}
+        return {
+            short_name(tag): image["Size"] for image in images for tag in image["RepoTags"] or ()
+        }
 
     def image(self, name: str) -> Image | None:
         try:
@@ -111,21 +116,14 @@ class DockerEngine:
             return None
 
     def copy_out(self, image: str, path: Path, into: Path) -> None:
-        """Without running the image."""
+        """Copy a file or folder out of an image, without running the image."""
         container = self.client.containers.create(image, ["none"], labels={LABEL: "files"})
         try:
             with tempfile.TemporaryFile(dir=into) as packed:
                 packed.writelines(container.get_archive(str(path))[0])
                 packed.seek(0)
                 # Debian 12's Python has no safe extraction of its own.
-                tar = [
-                    "tar",
-                    "--extract",
-                    "--no-same-owner",
-                    "--no-same-permissions",
-                    "--file",
-                    "-",
-                ]
+                tar = ["tar", "-xf", "-", "--no-same-owner", "--no-same-permissions"]
                 subprocess.run(tar, stdin=packed, cwd=into, check=True, capture_output=True)
         except (NotFound, subprocess.CalledProcessError) as error:
             raise BadInputError(
@@ -145,7 +143,7 @@ class DockerEngine:
 
 
 def short_name(reference: str) -> str:
-    """As Docker writes it. Podman puts the default registry, or localhost, before every name."""
+    """Spell an image's name as Docker does, without the registry that Podman puts before it."""
     return re.sub(rf"^(?:localhost|{re.escape(INDEX_NAME)}(?:/library)?)/", "", reference)
 
 
@@ -154,7 +152,7 @@ def docker_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, requests.RequestException) as error:
-        said = getattr(error, "explanation", None) or error
+        cause = getattr(error, "explanation", None) or error
         raise MissingRequirementError(
-            f"The container engine failed to {doing}: {said}. Run `benchlock doctor`."
+            f"The container engine failed to {doing}: {cause}. Run `benchlock doctor`."
         ) from error

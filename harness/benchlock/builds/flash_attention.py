@@ -1,4 +1,4 @@
-"""FlashAttention, compiled by the images' own steps into the cache folder."""
+"""Compiles FlashAttention into the cache folder, with the images' own build steps."""
 
 from collections.abc import Collection
 from functools import partial
@@ -24,13 +24,14 @@ def todo(recipe: NativeRecipe, layers: Collection[str]) -> list[work.Work]:
 
 def _compile(recipe: NativeRecipe, layer: str, out: Path) -> None:
     made_of = recipe.engine(layer)
-    places = steps.installed(PYTORCH, made_of), steps.installed(FLASH_TOOLCHAIN, made_of)
-    scripts, advice = steps.laid_out(made_of), "--verbose shows all of its output."
+    prefixes = [steps.installed(lock, made_of) for lock in (PYTORCH, FLASH_TOOLCHAIN)]
+    scripts = steps.laid_out(made_of)
+    advice = "--verbose shows all of its output."
     with cache.build_folder() as scratch:
         source = Path(scratch, "source")
         for verb, words in (
-            ("fetch", [*made_of.source(layer), *places, source]),
-            ("compile", [layer, made_of.arguments["ARCHITECTURE"], source, *places, out]),
+            ("fetch", [*made_of.source(layer), *prefixes, source]),
+            ("compile", [layer, made_of.arguments["ARCHITECTURE"], source, *prefixes, out]),
         ):
             command = ["bash", scripts / step_file(f"{verb}_flash_attention.sh"), *words]
             steps.run(list(map(str, command)), f"Building {layer}", advice, env={"TMPDIR": scratch})
@@ -41,7 +42,7 @@ def compiled(recipe: NativeRecipe, layer: str) -> Path:
 
 
 def pytorch_with(recipe: NativeRecipe, layers: Collection[str]) -> Path:
-    """A prefix of its own, so that a stack without these layers does not find them."""
+    """Install PyTorch with these layers in a separate prefix, so that other runs lack them."""
     folders = [compiled(recipe, layer) / "lib" for layer in layers]
 
     def install(prefix: Path) -> None:

@@ -1,4 +1,4 @@
-"""An image: a stack that is pulled or built, with today's harness on it."""
+"""Makes an image: it pulls or builds the engines, and lays the current harness on them."""
 
 import json
 import logging
@@ -28,6 +28,8 @@ def _require_fit(layer: str, image: str, architecture: str | None) -> None:
 
 
 class ImageBuild:
+    """The work of making one of images/ with some engines. `given` may be an older recipe."""
+
     def __init__(
         self,
         engine: DockerEngine,
@@ -36,10 +38,12 @@ class ImageBuild:
         options: BuildOptions,
         given: BuildInputs = TODAY,
     ) -> None:
-        self._engine, self._options, self._image = engine, options, image
+        self._engine = engine
+        self._options = options
+        self._image = image
         whole = Recipe.read(image, ENGINE_STAGES, options.arguments)
         known = [*Recipe.read(image, engine_kinds(), {}).arguments, *MIRRORS]
-        for name in options.arguments.keys() - known:
+        if name := min(options.arguments.keys() - known, default=None):
             raise BadInputError(
                 f"--build-arg {name}: {image} has no such argument. {nearest(name, known)}"
             )
@@ -50,13 +54,17 @@ class ImageBuild:
         todays = Recipe.read(image, engines, wanted.arguments)
         self._in_one = Stages(engine, todays, FINAL, options)
         self._is_todays = todays.stack() == wanted.stack()
-        # One that holds more engines than are needed still saves a compile.
+        # A published image with more engines than are needed still saves a compile.
         holds_them = given == TODAY and set(engines) <= ENGINE_STAGES.keys()
         self._candidates = [wanted, whole] if holds_them else [wanted]
 
     def _published(self) -> tuple[str, BuildInputs] | None:
+        """Return the reference and the inputs of a published image that has these engines."""
         for recipe in self._candidates:
-            for stack in (recipe.stack(), replace(self._stack, recipe=recipe).at_hand().stack()):
+            for stack in (
+                recipe.stack(),
+                replace(self._stack, recipe=recipe).with_local_images().stack(),
+            ):
                 if reference := pins().published.get(stack.id):
                     return reference, stack
         return None
@@ -85,7 +93,7 @@ class ImageBuild:
         self._harness_on("scratch", TODAY).pulled()
 
     def build(self) -> str:
-        """The image's tag."""
+        """Make the image, and return its tag."""
         with docker_errors(f"build {self._image}"):
             if published := self._published():
                 try:
@@ -97,4 +105,4 @@ class ImageBuild:
             if self._is_todays:
                 return self._in_one.build()
             stack = self._stack.build()
-            return self._harness_on(stack, self._stack.at_hand().stack()).build()
+            return self._harness_on(stack, self._stack.with_local_images().stack()).build()

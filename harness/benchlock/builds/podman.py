@@ -1,4 +1,4 @@
-"""What Podman needs beyond its Docker API: a service to talk to, and containers with GPUs."""
+"""Supplies what Podman's Docker API lacks: a service to talk to, and containers with GPUs."""
 
 import resource
 import shutil
@@ -19,7 +19,7 @@ from benchlock.base.errors import MissingRequirementError
 
 KEEP_GROUPS = "keep-groups"
 START_S = 60
-# Podman has no daemon. This one lasts until its stdin closes, so it ends however benchlock does.
+# Podman has no daemon. This service lasts until its stdin closes, so it ends with benchlock.
 _SERVE = """
 exec 3<&0
 podman system service --time 0 "unix://$1/socket" 2>"$1/log" &
@@ -28,20 +28,20 @@ service=$!
 wait "$service"
 """
 _LIMITS = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-# The kernel's default pid_max, to which Podman lowers its own limit on processes.
+# This is the kernel's default pid_max, to which Podman lowers its own limit on processes.
 AMPLE = 32768
 _services: list[subprocess.Popen[bytes]] = []
 
 
 @cache
 def service() -> str:
-    """The address of a service that is this process's own."""
+    """Start a Podman service for this process alone, and return its address."""
     if not shutil.which("podman"):
         raise MissingRequirementError(
             "Podman is not installed. Install it (sudo dnf install podman, or apt), "
             "or pass --runtime docker or native."
         )
-    # Not $TMPDIR, since a socket's path may have at most 107 bytes.
+    # $TMPDIR may be too long, since a socket's path can have at most 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="benchlock-podman-", dir="/tmp"))
     process = subprocess.Popen(
         ["sh", "-c", _SERVE, "sh", folder],
@@ -54,31 +54,31 @@ def service() -> str:
     deadline = time.monotonic() + START_S
     while not (folder / "socket").exists():
         if process.poll() is not None or time.monotonic() > deadline:
-            said = (folder / "log").read_text(encoding="utf-8", errors="replace").strip()
+            output = (folder / "log").read_text(encoding="utf-8", errors="replace").strip()
             raise MissingRequirementError(
-                f"Podman does not start: {said[-300:]}. See `podman info`."
+                f"Podman does not start: {output[-300:]}. See `podman info`."
             )
         time.sleep(0.02)
     return f"unix://{folder}/socket"
 
 
 def _limits() -> dict[str, int]:
-    """Podman's defaults may exceed what this process may grant, and then nothing starts."""
+    """Return ulimits that this process can grant. Podman's defaults may be too high to start."""
     hard = {name: resource.getrlimit(kind)[1] for name, kind in _LIMITS.items()}
     return {name: value if 0 < value < AMPLE else AMPLE for name, value in hard.items()}
 
 
 def limit_builds(client: DockerClient) -> None:
-    """The SDK's `build` has no such argument, and no other route minds it."""
+    """Send the ulimits with every request, since the SDK's `build` has no argument for them."""
     limits = ",".join(f'"{name}={value}:{value}"' for name, value in _limits().items())
     client.api.params = {"ulimits": f"[{limits}]"}
 
 
 def _mounts(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     binds = [
-        {"type": "bind", "source": each["Source"], "destination": each["Target"]}
-        | {"options": ["rbind", "ro" if each["ReadOnly"] else "rw"]}
-        for each in settings["mounts"]
+        {"type": "bind", "source": mount["Source"], "destination": mount["Target"]}
+        | {"options": ["rbind", "ro" if mount["ReadOnly"] else "rw"]}
+        for mount in settings["mounts"]
     ]
     return binds + [
         {"type": "tmpfs", "source": "tmpfs", "destination": path, "options": [options]}
@@ -87,11 +87,11 @@ def _mounts(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def create(client: DockerClient, settings: Mapping[str, Any]) -> Container:
-    """Takes the arguments of the SDK's `containers.create`, and goes by Podman's own API.
+    """Create a container through Podman's own API, from the arguments of `containers.create`.
 
-    Its Docker API drops GPU requests: https://github.com/containers/podman/issues/22645
+    Podman's Docker API drops GPU requests: https://github.com/containers/podman/issues/22645
     """
-    cdi = [name for each in settings.get("device_requests", ()) for name in each["DeviceIDs"]]
+    cdi = [name for wanted in settings.get("device_requests", ()) for name in wanted["DeviceIDs"]]
     groups = settings.get("group_add", [])
     spec = {
         **{key: settings.get(key) for key in ("image", "user", "hostname", "cap_drop", "labels")},

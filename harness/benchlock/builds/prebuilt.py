@@ -1,4 +1,4 @@
-"""Which of conda-forge's ready builds of llama.cpp `--prebuilt` takes."""
+"""Chooses the conda-forge build of llama.cpp that `--prebuilt` uses."""
 
 from benchlock.base.errors import MissingRequirementError
 from benchlock.hardware.doctor import driver_branch
@@ -12,7 +12,8 @@ def _needs_ptx(pin: PrebuiltPin, target: Target) -> bool:
 
 
 def fits(lock: str, target: Target) -> bool:
-    pin, gpus = pins().prebuilt[lock], target.hardware.gpus
+    pin = pins().prebuilt[lock]
+    gpus = target.hardware.gpus
     if pin.backend != target.backend:
         return False
     driver = pin.driver
@@ -20,12 +21,12 @@ def fits(lock: str, target: Target) -> bool:
         if not pin.ptx or any(int(gpu.architecture or 0) < int(pin.ptx) for gpu in gpus):
             return False
         driver = pin.ptx_driver
-    # A card that is only planned for has no driver.
+    # A GPU that is absent, as in a dry run for another machine, has no driver.
     return all(driver_branch(gpu) >= driver for gpu in gpus if gpu.driver)
 
 
 def _best(target: Target) -> str | None:
-    """Machine code goes before PTX, which the driver would compile in every new container."""
+    """Choose a build, preferring machine code to PTX, which every new container would compile."""
     locks = [lock for lock in pins().prebuilt if fits(lock, target)]
     return min(locks, key=lambda lock: _needs_ptx(pins().prebuilt[lock], target), default=None)
 
@@ -41,9 +42,9 @@ def lock_for(target: Target) -> str:
 
 
 def notes(given: BuildInputs, target: Target, may_offer: bool) -> list[str]:
-    """What a user should know before the run."""
+    """Return what the user should know about prebuilt engines before the run."""
     if given.prebuilt and _needs_ptx(pins().prebuilt[given.prebuilt], target):
-        return ["The driver compiles this build's kernels for the card first, which takes minutes."]
+        return ["The driver compiles this build's kernels for the GPU first, which takes minutes."]
     if may_offer and _best(target):
         how = "2 to 2.8 times slower" if target.backend == "cpu" else "older"
         return [f"--prebuilt gives a first figure with no compile, from a build that is {how}."]

@@ -1,4 +1,4 @@
-"""Asking an image's registry what a pull would download."""
+"""Asks an image's registry how much a pull would download."""
 
 import logging
 from functools import cache
@@ -24,8 +24,9 @@ MANIFEST_TYPES = (
 def _manifests_url(repository: str) -> str:
     host, name = resolve_repository_name(repository)
     if host == INDEX_NAME:
-        host, name = urlsplit(INDEX_URL).netloc, name if "/" in name else f"library/{name}"
-    # As Docker does, a registry on loopback is taken to have no TLS.
+        host = urlsplit(INDEX_URL).netloc
+        name = name if "/" in name else f"library/{name}"
+    # Like Docker, assume that a registry on loopback has no TLS.
     scheme = "http" if host.partition(":")[0] in ("localhost", "127.0.0.1") else "https"
     return f"{scheme}://{host}/v2/{name}/manifests"
 
@@ -35,8 +36,8 @@ def _manifest(session: requests.Session, url: str) -> Any:
     scheme, _, challenge = answer.headers.get("WWW-Authenticate", "").partition(" ")
     if scheme == "Bearer":
         # Even a public image takes a token: https://distribution.github.io/distribution/spec/auth/token/
-        asked = parse_keqv_list(parse_http_list(challenge))
-        token = session.get(asked.pop("realm"), params=asked, timeout=TIMEOUT_S).json()
+        query = parse_keqv_list(parse_http_list(challenge))
+        token = session.get(query.pop("realm"), params=query, timeout=TIMEOUT_S).json()
         session.headers["Authorization"] = f"Bearer {token['token']}"
         answer = session.get(url, timeout=TIMEOUT_S)
     answer.raise_for_status()
@@ -45,7 +46,7 @@ def _manifest(session: requests.Session, url: str) -> Any:
 
 @cache
 def download_bytes(reference: str) -> int | None:
-    """The compressed layers for x86-64. None if the registry does not say."""
+    """Return the size of the compressed x86-64 layers, or None if the registry does not say."""
     tagged, _, digest = reference.partition("@")
     repository, tag = parse_repository_tag(tagged)
     try:
@@ -53,9 +54,9 @@ def download_bytes(reference: str) -> int | None:
             session.headers["Accept"] = ", ".join(MANIFEST_TYPES)
             url = _manifests_url(repository)
             manifest = _manifest(session, f"{url}/{digest or tag or 'latest'}")
-            for each in manifest.get("manifests", ()):
-                if each["platform"]["architecture"] == "amd64":
-                    manifest = _manifest(session, f"{url}/{each['digest']}")
+            for variant in manifest.get("manifests", ()):
+                if variant["platform"]["architecture"] == "amd64":
+                    manifest = _manifest(session, f"{url}/{variant['digest']}")
                     break
             return sum(int(layer["size"]) for layer in manifest["layers"])
     except (requests.RequestException, InvalidRepository, KeyError) as error:

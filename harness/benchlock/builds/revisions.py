@@ -1,4 +1,4 @@
-"""A tree of llama.cpp: a commit of a checkout or of an upstream, and a patch on it."""
+"""Reads git repositories, and exports llama.cpp at a commit with any unpublished changes."""
 
 import logging
 import os
@@ -26,37 +26,37 @@ _FORGE = re.compile(
 _SOURCE_FILE = re.compile(rb"(\.(c|cc|cpp|cu|cuh|h|hpp|inc|comp|glsl|cmake)|CMakeLists\.txt)$")
 _SOURCE_FOLDERS = ("cmake", "common", "ggml", "include", "src", "tools", "vendor")
 _SETTINGS = "core.splitIndex=false core.fsmonitor=false core.hooksPath=/dev/null gc.auto=0".split()
-# In a hook, these would point at another repository.
-_OF_HOOKS = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+# If benchlock runs in a git hook, these variables point at another repository.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 LONGEST_SUBJECT = 200
 
 
 class GitError(BadInputError):
-    """Its message is what git said."""
+    """A git command failed. The message is git's own."""
 
 
 @dataclass(frozen=True)
 class Repository:
-    """Calls git, without a change to the repository that it reads."""
+    """Runs git in one folder, with hooks, optional locks and garbage collection turned off."""
 
     folder: Path
     env: Mapping[str, str] = field(default_factory=dict)
 
     def raw(self, *words: str | Path, given: bytes = b"") -> bytes:
         if not shutil.which("git"):
-            raise MissingRequirementError("A side that is a commit needs git. Install it.")
-        own = {name: value for name, value in os.environ.items() if name not in _OF_HOOKS}
-        settings = [word for each in _SETTINGS for word in ("-c", each)]
+            raise MissingRequirementError("Building a commit needs git. Install it.")
+        env = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
+        settings = [word for setting in _SETTINGS for word in ("-c", setting)]
         done = subprocess.run(
             ["git", "-C", self.folder, *settings, *words],
-            env=own | {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **self.env},
+            env=env | {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **self.env},
             input=given,
             capture_output=True,
             check=False,
         )
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().splitlines() or ["git failed"]
-            raise GitError(said[0].removeprefix("fatal: ").removeprefix("error: ").rstrip("."))
+            lines = done.stderr.decode(errors="replace").strip().splitlines() or ["git failed"]
+            raise GitError(lines[0].removeprefix("fatal: ").removeprefix("error: ").rstrip("."))
         return done.stdout
 
     def ask(self, *words: str | Path) -> str:
@@ -104,16 +104,16 @@ class Repository:
 
     @contextmanager
     def scratch(self, commit: str) -> Iterator[Self]:
-        """With an index that holds the commit, and a store for new objects; both then vanish."""
+        """Yield this repository with a temporary object store, and an index of the commit."""
         objects = self.folder / self.ask("rev-parse", "--git-path", "objects")
         with tempfile.TemporaryDirectory(prefix="benchlock-") as name:
             alternates = Path(name, "objects/info/alternates")
             alternates.parent.mkdir(parents=True)
             alternates.write_bytes(bytes(objects.resolve()) + b"\n")
             env = {"GIT_INDEX_FILE": f"{name}/index", "GIT_OBJECT_DIRECTORY": f"{name}/objects"}
-            apart = replace(self, env=env)
-            apart.raw("read-tree", commit)
-            yield apart
+            scratch = replace(self, env=env)
+            scratch.raw("read-tree", commit)
+            yield scratch
 
 
 def is_url(text: str) -> bool:
@@ -121,8 +121,8 @@ def is_url(text: str) -> bool:
 
 
 def _public(url: str) -> str | None:
-    found = _FORGE.fullmatch(url)
-    return f"https://{found[1]}/{found[2]}" if found else None
+    match = _FORGE.fullmatch(url)
+    return f"https://{match[1]}/{match[2]}" if match else None
 
 
 def checkout(folder: Path) -> Repository:
@@ -133,12 +133,14 @@ def checkout(folder: Path) -> Repository:
             f"{folder}: {error}. Name a checkout of llama.cpp with --repo."
         ) from error
     if not Path(top, "ggml").is_dir() or not Path(top, "CMakeLists.txt").is_file():
-        raise BadInputError(f"{top} is no checkout of llama.cpp. Name one, or a URL, with --repo.")
+        raise BadInputError(
+            f"{top} is not a checkout of llama.cpp. Name one, or a URL, with --repo."
+        )
     return Repository(Path(top))
 
 
 def _fetched(url: str, name: str) -> tuple[Repository, str]:
-    """A mirror with just enough history for a name such as HEAD~1, and that commit."""
+    """Fetch just enough history for a name such as HEAD~1. Return the mirror and the commit."""
     folder = cache.root() / "mirrors" / sha256_of(url)[:16]
     mirror = Repository(folder)
     cache.made(folder, lambda _: mirror.raw("init", "--bare"))
@@ -164,23 +166,23 @@ def _fetched(url: str, name: str) -> tuple[Repository, str]:
 
 
 def _published(repository: Repository, commit: str) -> tuple[str, str | None]:
-    """The newest ancestor that others can fetch, and from where."""
+    """Return the newest ancestor that others can fetch, and the URL to fetch it from."""
     urls = {
         remote: url
         for remote in repository.ask("remote").split()
         if (url := _public(repository.ask("config", "--default=", f"remote.{remote}.url")))
     }
-    # A fork may be private.
-    remote = min(urls, key=lambda each: urls[each] != pins().llama_cpp.repository, default=None)
+    # Prefer the upstream repository, since a fork may be private.
+    remote = min(urls, key=lambda name: urls[name] != pins().llama_cpp.repository, default=None)
     known = [f"--remotes={remote}"] if remote else []
     known += filter(None, [repository.commit(pins().llama_cpp.commit)])
-    own = repository.ask("rev-list", "--boundary", commit, "--not", *known).split() if known else []
-    start = next((line[1:] for line in own if line.startswith("-")), commit)
+    lines = repository.ask("rev-list", "--boundary", commit, "--not", *known) if known else ""
+    start = next((line[1:] for line in lines.split() if line.startswith("-")), commit)
     return start, urls[remote] if remote else None
 
 
 def _uncommitted(repository: Repository) -> bytes:
-    """The names of the files that may differ from HEAD."""
+    """Return the names of the files that may differ from HEAD, each ended by a NUL."""
     others = repository.raw("ls-files", "-z", "--others", "--exclude-standard", *_SOURCE_FOLDERS)
     new = [name for name in others.split(b"\0") if _SOURCE_FILE.search(name)]
     if new:
@@ -201,10 +203,12 @@ def _patch(repository: Repository, start: str, tree: str) -> str:
 
 @dataclass(frozen=True)
 class Tree:
+    """A source tree of llama.cpp: a commit that others can fetch, and a patch on it."""
+
     revision: Revision
     patch: str
     repository: Repository | None
-    """One that has the revision's start. Without one, that is fetched when it is needed."""
+    """A repository that has the revision's start. If there is none, that commit is fetched."""
 
     @classmethod
     def find(cls, where: str, name: str, with_uncommitted: bool) -> Self:
@@ -214,21 +218,21 @@ class Tree:
             revision = Revision(commit=commit, tree=tree, start=commit, repository=_public(where))
             return cls(revision, "", mirror)
         repository = checkout(Path(where))
-        if not (found := repository.commit(name)):
+        if not (commit := repository.commit(name)):
             raise BadInputError(
                 f'{repository.folder} has no commit "{name}". Check the name; '
                 "a folder of binaries is written dir:PATH."
             )
-        start, url = _published(repository, found)
+        start, url = _published(repository, commit)
         changed = _uncommitted(repository) if with_uncommitted else b""
-        with repository.scratch(found) as apart:
+        with repository.scratch(commit) as scratch:
             update = "update-index", "--add", "--remove", "--replace", "-z", "--stdin"
-            apart.raw(*update, given=changed)
-            tree = apart.ask("write-tree")
-            patch = _patch(apart, start, tree)
-        differs = tree != repository.ask("rev-parse", f"{found}^{{tree}}")
+            scratch.raw(*update, given=changed)
+            tree = scratch.ask("write-tree")
+            patch = _patch(scratch, start, tree)
+        differs = tree != repository.ask("rev-parse", f"{commit}^{{tree}}")
         revision = Revision(
-            commit=found, uncommitted=differs, tree=tree, start=start, repository=url
+            commit=commit, uncommitted=differs, tree=tree, start=start, repository=url
         )
         return cls(revision, patch, repository)
 
@@ -249,22 +253,23 @@ class Tree:
         )
 
     def _export(self, folder: Path) -> None:
-        revision, repository = self.revision, self.repository
+        revision = self.revision
+        repository = self.repository
         start = revision.start
         if repository and not self.patch and repository.has_tree(revision.tree):
             start = revision.tree
         elif not repository or not repository.commit(start):
             url = revision.repository or pins().llama_cpp.repository
             repository, _ = _fetched(url, revision.start)
-        with repository.scratch(start) as apart:
+        with repository.scratch(start) as scratch:
             if self.patch:
-                apart.raw("apply", "--cached", "--whitespace=nowarn", given=self.patch.encode())
-            if (tree := apart.ask("write-tree")) != revision.tree:
+                scratch.raw("apply", "--cached", "--whitespace=nowarn", given=self.patch.encode())
+            if (tree := scratch.ask("write-tree")) != revision.tree:
                 raise BadInputError(
                     f"The patch on {revision.start[:12]} does not give the tree that was measured. "
                     "If a secret was taken out of it, ask its publisher for the commit."
                 )
-            packed = apart.raw("-c", "core.autocrlf=false", "archive", "--format=tar", tree)
+            packed = scratch.raw("-c", "core.autocrlf=false", "archive", "--format=tar", tree)
         subprocess.run(["tar", "-x", "--no-same-owner", "-C", folder], input=packed, check=True)
         (folder / "COMMIT").write_text(revision.commit, encoding="utf-8")
 

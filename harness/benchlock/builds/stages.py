@@ -1,4 +1,4 @@
-"""Building a recipe's stages with Docker."""
+"""Builds a recipe's stages with a container engine."""
 
 import hashlib
 import io
@@ -24,19 +24,23 @@ from benchlock.recipes.recipe import CA_FOLDER, IMAGE_ARGUMENTS, Recipe
 
 log = logging.getLogger(__name__)
 PROXIES = [
-    name for each in ("http_proxy", "https_proxy", "no_proxy") for name in (each, each.upper())
+    name for lower in ("http_proxy", "https_proxy", "no_proxy") for name in (lower, lower.upper())
 ]
 MIRRORS = {"CONDA_MIRROR": "BENCHLOCK_CONDA_MIRROR", "PIP_INDEX_URL": "PIP_INDEX_URL"}
 FINAL = "harness"
+# These stages get a tag of their own, which keeps them through `docker image prune`.
+_COSTLY_STAGE = re.compile(r"compile-\w+|llama-cpp|ollama|python|pytorch")
 
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """What the user has asked of every image build."""
+
     arguments: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: Path | None = None
     network: str | None = None
     runtime: str = "container"
-    """For `build` and `push`."""
+    """The container engine that the commands `build` and `push` use."""
 
     def for_architecture(self, architecture: str | None) -> Self:
         default = {"ARCHITECTURE": architecture} if architecture else {}
@@ -45,6 +49,8 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class Stages:
+    """The stages of a recipe up to `target`, on one container engine."""
+
     engine: DockerEngine
     recipe: Recipe
     target: str
@@ -55,12 +61,12 @@ class Stages:
         names = {k: name_for(v, k) for k, v in cut.arguments.items() if k in IMAGE_ARGUMENTS}
         return replace(cut, arguments=cut.arguments | names)
 
-    def at_hand(self) -> Recipe:
-        """With each outside image named as it will be built on, if it is here already."""
-        return self._with_images(lambda name, _: upstream.at_hand(self.engine, name) or name)
+    def with_local_images(self) -> Recipe:
+        """Return the recipe with the exact name of each upstream image that is already here."""
+        return self._with_images(lambda name, _: upstream.local_name(self.engine, name) or name)
 
     def _tag(self, recipe: Recipe, stage: str) -> str:
-        """Named by all that goes into it, so an image that has the name needs no build."""
+        """Return a tag that hashes all the stage's inputs, so an image with it needs no build."""
         cut = recipe.up_to(stage)
         images = (self.engine.image(v) for k, v in cut.arguments.items() if k in IMAGE_ARGUMENTS)
         files = {name: hashlib.sha256(data).hexdigest() for name, data in cut.copied().items()}
@@ -70,27 +76,23 @@ class Stages:
         return f"{name}-{sha256_of(inputs)[:12]}"
 
     def built(self) -> str | None:
-        """The target's image, if it is here."""
-        image = self.engine.image(self._tag(self.at_hand(), self.target))
+        """Return the id of the target's image, if that has been built."""
+        image = self.engine.image(self._tag(self.with_local_images(), self.target))
         return str(image.id) if image else None
 
     def _missing(self, recipe: Recipe) -> list[str]:
-        """Costly stages get a tag, which keeps them through `docker image prune`."""
+        """List the stages that have still to be built and tagged."""
         if self.engine.image(self._tag(recipe, self.target)):
             return []
-        kept = (
-            n
-            for n in recipe.stages
-            if re.fullmatch(r"compile-\w+|llama-cpp|ollama|python|pytorch", n)
-        )
+        kept = filter(_COSTLY_STAGE.fullmatch, recipe.stages)
         return [*(n for n in kept if not self.engine.image(self._tag(recipe, n))), self.target]
 
     def todo(self) -> list[work.Work]:
-        recipe = self.at_hand()
-        outside = (name for key, name in recipe.arguments.items() if key in IMAGE_ARGUMENTS)
+        recipe = self.with_local_images()
+        upstreams = (name for key, name in recipe.arguments.items() if key in IMAGE_ARGUMENTS)
         todo = [
             work.pulling(upstream.obtainable(self.engine, name))
-            for name in outside
+            for name in upstreams
             if not self.engine.image(name)
         ]
         for stage in self._missing(recipe):
@@ -104,11 +106,11 @@ class Stages:
         return todo
 
     def pulled(self) -> Recipe:
-        """With each outside image here, and named as it will be built on."""
+        """Pull the upstream images, and return the recipe with their exact names."""
         return self._with_images(lambda name, key: upstream.obtain(self.engine, name, key))
 
     def build(self) -> str:
-        """The image's tag."""
+        """Build the missing stages, and return the target's tag."""
         recipe = self.pulled()
         for stage in self._missing(recipe):
             log.info("Building %s: %s", recipe.image, stage)
@@ -143,7 +145,7 @@ class Stages:
 
     def _context(self, recipe: Recipe) -> io.BytesIO:
         files = recipe.copied()
-        # The folder as a plain `docker build` finds it, so that the two share their layers.
+        # A plain `docker build` finds this file too, so the two builds share their layers.
         files[f"{CA_FOLDER}/README.md"] = (shipped.ROOT / CA_FOLDER / "README.md").read_bytes()
         if bundle := self.options.ca_bundle:
             files[f"{CA_FOLDER}/bundle.crt"] = read_text(bundle).encode()

@@ -28,12 +28,14 @@ LONGEST_LINE = 1000
 
 @dataclass(frozen=True)
 class Command:
+    """A build step, which a runtime may run inside a container."""
+
     words: Sequence[str | Path]
     purpose: str
     cwd: Path
     reads: Sequence[Path] = ()
     writes: Sequence[Path] = ()
-    """Besides `cwd`. A container sees no more of the host than these."""
+    """The folders that it writes besides `cwd`. A container sees only these and `reads`."""
     env: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -104,7 +106,7 @@ def run(
 
 
 def laid_out(inputs: BuildInputs) -> Path:
-    """A folder with their files, as the project has them."""
+    """Return a folder in the cache that holds the inputs' files, laid out as in the project."""
 
     def write(folder: Path) -> None:
         for name, text in inputs.files.items():
@@ -118,10 +120,11 @@ def download_bytes(lock: str, given: BuildInputs = TODAY) -> int:
 
 
 def _missing_bytes(lock: str, given: BuildInputs) -> int:
-    """Locks share packages, and a lock's are kept for the next prefix that needs them."""
-    kept, packages = cache.root() / "packages/pkgs", given.packages(lock).values()
+    """Return the size of the lock's packages that no earlier install has downloaded."""
+    kept = cache.root() / "packages/pkgs"
+    packages = given.packages(lock).values()
     name = "{name}-{version}-{build}".format_map
-    return sum(each["size"] for each in packages if not (kept / name(each)).is_dir())
+    return sum(package["size"] for package in packages if not (kept / name(package)).is_dir())
 
 
 def _lock(lock: str, given: BuildInputs) -> BuildInputs:
@@ -129,7 +132,7 @@ def _lock(lock: str, given: BuildInputs) -> BuildInputs:
 
 
 def prefix_of(lock: str, given: BuildInputs = TODAY) -> Path:
-    """Each lock has a prefix of its own: Ollama crashes on llama.cpp's libggml."""
+    """Return the lock's prefix. Locks never share one: Ollama crashes on llama.cpp's libggml."""
     root = cache.plain_root() if lock.startswith("toolchain-") else cache.root()
     return root / "prefixes" / f"{lock}-{_lock(lock, given).hashes[lock_file(lock)][:12]}"
 

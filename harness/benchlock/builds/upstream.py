@@ -1,4 +1,4 @@
-"""The outside images that a build starts from: found here, pulled, or bootstrapped."""
+"""Finds, pulls or bootstraps the upstream images that a build starts from."""
 
 import logging
 import os
@@ -22,10 +22,12 @@ from benchlock.recipes.stack import BOOTSTRAPPED, debian_suite
 
 log = logging.getLogger(__name__)
 REPORT_EVERY_BYTES = 1 << 30
+# debootstrap leaves these files of the host in the new root.
+_HOST_FILES = ("etc/hostname", "etc/resolv.conf", "var/cache/apt/*", "var/lib/apt/lists/*")
 
 
 def obtainable(engine: DockerEngine, reference: str) -> str:
-    """Nobody can pull what another machine bootstrapped, so Debian's own image stands for it."""
+    """Replace a base that another machine bootstrapped, and nobody can pull, with Debian's."""
     if not reference.startswith(BOOTSTRAPPED) or engine.image(reference):
         return reference
     suite = debian_suite(reference)
@@ -33,8 +35,8 @@ def obtainable(engine: DockerEngine, reference: str) -> str:
     return next(pinned, f"debian:{suite}-slim")
 
 
-def at_hand(engine: DockerEngine, reference: str) -> str | None:
-    """The name to build on, if that takes no download. A pulled tag gets its digest."""
+def local_name(engine: DockerEngine, reference: str) -> str | None:
+    """Return the image's name, with its digest if it has one, or None if it is not here."""
     reference = obtainable(engine, reference)
     if image := engine.image(reference):
         repository = reference.rpartition(":")[0] or reference
@@ -50,8 +52,9 @@ def at_hand(engine: DockerEngine, reference: str) -> str | None:
 
 
 def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
+    """Make sure that the image is here, and return its name. `argument` can name another one."""
     reference = obtainable(engine, reference)
-    if not (name := at_hand(engine, reference)):
+    if not (name := local_name(engine, reference)):
         problem = _pull(engine, reference)
         suite = debian_suite(reference)
         if problem and suite and shutil.which("debootstrap") and os.geteuid() == 0:
@@ -60,10 +63,10 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
             )
             _bootstrap(engine, suite)
         elif problem:
-            others = f", name another with --build-arg {argument}=IMAGE" if argument else ""
-            others += ", or install debootstrap and run as root" if suite else ""
-            raise PullError(f"{reference} cannot be pulled: {problem}. Check the network{others}.")
-        name = at_hand(engine, reference) or reference
+            advice = f", name another with --build-arg {argument}=IMAGE" if argument else ""
+            advice += ", or install debootstrap and run as root" if suite else ""
+            raise PullError(f"{reference} cannot be pulled: {problem}. Check the network{advice}.")
+        name = local_name(engine, reference) or reference
     if name.startswith(BOOTSTRAPPED):
         _say_unpinned(name)
     return name
@@ -76,7 +79,7 @@ def _say_unpinned(name: str) -> None:
 
 @meter.ending()
 def _pull(engine: DockerEngine, reference: str) -> str | None:
-    """What went wrong, if anything. The SDK does not raise the errors inside the stream."""
+    """Pull an image, and return any error. The SDK does not raise those inside the stream."""
     log.info("Pulling %s", reference.partition("@")[0])
     layers: dict[str, tuple[int, int]] = {}
     reported = -1
@@ -107,14 +110,8 @@ def _bootstrap(engine: DockerEngine, suite: str) -> None:
             "debootstrap",
             "Check the network; $BENCHLOCK_DEBIAN_MIRROR names a mirror.",
         )
-        of_this_machine = (
-            "etc/hostname",
-            "etc/resolv.conf",
-            "var/cache/apt/*",
-            "var/lib/apt/lists/*",
-        )
-        excluded = [f"--exclude=./{name}" for name in of_this_machine]
+        excluded = [f"--exclude=./{name}" for name in _HOST_FILES]
         subprocess.run(["tar", "-cf", archive, "-C", root, *excluded, "."], check=True)
         packages = sha256_of_file(root / "var/lib/dpkg/status")[:12]
-        # The tag is part of the name, since Podman 4 ignores one that is given apart.
+        # The tag is part of the name, since Podman 4 ignores a tag that is passed separately.
         engine.client.api.import_image_from_file(str(archive), f"{BOOTSTRAPPED}-{suite}-{packages}")

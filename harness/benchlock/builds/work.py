@@ -1,4 +1,4 @@
-"""Downloads and compiles that are still to be done, so that a user hears of them first."""
+"""Describes the downloads and compiles that a run still needs, to announce them first."""
 
 import math
 from typing import Literal
@@ -9,28 +9,29 @@ from benchlock.base.units import size_text
 from benchlock.builds import registry
 from benchlock.recipes.pins import pins
 
-# Rough minutes on one core of a server of 2021. CUDA ranges from 40 for Pascal to over 100 for
-# Ampere. Those for the crates are guesses.
+# These are rough minutes on one core of a server of 2021. CUDA ranges from 40 for Pascal to over
+# 100 for Ampere. The times for the crates and for FlashAttention are guesses.
 CORE_MINUTES = {"cpu": 35, "cuda": 80, "hip": 70, "vulkan": 20, "apr": 90, "realizar": 20}
-# Guesses too, for some 70 files of kernels each.
 CORE_MINUTES |= {"flash_attention_2": 180, "flash_attention_3": 180}
-# A package takes about three times its download, unpacked.
+# A package needs room for its download, and about three times as much once unpacked.
 UNPACKED = 4
-# The source package; a fetch from the repository is smaller.
+# This is the size of the source package. A fetch from the repository is smaller.
 LLAMA_CPP_SOURCE_BYTES = 80_000_000
 
 
 class Work(Record):
+    """One download, pull, compile or conversion, with its size or time if that is known."""
+
     kind: Literal["download", "pull", "compile", "convert"]
     what: str
     bytes: int | None = None
     minutes: int | None = None
     reported_bytes: int | None = None
-    """What an image is said to take on the disk, where its registry gave no size."""
+    """An image's size on the disk as its users report it, if its registry gave no size."""
 
     @property
     def disk_bytes(self) -> int:
-        """Unpacked and copied into place. An image's engine is copied once."""
+        """The disk space that it needs once unpacked. An image's engine is also copied out."""
         return UNPACKED * (self.bytes or 0) or 2 * (self.reported_bytes or 0)
 
     def __str__(self) -> str:
@@ -47,7 +48,7 @@ class Work(Record):
 
 
 def compiling(part: str) -> Work:
-    """`part` is one of llama.cpp's backends, an engine from a crate, or a layer of PyTorch."""
+    """Describe the compile of a llama.cpp backend, a crate's engine or a layer of PyTorch."""
     minutes = math.ceil(CORE_MINUTES[part] / len(system.usable_cpus()))
     what = part if part in pins().crates | pins().flash_attention else f"llama.cpp for {part}"
     return Work(kind="compile", what=what, minutes=minutes)
@@ -55,7 +56,7 @@ def compiling(part: str) -> Work:
 
 def pulling(reference: str) -> Work:
     size = registry.download_bytes(reference)
-    pin = next((each for each in pins().images.values() if each.reference == reference), None)
+    pin = next((pin for pin in pins().images.values() if pin.reference == reference), None)
     reported = round(pin.reported_gb * 1e9) if pin and pin.reported_gb and not size else None
     return Work(kind="pull", what=reference.partition("@")[0], bytes=size, reported_bytes=reported)
 

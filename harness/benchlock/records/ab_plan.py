@@ -1,4 +1,4 @@
-"""An A/B: its two sides, and which of their cells run in pairs."""
+"""The plan of an A/B: its two sides, and the cells that run in pairs."""
 
 from typing import Literal
 
@@ -10,34 +10,36 @@ from benchlock.recipes.build_inputs import CMAKE_OPTIONS
 SideName = Literal["base", "head"]
 SIDES: tuple[SideName, SideName] = ("base", "head")
 PATCH = "changes.patch"
-# The first release put it before a side's own options. Now every compile has it.
+# Stored sides of the first release have this option before the user's. Every compile now has it.
 CACHEABLE = "-DCMAKE_UNITY_BUILD_RELOCATABLE=ON"
 
 
 class Revision(Record):
-    """A tree of llama.cpp, told so that someone without the checkout can make it."""
+    """A source tree of llama.cpp, described so that someone without the checkout can rebuild it."""
 
     commit: str = Field(pattern=r"^[0-9a-f]{40}$")
     uncommitted: bool = False
     tree: str = Field(pattern=r"^[0-9a-f]{40}$")
-    """Git's hash of what was compiled."""
+    """Git's hash of the tree that was compiled."""
     start: str = Field(pattern=r"^[0-9a-f]{40}$")
     """The newest commit that others can fetch. The side's patch leads from it to the tree."""
     repository: str | None = Field(default=None, pattern=r"^https://[\w./-]+$")
-    """Null unless it is on a public forge."""
+    """The repository's URL, or null if it is not on a public forge."""
 
 
 class StoredSide(Record):
+    """One side of an A/B, as a run stores it."""
+
     name: str
-    """As the user gave it."""
+    """The side as the user spelled it."""
     settings: list[str] = Field(default_factory=list)
     revision: Revision | None = None
     image: str | None = None
-    """Where the build was taken from an image, which of images/ that was."""
+    """The name in images/ of the image that the build was copied from, if any."""
     engines: list[str] = Field(default_factory=list)
-    """Those that get the build of the revision or image."""
+    """The names of the engines that use the build of the revision or image."""
     files: dict[str, Sha256] = Field(default_factory=dict)
-    """That build's recipe and patch. A copy of each is in the run folder, under sides/."""
+    """The hashes of the build's recipe and shared patch, which the run keeps under sides/."""
     arguments: dict[str, str] = Field(default_factory=dict)
 
     @property
@@ -49,11 +51,13 @@ class StoredSide(Record):
 
     @property
     def options(self) -> str:
-        """Those for CMake that the user added."""
+        """The CMake options that the user added."""
         return self.arguments.get(CMAKE_OPTIONS, "").removeprefix(CACHEABLE).strip()
 
 
 class Pairing(Record):
+    """The ids of two cells whose launches alternate."""
+
     base: str
     head: str
     control: bool = False
@@ -63,8 +67,10 @@ class Pairing(Record):
 
 
 class AbPlan(Record):
+    """What an A/B adds to the plan of an ordinary run."""
+
     sides: dict[SideName, StoredSide]
     pairings: list[Pairing]
     margin_percent: float = Field(ge=0, le=100)
     metric: str | None = None
-    """The rate that decides, if not each workload's main one."""
+    """The rate that is compared, or null for each workload's main one."""

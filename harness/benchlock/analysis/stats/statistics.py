@@ -10,17 +10,17 @@ from benchlock.analysis.cell_data import Series
 from benchlock.analysis.stats.estimates import Estimate, Spread, student, welch
 from benchlock.records.metric import METRICS, Clock, Metric, Ratio
 
-# Fewer values than these say nothing about the percentile.
+# A percentile is reported only from this many values.
 P90_FROM = 10
 P99_FROM = 100
-# A warning that comes by chance more often than this is soon ignored.
+# A trend must be significant at this level, since frequent false warnings are soon ignored.
 TREND_LEVEL = 0.99
 
 
 def mean_interval(values: Sequence[float], first: int | None = None) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean of independent values.
+    """Return Student's 95% interval for the mean of independent values.
 
-    Where the spread of the `first` ones decided how many there are, it is Stein's.
+    If the spread of the `first` values decided how many there are, use Stein's two-stage interval.
     """
     if len(known := values[:first]) < 2:
         return None
@@ -29,13 +29,16 @@ def mean_interval(values: Sequence[float], first: int | None = None) -> tuple[fl
 
 
 def needed(first: Sequence[float], target_percent: float, limit: int) -> int:
-    """Stein's two stages. To stop at the first narrow interval would favour a lucky spread."""
+    """Return the sample size that Stein's two-stage procedure asks for, given its first stage.
+
+    Stopping at the first narrow interval instead would favour a spread that is small by luck.
+    """
     half = student(len(first) - 1) * statistics.stdev(first) / statistics.fmean(first)
     return max(len(first), math.ceil(min(limit, (100 * half / target_percent) ** 2)))
 
 
 def _launch_means(series: Series) -> list[float]:
-    return [statistics.fmean(value for each in launch for value in each) for launch in series]
+    return [statistics.fmean(value for repeat in launch for value in repeat) for launch in series]
 
 
 def _repeat_means(series: Series) -> list[float]:
@@ -43,7 +46,7 @@ def _repeat_means(series: Series) -> list[float]:
 
 
 def summarize(name: str, clock: Clock, series: Series, first: int | None = None) -> Metric:
-    """Repeats in one process are not independent, so the interval rests on the launch means."""
+    """Summarize a metric. The interval rests on launch means, as repeats are not independent."""
     values = [value for launch in series for repeat in launch for value in repeat]
     means = _launch_means(series)
     mean = statistics.fmean(means)
@@ -84,7 +87,7 @@ def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
         return _ratio(Spread.of(one.launch_means), Spread.of(other.launch_means), True)
 
     def spread(metric: Metric) -> Spread:
-        """Around the plain mean on both sides, since a geometric one is always lower."""
+        """Centre both sides on the arithmetic mean, since a geometric mean is always lower."""
         if len(metric.launch_means) > 1:
             return replace(Spread.of(metric.launch_means), mean=math.log(metric.mean))
         count = metric.n if metric.n and metric.cv is not None else 1
@@ -94,7 +97,7 @@ def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
 
 
 def _ratio(one: Spread, other: Spread, over_launches: bool) -> Ratio:
-    """Of the geometric means, with Welch's interval on the logarithms."""
+    """Return the ratio of the geometric means, with Welch's interval on the logarithms."""
     interval = None
     if min(one.n, other.n) > 1:
         low, high = welch(other, one).interval()
@@ -104,17 +107,18 @@ def _ratio(one: Spread, other: Spread, over_launches: bool) -> Ratio:
 
 
 def trend(rows: Sequence[Sequence[float]]) -> float | None:
-    """The relative change from a row's start to its end, if one line through all rows shows any."""
+    """Return the relative change along a row, if the rows' common least-squares slope shows one."""
     points = [
         (at - (len(row) - 1) / 2, value / mean - 1)
         for row in rows
         if (mean := statistics.fmean(row))
         for at, value in enumerate(row)
     ]
-    freedom, spread = len(points) - len(rows) - 1, sum(x * x for x, _ in points)
-    if freedom < 1 or not spread:
+    degrees_of_freedom = len(points) - len(rows) - 1
+    spread = sum(x * x for x, _ in points)
+    if degrees_of_freedom < 1 or not spread:
         return None
     slope = sum(x * y for x, y in points) / spread
-    error = math.sqrt(sum((y - slope * x) ** 2 for x, y in points) / freedom / spread)
-    clear = abs(slope) > student(freedom, TREND_LEVEL) * error
-    return slope * (max(map(len, rows)) - 1) if clear else None
+    error = math.sqrt(sum((y - slope * x) ** 2 for x, y in points) / degrees_of_freedom / spread)
+    is_significant = abs(slope) > student(degrees_of_freedom, TREND_LEVEL) * error
+    return slope * (max(map(len, rows)) - 1) if is_significant else None
