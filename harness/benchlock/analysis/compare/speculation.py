@@ -27,7 +27,7 @@ def against_plain(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Agains
         if plain := sound.get(plain_id or ""):
             fields = _compared(data, plain)
         elif plain_id:
-            fields = {"refused": "the test without speculation is not ok"}
+            fields = {"refused": "the test without speculation gave no valid figure"}
         against = Against(engine=data.params.engine, cell=plain_id)
         comparisons[cell_id] = against.model_copy(update=fields)
     return comparisons
