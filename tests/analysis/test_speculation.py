@@ -115,3 +115,9 @@ def test_the_ways_of_one_task_run_together_and_take_turns():
     ]
     order = " ".join(step.cell for step in schedule(cells, {"m": "m"}, set()))
     assert order == "a-none a-ngram b-none b-ngram a-ngram a-none b-ngram b-none"
+
+
+def test_two_rounds_give_a_ratio_but_no_interval_as_in_an_ab():
+    _, fast = run_of([[answer(100, 20)], [answer(100, 40)]], [[drafted(rate=40)], [drafted()]])
+    ratio = fast.plain.ratios["decode_tok_s"]
+    assert (ratio.ratio, ratio.ci95) == (pytest.approx(2), None)

@@ -177,7 +177,7 @@ def test_each_nvidia_card_gets_a_ready_build_that_runs_on_it(architecture, drive
 def test_a_card_that_no_ready_build_fits_is_refused():
     radeon = Target(Hardware(name="card", title="Radeon"), "rocm-gfx1151", "gfx1151")
     for target in (radeon, nvidia_target("100", "570.86.10")):
-        with pytest.raises(MissingRequirementError, match=r"no ready build of llama\.cpp fits"):
+        with pytest.raises(MissingRequirementError, match=r"no prebuilt llama\.cpp fits"):
             prebuilt.lock_for(target)
 
 

@@ -36,7 +36,7 @@ def lock_for(target: Target) -> str:
         return lock
     why = "and its driver" if target.backend == "cuda" else "(they are for CPUs and NVIDIA's cards)"
     raise MissingRequirementError(
-        f"--prebuilt: no ready build of llama.cpp fits the {target.hardware.title} {why}. "
+        f"--prebuilt: no prebuilt llama.cpp fits the {target.hardware.title} {why}. "
         "Drop it to compile the pinned one, or run `quick`, which compiles nothing."
     )
 

@@ -10,14 +10,13 @@ from typing import Literal, NamedTuple
 from benchlock.analysis import commands
 from benchlock.analysis.compare.ab import gain_of
 from benchlock.analysis.stats.estimates import Estimate, Spread, percent
-from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.records.reasons import Code
 from benchlock.records.result import Result
+from benchlock.records.same_work import CellKey
 from benchlock.records.study import BisectAnswer, BisectQuestion, Round, Study
 from benchlock.studies import retries
 from benchlock.studies.bisection import LEAST_NOISE, SEARCH_PAIRS, Bisection, Comparison, Step
 
-_NOT_THE_WORK = {"engine", *PROTOCOL}
 # A commit is skipped when it has failed in this many rounds, each right after one that worked.
 FAILURES_TO_SKIP = 2
 
@@ -45,13 +44,13 @@ def _outcome(question: BisectQuestion, result: Result) -> Outcome:
     hashes = (side.revision.commit if side.revision else side.name for side in sides)
     base, head = map(question.commits.index, hashes)
     cells = {cell.id: cell for cell in result.cells}
-    works = [work_of(params, _NOT_THE_WORK) for params in question.cells]
+    keys = [CellKey.of(params).without("engine") for params in question.cells]
     comparisons = []
     failures = []
     for change in result.ab.cells:
         params = cells[change.cell].params
         if gain := gain_of(change):
-            test = works.index(work_of(params, _NOT_THE_WORK))
+            test = keys.index(CellKey.of(params).without("engine"))
             comparisons.append(Comparison((base, head), gain, params.launches, test))
             continue
         blamed = []

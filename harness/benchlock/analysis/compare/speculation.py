@@ -35,14 +35,13 @@ def against_plain(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Agains
 
 def _paired_launches(data: CellData, plain: CellData) -> Launches:
     """Return the launches of the rounds that both cells finished, with speculation as the head."""
-    rounds = {entry.launch for entry in data.entries} & {entry.launch for entry in plain.entries}
-    in_order = sorted(
-        (entry.started_at, entry.launch, side is data, speed)
+    base, head = (
+        dict(zip((e.launch for e in side.entries), side.metrics[RATE].launch_means, strict=True))
         for side in (plain, data)
-        for entry, speed in zip(side.entries, side.metrics[RATE].launch_means, strict=True)
-        if entry.launch in rounds
     )
-    return Launches([speed for *_, speed in in_order], tuple(head for *_, head, _ in in_order))
+    rounds = sorted(base.keys() & head.keys())
+    speeds = [side[number] for number in rounds for side in (base, head)]
+    return Launches(speeds, (False, True) * len(rounds), by_round=True)
 
 
 def _compared(data: CellData, plain: CellData) -> dict[str, object]:

@@ -7,7 +7,7 @@ in time, which takes up the machine's drift. Time is counted in launches, so tha
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
@@ -29,19 +29,23 @@ Heads = tuple[bool, ...]
 
 
 @lru_cache(maxsize=256)
-def _design(heads: Heads, step: int | None) -> tuple["NDArray[np.float64]", "NDArray[np.float64]"]:
+def _design(
+    heads: Heads, step: int | None, by_round: bool = False
+) -> tuple["NDArray[np.float64]", "NDArray[np.float64]"]:
     """Return the design matrix, with the column of interest last, and its pseudo-inverse."""
     import numpy as np
 
     time = np.linspace(-1, 1, len(heads))
+    if by_round:
+        time = np.repeat(np.linspace(-1, 1, len(heads) // 2), 2)
     steps = [] if step is None else [np.arange(len(heads)) >= step]
     columns = np.column_stack([time**0, time, time**2, heads, *steps])
     return columns, np.linalg.pinv(columns)
 
 
-def _unit_standard_error(heads: Heads, step: int | None = None) -> float:
-    """Return the last coefficient's standard error for noise with a standard deviation of 1."""
-    weights = _design(heads, step)[1][-1]
+def _unit_standard_error(heads: Heads) -> float:
+    """Return the gain's standard error for noise with a standard deviation of 1."""
+    weights = _design(heads, None)[1][-1]
     return math.sqrt(weights @ weights)
 
 
@@ -56,6 +60,8 @@ class Launches:
 
     speeds: Sequence[float]
     heads: Heads
+    by_round: bool = False
+    """True if other work ran between the pairs, so that a pair's launches share one time."""
 
     @property
     def pairs(self) -> int:
@@ -66,16 +72,16 @@ class Launches:
         return [speed for speed, is_head in launches if is_head == head]
 
     def first(self, pairs: int) -> Self:
-        return type(self)(self.speeds[: 2 * pairs], self.heads[: 2 * pairs])
+        return replace(self, speeds=self.speeds[: 2 * pairs], heads=self.heads[: 2 * pairs])
 
     def _fit(self, step: int | None = None) -> Estimate:
-        columns, inverse = _design(self.heads, step)
+        columns, inverse = _design(self.heads, step, self.by_round)
         logs = [math.log(speed / self.speeds[0]) for speed in self.speeds]
         coefficients = inverse @ logs
         residuals = logs - columns @ coefficients
         degrees_of_freedom = len(logs) - len(coefficients)
         noise = math.sqrt(residuals @ residuals / degrees_of_freedom)
-        error = noise * _unit_standard_error(self.heads, step)
+        error = noise * math.sqrt(inverse[-1] @ inverse[-1])
         return Estimate(float(coefficients[-1]), error, degrees_of_freedom)
 
     def gain(self, first_pairs: int | None = None) -> Estimate:

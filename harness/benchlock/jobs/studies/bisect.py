@@ -12,7 +12,7 @@ from benchlock.builds.revisions import GitError, Repository
 from benchlock.cache import cache
 from benchlock.jobs import batch, run
 from benchlock.jobs.studies import pairs
-from benchlock.jobs.studies.study import Inquiry, UnbuiltError, pending_plan, without_output
+from benchlock.jobs.studies.study import StudyJob, UnbuiltError, pending_plan, without_output
 from benchlock.manifest import matrix
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.planning import sides
@@ -41,7 +41,7 @@ def _repository(folder: Path) -> Repository:
         raise BadInputError(f"--repo {folder}: {error}. Name a git checkout.") from error
 
 
-def inquiry(request: Request, asked: Asked) -> Inquiry:
+def inquiry(request: Request, asked: Asked) -> StudyJob:
     if request.prebuilt or request.allocation:
         raise BadInputError("bisect builds each commit here. Drop --prebuilt and --runtime slurm.")
     repository, pending = _repository(asked.repo), pending_plan(request)
@@ -81,7 +81,7 @@ def inquiry(request: Request, asked: Asked) -> Inquiry:
     question = BisectQuestion(commits=commits, subjects=subjects, cells=own)
     log.info("%d commits after %s; tests: %d", len(commits) - 1, commits[0][:12], len(own))
     rounds = _Rounds(question, repository, asked.toolchain, asked.share_source)
-    return Inquiry(question, pending, rounds.prepare, rounds.build)
+    return StudyJob(question, pending, rounds.prepare, rounds.build)
 
 
 @dataclass(frozen=True)
