@@ -9,8 +9,8 @@ import pytest
 import benchlock
 from benchlock.base.errors import MissingRequirementError
 from benchlock.bundle import archive
+from benchlock.cli.commands import validate
 from benchlock.jobs import bundles, reproduce
-from benchlock.jobs.manifests import validate
 from benchlock.jobs.report import write_report
 from benchlock.planning.pending_plan import Request
 from support import ROOT, new_key, run, signed_again

@@ -78,12 +78,12 @@ def test_logs_do_not_cost_the_bundle(monkeypatch, caplog):
     key = new_key("key")
     assert "logs/000001-c0.log" in archive.unpacked(bundles.sign(Path("out"), key, None))
     monkeypatch.setattr(archive, "BUNDLE_BYTES", 2 << 20)
-    bundle = bundles.sign(Path("out"), key, None, anew=True)
+    bundle = bundles.sign(Path("out"), key, Path("smaller.tar.gz"))
     assert "logs are left out" in caplog.text
     assert bundles.verify(bundle, Path("key.pub"), None)[0].verdict == "trusted"
     monkeypatch.setattr(archive, "BUNDLE_MEMBERS", 4)
     with pytest.raises(BadInputError, match="the limit is 2 MiB in 4"):
-        bundles.sign(Path("out"), key, None, anew=True)
+        bundles.sign(Path("out"), key, Path("none.tar.gz"))
 
 
 @pytest.mark.parametrize(

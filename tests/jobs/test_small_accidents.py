@@ -9,7 +9,8 @@ import pytest
 
 import benchlock
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.jobs import bundles, manifests
+from benchlock.cli.commands import validate
+from benchlock.jobs import bundles
 from benchlock.records.folder import RunFolder
 from made_up import write_run
 from support import BENCHLOCK, ONCE, new_key, paced, run, write_manifest
@@ -59,7 +60,7 @@ def test_a_stray_copy_is_no_launch_and_a_damaged_result_is_judged_again():
     os.truncate("out/result.json", 100)
     assert benchlock.load("out") == result
     with pytest.raises(BadInputError, match="not valid JSON"):
-        manifests.validate("out")
+        validate("out")
 
 
 @pytest.mark.parametrize(("where", "folder"), [([], "out"), (["--host", "local"], "out/local")])

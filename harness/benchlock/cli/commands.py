@@ -56,20 +56,42 @@ def lock(
     _verbose: options.Verbose = False,
 ) -> None:
     """Write each model's revision and SHA-256 beside the manifest."""
-    from benchlock.jobs.manifests import write_lock
+    from benchlock.models.model import write_lock
+    from benchlock.planning.manifests import open_manifest
+    from benchlock.planning.pending_plan import models_folder
 
-    path, written = write_lock(manifest, models_dir)
-    sys.stdout.write(written.text())
-    log.info("Wrote %s", path)
+    document = open_manifest(manifest)
+    sys.stdout.write(write_lock(document, models_folder(models_dir)).text())
+    log.info("Wrote %s", document.lock_path)
 
 
 def validate(
     file: Annotated[str, Argument(metavar="FILE")], _verbose: options.Verbose = False
 ) -> None:
     """Check a manifest, a lock, a result or a bundle."""
-    from benchlock.jobs import manifests as job
+    from benchlock.bundle.archive import is_bundle
+    from benchlock.jobs.results import opened
+    from benchlock.manifest import matrix
+    from benchlock.manifest.lock import Lock
+    from benchlock.planning.manifests import open_manifest
+    from benchlock.records.result import Result
 
-    print(job.validate(file))
+    path = Path(file).expanduser()
+    if path.suffix.lower() == ".json" or path.is_dir() or is_bundle(path):
+        stored = opened(path, strict=True)
+        if isinstance(stored, Result):
+            is_finished = path.is_file() or (path / "result.json").is_file()
+            state = "a valid result" if is_finished else "an unfinished run"
+            print(f"{file}: {state}; cells: {len(stored.cells)}")
+        else:
+            print(f"{file}: a valid study, {stored.study.status}; rounds: {len(stored.results)}")
+    elif path.suffix == ".lock" and path.is_file():
+        print(f"{file}: a valid lock; models: {len(Lock.read(path).models)}")
+    else:
+        document = open_manifest(file)
+        Lock.read(document.lock_path)
+        cells = matrix.expand(document.variant([]), matrix.MachineDefaults(device="gpu"))
+        print(f"{file}: a valid manifest; cells: {len(cells)}")
 
 
 def show(
@@ -129,7 +151,7 @@ def import_(
     _verbose: options.Verbose = False,
 ) -> None:
     """Make a run folder of what llama-bench, batched-bench or sweep-bench printed."""
-    from benchlock.jobs.importing import import_file
+    from benchlock.bundle.importers.result import import_file
     from benchlock.report.text.formats import FORMATS
 
     result = import_file(file, out, hardware)
