@@ -10,6 +10,7 @@ from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
 from benchlock.records.comparison import Original, Provenance
 from benchlock.records.plan import PlannedCell
 from benchlock.records.samples import Sample
+from benchlock.report.html import report
 from benchlock.report.text.formats import FORMATS
 from support import details, make_entry, make_params, make_plan
 
@@ -78,6 +79,11 @@ def test_a_baseline_and_compare_give_the_true_ratio_and_name_the_clock():
         assert "decode and prefill compared by when the tokens arrived" in each.differs
     assert (match.base_mean, match.head_mean) == pytest.approx((125, 100), rel=0.01)
     assert "compared by when the tokens arrived" in FORMATS["md"](result)
+
+
+def test_a_chart_ranks_unlike_engines_by_their_true_speeds():
+    chart = report.sections([report.Shown("r", made(base=LLAMA, head=OLLAMA))])["At a glance"][0]
+    assert chart.svg.index(">125 ±") < chart.svg.index(">99.9 ±")
 
 
 def test_an_ab_of_unlike_engines_finds_the_truly_slower():

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from benchlock.analysis.compare.run_cell import RunCell, engine_version
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.records.ab_plan import StoredSide
 from benchlock.records.comparison import Reproduction
 from benchlock.records.result import Cell, Result
@@ -26,16 +26,19 @@ def short_version(version: str | None) -> str:
     return re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version or "")
 
 
-def engine_text(result: Result, name: str) -> str:
-    """Return an engine's kind and its version, as far as that is known."""
-    kind = result.environment.engines[name].kind
-    version = short_version(engine_version(result, name))
-    return f"{'OpenAI-compatible server' if kind == 'openai' else kind} {version}".strip()
+def _engine_texts(result: Result) -> dict[str, str]:
+    """Map each engine's name to its kind and its version, as far as that is known."""
+    versions = engine_versions(result)
+    kinds = {"openai": "OpenAI-compatible server"}
+    return {
+        name: f"{kinds.get(build.kind, build.kind)} {short_version(versions.get(name))}".strip()
+        for name, build in result.environment.engines.items()
+    }
 
 
 def engines_text(result: Result) -> str:
     """List a run's engines with their versions, on one line."""
-    return ", ".join(dict.fromkeys(engine_text(result, n) for n in result.environment.engines))
+    return ", ".join(dict.fromkeys(_engine_texts(result).values()))
 
 
 def side_text(side: StoredSide) -> str:
@@ -107,7 +110,6 @@ def heading(result: Result) -> Iterator[str]:
 
 def stack_lines(result: Result) -> Iterator[str]:
     """Yield the lines that name a run's runtime, engines and weights."""
-    environment = result.environment
     built_sides = [side for side in result.ab.sides.values() if side.revision] if result.ab else []
     options = dict.fromkeys(side.options for side in built_sides if side.options)
     yield from (f"compiled with {text}" for text in options)
@@ -115,7 +117,8 @@ def stack_lines(result: Result) -> Iterator[str]:
         yield _runtime(result)
     # The line of a side that was built from a revision has named its commit already.
     compiled = {name for side in built_sides for name in side.engines}
-    for name, build in environment.engines.items():
+    for name, text in _engine_texts(result).items():
+        build = result.environment.engines[name]
         origin = prebuilt_remark(result, (c for c in result.cells if c.params.engine == name))
         if build.outside:
             origin = (
@@ -124,7 +127,7 @@ def stack_lines(result: Result) -> Iterator[str]:
         elif not origin and not build.pinned:
             origin = "not benchlock's pinned build" if build.version else "the user's own build"
         if name not in compiled:
-            yield ", ".join(filter(None, (f"{name}: {engine_text(result, name)}", origin)))
+            yield ", ".join(filter(None, (f"{name}: {text}", origin)))
     yield from _weights_lines(result)
 
 

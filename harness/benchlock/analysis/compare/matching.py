@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from benchlock.analysis.compare import differences
 from benchlock.analysis.compare.clocks import comparable
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.analysis.stats.statistics import ratio_of_summaries
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.comparison import Match, Unpaired
@@ -104,7 +104,8 @@ def _other_work(head: RunCell, bases: list[RunCell]) -> str:
     ]
     if not gaps:
         return f"A has no {own['workload']} test"
-    return f"A has no such test; its nearest has {', '.join(min(gaps, key=len))}"
+    nearest = min(gaps, key=len)
+    return f"A has no such test; its nearest has {', '.join(nearest)}"
 
 
 def _match(base: RunCell, head: RunCell) -> Match:
@@ -133,8 +134,12 @@ def _match(base: RunCell, head: RunCell) -> Match:
     )
 
 
-def _versioned_build(run_cell: RunCell) -> EngineBuild | None:
-    return run_cell.build and run_cell.build.model_copy(update={"version": run_cell.version})
+def _versioned_builds(run: Result) -> dict[str, EngineBuild]:
+    versions = engine_versions(run)
+    builds = run.environment.engines.items()
+    return {
+        name: build.model_copy(update={"version": versions.get(name)}) for name, build in builds
+    }
 
 
 def compare(base: Result, head: Result) -> Unpaired:
@@ -143,7 +148,12 @@ def compare(base: Result, head: Result) -> Unpaired:
     heads = [RunCell(head, cell) for cell in head.cells if cell.status != "skipped"]
     identities = _IMPORTED_WEIGHTS if "imported" in (base.origin, head.origin) else _WEIGHTS
     partners = _partners([b for b in bases if b.cell.status != "skipped"], heads, identities)
-    matched = [(partners[h.cell.id], h) for h in heads if h.cell.id in partners]
+    base_builds, head_builds = map(_versioned_builds, (base, head))
+    builds = [
+        (base_builds.get(partner.cell.params.engine), head_builds.get(cell.params.engine))
+        for cell in head.cells
+        if (partner := partners.get(cell.id))
+    ]
     return Unpaired(
         base=base.run_id,
         head=head.run_id,
@@ -157,7 +167,7 @@ def compare(base: Result, head: Result) -> Unpaired:
             base.environment,
             head.environment,
             (differences.throttled(base.cells), differences.throttled(head.cells)),
-            [(_versioned_build(a), _versioned_build(b)) for a, b in matched],
+            builds,
         ),
     )
 

@@ -21,13 +21,14 @@ def reports(launches: Sequence[Launch], key: str) -> Iterator[Any]:
     return (value for value in values if value not in (None, ""))
 
 
-def engine_version(result: Result, name: str) -> str | None:
-    """Return an engine's pinned version, or else the version that it reported in the run."""
-    build = result.environment.engines.get(name)
-    if build and build.version:
-        return build.version
-    cells = (cell for cell in result.cells if cell.params.engine == name)
-    return next((version for c in cells for version in reports(c.launches, "version")), None)
+def engine_versions(result: Result) -> dict[str, str]:
+    """Map each engine's name to its pinned version, or else to the one that it reported, if any."""
+    reported = {
+        cell.params.engine: version
+        for cell in reversed(result.cells)
+        for version in reports(cell.launches, "version")
+    }
+    return reported | {n: b.version for n, b in result.environment.engines.items() if b.version}
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,6 @@ class RunCell:
     @property
     def kind(self) -> str | None:
         return self.build.kind if self.build else None
-
-    @property
-    def version(self) -> str | None:
-        return engine_version(self.run, self.cell.params.engine)
 
     @property
     def timed(self) -> Timed:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchlock.analysis.cell_data import main_metric
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.base.units import count_text
 from benchlock.manifest.params import OPTIONAL, TORCH_SETTINGS
 from benchlock.manifest.workloads import WORKLOADS
@@ -68,6 +68,7 @@ class Listing:
 
 def rows_of(result: Result) -> Iterator[Row]:
     """Yield the rows that a run adds to the boards. A/Bs and weights without a hash add none."""
+    versions = engine_versions(result)
     for cell in () if result.ab else result.cells:
         run_cell = RunCell(result, cell)
         params = run_cell.known
@@ -90,7 +91,7 @@ def rows_of(result: Result) -> Iterator[Row]:
             board=Board(run_cell.sha256, run_cell.key.work, test, params.workload, TITLES[name]),
             model=_model_name(run_cell),
             engine=build.kind,
-            setup=_setup(run_cell, name, metric),
+            setup=_setup(run_cell, versions.get(params.engine), name, metric),
             mean=metric.mean,
             rates={n: m.mean for n, m in cell.metrics.items() if n.endswith("_tok_s")},
             text=figure(metric, interval=True),
@@ -99,12 +100,12 @@ def rows_of(result: Result) -> Iterator[Row]:
         )
 
 
-def _setup(run_cell: RunCell, rate: str, metric: Metric) -> str:
+def _setup(run_cell: RunCell, version: str | None, rate: str, metric: Metric) -> str:
     """List a row's engine version, and whatever is unusual in its settings and its timing."""
     params = run_cell.known
     threads = params.threads if params.device == "cpu" else None
     words = (
-        short_version(run_cell.version),
+        short_version(version),
         "" if run_cell.build and run_cell.build.pinned else "not benchlock's build",
         prebuilt_remark(run_cell.run, [run_cell.cell]),
         run_cell.run.environment.stack.backend,

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from benchlock.analysis.compare.run_cell import RunCell, fair_metrics
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions, fair_metrics
 from benchlock.manifest.params import PROTOCOL, work_of
+from benchlock.records.metric import Metric
 from benchlock.records.result import Result
 from benchlock.report.answer import full_name
 from benchlock.report.heading import machine, short_version
@@ -51,6 +52,18 @@ def _by_test(cells: Sequence[RunCell]) -> list[list[RunCell]]:
     return [test for test in tests if len(test) > 1] + sweeps
 
 
+def _fair_values(cells: Sequence[RunCell], metric: str) -> tuple[dict[int, Metric], str]:
+    """Return the figure to draw for each cell, by its `id`, and a remark on how they were timed.
+
+    Each engine times something else, so different engines are drawn as the client timed them.
+    """
+    names = fair_metrics(cells, metric) if metric.endswith("_tok_s") else [metric] * len(cells)
+    if None in names:
+        return {id(c): c.cell.metrics[metric] for c in cells}, " The engines time themselves."
+    values = {id(c): c.cell.metrics[str(name)] for c, name in zip(cells, names, strict=True)}
+    return values, " Timed by when the tokens arrived." if f"client_{metric}" in names else ""
+
+
 def _bar_charts(title: str, about: str, rows: Sequence[Bar], least: float) -> Iterator[Chart]:
     most = max(charts.reach_of(rows), least)
     for start in range(0, len(rows), MOST_BARS):
@@ -75,13 +88,14 @@ class Speeds:
             origin = " (imported)" if result.origin == "imported" else ""
             self._run_names[id(result)] = where + which + origin
         self._machine = f" on {machine(runs[0][1])}" if len(runs) == 1 else ""
+        self._versions = {id(result): engine_versions(result) for _, result in runs}
         self._has_import = any(result.origin == "imported" for _, result in runs)
         self._all = [RunCell(run, c) for _, run in runs for c in run.cells if c.status == "ok"]
         self._series = list(dict.fromkeys(map(self._series_name, self._all)))
 
     def _series_name(self, run_cell: RunCell) -> str:
         engine = run_cell.cell.params.engine
-        if (version := short_version(run_cell.version)) not in engine:
+        if (version := short_version(self._versions[id(run_cell.run)].get(engine))) not in engine:
             engine += f" {version}"
         if run_cell.build and run_cell.build.prebuilt:
             engine += " (prebuilt)"
@@ -123,19 +137,17 @@ class Speeds:
         for about, group in self._models(metric, workloads):
             # The depths have curves of their own.
             for cells in _by_test([c for c in group if not c.cell.params.depth] or group):
-                names = fair_metrics(cells, metric)
+                values, timing = _fair_values(cells, metric)
                 rows = []
-                for label, run_cell, name in zip(self._labels(cells), cells, names, strict=True):
-                    value = run_cell.cell.metrics[name or metric]
+                for label, run_cell in zip(self._labels(cells), cells, strict=True):
+                    value = values[id(run_cell)]
                     series = self._series.index(self._series_name(run_cell))
                     text = figure(value, interval=True)
                     rows.append(Bar(label, value.mean, value.ci95, text, series))
-                caption = f"{about} {INTERVALS}"
+                caption = f"{about} {INTERVALS}{timing}"
                 if len({run_cell.key.work for run_cell in cells}) == 1:
                     rows.sort(key=lambda bar: bar.value, reverse=metric != "mj_per_token")
                     caption = f"{full_name(cells[0].cell.params)}, {caption}"
-                if f"client_{metric}" in names:
-                    caption += " Timed by when the tokens arrived."
                 least = 1 if unit.startswith("share") else 0
                 yield from _bar_charts(f"{title}, {unit}", caption, rows, least)
 
@@ -187,18 +199,21 @@ class Speeds:
         def step(run_cell: RunCell) -> Any:
             return getattr(run_cell.cell.params, key)
 
-        def point(run_cell: RunCell) -> tuple[float, float, charts.Interval]:
-            metrics = run_cell.cell.metrics
-            x = metrics[x_metric].mean if x_metric else step(run_cell)
-            return x, metrics[metric].mean, metrics[metric].ci95
+        def point(run_cell: RunCell, value: Metric) -> tuple[float, float, charts.Interval]:
+            x = run_cell.cell.metrics[x_metric].mean if x_metric else step(run_cell)
+            return x, value.mean, value.ci95
 
         for about, group in self._models(metric, workloads):
             placed = (c for c in group if (x_metric or metric) in c.cell.metrics)
             ordered = sorted((c for c in placed if step(c) is not None), key=step)
             if series := [cells for cells in _grouped(ordered, curve_key) if len(cells) > 1]:
+                values, timing = _fair_values([c for cells in series for c in cells], metric)
                 names = self._labels([cells[0] for cells in series], [key, *_FOLLOWERS])
-                lines = list(map(Curve, names, (list(map(point, cells)) for cells in series)))
-                yield from curve_charts(title, f"{about} {INTERVALS}", across, lines)
+                lines = [
+                    Curve(name, [point(run_cell, values[id(run_cell)]) for run_cell in cells])
+                    for name, cells in zip(names, series, strict=True)
+                ]
+                yield from curve_charts(title, f"{about} {INTERVALS}{timing}", across, lines)
 
     def scaling(self) -> Iterator[Chart]:
         for (phase, metric, workloads), (by, key, across) in itertools.product(_PHASES[:2], _SIZES):

@@ -8,7 +8,7 @@ import shlex
 from collections import Counter
 from typing import Any
 
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.manifest.params import PROTOCOL, Params
 from benchlock.records.comparison import PairedChange, RepeatedChange
 from benchlock.records.metric import METRICS, Metric
@@ -65,7 +65,6 @@ def _cell_columns(run_cell: RunCell) -> dict[str, object]:
         "caveats": "; ".join(filter(None, caveats)),
         "run": result.run_id,
         "date": f"{result.created_at:%Y-%m-%d}",
-        "engine_version": run_cell.version,
         "quant": weights and weights.shape and weights.shape.quant,
         "cpu": result.environment.host.cpu,
     }
@@ -96,9 +95,11 @@ def spreadsheet(result: Result) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
+    versions = engine_versions(result)
     changes = {c.cell: c for c in result.comparison.cells} if result.comparison else {}
     for cell in result.cells:
         shared = _cell_columns(RunCell(result, cell))
+        shared["engine_version"] = versions.get(cell.params.engine)
         figures = [_figures(cell, name, changes.get(cell.id)) for name in cell.metrics]
         for row in figures or [{}]:
             writer.writerow({key: _inert(value) for key, value in (shared | row).items()})

@@ -1,6 +1,6 @@
 """A result as llama-bench's own table, which is what llama.cpp's scoreboards take."""
 
-from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.base.errors import BadInputError
 from benchlock.manifest.params import ALL_LAYERS, layer_count, short_name
 from benchlock.records.result import Result
@@ -67,10 +67,11 @@ def _of_engine(run_cells: list[RunCell]) -> list[str]:
     figures = frozenset(head) - {"model", "backend", "args"}
     table = Table(head, [[row[name] for name in head] for row in rows], figures)
     first = run_cells[0]
-    version = first.conditions.reported("version") or first.version
+    known = engine_versions(first.run).get(first.cell.params.engine)
+    version = first.conditions.reported("version") or known
     if remark := prebuilt_remark(first.run, (run_cell.cell for run_cell in run_cells)):
         # The commit that a prebuilt binary prints is not llama.cpp's.
-        version = f"{first.version}, {remark}"
+        version = f"{known}, {remark}"
     return ["\n".join(markdown.table(table)), f"build: {markdown.text(version or 'unknown')}"]
 
 
