@@ -48,6 +48,8 @@ CORRECTIONS = {
         f"reproduction: comparison.cells.*.{name}*": ...
         for name in ("within_percent", "supported_percent", "drift_percent", "launches")
     },
+    # An A/B calls a side faster or slower at the 2% level, no longer at 5%.
+    "reproduction: comparison.ab.cells.1.verdict": "inconclusive",
     # Cards that split the layers take turns, so their bandwidths do not add up.
     "two-cards: cells.*.metrics.mbu.mean": 0.4067043272416281,
     "two-cards: cells.*.metrics.mbu.*": ...,

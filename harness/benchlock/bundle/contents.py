@@ -38,9 +38,7 @@ def of_folder(folder: RunFolder) -> Members:
         raise BadInputError(f"{folder.path}: {excess}. Split the run with --only.")
     # No figure rests on the logs, and how long they get is not known before the run.
     if excess := _excess(paths + logs):
-        log.warning(
-            "The logs stay in the run folder but are left out of the bundle, or %s.", excess
-        )
+        log.warning("The logs are left out, and stay in the run folder. With them %s.", excess)
         logs = []
     return {str(path.relative_to(folder.path)): path.read_bytes() for path in paths + logs}
 
