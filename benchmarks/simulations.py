@@ -65,7 +65,7 @@ class Trial:
         """The same launches as all of A and then all of B, by Welch's test, corrected alike."""
         base, head = np.split(self.machine(runs)[..., : 2 * self.pairs], 2, axis=-1)
         test = stats.ttest_ind(head * (1 + self.gain), base, axis=-1, equal_var=False)
-        significant = np.array([holm(each) for each in test.pvalue.tolist()]) < ab.SIGNIFICANT
+        significant = np.array([holm(each) for each in test.pvalue.tolist()]) < 0.05
         return np.array(np.sign(test.statistic) * significant)
 
 
@@ -86,7 +86,7 @@ def false_alarms(runs: int) -> Iterator[Row]:
                 yield (
                     f"flagged: {targets} targets, {how}, {drift} drift, {noise:.0%} noise",
                     share,
-                    share <= 0.06,
+                    share <= 0.025,
                     blocks,
                 )
 

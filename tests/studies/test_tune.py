@@ -14,7 +14,6 @@ from benchlock.report.studies.sheet import sheet_of
 from generated import TOY, write_model
 from support import ONCE, STANDINS, new_key, run, signed_again, start, wait_until, write_manifest
 
-pytestmark = pytest.mark.slow
 GRID = {"threads": [2, 4, 6, 8], "ubatch": [256, 1024, 2048]}
 CPU = ("--hardware", "cpu", "--runtime", "native")
 
@@ -54,6 +53,7 @@ def tuned(tmp_path_factory):
     return folder, done
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_that_fits_and_reports_only_the_fresh_pairs(tuned):
     folder, done = tuned
     study = json.loads(done.stdout)
@@ -67,6 +67,7 @@ def test_it_finds_the_best_that_fits_and_reports_only_the_fresh_pairs(tuned):
     assert "did not fit in memory" in run("show", folder / "out").stdout
 
 
+@pytest.mark.slow
 def test_a_study_is_shown_reported_and_verified_from_its_bundle(tuned):
     folder, _ = tuned
     bundle = folder / "out.tar.gz"
@@ -90,6 +91,7 @@ def test_a_study_is_shown_reported_and_verified_from_its_bundle(tuned):
         lambda study: study["asked"][-1].update(candidates=[999]),
     ],
 )
+@pytest.mark.slow
 def test_an_answer_that_the_rounds_do_not_give_is_tampering(tuned, change):
     folder, _ = tuned
     members = archive.unpacked(folder / "out.tar.gz")
@@ -107,6 +109,7 @@ def sheet_with(tuned, change):
     return sheet_of(study_contents.StudyResults(study, results))
 
 
+@pytest.mark.slow
 def test_a_study_shows_the_warnings_of_its_confirmation_only(tuned):
     def warned(rounds):
         for name, _, result in rounds:
@@ -118,6 +121,7 @@ def test_a_study_shows_the_warnings_of_its_confirmation_only(tuned):
     assert notes == [f"{last}: c-{last} warns: cut"]
 
 
+@pytest.mark.slow
 def test_a_search_that_was_cut_short_says_so(tuned):
     def cut(rounds):
         first = rounds[1][1].model_copy(update={"candidates": rounds[1][1].candidates[:1]})
@@ -127,12 +131,52 @@ def test_a_search_that_was_cut_short_says_so(tuned):
     assert "--budget" not in sheet_with(tuned, list).answers[0].details[-1]
 
 
-def test_another_question_is_not_resumed(tuned):
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (("--goal", "prefill"), "question changed"),
+        (("--set", 'engines.e.env.FLAT="1"'), "engine or server changed"),
+    ],
+)
+@pytest.mark.slow
+def test_another_question_or_engine_is_not_resumed(tuned, change, said):
     folder, _ = tuned
     words = ("tune", folder / "mine.toml", *CPU, "--out", folder / "out", "--resume")
-    assert "question changed" in run(*words, "--goal", "prefill", code=2).stderr
+    launches = (folder / "counter").read_text()
+    assert said in run(*words, *change, code=2).stderr
+    assert (folder / "counter").read_text() == launches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "said"), [("engine", "build changed"), ("m.gguf", "weights")])
+def test_another_program_or_other_weights_are_refused_before_any_launch(file, said):
+    script = f'#!/bin/sh\nexec "{sys.executable}" -S "{STANDINS / "tunable.py"}" "$@"\n'
+    Path("engine").write_text(script)
+    Path("engine").chmod(0o755)
+    write_model(Path("m.gguf"), TOY)
+    command = ["./engine", "{threads}", "{ubatch}", "{model}"]
+    engine = {"kind": "command", "command": command, "env": {"COUNTER": f"{Path.cwd()}/counter"}}
+    name = write_manifest(ONCE | GRID, model={"path": "m.gguf"}, engine=engine)
+    run("tune", name, *CPU, "--out", "out", "--budget", "0.01s", code=1)
+    with Path(file).open("ab") as changed:
+        changed.write(b"\n")
+    assert said in run("tune", name, *CPU, "--out", "out", "--resume", code=2).stderr
+    assert Path("counter").read_text() == "x"
+
+
+@pytest.mark.slow
+def test_a_round_that_overruns_the_budget_is_stopped_and_run_again_on_resume():
+    words = ("tune", manifest(grid={"threads": [2, 6]}, HANG="3"), *CPU, "--out", "out", "--json")
+    Path("counter.hang").touch()
+    # The launches hang, so only the budget can end this command.
+    stopped = json.loads(run(*words, "--budget", "20s", code=1).stdout)
+    assert "--resume --budget" in stopped["reason"]
+    assert [path.name for path in Path("out").glob("round-*")] == stopped["rounds"]
+    Path("counter.hang").unlink()
+    assert json.loads(run(*words, "--resume").stdout)["answer"]["settings"] == {"threads": 6}
+
+
+@pytest.mark.slow
 def test_the_goal_decides_and_equal_settings_leave_the_defaults():
     name = manifest(grid={"threads": [1, 64]}, FLAT="1")
     assert "The defaults are as good" in run("tune", name, *CPU).stdout
@@ -140,6 +184,7 @@ def test_the_goal_decides_and_equal_settings_leave_the_defaults():
     assert json.loads(done.stdout)["answer"]["settings"] == {"threads": 1}
 
 
+@pytest.mark.slow
 def test_where_the_defaults_do_not_fit_there_is_a_winner_and_no_gain():
     done = run("tune", manifest(grid={"ubatch": [128, 1024]}, FITS="256"), *CPU, "--json")
     answer = json.loads(done.stdout)["answer"]
@@ -153,6 +198,7 @@ def test_too_short_a_budget_is_inconclusive_and_a_bare_number_is_no_budget():
     assert "with its unit" in run("tune", manifest(), *CPU, "--budget", "20", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_cache_that_rounds_is_tried_only_within_max_kld():
     write_model(Path("model.gguf"), TOY)
     caches = {"cache_type_v": ["f16", "q8_0", "q4_0"], "threads": 1, "probe": False}

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchlock.analysis.commands import Locate, nowhere
 from benchlock.analysis.judge import METHOD
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import read_json
 from benchlock.bundle import contents
 from benchlock.bundle.archive import FlawError, Members
 from benchlock.bundle.corrections import differences
+from benchlock.cache import cache
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
 from benchlock.records.schemas import validate_result
-from benchlock.records.study import STUDY, Round, Study, TuneAnswer, parse_study, read_study
+from benchlock.records.study import STUDY, Round, Study, parse_study, read_study
 
 FIRST_METHOD = 3
-# A command names the weights by their path on the signer's machine, which no round holds. These
+# Method 3 named the weights by their path on the signer's machine, which no round holds. These
 # patterns match one path, in a form in which a shell runs nothing, and never the text after it.
 _SHELL_PATH = r"""(?:'[^'\n]*'|"'"|<\w+>|[\w@%+=:,./~-])+"""
 _WEIGHTS = re.compile(
@@ -69,20 +71,21 @@ def stated(members: Mapping[str, bytes]) -> StudyResults:
     return StudyResults(study, results)
 
 
-def without_paths(command: str) -> str:
-    """Return an answer's command with a placeholder for each path of weights."""
-    return _WEIGHTS.sub("WEIGHTS", command)
+def method_3_form(command: str) -> str:
+    """Return a command with placeholders for the parts that method 3 wrote differently."""
+    return _CONTEXT.sub("N", _WEIGHTS.sub("WEIGHTS", command))
 
 
-def _claims(study: Study, with_context: bool = True) -> dict[str, Any]:
+def _claims(study: Study, form: Callable[[str], str] = str) -> dict[str, Any]:
     data = study.model_dump(mode="json", include={"kind", "status", "answer"})
     if command := (data["answer"] or {}).get("command"):
-        command = without_paths(command)
-        data["answer"]["command"] = command if with_context else _CONTEXT.sub("N", command)
+        data["answer"]["command"] = form(command)
     return data
 
 
-def _checked(claimed: StudyResults, results: Sequence[Result]) -> tuple[Study, list[str]]:
+def _checked(
+    claimed: StudyResults, results: Sequence[Result], locate: Locate = nowhere
+) -> tuple[Study, list[str]]:
     """Return the study with the answer that `results` give, and how the claimed one differs.
 
     It may differ only if it is exactly what the older method that it claims would have said.
@@ -104,7 +107,8 @@ def _checked(claimed: StudyResults, results: Sequence[Result]) -> tuple[Study, l
         if corrections and study.method == FIRST_METHOD:
             strategy = STRATEGIES[study.question.kind](study, claimed.results)
             earlier = with_conclusion(question_kind, strategy.conclusion_of_method_3())
-            unexplained = list(differences(_claims(study, False), _claims(earlier, False)))
+            claims = (_claims(version, method_3_form) for version in (study, earlier))
+            unexplained = list(differences(*claims))
     except (
         AssertionError,
         ArithmeticError,
@@ -116,10 +120,8 @@ def _checked(claimed: StudyResults, results: Sequence[Result]) -> tuple[Study, l
         raise FlawError("its rounds are not those of its question") from error
     if unexplained:
         raise FlawError(f"the answer does not follow from the rounds: {unexplained[0]}")
-    if not corrections and isinstance(study.answer, TuneAnswer):
-        # The claimed answer is the same, and its command has the path of the weights.
-        due = due.model_copy(update={"answer": study.answer})
-    return due, list(map(str, corrections))
+    # A stored command has no path, but one that is shown on the machine that ran it may have.
+    return concluded(due, results, locate) if due.answer else due, list(map(str, corrections))
 
 
 def checked_folder(folder: Path, load: Callable[[Path], Result]) -> StudyResults:
@@ -132,7 +134,8 @@ def checked_folder(folder: Path, load: Callable[[Path], Result]) -> StudyResults
     if study.method < METHOD:
         files = (RunFolder(folder / name).result_file for name in study.ended_rounds)
         stated_results = [validate_result(read_json(file), file) for file in files]
-    return StudyResults(_checked(StudyResults(study, stated_results), results)[0], results)
+    study, _ = _checked(StudyResults(study, stated_results), results, cache.place_of)
+    return StudyResults(study, results)
 
 
 def examined(

@@ -1,4 +1,4 @@
-"""The commands that search: `tune`, `capacity` and `bisect`."""
+"""The commands that run a study: `tune`, `capacity` and `bisect`."""
 
 import logging
 import sys
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from benchlock.jobs.studies.study import StudyJob
 
 log = logging.getLogger(__name__)
-_BUDGET = "For the measuring, such as 90s, 20m or 1h30m. Downloads and builds do not count."
+_BUDGET = "The time for measuring, such as 90s, 20m or 1h30m. Downloads and builds do not count."
 
 
 @groups.taking("how", groups.choosing)
@@ -27,12 +27,15 @@ def tune(
     max_kld: Annotated[
         float | None,
         Option(
-            metavar="X", min=0, max=100, help="Also try KV caches that add no more KLD than this."
+            metavar="X",
+            min=0,
+            max=100,
+            help="Also try quantized KV caches whose KL divergence is at most this.",
         ),
     ] = None,
     how: groups.Running,
 ) -> None:
-    """Find the fastest settings, and measure them afresh against the engine's defaults."""
+    """Find the fastest settings, and measure them again against the engine's defaults."""
     from benchlock.jobs.studies import tune as job
 
     seconds = options.seconds_of(budget)
@@ -48,7 +51,7 @@ def capacity(
     budget: Annotated[str | None, Option(metavar="TIME", help=_BUDGET)] = None,
     how: groups.Running,
 ) -> None:
-    """Find the most load at which 95% of requests meet the manifest's limits."""
+    """Find the highest load at which 95% of requests meet the manifest's limits."""
     from benchlock.jobs.studies import capacity as job
 
     seconds = options.seconds_of(budget) if budget else None
@@ -60,11 +63,12 @@ def bisect(
     *,
     repo: Annotated[Path, Option(metavar="DIR", help="The checkout. It is only read.")] = Path(),
     good: Annotated[str, Option(metavar="REF", help="A commit from before the change.")],
-    bad: Annotated[str, Option(metavar="REF", help="One from after it.")] = "HEAD",
+    bad: Annotated[str, Option(metavar="REF", help="A commit from after it.")] = "HEAD",
     budget: Annotated[str | None, Option(metavar="TIME", help=_BUDGET)] = None,
     architecture: comparisons.Architecture = None,
     host_compiler: comparisons.HostCompiler = None,
     cmake: comparisons.Cmake = None,
+    share_source: comparisons.ShareSource = False,
     how: groups.Running,
 ) -> None:
     """Find the commit that made an engine slower, or faster."""
@@ -72,7 +76,8 @@ def bisect(
     from benchlock.planning.sides import Toolchain
 
     seconds = options.seconds_of(budget) if budget else None
-    asked = job.Asked(repo, good, bad, Toolchain(architecture, host_compiler, tuple(cmake or ())))
+    toolchain = Toolchain(architecture, host_compiler, tuple(cmake or ()))
+    asked = job.Asked(repo, good, bad, toolchain, share_source)
     _run(job.inquiry(how.request, asked), how, seconds)
 
 
@@ -82,7 +87,7 @@ def _run(job: "StudyJob", how: groups.Running, budget_s: float | None) -> None:
     from benchlock.report.text import formats
 
     if how.allocations[1:]:
-        raise BadInputError("A study runs on one card. Give one --gres.")
+        raise BadInputError("A study runs on one GPU. Give one --gres.")
     if how.request.dry_run:
         log.info("This is the first round. Each later one depends on those before it.")
         preview = job.first_job(how.request).preview()

@@ -1,1 +1,1 @@
-"""Searches over runs, as pure functions of the results so far."""
+"""The strategies of the studies, as pure functions of the rounds that have ended."""

@@ -1,7 +1,8 @@
-"""What the launches so far say of every candidate's speed, and of whether it fits.
+"""The surrogate models of `tune`: every candidate's speed, and whether it fits in memory.
 
-The log speed is a Gaussian process: an effect of each setting, one of each two together, and the
-machine's drift. So every launch tells something of all candidates that share a value with it.
+The log speed is an additive Gaussian process, with a main effect for each setting, an interaction
+for each two, and the machine's drift. So a launch informs all candidates that share a value with
+it. The constants are our own choices, tried on the landscapes of benchmarks/searches.py.
 """
 
 import itertools
@@ -12,101 +13,125 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-# First guesses of the spreads, in log speed. The launches then correct them.
-SETTING, INTERACTION, DRIFT, NOISE, OWN = 0.10, 0.025, 0.04, 0.02, 0.005
-# How many launches' worth of trust the guesses have.
+Indices = NDArray[np.int64]
+# These are the prior standard deviations of the components, in log speed. The launches refit them.
+MAIN_EFFECT = 0.10
+INTERACTION = 0.025
+RESIDUAL = 0.005
+DRIFT = 0.04
+NOISE = 0.02
+# The priors weigh as much as this many launches.
 PRIOR_WEIGHT = 1.0
-FITS = 8
-# Of an ordered setting's range, over which its effect stays alike.
-SMOOTH = 0.35
-# A slow candidate's figure says little about the fast ones, and must not bend the model there.
+FIT_ITERATIONS = 8
+# The effect of an ordered setting is this smooth, as a share of the setting's range.
+LENGTH_SCALE = 0.35
+# This share of its variance is particular to each value, which allows for steps.
+ROUGHNESS = 0.15
+# A slow launch says little about the fast candidates. Its noise grows by this share of how far it
+# falls short of the fastest, beyond the slack.
 DISCOUNT = 0.12
-BOUNDARIES = 2000
+DISCOUNT_SLACK = 0.05
+BOUNDARY_SAMPLES = 2000
+# The true memory boundary need not be a hyperplane, so no candidate is ruled out by them alone.
+LEAST_FIT_PROBABILITY = 0.02
 
 
 @dataclass(frozen=True)
 class Space:
-    levels: NDArray[np.int64]
-    """By candidate and setting, the rank of its value."""
+    """The candidates as points on a grid, with one axis for each setting."""
+
+    levels: Indices
+    """The rank of each value, by candidate and setting."""
     ordered: Sequence[bool]
     memory: Sequence[int]
-    """By setting: 1 if a higher rank takes more memory, -1 if less, and 0 if neither."""
+    """For each setting, 1 if a higher rank takes more memory, -1 if less, and 0 if neither."""
 
     @property
     def places(self) -> Array:
+        """The levels, scaled to lie between 0 and 1."""
         return np.asarray(self.levels / np.maximum(1, self.levels.max(axis=0)))
 
-    def kernels(self, one: NDArray[np.int64], other: NDArray[np.int64]) -> Array:
-        """How alike these candidates are in each setting, in each two, and as a whole."""
-        places, single = self.places, []
+    def kernels(self, one: Indices, other: Indices) -> Array:
+        """Return the kernel matrices of the main effects, the interactions and the residual."""
+        places = self.places
+        main = []
         for axis, is_ordered in enumerate(self.ordered):
             gap = places[one, axis][..., None] - places[other, axis]
-            near = np.exp(-0.5 * (gap / SMOOTH) ** 2) if is_ordered else 0
-            single.append(0.85 * near + (0.15 if is_ordered else 1) * (gap == 0))
-        both = [a * b for a, b in itertools.combinations(single, 2)]
-        return np.array([*single, *both, one[..., None] == other])
+            smooth = np.exp(-0.5 * (gap / LENGTH_SCALE) ** 2) if is_ordered else 0
+            main.append((1 - ROUGHNESS) * smooth + (ROUGHNESS if is_ordered else 1) * (gap == 0))
+        interactions = [a * b for a, b in itertools.combinations(main, 2)]
+        return np.array([*main, *interactions, one[..., None] == other])
 
 
 class SpeedModel:
+    """The posterior of every candidate's log speed, given the launches so far."""
+
     def __init__(
         self, space: Space, tried: Sequence[int], times: Sequence[int], speeds: Sequence[float]
     ) -> None:
-        self._space, self._tried = space, np.array(tried)
-        logs, axes = np.log(speeds), len(space.ordered)
-        self._logs = logs - logs.max()
+        self._space = space
+        launched = np.array(tried)
+        logs = np.log(speeds) - np.log(speeds).max()
+        # The drift is smooth over about half of the study, which counts as 20 launches or more.
         gap = np.subtract.outer(times, times) / max(20, *times)
-        parts = np.array(
-            [*space.kernels(self._tried, self._tried), np.exp(-2 * gap**2), np.eye(len(logs))]
-        )
-        guesses = [SETTING] * axes + [INTERACTION] * (len(parts) - axes - 3) + [OWN, DRIFT, NOISE]
-        prior = weights = np.square(guesses)
-        fixed = 1 + np.diag((DISCOUNT * np.minimum(0, self._logs + 0.05)) ** 2)
-        for _ in range(FITS):
-            # MacKay's update of each variance, drawn towards its guess.
-            inverse = np.linalg.inv(np.tensordot(weights, parts, 1) + fixed)
-            pull = inverse @ self._logs
-            seen, freedom = (
-                weights**2 * (parts @ pull @ pull),
-                weights * np.tensordot(parts, inverse),
-            )
-            weights = (seen + PRIOR_WEIGHT * prior) / (freedom + PRIOR_WEIGHT)
-        self._weights, self.noise = weights[:-2], float(weights[-1])
-        self._inverse = np.linalg.inv(np.tensordot(weights, parts, 1) + fixed)
-        self._cross = self._between(np.arange(len(space.levels)), self._tried)
-        self.means: Array = self._cross @ self._inverse @ self._logs
+        drift = np.exp(-2 * gap**2)
+        kernels = np.array([*space.kernels(launched, launched), drift, np.eye(len(logs))])
+        axes = len(space.ordered)
+        deviations = [MAIN_EFFECT] * axes + [INTERACTION] * (len(kernels) - axes - 3)
+        prior = variances = np.square([*deviations, RESIDUAL, DRIFT, NOISE])
+        # The 1 is the variance of the unknown mean.
+        fixed = 1 + np.diag((DISCOUNT * np.minimum(0, logs + DISCOUNT_SLACK)) ** 2)
+        for _ in range(FIT_ITERATIONS):
+            # This is MacKay's fixed-point update of each variance, shrunk towards its prior.
+            precision = np.linalg.inv(np.tensordot(variances, kernels, 1) + fixed)
+            alpha = precision @ logs
+            explained = variances**2 * (kernels @ alpha @ alpha)
+            degrees_of_freedom = variances * np.tensordot(kernels, precision)
+            variances = (explained + PRIOR_WEIGHT * prior) / (degrees_of_freedom + PRIOR_WEIGHT)
+        self._variances = variances[:-2]
+        self.noise = float(variances[-1])
+        self._precision = np.linalg.inv(np.tensordot(variances, kernels, 1) + fixed)
+        self._cross = self._prior_covariances(np.arange(len(space.levels)), launched)
+        self.means: Array = self._cross @ self._precision @ logs
 
-    def _between(self, one: NDArray[np.int64], other: NDArray[np.int64]) -> Array:
-        return np.asarray(np.tensordot(self._weights, self._space.kernels(one, other), 1))
+    def _prior_covariances(self, one: Indices, other: Indices) -> Array:
+        return np.asarray(np.tensordot(self._variances, self._space.kernels(one, other), 1))
 
-    def covariances(self, some: NDArray[np.int64]) -> Array:
-        cross = self._cross[some]
-        return np.asarray(self._between(some, some) - cross @ self._inverse @ cross.T)
+    def covariances(self, candidates: Indices) -> Array:
+        """Return the posterior covariance matrix of these candidates."""
+        cross = self._cross[candidates]
+        prior = self._prior_covariances(candidates, candidates)
+        return np.asarray(prior - cross @ self._precision @ cross.T)
 
-    def spreads_against(self, best: int) -> Array:
-        """Of each candidate's difference from that one."""
-        everyone, cross = np.arange(len(self.means)), self._cross - self._cross[best]
-        prior = 2 * (self._weights.sum() - self._between(everyone, np.array([best]))[:, 0])
-        return np.asarray(
-            np.sqrt(np.maximum(1e-12, prior - (cross @ self._inverse * cross).sum(1)))
-        )
+    def deviations_from(self, leader: int) -> Array:
+        """Return the standard deviation of each candidate's difference from the leader."""
+        cross = self._cross - self._cross[leader]
+        shared = self._prior_covariances(np.arange(len(self.means)), np.array([leader]))[:, 0]
+        variances = 2 * (self._variances.sum() - shared) - (cross @ self._precision * cross).sum(1)
+        return np.asarray(np.sqrt(np.maximum(1e-12, variances)))
 
 
 def fit_probabilities(space: Space, fitted: Sequence[int], too_large: Sequence[int]) -> Array:
-    """The share of the straight boundaries between the two that leave a candidate inside."""
+    """Return the probability that each candidate fits in memory.
+
+    It is a Monte Carlo estimate: of the hyperplanes that separate the candidates that fitted from
+    those that did not, the share that leave this candidate on the side that fits.
+    """
     needs = space.places * space.memory
-    chances = np.ones(len(needs))
+    probabilities = np.ones(len(needs))
     if not too_large or not any(space.memory):
-        return chances
+        return probabilities
     random = np.random.default_rng(0)
-    sizes = needs @ random.exponential(size=(len(space.memory), BOUNDARIES)) ** 2
+    sizes = needs @ random.exponential(size=(len(space.memory), BOUNDARY_SAMPLES)) ** 2
     sizes = (sizes - sizes.min(axis=0)) / np.maximum(1e-9, np.ptp(sizes, axis=0))
-    low, high = sizes[list(fitted)].max(axis=0, initial=0), sizes[list(too_large)].min(axis=0)
+    low = sizes[list(fitted)].max(axis=0, initial=0)
+    high = sizes[list(too_large)].min(axis=0)
     if (room := np.maximum(0, high - low)).any():
-        chances = np.clip(high - sizes, 0, room).sum(axis=1) / room.sum()
-    # No boundary need be straight, but less never takes more.
-    chances = np.maximum(chances, 0.02)
-    for each in too_large:
-        chances[(needs >= needs[each]).all(axis=1)] = 0
-    for each in fitted:
-        chances[(needs <= needs[each]).all(axis=1)] = 1
-    return chances
+        probabilities = np.clip(high - sizes, 0, room).sum(axis=1) / room.sum()
+    probabilities = np.maximum(probabilities, LEAST_FIT_PROBABILITY)
+    # Whatever the boundary's shape, less of every setting never takes more memory.
+    for candidate in too_large:
+        probabilities[(needs >= needs[candidate]).all(axis=1)] = 0
+    for candidate in fitted:
+        probabilities[(needs <= needs[candidate]).all(axis=1)] = 1
+    return probabilities

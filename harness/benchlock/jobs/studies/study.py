@@ -18,7 +18,6 @@ from benchlock.base.errors import BadInputError
 from benchlock.base.files import write_whole
 from benchlock.bundle import openssh
 from benchlock.bundle.study_contents import StudyResults
-from benchlock.cache import cache
 from benchlock.jobs import batch, run
 from benchlock.jobs.results import load, opened
 from benchlock.planning import destination, planning
@@ -89,11 +88,10 @@ class StudyJob:
         """Write the study with these changes to its folder, and return it."""
         study = study.model_copy(update=changes)
         data = self.redacted(study).model_dump(mode="json")
+        # The answer comes from redacted rounds, and must stay exactly what they give.
+        data |= study.model_dump(mode="json", include={"answer"})
         write_whole(folder.path / STUDY, json.dumps(data, indent=1) + "\n")
         return study
-
-
-Inquiry = StudyJob
 
 
 def pending_plan(request: Request) -> PendingPlan:
@@ -111,7 +109,8 @@ def _resumed(job: StudyJob, folder: RunFolder, budget_s: float | None) -> Study:
     fresh = job.new(budget_s)
     destination.refuse_changed(folder, "question", stored.question, job.redacted(fresh).question)
     kept = {"rounds", "asked", "abandoned_s"}
-    if stored.status == "answered":
+    # An answer that is a range of commits may narrow, if the skipped ones build this time.
+    if stored.status == "answered" and not getattr(stored.answer, "commits", None):
         kept |= {"method", "resumed_after", "unbuilt"}
     fresh = fresh.model_copy(update={"resumed_after": len(stored.ended_rounds)})
     return fresh.model_copy(update={key: getattr(stored, key) for key in kept})
@@ -235,7 +234,7 @@ def _run_rounds(
             )
         timed = study.asked[-1].model_copy(update={"seconds": seconds})
         study = job.save(study, folder, asked=[*study.asked[:-1], timed])
-    return concluded(job.redacted(study), results, cache.place_of)
+    return concluded(job.redacted(study), results)
 
 
 def run_study(job: StudyJob, request: Request, budget_s: float | None) -> tuple[StudyResults, Path]:

@@ -1,1 +1,1 @@
-"""A study as its answer, and a table of its rounds."""
+"""The reports of the studies: each has an answer and a table of its rounds."""
