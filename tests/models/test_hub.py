@@ -7,6 +7,7 @@ import pytest
 from benchlock.base.errors import BadInputError
 from benchlock.jobs.run import prepare
 from benchlock.manifest.lock import Lock, Locked
+from benchlock.models.by_hash import Search
 from benchlock.planning.pending_plan import Request
 from benchlock.records.weights import joint_sha256
 from fetching import fetch, locate, pinned, sha256
@@ -163,6 +164,10 @@ def test_safetensors_bring_their_small_files_and_keep_their_hash(hub):
     local = fetch(path=str(paths[weights.files[0].sha256].parent), format="safetensors")[0]
     for model in (weights, local):
         assert ([file.name for file in model.companions], model.sha256) == (small, before.sha256)
+    paths[weights.companions[0].sha256].unlink()
+    search = Search([Path("models")])
+    assert search.origin(weights, needs_companions=False) is None
+    assert [piece.name for piece in search.origin(local, False).companions] == small[1:]
 
 
 def test_a_lock_of_masked_hashes_asks_to_be_made_again(hub):
@@ -194,3 +199,14 @@ def test_a_quant_of_a_list_that_the_repository_lacks_is_skipped(hub):
     present, absent = prepare(request).preview().cells
     assert not present.skipped
     assert "no model in Q2_K" in absent.skipped
+
+
+def test_a_lock_of_a_conversion_keeps_its_safetensors_beside_a_gguf_of_that_quant(hub):
+    offer(hub, ["config.json", "model.safetensors", "m-Q8_0-v2.gguf"])
+    source = {"hub": "owner/model", "quant": "Q8_0"}
+    pinned(**source)
+    [key] = Lock.read(Path("mine.lock")).models
+    hashes = [hashlib.sha256(name).hexdigest() for name in (b"config.json", b"model.safetensors")]
+    entry = Locked(revision=hub.main, sha256="0" * 64, source_sha256=joint_sha256(hashes))
+    Path("mine.lock").write_text(Lock(schema=1, models={key: entry}).text())
+    assert locate(**source).origin.is_safetensors

@@ -152,3 +152,10 @@ def test_a_pass_reads_active_experts_and_no_embedding_table(empty_cache, tmp_pat
     assert (dense.expert_bytes, sparse.expert_bytes) == (0, 2 * 3 * 8 * 64 * 128 * 2)
     assert sparse.tensor_bytes > 3 * dense.tensor_bytes
     assert (dense.kv_values, dense.layers, dense.adds_bos) == (2 * 64, 2, True)
+
+
+def test_another_programs_lock_file_is_not_replaced(empty_cache, model):
+    Path("mine.lock").write_text("version = 1\n")
+    with pytest.raises(BadInputError, match="not a benchlock lock"):
+        pinned(path="model.gguf")
+    assert Path("mine.lock").read_text() == "version = 1\n"

@@ -49,7 +49,11 @@ class Search:
         made = [] if sources and weights.format == "apr" else self._pieces(weights.files)
         pieces = made or self._pieces(sources)
         companions = self._pieces(weights.companions)
-        needs_companions = needs_companions or weights.format == "safetensors"
+        if weights.format == "safetensors":
+            # A repository has all the small files. A publisher's own folder may have had strays.
+            needs_companions = weights.source.startswith("hub:")
+            if not needs_companions:
+                companions = [p for file in weights.companions for p in self._pieces([file])]
         if not pieces or (needs_companions and weights.companions and not companions):
             return None
         return Origin(pieces, weights.revision, companions)

@@ -192,7 +192,7 @@ class Model:
         quant = self._target_quant()
         if not self.locked and not self.source.sha256:
             return self
-        hashes = [p.sha256 if p.url else cache.sha256(p.path) for p in pieces]
+        hashes = [p.sha256 if p.sha256 or p.url else cache.sha256(p.path) for p in pieces]
         if None not in hashes:
             sha256 = joint_sha256(list(map(str, hashes)))
             if quant:

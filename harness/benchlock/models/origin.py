@@ -26,9 +26,10 @@ _CONVERTER_INPUTS = set(
 _SERVER_INPUTS = {"model.safetensors.index.json", "chat_template.jinja", "vocab.json", "merges.txt"}
 # The largest tokenizers in use take about half of this.
 _MAX_SIDE_FILE_BYTES = 64 * MIB
-# No engine needs hidden files, subfolders, documents or weights in a second format.
+# No engine needs hidden files, subfolders, documents, data, keys or weights in a second format.
 _NOT_A_SIDE_FILE = re.compile(
     r"(?i)^\.|/|^[^.]*$|\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|wav|ipynb|log|toml|lock"
+    r"|jsonl|csv|parquet|zip|gz|pem|key|pub"
     r"|safetensors|gguf|bin|pth?|ckpt|h5|msgpack|onnx)$"
 )
 # The safetensors format allows a little less than this.

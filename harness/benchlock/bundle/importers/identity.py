@@ -112,4 +112,4 @@ def arguments(rows: Sequence[Row], tests: Sequence[Hashable]) -> list[list[str]]
             described = [_words({key: value}) for value in values]
             if _varying(described, zip(tests, map(str, shown), strict=True)):
                 shown = [words | more for words, more in zip(shown, described, strict=True)]
-    return [[f"{key}={value}" for key, value in words.items()] for words in shown]
+    return [[f"{key}={value}" for key, value in sorted(words.items())] for words in shown]
