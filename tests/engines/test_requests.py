@@ -267,7 +267,10 @@ def test_the_table_says_what_differs_and_an_invalid_baseline_gives_no_ratio():
         "context 4096 against 1024",
     ]
     entries[1] = make_entry([request(cached_tokens=511)])
-    assert rivalry(own, other, entries=entries).cells[0].baseline.refused == "its cell is not ok"
+    assert (
+        rivalry(own, other, entries=entries).cells[0].baseline.refused
+        == "its run of this test gave no valid figure"
+    )
 
 
 def test_a_batch_is_compared_with_the_time_in_which_all_streams_decode():

@@ -146,11 +146,11 @@ def test_the_first_chunk_is_counted_by_whoever_can(faults):
     assert "itl_ms" in cells["ollama", "hides=30,step=10"].unknown
 
 
-def test_an_outside_server_is_not_given_this_machines_name_or_sensors(faults):
+def test_an_external_server_is_not_given_this_machines_name_or_sensors(faults):
     cells, table, _ = faults
-    assert table.startswith("mine on outside servers")
+    assert table.startswith("mine on external servers")
     assert f"served as cache, sha256 {SHA256[:12]}" in table
-    assert "outside server" in cells["openai", "plain"].unknown["energy_j"]
+    assert "external server" in cells["openai", "plain"].unknown["energy_j"]
     assert "chose its own context" in details(cells["openai", "plain"])["settings"]
 
 
@@ -342,7 +342,7 @@ def test_a_server_whose_clock_flatters_it_gains_nothing_on_another_kind(url, tmp
     own, other = (cell.metrics["client_decode_tok_s"].mean for cell in result.cells)
     assert result.cells[0].metrics["decode_tok_s"].mean == pytest.approx(5000)
     assert result.cells[0].baseline.ratios["decode_tok_s"].ratio == pytest.approx(own / other)
-    assert "compared by the client's clock" in table
+    assert "compared by when the tokens arrived" in table
 
 
 def test_ctrl_c_under_load_stops_the_run_and_its_server():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.builds import steps
 from benchlock.engines import process
 from benchlock.engines.adapter import Task
+from benchlock.engines.llama_cpp import llama_flags
 from benchlock.engines.ollama.ollama import Ollama
 from benchlock.engines.registry import ADAPTERS
 from benchlock.manifest import matrix
@@ -28,6 +30,35 @@ from support import make_plan, write_manifest
 VALUES = {"gpu_layers": (0, "all"), "context": (1024, 2048)}
 VALUES |= {"tensor_split": ("3/1", "1/1"), "logical_batch": (1024, 4096)}
 VALUES |= dict.fromkeys(("cache_type_k", "cache_type_v"), ("f16", "q8_0"))
+
+
+# What each engine must be told for the second value, in the words of its own help and API.
+# llama.cpp's flags are checked against the real program's help instead.
+OF_PAIML = {
+    "context": "--context-length 2048",
+    "threads": "RAYON_NUM_THREADS=3",
+    "gpu_layers": "--gpu",
+}
+TOLD = {
+    "ollama": {
+        "context": '"num_ctx": 2048',
+        "slots": "OLLAMA_NUM_PARALLEL=3",
+        "threads": '"num_thread": 3',
+        "gpu_layers": '"num_gpu": 999',
+        "flash_attention": "OLLAMA_FLASH_ATTENTION=0",
+        "ubatch": '"num_batch": 3',
+        "cache_type_k": "OLLAMA_KV_CACHE_TYPE=q8_0",
+        "cache_type_v": "OLLAMA_KV_CACHE_TYPE=q8_0",
+        "mmap": '"use_mmap": false',
+    },
+    "apr": OF_PAIML | {"gpu_layers": "--gpu-layers all"},
+    "realizar": OF_PAIML,
+    "pytorch": {
+        "threads": '"threads": 3',
+        "dtype": '"dtype": "float32"',
+        "attention": '"attention": "eager"',
+    },
+}
 
 
 class StartedError(Exception):
@@ -120,8 +151,25 @@ def test_a_setting_arrives_or_is_refused(key, kind, tmp_path, monkeypatch):
     ]
     one, other = (told(task, monkeypatch) for task in tasks)
     assert one != other, f"{kind} gets the same for {key} = {values[0]} and {values[1]}"
-    assert by_placeholder or spelling.split()[0] in other
     assert key not in tasks[1].evidence.unset
+    if kind == "llama.cpp":
+        program, *words = other.split()
+        usage = llama_flags.usage(tasks[1], Path(program).name)
+        flags = [word for word in words if re.match("--?[a-z]", word)]
+        assert [flag for flag in flags if not re.search(rf"(?<![\w-]){flag}[ ,\n]", usage)] == []
+    elif not by_placeholder:
+        assert TOLD[kind][key] in other
+
+
+@pytest.mark.slow
+def test_the_real_ollama_knows_every_name_that_it_is_told():
+    program = steps.installed("ollama") / "bin" / "ollama"
+    usage = subprocess.run([program, "serve", "--help"], capture_output=True, check=True).stdout
+    binary = program.read_bytes()
+    for words in TOLD["ollama"].values():
+        name = re.search(r"\w+", words)[0].encode()
+        # Go keeps the tags of api.Options, which name the options of a request, in the program.
+        assert name in usage.split() if name.isupper() else b'json:"%b,' % name in binary
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

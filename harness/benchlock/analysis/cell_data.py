@@ -1,4 +1,4 @@
-"""All that is known about one cell, as metrics and checks read it."""
+"""Everything that is known about one cell, in the form in which metrics and checks read it."""
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -15,21 +15,21 @@ from benchlock.records.result import Outcome
 from benchlock.records.samples import Entry, Sample, Trace
 from benchlock.records.weights import Shape, Weights
 
-PRIMARY = {name: each.main_metric for name, each in WORKLOADS.items()}
+PRIMARY = {name: workload.main_metric for name, workload in WORKLOADS.items()}
 # Models below these sizes are made for tests, and few of them can write.
 TOY_PARAMETERS = 50_000_000
 TOY_BYTES = 30_000_000
 
 PerLaunch = Callable[[Entry], list[list[float]]]
-"""A metric's values in one launch, by repeat."""
+"""A function that returns a metric's values in one launch, by repeat."""
 Series = list[list[list[float]]]
 """A metric's values, by launch and repeat."""
 
 
 def main_metric(workload: str, *metrics: Container[str]) -> str | None:
-    """What cells are compared by. An engine that shows no phases has only its whole rate."""
+    """Return the metric to compare cells by: the workload's main one, or else the overall rate."""
     names = (PRIMARY[workload], "output_tok_s")
-    return next((name for name in names if all(name in each for each in metrics)), None)
+    return next((name for name in names if all(name in known for known in metrics)), None)
 
 
 def interface_of(build: EngineBuild | None) -> str | None:
@@ -42,21 +42,23 @@ class UnknownError(Exception):
 
 @dataclass(frozen=True)
 class CellData:
+    """One cell's parameters, environment and launches, and its metrics once they are computed."""
+
     params: Params
     weights: Weights | None
-    """Null where the engine had the model already."""
+    """The model's weights, or None if the engine had the model already."""
     environment: Environment
     entries: list[Entry]
-    """The launches that count: finished, and no pilots."""
+    """The launches that count, which are those that finished and are not pilots."""
     attempts: list[Entry]
-    """Every launch."""
+    """Every launch, including pilots and failed ones."""
     source: ModelSource | None = None
     reference: Weights | None = None
     keys_in_manifest: frozenset[str] = frozenset()
     """The keys that the manifest's benchmarks set, as opposed to benchlock's defaults."""
     side: SideName | None = None
     other_side: "CellData | None" = None
-    """In an A/B, the other side's."""
+    """The data of the other side's cell in an A/B."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     series: dict[str, Series] = field(default_factory=dict)
 
@@ -91,7 +93,7 @@ class CellData:
 
     @property
     def speculates(self) -> bool:
-        """By its key, or by the user's own arguments."""
+        """Whether the engine drafted tokens, because of the cell's key or the user's arguments."""
         return speculates(self.params) or any(sample.drafted_tokens for sample in self.samples)
 
     @property
@@ -118,16 +120,16 @@ class CellData:
 
     @property
     def finished(self) -> list[Entry]:
-        """With the pilots, where an A/B looks at its sides' output."""
+        """The launches that did not fail, including the pilots in which an A/B runs its probes."""
         return [entry for entry in self.attempts if not entry.error]
 
     @property
     def samples(self) -> list[Sample]:
-        """Those that were measured and did not fail."""
+        """The samples that were measured and did not fail."""
         return [s for entry in self.entries for s in entry.measured if not s.error]
 
     def traces(self, entry: Entry) -> list[Trace]:
-        """The sensors of the device that was asked to do the work."""
+        """Return the readings of the device that was asked to do the work."""
         return [trace for trace in entry.traces if (trace.sensor != "rapl") == self.on_gpu]
 
     def all_traces(self) -> Iterator[Trace]:
@@ -135,5 +137,5 @@ class CellData:
 
 
 Finding = tuple[Outcome, str] | None
-"""None where the check does not apply to the cell."""
+"""A check's outcome and its detail, or None if the check does not apply to the cell."""
 CheckFunction = Callable[[CellData], Finding]

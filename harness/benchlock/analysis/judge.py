@@ -1,4 +1,4 @@
-"""From a plan and its journal to the result."""
+"""The pure function from a plan and its journal to the result."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,10 +21,12 @@ METHOD = 4
 
 
 def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
+    """Compute every cell's metrics, checks and status, and the comparisons between cells."""
     progress = Progress(plan, journal)
     judged = [judge_cell(progress, cell) for cell in plan.cells]
     sound = {cell.id: data for cell, data in judged if data and cell.status == "ok"}
-    ratios, plains = baseline.against(plan, sound), speculation.against_plain(plan, sound)
+    ratios = baseline.against(plan, sound)
+    plains = speculation.against_plain(plan, sound)
     cells = [
         cell.model_copy(update={"baseline": ratios.get(cell.id), "plain": plains.get(cell.id)})
         for cell, _ in judged
@@ -52,7 +54,7 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
 
 
 def _idle_power(plan: Plan, journal: Sequence[Entry]) -> dict[str, float]:
-    """A card that never came to rest has none."""
+    """Return each device's idle power. A GPU that was under load at the start has none."""
     gpus = {gpu.id: gpu for gpu in plan.environment.hardware.gpus}
     return {
         trace.device: watts
@@ -63,8 +65,9 @@ def _idle_power(plan: Plan, journal: Sequence[Entry]) -> dict[str, float]:
     }
 
 
-def _case(progress: Progress, cell: str) -> CellData | None:
-    data, pairing = progress.data(cell), progress.pairings.get(cell)
+def _with_other_side(progress: Progress, cell: str) -> CellData | None:
+    data = progress.data(cell)
+    pairing = progress.pairings.get(cell)
     if not data or not pairing:
         return data
     if cell == pairing.head:
@@ -73,27 +76,28 @@ def _case(progress: Progress, cell: str) -> CellData | None:
 
 
 def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | None]:
-    found: list[Check] = []
+    results: list[Check] = []
     unknown: dict[str, str] = {}
-    if data := _case(progress, cell.id):
+    if data := _with_other_side(progress, cell.id):
         data, unknown = metrics.computed(data)
-        found = list(_check(data))
-    status, reason, code = _status(progress, cell, found)
-    attempts, counted = progress.attempts(cell.id), set(map(id, progress.counted(cell.id)))
+        results = list(_check(data))
+    status, reason, code = _status(progress, cell, results)
+    attempts = progress.attempts(cell.id)
+    counted = set(map(id, progress.counted(cell.id)))
     judged = Cell(
         id=cell.id,
         params=cell.params,
         status=status,
         reason=reason,
         reason_code=code,
-        checks=found,
-        # A pilot, or the good half of a void pair, has only warmed the machine.
+        checks=results,
+        # A pilot, or the good half of a broken pair, has only warmed the machine.
         samples=[
-            each
+            sample
             if entry.error or id(entry) in counted
-            else each.model_copy(update={"warmup": True})
+            else sample.model_copy(update={"warmup": True})
             for entry in attempts
-            for each in entry.samples
+            for sample in entry.samples
         ],
         metrics=data.metrics if data else {},
         unknown=unknown,

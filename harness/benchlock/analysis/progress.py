@@ -21,32 +21,34 @@ def counts(entry: Entry) -> bool:
 
 
 class Progress:
+    """A run's journal, sorted by cell. The runner and the judge both read it."""
+
     def __init__(self, plan: Plan, journal: Iterable[Entry]) -> None:
         self._plan = plan
         self.builds = plan.environment.engines
         self.cells = {cell.id: cell for cell in plan.cells}
         pairings = plan.ab_plan.pairings if plan.ab_plan else []
-        self.pairings = {cell: each for each in pairings for cell in each.order(0)}
+        self.pairings = {cell: pairing for pairing in pairings for cell in pairing.order(0)}
         self._entries: dict[str, list[Entry]] = defaultdict(list)
         for entry in journal:
             self.add(entry)
 
     def group(self, cell: str) -> str:
-        """The two cells of a pairing stand and fall together."""
+        """Return the id under which a cell's launches are kept. The sides of an A/B share one."""
         return self.pairings[cell].head if cell in self.pairings else cell
 
     def add(self, entry: Entry) -> None:
         self._entries[self.group(entry.cell)].append(entry)
 
     def shared(self, cell: str) -> list[Entry]:
-        """Every launch of the cell and of its other side."""
+        """Return every launch of the cell and of its other side."""
         return self._entries[self.group(cell)]
 
     def attempts(self, cell: str) -> list[Entry]:
         return [entry for entry in self.shared(cell) if entry.cell == cell]
 
     def _paired(self, pairing: Pairing) -> list[Entry]:
-        """A pair is whole if its two launches ended well, one right after the other."""
+        """Return the launches of the pairs whose sides both succeeded, one after the other."""
         entries = self.shared(pairing.head)
         whole = {
             first.launch: (first, second)
@@ -67,12 +69,12 @@ class Progress:
         return {entry.launch for entry in self.counted(cell)}
 
     def failures(self, cell: str) -> list[Entry]:
-        """Those that no later launch has made up for."""
+        """Return the failed launches that no later launch has made up for."""
         done = self.done(cell)
         return [entry for entry in self.shared(cell) if entry.error and entry.launch not in done]
 
     def data(self, cell: str) -> CellData | None:
-        """Without its metrics."""
+        """Return the cell's data without its metrics, or None if no launch counts."""
         if not (entries := self.counted(cell)):
             return None
         plan = self._plan
@@ -91,23 +93,27 @@ class Progress:
         )
 
     def _speeds(self, cells: Sequence[str], first: int) -> list[list[float]]:
-        """For each cell, the main metric's means in its first launches. Empty if one has none."""
-        cells_data = filter(None, map(self.data, cells))
-        found = [
-            metrics.computed(replace(c, entries=c.entries[:first]))[0].metrics for c in cells_data
+        """Return each cell's main metric in its first launches, or nothing if one lacks it."""
+        computed = [
+            metrics.computed(replace(data, entries=data.entries[:first]))[0].metrics
+            for data in filter(None, map(self.data, cells))
         ]
-        name = main_metric(self.cells[cells[0]].params.workload, *found)
-        return [each[name].launch_means for each in found] if name else []
+        name = main_metric(self.cells[cells[0]].params.workload, *computed)
+        return [by_name[name].launch_means for by_name in computed] if name else []
 
     def in_order(self, pairing: Pairing, base: Iterable[float], head: Iterable[float]) -> Launches:
-        """Each side's launch means, merged as they ran."""
+        """Merge the launch means of both sides in the order in which they ran."""
         sides = list(base), list(head)
         heads = [entry.cell == pairing.head for entry in self._paired(pairing)][: 2 * len(sides[0])]
-        return Launches([sides[own][at // 2] for at, own in enumerate(heads)], tuple(heads))
+        means = [sides[is_head][index // 2] for index, is_head in enumerate(heads)]
+        return Launches(means, tuple(heads))
 
     def wanted(self, cell: str) -> int:
-        params, pairing = self.cells[self.group(cell)].params, self.pairings.get(cell)
-        target, first = params.target_ci_percent, params.launches
+        """Return the number of launches that the cell needs, by Stein's two-stage method."""
+        params = self.cells[self.group(cell)].params
+        pairing = self.pairings.get(cell)
+        target = params.target_ci_percent
+        first = params.launches
         fewest = FEWEST_LAUNCHES if pairing else max(first, 2)
         if not target or len(self.counted(cell)) < fewest:
             return first

@@ -1,1 +1,1 @@
-"""One module for each engine."""
+"""The adapters that start each kind of engine and read its figures."""

@@ -142,6 +142,7 @@ class Task:
         # Engines tell formats by the ending, and llama-bench reads a comma in a path as a list.
         names = [f"model-{n + 1:05}-of-{len(files):05}.gguf" for n in range(len(files))]
         if weights.format == "safetensors":
+            files = [*files, *weights.companions]
             names = [file.name for file in files]
         elif len(files) == 1:
             names = [f"model.{weights.format}"]

@@ -14,7 +14,7 @@ def last(pattern: str, log: str) -> re.Match[str] | None:
 
 
 def _weights(log: str) -> list[tuple[str, float]]:
-    """The buffers of the last loading, with their bytes. Several may have one name."""
+    """Return the name and bytes of each buffer of the last loading. Names may repeat."""
     loading = log.rpartition("loading model tensors")[2]
     buffers = re.findall(rf"(?<!\S)(\S+) model buffer size = +{_NUMBER} MiB", loading)
     return [(name, float(size) * MIB) for name, size in buffers]
@@ -26,7 +26,7 @@ def _on_gpus(weights: list[tuple[str, float]]) -> list[tuple[str, float]]:
 
 
 def read(log: str) -> dict[str, Any]:
-    """Fields of an Evidence, for what the log shows."""
+    """Return the fields of an Evidence that llama.cpp's log shows."""
     facts: dict[str, Any] = {}
     log = log.partition("loading draft model")[0]
     if layers := last(r"offloaded (\d{1,9})/(\d{1,9}) layers to GPU", log):
@@ -49,26 +49,26 @@ def read(log: str) -> dict[str, Any]:
 
 
 def _library(log: str, backend: str) -> str | None:
-    """The folder of a backend, as its runner loaded it or else as the server found it."""
+    """Return the folder of a backend, as its runner loaded it or else as the server listed it."""
     loaded = last(rf"loaded {backend} backend from .*?([^/\n]+)/libggml-\w+\.so", log)
-    found = last(rf'"inference compute" .*library={backend} .*libdirs=\S*,([\w.]+)', log)
-    folder = next((each[1] for each in (loaded, found) if each), None)
+    listed = last(rf'"inference compute" .*library={backend} .*libdirs=\S*,([\w.]+)', log)
+    folder = match[1] if (match := loaded or listed) else None
     return backend.lower() if folder in ("ollama", "lib") else folder
 
 
 def read_ollama(log: str) -> dict[str, Any]:
-    """Ollama's own runner does not print llama.cpp's lines about devices and buffers."""
+    """Return the fields of an Evidence from Ollama's log, whose own runner has its own lines."""
     facts: dict[str, Any] = {}
-    found = re.findall(r'"inference compute" .*library=(\w+) .*description=("[^"]*"|\S+)', log)
-    facts["devices"] = [name.strip('"') for library, name in found if library != "cpu"]
+    devices = re.findall(r'"inference compute" .*library=(\w+) .*description=("[^"]*"|\S+)', log)
+    facts["devices"] = [name.strip('"') for library, name in devices if library != "cpu"]
     listed = re.findall(rf'"model weights" device=(\S+) size="{_NUMBER} (\w+)"', log)
     sizes = {device: float(size) * UNITS.get(unit, 0) for device, size, unit in listed}
     weights = _weights(log) or list(sizes.items())
     if weights:
         facts["gpu_weight_bytes"] = int(sum(size for _, size in _on_gpus(weights)))
-    # A runner loads the libraries of all cards, also of those that get no weights.
+    # A runner loads the libraries of all GPUs, also of those that get no weights.
     used = (re.match(r"[A-Za-z]*", name) for name, size in _on_gpus(weights) if size)
-    libraries = sorted({_library(log, each[0]) or "" for each in used if each} - {""})
+    libraries = sorted({_library(log, match[0]) or "" for match in used if match} - {""})
     facts["gpu_library"] = "+".join(libraries) or None
     if asked := last(r"FlashAttention:(Enabled|Disabled)", log):
         facts["flash_attention"] = asked[1] == "Enabled"

@@ -1,4 +1,4 @@
-"""Each engine kind's adapter, from the module that its row names."""
+"""The adapter of each kind of engine, from the module that its row in `KINDS` names."""
 
 from importlib import import_module
 
@@ -6,5 +6,5 @@ from benchlock.engines.adapter import Adapter
 from benchlock.manifest.engine_kinds import KINDS
 
 ADAPTERS: dict[str, Adapter] = {
-    kind: import_module(f"benchlock.engines.{each.module}").ADAPTER for kind, each in KINDS.items()
+    kind: import_module(f"benchlock.engines.{row.module}").ADAPTER for kind, row in KINDS.items()
 }

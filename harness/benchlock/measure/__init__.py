@@ -1,1 +1,1 @@
-"""The harness: walks a plan's schedule and writes the run folder."""
+"""The harness, which walks a plan's schedule and writes the run folder."""

@@ -53,6 +53,7 @@ def _run() -> Event:
 
 def interrupt_on_sigterm() -> None:
     """Turn SIGTERM into SIGINT, which asyncio makes a cancellation while requests are under way.
+
     uvloop takes an exception in a read for a cut connection, and would lose a KeyboardInterrupt.
     """
     signal.signal(signal.SIGINT, signal.default_int_handler)

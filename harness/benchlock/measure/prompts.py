@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from benchlock.analysis.checks.prompt_checks import PREFIX_WORDS
 
-# Common words, which nearly every tokenizer has as one token.
+# Nearly every tokenizer has each of these common words as one token.
 PEOPLE = (
     "farmer teacher doctor captain driver writer student king queen soldier child artist".split()
 )
@@ -42,13 +42,13 @@ def _body(words: int) -> str:
 
 @lru_cache(maxsize=32)
 def _long_body(words: int) -> tuple[str, Sequence[int]]:
-    """With where each word ends, so that a prompt of any length is made in no time."""
+    """Return a text and where each word ends, so that any shorter text is a cheap slice of it."""
     pieces = [f" {word}" for word in islice(_story(seed=0), words)]
     return "".join(pieces), array("I", accumulate(map(len, pieces), initial=0))
 
 
 def _story(seed: int) -> Iterator[str]:
-    """One endless sentence, so that it can be cut anywhere."""
+    """Yield the words of one endless sentence, which can be cut anywhere."""
     pick = random.Random(seed).choice
     while True:
         yield from ("the", pick(PEOPLE), pick(DEEDS), "the", pick(QUALITIES), pick(THINGS))
@@ -56,14 +56,14 @@ def _story(seed: int) -> Iterator[str]:
 
 
 def passage(words: int, seed: int, asks: bool = True) -> str:
-    """One message of a conversation."""
+    """Return one message of a conversation, which ends in a request if `asks` is true."""
     ending = (REQUEST if asks else (".",))[-max(1, words - 1) :]
     return " ".join(islice(_story(seed), max(1, words - len(ending)))) + "".join(ending)
 
 
 @dataclass(frozen=True)
 class Ruler:
-    """How a server's count of tokens rises with a prompt's words."""
+    """A linear model of a server's token count as a function of a prompt's words."""
 
     overhead: float = 0
     per_word: float = 1
@@ -79,11 +79,11 @@ class Ruler:
 
     @classmethod
     def of(cls, count: Callable[[str], int | None], tokens: int, chat: bool) -> Self:
-        """From two prompts without a salt, so that engines with one tokenizer get one text."""
+        """Fit the model to two unsalted prompts, so that one tokenizer always gets one text."""
         short = PREFIX_WORDS + len(OPENING) + 1
         if not (low := count(Prompts("short", chat=chat).fresh(short))):
             return cls()
-        # Even with an unusual tokenizer, this one fits the context.
+        # Even with an unusual tokenizer, the second prompt fits the context.
         more = max(short, (tokens - low) * short // low)
         high = count(Prompts("short", chat=chat).fresh(short + more)) or 0
         per_word = max(1, (high - low) / more)
@@ -92,7 +92,7 @@ class Ruler:
 
 @dataclass(frozen=True)
 class Series(Sequence[T]):
-    """Each prompt is made when it is asked for, and is the same each time."""
+    """A lazy sequence of prompts, each of which is the same whenever it is made."""
 
     make: Callable[[int], T]
     numbers: range
@@ -112,7 +112,9 @@ class Prompts:
     def __init__(
         self, salt: str, own_text: str | None = None, chat: bool = False, shared_words: int = 0
     ) -> None:
-        self._salt, self._own_text, self._count = salt, own_text, 1
+        self._salt = salt
+        self._own_text = own_text
+        self._count = 1
         self._ending = REQUEST if chat else OPENING
         self._shared = [*self._prefix(1), *islice(_story(seed=1), shared_words)][:shared_words]
 
@@ -126,33 +128,32 @@ class Prompts:
         return self.series(words, 1)[0]
 
     def series(self, words: int, count: int) -> Sequence[str]:
-        """So many fresh prompts. `words` has no bearing on the user's own text."""
-        return Series(partial(self._made, words, self._own_text), self._numbers(count))
+        """Return `count` fresh prompts. `words` does not apply to the user's own text."""
+        return Series(partial(self._prompt, words, self._own_text), self._numbers(count))
 
-    def mixed(self, each: Sequence[int] | Sequence[str]) -> Sequence[str]:
-        """A fresh prompt for each number of words, or for each text."""
-        numbers = self._numbers(len(each))
+    def mixed(self, bodies: Sequence[int] | Sequence[str]) -> Sequence[str]:
+        """Return a fresh prompt for each number of words, or for each text."""
+        numbers = self._numbers(len(bodies))
 
-        def made(place: int) -> str:
-            own, number = each[place], numbers[place]
-            return (
-                self._made(0, own, number)
-                if isinstance(own, str)
-                else self._made(own, None, number)
-            )
+        def make(index: int) -> str:
+            if isinstance(body := bodies[index], str):
+                return self._prompt(0, body, numbers[index])
+            return self._prompt(body, None, numbers[index])
 
-        return Series(made, range(len(each)))
+        return Series(make, range(len(bodies)))
 
     def marks(self, count: int) -> Sequence[str]:
-        """So many fresh prefixes."""
+        """Return `count` fresh prefixes."""
         return Series(lambda number: " ".join(self._prefix(number)), self._numbers(count))
 
     def _numbers(self, count: int) -> range:
-        first, self._count = self._count + 1, self._count + count
+        first = self._count + 1
+        self._count += count
         return range(first, first + count)
 
-    def _made(self, words: int, own_text: str | None, number: int) -> str:
-        start, ending = [*self._shared, *self._prefix(number)], f"\n\n{own_text}"
+    def _prompt(self, words: int, own_text: str | None, number: int) -> str:
+        start = [*self._shared, *self._prefix(number)]
+        ending = f"\n\n{own_text}"
         if own_text is None:
             start = start[:words]
             closing = self._ending[max(0, len(self._ending) + len(start) - words) :]
@@ -161,10 +162,13 @@ class Prompts:
         return f" {' '.join(start)}{ending}"
 
     def words_for(self, tokens: int, count: Callable[[str], int | None], fixed: int = 0) -> int:
-        """How many words make `tokens` tokens by the server's count, which adds about `fixed`."""
+        """Find by the secant method how many words the server counts as `tokens` tokens.
+
+        The server adds about `fixed` tokens of its own to each prompt.
+        """
         fewest = min(tokens, len(self._shared) + PREFIX_WORDS)
         guess = max(fewest, tokens - fixed)
-        # A short one first: with an unusual tokenizer, a full one might not fit the context.
+        # The first prompt is short, since with an unusual tokenizer a full one might not fit.
         words = min(guess, max(fewest + PREFIX_WORDS + len(self._ending), tokens // 8))
         counts: dict[int, int] = {}
         last = 0, fixed
@@ -173,7 +177,8 @@ class Prompts:
                 return words if counts else guess
             counts[words] = counted
             slope = max(1, (counted - last[1]) / (words - last[0]))
-            last, words = (words, counted), max(fewest, words + round((tokens - counted) / slope))
+            last = words, counted
+            words = max(fewest, words + round((tokens - counted) / slope))
             if abs(counted - tokens) <= CLOSE_ENOUGH * tokens or words in counts:
                 break
         return min(counts, key=lambda tried: abs(counts[tried] - tokens))

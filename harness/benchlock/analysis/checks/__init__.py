@@ -1,1 +1,1 @@
-"""Whether a cell's figures are true."""
+"""The checks that decide whether a cell's figures are true."""

@@ -1,4 +1,7 @@
-"""Every check, and those on the spread of the samples. One fails only where the figure is false."""
+"""The table of all checks, and the checks on a cell's launches and the spread of its samples.
+
+A check fails only if the figure is false. It warns if the figure is true but may mislead.
+"""
 
 import statistics
 
@@ -12,11 +15,9 @@ from benchlock.analysis.cell_data import (
 from benchlock.analysis.checks import (
     ab_checks,
     coherence,
-    conversation_checks,
     engine_checks,
     gpu_checks,
     prompt_checks,
-    speculation_checks,
     stream_checks,
 )
 from benchlock.analysis.stats.statistics import trend
@@ -39,7 +40,7 @@ def variation(data: CellData) -> Finding:
 
 
 def drift(data: CellData) -> Finding:
-    """Heat slows a card within a launch or over the run, and too short a warm-up speeds it up."""
+    """Warn if the speed falls, as heat makes it, or rises, as too short a warm-up makes it."""
     series = data.series.get(data.workload.main_metric)
     if not series:
         return None
@@ -56,7 +57,8 @@ def drift(data: CellData) -> Finding:
 
 
 def target_interval(data: CellData) -> Finding:
-    name, target = main_metric(data.params.workload, data.metrics), data.params.target_ci_percent
+    name = main_metric(data.params.workload, data.metrics)
+    target = data.params.target_ci_percent
     if not target or data.side or not name or not (interval := data.metrics[name].ci95):
         return None
     reach = 100 * (interval[1] / data.metrics[name].mean - 1)
@@ -69,12 +71,12 @@ def target_interval(data: CellData) -> Finding:
 def cooled(data: CellData) -> Finding:
     if (limit := data.params.cooldown_c) is None:
         return None
-    firsts = (each.temperature_c for t in data.all_traces() for each in t.readings[:1])
-    if not (known := [each for each in firsts if each is not None]):
+    firsts = (first.temperature_c for trace in data.all_traces() for first in trace.readings[:1])
+    if not (known := [degrees for degrees in firsts if degrees is not None]):
         raise UnknownError("no sensor gives a temperature, so cooldown_c did nothing")
     detail = f"launches began at up to {max(known):.0f} °C"
     if max(known) > limit + SENSOR_JITTER_C:
-        return "warn", f"{detail}; the card did not cool to {limit:g} °C within timeout_s"
+        return "warn", f"{detail}; the GPU did not cool to {limit:g} °C within timeout_s"
     return "pass", detail
 
 
@@ -89,7 +91,7 @@ def server_away(data: CellData) -> Finding:
     return None
 
 
-# By the names that results store, which therefore never change.
+# Results store these names, so they never change.
 CHECKS: dict[str, CheckFunction] = {
     "real_gpu": gpu_checks.real_gpu,
     "device_used": gpu_checks.device_used,
@@ -103,7 +105,7 @@ CHECKS: dict[str, CheckFunction] = {
     "wsl_spill": gpu_checks.wsl_spill,
     "prompt_length": prompt_checks.prompt_length,
     "cache_hit": prompt_checks.cache_hit,
-    "history_reused": conversation_checks.history_reused,
+    "history_reused": prompt_checks.history_reused,
     "requests": stream_checks.requests,
     "stall": stream_checks.stall,
     "output_length": stream_checks.output_length,
@@ -113,9 +115,9 @@ CHECKS: dict[str, CheckFunction] = {
     "client_load": stream_checks.client_load,
     "timers": stream_checks.timers,
     "output_text": coherence.output_text,
-    "real_drafts": speculation_checks.real_drafts,
-    "learnt_prompt": speculation_checks.learnt_prompt,
-    "looping": speculation_checks.looping,
+    "real_drafts": coherence.real_drafts,
+    "learnt_prompt": coherence.learnt_prompt,
+    "looping": coherence.looping,
     "reference": engine_checks.reference,
     "same_text": ab_checks.same_text,
     "same_gpu_library": ab_checks.same_gpu_library,
@@ -136,5 +138,5 @@ CHECKS: dict[str, CheckFunction] = {
     "relaunched": relaunched,
     "server_away": server_away,
 }
-# The others are about a speed.
+# Only these checks apply to a workload that is not timed.
 UNTIMED = ("real_gpu", "device_used", "offload", "flash_attention", "reference", "relaunched")

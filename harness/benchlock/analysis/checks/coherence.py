@@ -1,39 +1,48 @@
-"""Whether the probe's text is what a working engine writes. A broken kernel is often a fast one."""
+"""Checks that the engine's output is what a working model writes.
+
+A broken kernel is often a fast one, and speculation is fastest on text that no user would want.
+"""
 
 import re
 import unicodedata
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
+from benchlock.analysis.metrics.speed import Repeat
+from benchlock.manifest.params import sends_tasks
 
-# Long enough to go through the kernels for prompts, which are not those for single tokens.
+# The probe is long enough to use the kernels for prompts, which differ from those for one token.
 COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
 PROBE_TOKENS = 20
 _COMMON = set("the to a and of is in it that you i we this for are be with as on".split())
 _NO_TEXT = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<(?:unk|pad|unused\d+)>|\[PAD\d*]")
 # The probe is in English. Tokens drawn by chance come from all over the vocabulary.
 MAX_SCRIPTS = 2
+# A text with fewer characters, or words, than this is too short to be called garbage.
 SHORTEST_TELLING = 8
+_SYNTHETIC = re.compile(r"(?i)^--spec[-_]synth|^LLAMA_ARG_SPEC_SYNTH")
+# Greedy answers to one prompt have the same drafted share, within this, unless the server learns.
+MAX_LEARNT_SHARE = 0.10
 
 
 def counts_on(text: str) -> bool:
+    """Return whether the text holds three consecutive numbers in a row."""
     numbers = [int(digits) for digits in re.findall(r"(?<!\d)[0-9]{1,3}(?!\d)", text)]
     return any(numbers[at : at + 3] == [n, n + 1, n + 2] for at, n in enumerate(numbers))
 
 
 def _is_degenerate(text: str) -> bool:
-    """No model writes this after a list of numbers."""
-    scripts = {unicodedata.name(each, "").partition(" ")[0] for each in text if each.isalpha()}
+    """Return whether the text is of a kind that no model writes after a list of numbers."""
+    scripts = {unicodedata.name(char, "").partition(" ")[0] for char in text if char.isalpha()}
     if len(_NO_TEXT.findall(text)) > 1 or len(scripts) > MAX_SCRIPTS:
         return True
     if len(text) < SHORTEST_TELLING:
         return False
-    one_piece_over_and_over = re.search(r"(.{1,12}?)\1{7,}", text, re.DOTALL)
-    return not re.search(r"[^\W_]", text) or bool(
-        one_piece_over_and_over and len(one_piece_over_and_over[0]) > len(text) / 2
-    )
+    repeated = re.search(r"(.{1,12}?)\1{7,}", text, re.DOTALL)
+    return not re.search(r"[^\W_]", text) or bool(repeated and len(repeated[0]) > len(text) / 2)
 
 
 def _is_salad(text: str) -> bool:
+    """Return whether the text has many words and almost none of the commonest English ones."""
     words = re.findall(r"[^\W\d_]+", text.lower())
     return len(words) >= SHORTEST_TELLING and len(_COMMON.intersection(words)) < 2
 
@@ -52,10 +61,53 @@ def output_text(data: CellData) -> Finding:
     if not odd:
         return "pass", f"it counts on: {next(filter(counts_on, written[0]))[:40]!r}"
     for texts in odd:
-        # Of a model that it has not seen, benchlock cannot say what language it should write.
+        # An external server's model may rightly write in a language other than English.
         if all(_is_degenerate(text) or (data.weights and _is_salad(text)) for text in texts):
             detail = f"asked to count, it wrote {texts[0][:40]!r}"
             if data.is_toy:
                 return "warn", f"{detail}, as a toy model may"
             return "fail", f"{detail}, which is garbage"
     return "warn", f"asked to count, it wrote {odd[0][0][:40]!r}"
+
+
+def real_drafts(data: CellData) -> Finding:
+    evidence = data.entries[0].evidence
+    if flag := next(filter(_SYNTHETIC.search, [*evidence.command, *evidence.env]), None):
+        return "fail", f"{flag} accepts drafts by chance, so the text is not the model's"
+    if data.params.speculation == "draft" and not any(s.drafted_tokens for s in data.samples):
+        return "fail", "the draft model drafted nothing; its vocabulary must be the model's"
+    if data.speculates and not data.params.prompt:
+        return "warn", "the server speculated on generated filler; real prompts gain otherwise"
+    return None
+
+
+def _drafted_share(repeat: Repeat) -> float:
+    tokens = sum(sample.output_tokens or 0 for sample in repeat)
+    return sum(sample.accepted_tokens or 0 for sample in repeat) / (tokens or 1)
+
+
+def learnt_prompt(data: CellData) -> Finding:
+    """Fail if drafts improve over the repeats, as when a server keeps n-grams between requests."""
+    if not data.speculates or not data.params.prompt:
+        return None
+    for entry in data.entries:
+        repeats = entry.repeats
+        if not sends_tasks(data.params):
+            # Without tasks, the warm-up has the same prompt and is the first answer to it.
+            repeats = [*filter(None, [[s for s in entry.samples if s.warmup][:1]]), *repeats]
+        first, *later = map(_drafted_share, repeats)
+        if later and min(later) > first + MAX_LEARNT_SHARE:
+            return "fail", (
+                f"drafts made {first:.0%} of the first answers and {max(later):.0%} of later ones, "
+                "so the server has learnt the prompt; use tasks, with repeats = 1"
+            )
+    return None
+
+
+def looping(data: CellData) -> Finding:
+    if not (looped := [sample for sample in data.samples if sample.looped]):
+        return None
+    detail = f"{len(looped)} of {len(data.samples)} answers repeat themselves up to their limit"
+    if any(sample.accepted_tokens for sample in looped):
+        return "fail", f"{detail}, which is easy to draft; use a better model or other tasks"
+    return "warn", detail

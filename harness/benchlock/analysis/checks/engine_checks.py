@@ -8,7 +8,7 @@ from benchlock.analysis.metrics.torch_metrics import step_of
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.params import TORCH_SETTINGS, streams_of
 
-# ggml's names of the instructions that decide its speed, best last, and the kernel's names.
+# These instructions decide ggml's speed. Each of its names maps to the flag in /proc/cpuinfo.
 VECTORS = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f"}
 KERNELS = {
     "x64": [],
@@ -53,20 +53,20 @@ def settings(data: CellData) -> Finding:
     return None
 
 
-def _plain(name: str) -> str:
-    """A model's name without what servers add: a folder, an ending, a snapshot's date."""
+def _bare_name(name: str) -> str:
+    """Return a model's name without the folder, ending or snapshot date that servers add."""
     last = re.split(r"[/\\]", "".join(name.casefold().split()))[-1]
     return re.sub(r"(\.gguf|:latest|-\d{4}-?\d\d-?\d\d)$", "", last)
 
 
 def ran_here(data: CellData) -> Finding:
-    """Ollama's OpenAI routes do not mark a cloud model, but its tag does."""
+    """Flag an Ollama cloud model. Ollama's OpenAI routes do not mark one, but its tag does."""
     names = [data.entries[0].evidence.model or "", *(data.source.names[:1] if data.source else ())]
-    is_tagged = not data.weights and any(re.search(r":(.*-)?cloud$", _plain(n)) for n in names)
+    is_tagged = not data.weights and any(re.search(r":(.*-)?cloud$", _bare_name(n)) for n in names)
     if not is_tagged and not any(entry.evidence.forwarded for entry in data.entries):
         return None
     detail = "this is a cloud model: the server forwards it, so the figures are another machine's"
-    # Only such a cell names no hardware.
+    # With device = "server" no hardware is named, so the figure is not false.
     return "warn" if data.params.device == "server" else "fail", detail
 
 
@@ -83,22 +83,22 @@ def request_fields(data: CellData) -> Finding:
 def served_model(data: CellData) -> Finding:
     if data.weights:
         return None
-    evidence, source = data.entries[0].evidence, data.source
+    evidence = data.entries[0].evidence
+    source = data.source
     hashes = {entry.evidence.weights_sha256 for entry in data.entries}
     if len(hashes) > 1:
         return "fail", "the server's weights changed between launches"
-    found, wanted = evidence.weights_sha256, source and source.sha256
-    if found and wanted and found != wanted:
-        return "fail", f"the server's weights have the SHA-256 {found[:12]}, not {wanted[:12]}"
-    answered = {_plain(n): n for entry in data.entries for n in entry.evidence.models_answered}
-    asked = set(map(_plain, source.names)) if source else set()
+    sha256 = evidence.weights_sha256
+    wanted = source and source.sha256
+    if sha256 and wanted and sha256 != wanted:
+        return "fail", f"the server's weights have the SHA-256 {sha256[:12]}, not {wanted[:12]}"
+    answered = {_bare_name(n): n for entry in data.entries for n in entry.evidence.models_answered}
+    asked = set(map(_bare_name, source.names)) if source else set()
     if len(answered) > 1 and answered.keys() - asked:
         return "fail", f"the answers came from several models: {', '.join(answered.values())}"
-    if source and evidence.model and _plain(evidence.model) not in asked:
-        return (
-            "warn",
-            f'the server has no "{source.names[0]}", and answered with "{evidence.model}"',
-        )
+    if source and evidence.model and _bare_name(evidence.model) not in asked:
+        missing = source.names[0]
+        return "warn", f'the server has no "{missing}", and answered with "{evidence.model}"'
     if source and (others := [name for plain, name in answered.items() if plain not in asked]):
         return "warn", (
             f'asked for "{source.names[0]}", the server answered with "{others[0]}"; '
@@ -106,15 +106,15 @@ def served_model(data: CellData) -> Finding:
         )
     if evidence.other_models:
         return "warn", f"the server also held {', '.join(evidence.other_models)}"
-    if not found:
+    if not sha256:
         raise UnknownError("the server does not say which weights it has")
-    return "pass", f"the server's weights have the SHA-256 {found[:12]}"
+    return "pass", f"the server's weights have the SHA-256 {sha256[:12]}"
 
 
 def vector_instructions(data: CellData) -> Finding:
     if data.on_gpu or data.is_outside or not data.build:
         return None
-    # Of llama.cpp's benchmarks, only the launch with the probe may say.
+    # With llama.cpp's benchmarks, it may be that only the launch with the probe lists them.
     evidence = max((entry.evidence for entry in data.finished), key=lambda e: len(e.cpu_features))
     if evidence.cpu_features:
         built = evidence.cpu_features
@@ -144,7 +144,8 @@ def dtype_and_attention(data: CellData) -> Finding:
     if not data.is_library:
         return None
     for key in TORCH_SETTINGS:
-        asked, ran = getattr(data.params, key), {getattr(e.evidence, key) for e in data.entries}
+        asked = getattr(data.params, key)
+        ran = {getattr(entry.evidence, key) for entry in data.entries}
         if len(ran) > 1 or asked not in ("auto", *ran):
             return "fail", f"{key} was {' and '.join(sorted(map(str, ran)))}, not {asked}"
     evidence = data.entries[0].evidence
@@ -158,13 +159,13 @@ def reference(data: CellData) -> Finding:
     if shape.quant in ("F16", "BF16", "F32"):
         return "pass", f"the reference is {shape.quant}"
     return "warn", (
-        f"the reference is {shape.quant} itself, and what that has lost is not counted; "
+        f"the reference is {shape.quant} itself, so its own loss of quality is not counted; "
         'name an unquantized file in "reference"'
     )
 
 
 def loss(data: CellData) -> Finding:
-    """Arithmetic on what is no number takes another time and power than that of a real step."""
+    """Check that training works, since arithmetic on NaN has another speed and power draw."""
     if data.workload.tokens != "trained":
         return None
     launches = [[step_of(sample).loss for sample in entry.samples] for entry in data.entries]
@@ -172,8 +173,7 @@ def loss(data: CellData) -> Finding:
         return "fail", "the loss is not finite"
     if not all(step_of(sample).applied for sample in data.samples):
         return "fail", "float16 overflowed, so the optimizer left a step out; raise warmup"
-    first, last = max(
-        ((each[0] or 0, each[-1] or 0) for each in launches), key=lambda p: p[1] - p[0]
-    )
+    ends = ((losses[0] or 0, losses[-1] or 0) for losses in launches)
+    first, last = max(ends, key=lambda pair: pair[1] - pair[0])
     detail = f"the loss went from {first:.3f} to {last:.3f} on one batch"
     return "warn" if last >= first and len(launches[0]) > 1 else "pass", detail

@@ -1,4 +1,4 @@
-"""Checks that the engine computed the prompt that the cell is named for."""
+"""Checks that the engine computed the intended prompt, and had the right parts of it cached."""
 
 import statistics
 from contextlib import suppress
@@ -10,19 +10,26 @@ from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.samples import Sample
 
-# 66 ** 7 prefixes, so that runs with different salts do not meet on one server.
+# Seven words give 66 ** 7 prefixes, so that runs with different salts never share one.
 PREFIX_WORDS = 7
 TOLERANCE = 0.02
 # Ollama keeps about half the context when it cuts a prompt; tokenizers differ by far less.
 TRUNCATED_BELOW = 0.9
 # After a hit, one token is left to compute: the prefill takes about as long as a decode step.
 HIT_STEPS = 2
-# The most prompt tokens that are computed in the time of a decode step. A GPU with F16 weights
-# comes to about 200, and a CPU to about 30.
+# No device computes more prompt tokens than this in the time of a decode step. A GPU with F16
+# weights comes to about 200, and a CPU to about 30.
 MAX_SPEEDUP = {"cpu": 60, "gpu": 300, "server": 300}
-# Less will do if the warm-up, never the first request of its size, took so many times as long.
+# The lower limit applies if the warm-up's prefill took WARMUP_FACTOR times as long.
 USUAL_SPEEDUP = 30
 WARMUP_FACTOR = 10
+# A cache keeps whole blocks: vLLM's have up to 128 tokens. A template's end may be lost too.
+LOST_TOKENS = 144
+LOST_SHARE = 0.25
+_CACHE_UNKNOWN = (
+    "the server does not say what it had cached; vLLM does with --enable-prompt-tokens-details, "
+    "and SGLang with --enable-cache-report"
+)
 
 
 def prompt_length(data: CellData) -> Finding:
@@ -32,7 +39,8 @@ def prompt_length(data: CellData) -> Finding:
     if any(sample.prompt_tokens is None for sample in data.samples):
         raise UnknownError("the engine did not count the prompt")
     for sample in data.samples:
-        counted, fewest = sample.prompt_tokens or 0, sample.fewest_prompt_tokens or 0
+        counted = sample.prompt_tokens or 0
+        fewest = sample.fewest_prompt_tokens or 0
         if counted < (1 - TOLERANCE) * fewest - 1:
             return "fail", f"the prompt was cut: {counted} tokens of at least {fewest}"
     counts = [sample.prompt_tokens or 0 for sample in data.samples]
@@ -40,9 +48,9 @@ def prompt_length(data: CellData) -> Finding:
         return "pass", f"{min(counts)} prompt tokens, with the prefix"
     asked = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
     pairs = {
-        (each.prompt_tokens or 0, each.asked_tokens[0] if each.asked_tokens else asked)
-        for each in data.samples
-        if not is_later(each)
+        (sample.prompt_tokens or 0, sample.asked_tokens[0] if sample.asked_tokens else asked)
+        for sample in data.samples
+        if not is_later(sample)
     } or {(asked, asked)}
     fewest, asked = min(pairs, key=lambda pair: (pair[0] / pair[1], pair))
     if fewest < TRUNCATED_BELOW * asked:
@@ -59,7 +67,7 @@ def _is_fresh(data: CellData, sample: Sample) -> bool:
 def cache_hit(data: CellData) -> Finding:
     if not data.sends_requests:
         return None
-    samples = [each for each in data.samples if _is_fresh(data, each)]
+    samples = [sample for sample in data.samples if _is_fresh(data, sample)]
     counts = list(map(speed.cached_tokens, samples))
     if shared := data.params.shared_prefix_tokens:
         if None in counts:
@@ -77,13 +85,13 @@ def cache_hit(data: CellData) -> Finding:
 
 
 def _hit_by_timing(data: CellData) -> Finding:
-    """Ollama counts cached tokens as if it had computed them."""
+    """Look for cache hits in the prefill times, since Ollama counts cached tokens as computed."""
     if not all(sample.prompt_tokens for sample in data.samples):
         raise UnknownError("the server gives no prompt count, as an old Ollama does after a hit")
     # Among other streams, a stream's steps are long and say nothing of its prefill.
     for entry in data.entries if data.params.slots == 1 else ():
         warmups = [s.prefill_ns for s in entry.samples if s.warmup and s.prefill_ns]
-        for sample in (each for each in entry.measured if _is_fresh(data, each)):
+        for sample in (s for s in entry.measured if _is_fresh(data, s)):
             with suppress(UnknownError):
                 if _is_hit(sample, min(warmups, default=0), MAX_SPEEDUP[data.params.device]):
                     took = f"{(sample.prefill_ns or 0) / MILLISECOND:.1f} ms"
@@ -99,3 +107,50 @@ def _is_hit(sample: Sample, warmup_ns: int, max_speedup: int) -> bool:
     sudden = warmup_ns > WARMUP_FACTOR * (sample.prefill_ns or 0)
     quick = speed.computed_tokens(sample) / speedup < HIT_STEPS
     return quick and speedup > (USUAL_SPEEDUP if sudden else max_speedup)
+
+
+def _is_recomputed(sample: Sample) -> bool:
+    known = sample.shared_tokens or 0
+    return known - (speed.cached_tokens(sample) or 0) > max(LOST_TOKENS, LOST_SHARE * known)
+
+
+def history_reused(data: CellData) -> Finding:
+    later = [sample for sample in data.samples if sample.turn and sample.shared_tokens]
+    if not later:
+        return None
+    if None in map(speed.cached_tokens, later):
+        return _recomputed_by_timing(data, later)
+    if not (lost := sum(map(_is_recomputed, later))):
+        detail = f"all {len(later)} later turns found their history in the cache"
+        if written := sum(not sample.follows_own_answer for sample in later):
+            detail += f"; {written} also computed the last answer, which was not the server's own"
+        return "pass", detail
+    params = data.params
+    advice = "is its cache off, too small, or of no use to this model?"
+    slots = data.entries[0].evidence.slots or params.slots or 1
+    if slots < (params.concurrency or 1):
+        advice = f"{params.concurrency} conversations share {slots} slots"
+    return "warn", (
+        f"the server recomputed the history in {lost} of {len(later)} later turns; {advice}"
+    )
+
+
+def _recomputed_by_timing(data: CellData, later: list[Sample]) -> Finding:
+    """Compare later turns with first ones, which show a token's cost if no other stream runs."""
+    firsts = [sample for sample in data.samples if sample.turn == 1 and sample.prompt_tokens]
+    if data.params.concurrency != 1 or "ttft_ms" not in data.metrics or not firsts:
+        raise UnknownError(_CACHE_UNKNOWN)
+    first_ms = statistics.median(map(speed.ttft_ms, firsts))
+    token_ms = statistics.median(speed.ttft_ms(s) / (s.prompt_tokens or 1) for s in firsts)
+
+    def is_slow(sample: Sample) -> bool:
+        """Return whether the TTFT is nearer to that of the whole prompt than of its new part."""
+        halfway = (sample.prompt_tokens or 0) - (sample.shared_tokens or 0) / 2
+        return speed.ttft_ms(sample) > max(first_ms, halfway * token_ms)
+
+    if 2 * (slow := sum(map(is_slow, later))) <= len(later):
+        raise UnknownError(_CACHE_UNKNOWN)
+    return "warn", (
+        f"the server seems to have recomputed the history: {slow} of {len(later)} later turns "
+        "took about as long as their whole prompt would"
+    )

@@ -22,9 +22,9 @@ MAX_CLIENT_BUSY = 0.7
 MAX_WAIT_SHARE = 0.05
 HARMLESS_WAIT_MS = 5
 MAX_CLOCK_GAP = 0.10
-# What may come between a server's prefill and the client's first token: queue, tokenizer, network.
+# A queue, the tokenizer and the network may add this much between the prefill and the first token.
 UNEXPLAINED_MS = 250
-# The share of a command's decode time that may be there for a single token too.
+# At most this share of a command's decode time may be a cost that a single token has too.
 MAX_FIXED_SHARE = 0.25
 
 
@@ -35,7 +35,7 @@ def tally(attempts: list[Entry]) -> Requests:
 
 
 def requests(data: CellData) -> Finding:
-    """Without its failures, a server's latency would look the better the more it refuses."""
+    """Fail on any failed request, since a server would look faster the more it refuses."""
     if not data.sends_requests and not data.is_command:
         return None
     counts = tally(data.entries)
@@ -46,7 +46,7 @@ def requests(data: CellData) -> Finding:
     early = [s.error for entry in data.entries for s in entry.samples if s.error]
     early += [error for entry in data.entries for error in entry.evidence.setup_errors]
     if early:
-        return "warn", f"{len(early)} requests failed outside the measuring: {early[0]}"
+        return "warn", f"{len(early)} unmeasured requests failed: {early[0]}"
     return "pass", f"all {counts.attempted} requests succeeded"
 
 
@@ -92,7 +92,8 @@ def output_length(data: CellData) -> Finding:
     ]:
         worst, asked = max(spread, key=lambda pair: abs(pair[0] / pair[1] - 1))
         counts = [worst]
-    fewest, most = min(count or 0 for count in counts), max(count or 0 for count in counts)
+    fewest = min(count or 0 for count in counts)
+    most = max(count or 0 for count in counts)
     detail = f"{fewest if fewest < asked else most} output tokens where {asked} were asked"
     if params.ignore_eos is False and 0 < fewest <= most <= asked + 1:
         span = f"{fewest} to " if fewest < most else ""
@@ -124,7 +125,7 @@ def counts_confirmed(data: CellData) -> Finding:
 
 
 def chunks(data: CellData) -> Finding:
-    """Whether the chunks that were timed are the tokens that the server counted."""
+    """Warn if the chunks that were timed may not be the tokens that the server counted."""
     if not data.sends_requests:
         return None
     if foreign := max((sample.foreign_chunks or 0 for sample in data.samples), default=0):
@@ -150,9 +151,9 @@ def chunks(data: CellData) -> Finding:
 
 
 def client_busy(repeats: list[list[Sample]]) -> float:
-    """The share of a core that the client used while requests were under way."""
-    wall = sum(max(s.end_ns for s in each) - min(s.start_ns for s in each) for each in repeats)
-    return sum(s.client_cpu_ns or 0 for each in repeats for s in each) / max(wall, SECOND)
+    """Return the share of a core that the client used while requests were under way."""
+    cpu_ns = sum(sample.client_cpu_ns or 0 for repeat in repeats for sample in repeat)
+    return cpu_ns / SECOND / max(sum(map(speed.wall_s, repeats)), 1)
 
 
 def client_load(data: CellData) -> Finding:
@@ -166,33 +167,33 @@ def client_load(data: CellData) -> Finding:
     if busy > MAX_CLIENT_BUSY or wait > max(HARMLESS_WAIT_MS, MAX_WAIT_SHARE * latency.mean):
         saving = data.environment.host.governor == "powersave"
         advice = "; its CPU governor is powersave" if saving else ""
-        return "warn", f"{detail}, so the latencies hold some of its own{advice}"
+        return "warn", f"{detail}, so its own delays are in the latencies{advice}"
     return "pass", detail
 
 
 def timers(data: CellData) -> Finding:
+    """Warn if the engine's own times disagree with the arrival times of its tokens."""
     engine, client = map(data.metrics.get, ("decode_tok_s", "client_decode_tok_s"))
     if not engine or engine.clock != "engine" or "ttft_ms" not in data.metrics or data.is_library:
         return None
     if data.params.workload == "generate" and all(sample.prefill_ns for sample in data.samples):
-        told = [(s.prefill_ns or 0) + (s.load_ns or s.queue_ns or 0) for s in data.samples]
-        explained, seen = statistics.median(told) / MILLISECOND, data.metrics["ttft_ms"].typical
+        reported = [(s.prefill_ns or 0) + (s.load_ns or s.queue_ns or 0) for s in data.samples]
+        explained = statistics.median(reported) / MILLISECOND
+        seen = data.metrics["ttft_ms"].typical
         if seen - explained > max(UNEXPLAINED_MS, MAX_CLOCK_GAP * seen):
             return "warn", (
                 f"the first token came after {seen:.0f} ms, and the engine accounts for "
                 f"{explained:.0f}; it may keep its thinking from the client"
             )
     if not client:
-        raise UnknownError("the client has no decode rate to check the engine's against")
+        raise UnknownError("the tokens' arrival times give no decode rate to check the engine's")
     agree = abs(client.typical / engine.typical - 1) <= MAX_CLOCK_GAP
-    detail = (
-        f"{engine.typical:.1f} tok/s by the engine's clock, {client.typical:.1f} by the client's"
-    )
+    detail = f"the engine reports {engine.typical:.1f} tok/s, and {client.typical:.1f} arrived"
     return "pass" if agree else "warn", detail
 
 
 def loading_in_rate(data: CellData) -> Finding:
-    """A time that one token takes as well as many is not that of decoding."""
+    """Fail if a command claims a similar decode time for one token as for many."""
     rate = data.metrics.get("decode_tok_s")
     if not data.is_command or not rate or rate.clock != "engine":
         return None
@@ -200,7 +201,8 @@ def loading_in_rate(data: CellData) -> Finding:
     if None in singles:
         raise UnknownError("the command gave no time for one token, to tell its loading by")
     tokens = data.samples[0].output_tokens or data.params.output_tokens or 1
-    whole_ms, single_ms = 1000 * tokens / rate.typical, min(n or 0 for n in singles) / MILLISECOND
+    whole_ms = 1000 * tokens / rate.typical
+    single_ms = min(single or 0 for single in singles) / MILLISECOND
     detail = f"the command claims {whole_ms:.0f} ms for {tokens} tokens, {single_ms:.0f} ms for one"
     if single_ms - 1000 / rate.typical > MAX_FIXED_SHARE * whole_ms:
         return "fail", f"{detail}, so its rate holds the loading or the prefill"

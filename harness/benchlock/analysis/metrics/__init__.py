@@ -1,1 +1,1 @@
-"""A cell's figures, from its samples."""
+"""The formulas that compute a cell's figures from its samples."""

@@ -1,4 +1,4 @@
-"""What a cell cost: energy, memory, and the share of the card's limits."""
+"""The metrics of efficiency: energy, memory, and the share of the GPU's limits that was used."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,12 +12,12 @@ from benchlock.records import cards
 from benchlock.records.metric import Clock
 from benchlock.records.samples import Entry
 
-# llama.cpp's other modes, and Ollama, give each card whole layers.
+# In these split modes all GPUs work at once. The other modes, and Ollama, give each whole layers.
 _AT_ONCE = re.compile(r"(?:-sm|--split[-_]mode|LLAMA_ARG_SPLIT_MODE)[ =]\S*(?:row|tensor)")
 
 
 def formulas(data: CellData) -> Iterator[tuple[str, Clock, PerLaunch]]:
-    """`data` has its speeds."""
+    """Yield the formulas of the efficiency metrics. `data` must have its speeds already."""
 
     def once(formula: Callable[[CellData, Entry], float]) -> PerLaunch:
         return lambda entry: [[formula(data, entry)]]
@@ -29,13 +29,13 @@ def formulas(data: CellData) -> Iterator[tuple[str, Clock, PerLaunch]]:
         held, longest = torch_metrics.PHASES[data.params.workload]
         for phase in (*held, longest):
             yield f"{phase}_j", "sensor", once(partial(_phase_j, phase))
-        yield "peak_tensor_mib" if data.on_gpu else "peak_memory_mib", "engine", once(_told_mib)
+        yield "peak_tensor_mib" if data.on_gpu else "peak_memory_mib", "engine", once(_reported_mib)
     elif not data.on_gpu and all(entry.evidence.peak_bytes for entry in data.entries):
-        yield "peak_memory_mib", "engine", once(_told_mib)
+        yield "peak_memory_mib", "engine", once(_reported_mib)
     if not data.on_gpu:
         return
     yield "peak_memory_mib", "sensor", once(_peak_memory_mib)
-    # Under load, prefill and decode share the card and neither rate is the card's own.
+    # Under load, prefill and decode share the GPU, so neither rate shows its limits.
     if not data.workload.under_load and (rate := data.metrics.get(_rate_name(data))):
         yield "mfu", rate.clock, partial(_of_each_rate, data, _mfu)
         if "decode" in data.workload.phases:
@@ -44,7 +44,7 @@ def formulas(data: CellData) -> Iterator[tuple[str, Clock, PerLaunch]]:
 
 def _power_w(data: CellData, entry: Entry) -> float:
     if data.is_outside and not entry.traces:
-        raise UnknownError("no sensor of an outside server's machine can be read")
+        raise UnknownError("no sensor of an external server's machine can be read")
     if data.is_command and not all(sample.load_ns for sample in entry.measured):
         raise UnknownError("the command gives no load time, so its loading cannot be left out")
     method = energy.method_of(data.traces(entry))
@@ -66,14 +66,15 @@ def _phase_j(phase: str, data: CellData, entry: Entry) -> float:
     return joules[phase] / len(entry.repeats)
 
 
-def _told_mib(_data: CellData, entry: Entry) -> float:
+def _reported_mib(_data: CellData, entry: Entry) -> float:
     if not entry.evidence.peak_bytes:
         raise UnknownError("the engine did not say how much memory it took")
     return entry.evidence.peak_bytes / MIB
 
 
 def _mj_per_token(data: CellData, entry: Entry) -> float:
-    joules, prefill = _joules(data, entry), data.workload.tokens == "prompt"
+    joules = _joules(data, entry)
+    prefill = data.workload.tokens == "prompt"
     counts = [
         s.step.tokens if s.step else s.prompt_tokens if prefill else s.output_tokens
         for s in entry.measured
@@ -99,14 +100,13 @@ def _rate_name(data: CellData) -> str:
 def _of_each_rate(
     data: CellData, formula: Callable[[CellData, Entry, float], float], entry: Entry
 ) -> list[list[float]]:
-    launch = next(n for n, each in enumerate(data.entries) if each is entry)
-    return [
-        [formula(data, entry, rate) for rate in each]
-        for each in data.series[_rate_name(data)][launch]
-    ]
+    launch = next(index for index, other in enumerate(data.entries) if other is entry)
+    repeats = data.series[_rate_name(data)][launch]
+    return [[formula(data, entry, rate) for rate in rates] for rates in repeats]
 
 
 def _limit(data: CellData, value: float | None) -> float:
+    """Return the GPU's limit, if the cell's rate can be a share of it."""
     if value is None:
         raise UnknownError("the hardware table has no peak FLOP/s for the card")
     is_split = any(entry.evidence.gpu_layers != entry.evidence.layers for entry in data.entries)
@@ -118,11 +118,9 @@ def _limit(data: CellData, value: float | None) -> float:
 
 
 def _passes_a_second(data: CellData, rate: float) -> float:
-    """The fewest forward passes that explain a rate. One pass serves a batch or a prompt."""
-    params = data.params
-    return rate / (
-        params.prompt_tokens or 1 if data.workload.tokens == "prompt" else params.batch_size or 1
-    )
+    """Return the fewest forward passes that explain a rate. One pass serves a batch or a prompt."""
+    is_prefill = data.workload.tokens == "prompt"
+    return rate / ((data.params.prompt_tokens if is_prefill else data.params.batch_size) or 1)
 
 
 def most_passes_a_second(data: CellData) -> float:
@@ -138,27 +136,28 @@ def _mbu(data: CellData, entry: Entry, rate: float) -> float:
 
 
 def _mfu(data: CellData, _entry: Entry, rate: float) -> float:
-    peak, shape = _limit(data, data.environment.hardware.peak_tflops) * 1e12, data.shape
+    peak = _limit(data, data.environment.hardware.peak_tflops) * 1e12
+    shape = data.shape
     unused = shape.output_parameters if data.workload.tokens == "prompt" else 0
     # A backward pass multiplies each weight twice.
     passes = 3 if data.workload.tokens == "trained" else 1
     return rate * passes * 2 * (shape.pass_parameters - unused) / peak
 
 
-def _of_each_card(data: CellData) -> list[float]:
+def _bandwidths(data: CellData) -> list[float]:
     hardware = data.environment.hardware
     if hardware.bandwidth_gb_s is None:
         raise UnknownError("neither the hardware table nor the driver has the card's bandwidth")
     if len(hardware.gpus) < 2:
         return [hardware.bandwidth_gb_s]
-    each = [cards.Identity.of(gpu, hardware.name).bandwidth_gb_s for gpu in hardware.gpus]
-    if None in each:
+    speeds = [cards.Identity.of(gpu, hardware.name).bandwidth_gb_s for gpu in hardware.gpus]
+    if None in speeds:
         raise UnknownError("the bandwidth of one of the cards is not known")
-    return list(filter(None, each))
+    return list(filter(None, speeds))
 
 
-def _cards_take_turns(data: CellData) -> bool | None:
-    """None where the engine may do either."""
+def _gpus_take_turns(data: CellData) -> bool | None:
+    """Return whether the GPUs work one after another, or None if the engine may do either."""
     if not data.build or not KINDS[data.build.kind].uses_ggml:
         return None
     evidence = data.entries[0].evidence
@@ -167,23 +166,24 @@ def _cards_take_turns(data: CellData) -> bool | None:
 
 
 def usable_gb_s(data: CellData, entry: Entry) -> float:
-    each = _of_each_card(data)
-    if len(each) == 1:
-        return each[0]
-    if (take_turns := _cards_take_turns(data)) is None:
+    """Return the memory bandwidth that the launch could use, over all its GPUs."""
+    speeds = _bandwidths(data)
+    if len(speeds) == 1:
+        return speeds[0]
+    if (take_turns := _gpus_take_turns(data)) is None:
         raise UnknownError("the engine does not say how it splits a model over the cards")
     if not take_turns:
-        return sum(each)
-    # What a card's memory grew by stands for its share of the weights.
+        return sum(speeds)
+    # What a GPU's memory grew by stands for its share of the weights.
     grown = {trace.device: energy.memory_growth_mib(trace) for trace in data.traces(entry)}
     shares = [grown.get(gpu.id) for gpu in data.environment.hardware.gpus]
-    if len(set(each)) > 1 and (None in shares or not any(shares)):
+    if len(set(speeds)) > 1 and (None in shares or not any(shares)):
         raise UnknownError("the cards differ, and no sensor tells their shares of the weights")
-    return cards.layer_split_bandwidth(each, [share or 0 for share in shares])
+    return cards.layer_split_bandwidth(speeds, [share or 0 for share in shares])
 
 
 def most_gb_s(data: CellData) -> float:
-    """What no true figure exceeds. Prompts, batches and streams can keep every card busy."""
-    each = _of_each_card(data)
+    """Return the bandwidth that no true figure exceeds. Only one stream leaves GPUs waiting."""
+    speeds = _bandwidths(data)
     one_stream = data.params.workload in ("decode", "generate")
-    return max(each) if one_stream and _cards_take_turns(data) else sum(each)
+    return max(speeds) if one_stream and _gpus_take_turns(data) else sum(speeds)

@@ -26,7 +26,7 @@ Method = Literal["counter", "integrated"]
 
 
 def _windows(samples: Sequence[Sample]) -> list[tuple[int, int]]:
-    """Each repeat's, without the loading of a cold start."""
+    """Return the start and end of each repeat, without the loading of a cold start."""
     windows = []
     for repeat in by_repeat(samples):
         start = min(s.start_ns for s in repeat) + max(s.load_ns or 0 for s in repeat)
@@ -39,15 +39,16 @@ def measured_seconds(samples: Sequence[Sample]) -> float:
 
 
 def _back_to_back(samples: Sequence[Sample], windows: list[tuple[int, int]]) -> bool:
-    """On average: among thousands of short repeats, some time stamps are always late."""
+    """Return whether the gaps are small on average. Among many repeats, some stamps are late."""
     worked = sum(end - start for start, end in windows)
     gaps = max(end for _, end in windows) - windows[0][0] - worked
-    are_requests = all(each.wait_ns is not None and not each.load_ns for each in samples)
+    are_requests = all(sample.wait_ns is not None and not sample.load_ns for sample in samples)
     share = MAX_WAIT_SHARE if are_requests else MAX_GAP_SHARE
     return gaps <= max(JITTER_NS * (len(windows) - 1), share * worked)
 
 
 def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    """Return the measured windows, with those that follow each other closely joined."""
     windows = sorted(_windows(samples))
     if windows and _back_to_back(samples, windows):
         return [(windows[0][0], max(end for _, end in windows))]
@@ -61,7 +62,7 @@ def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
 
 
 def inside(trace: Trace, samples: Sequence[Sample]) -> list[list[Reading]]:
-    """The readings in each stretch. One just outside may hold loading or a depth fill."""
+    """Return the readings in each stretch. One just outside may hold loading or a depth fill."""
     return [
         [reading for reading in trace.readings if start <= reading.at_ns <= end]
         for start, end in stretches(samples)
@@ -74,6 +75,7 @@ def method_of(traces: Sequence[Trace]) -> Method:
 
 
 def mean_power(runs: Sequence[Sequence[Reading]], method: Method) -> float:
+    """Return the mean power from the energy counter, or by the trapezoidal rule."""
     joules = seconds = 0.0
     for readings in runs:
         for before, after in itertools.pairwise(readings):
@@ -91,7 +93,7 @@ def mean_power(runs: Sequence[Sequence[Reading]], method: Method) -> float:
 
 
 def window_power(traces: Sequence[Trace], samples: Sequence[Sample], method: Method) -> float:
-    """The devices' summed mean power while `samples` were measured."""
+    """Return the devices' summed mean power while `samples` were measured."""
     if not traces:
         raise UnknownError("no sensor")
     for trace in traces:
@@ -120,7 +122,7 @@ def idle_power(trace: Trace) -> float | None:
 
 
 def memory_growth_mib(trace: Trace) -> float | None:
-    """The greatest rise from the baseline on. What another program frees later is no growth."""
+    """Return the greatest rise in memory use above any earlier reading."""
     used = [
         reading.memory_mib + (reading.gtt_mib or 0)
         for reading in trace.readings

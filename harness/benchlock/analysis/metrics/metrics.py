@@ -1,5 +1,6 @@
-"""The metrics of one cell."""
+"""The choice of which metrics a cell gets, and their computation from its samples."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,42 +9,36 @@ from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
 from benchlock.analysis.checks.coherence import PROBE_TOKENS
-from benchlock.analysis.metrics import (
-    efficiency,
-    energy,
-    quality,
-    reconciling,
-    speed,
-    torch_metrics,
-    turns,
-)
+from benchlock.analysis.metrics import efficiency, energy, reconciling, speed, torch_metrics, turns
 from benchlock.analysis.metrics.speed import Repeat
+from benchlock.analysis.stats.estimates import student
 from benchlock.analysis.stats.statistics import summarize
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import is_streamed_batch, sends_tasks
 from benchlock.manifest.workloads import LIMITS
-from benchlock.records.metric import Clock
+from benchlock.records.metric import Clock, Metric
 from benchlock.records.reasons import NOT_STREAMED
 from benchlock.records.samples import Entry, Sample
 
 Formulas = Iterator[tuple[str, Clock, PerLaunch]]
-# Of the time that a probe's further tokens took, the least that its stream must spread over.
+# A live stream spreads over at least this share of the time that its tokens took to make.
 LIVE_SHARE = 0.25
+# A probe that is faster than this cannot show whether its stream is live.
 SHORTEST_TELLING_NS = 50 * MILLISECOND
 
 
 def computed(data: CellData) -> tuple[CellData, dict[str, str]]:
-    """The data with its metrics, and the reason for each that is absent."""
+    """Return the data with its metrics, and the reason for each metric that is absent."""
     unknown: dict[str, str] = {}
     if not data.workload.is_timed:
-        return replace(data, metrics=quality.metrics(data)), unknown
-    data = _with(data, _speeds(data), unknown)
+        return replace(data, metrics=_quality(data)), unknown
+    data = _with_metrics(data, _speeds(data), unknown)
     if data.sends_requests and "itl_ms" in unknown:
-        data = _with(data, _live(data, "chunk_gap_ms", _each(speed.chunk_gap_ms)), {})
+        data = _with_metrics(data, _live(data, "chunk_gap_ms", _per_sample(speed.chunk_gap_ms)), {})
     if data.sends_requests and data.params.workload == "generate":
-        prefill = _live(data, "client_prefill_tok_s", _each(speed.client_prefill_tok_s))
-        data = _with(data, prefill, {})
-    data = _with(data, efficiency.formulas(data), unknown)
+        prefill = _live(data, "client_prefill_tok_s", _per_sample(speed.client_prefill_tok_s))
+        data = _with_metrics(data, prefill, {})
+    data = _with_metrics(data, efficiency.formulas(data), unknown)
     if traces := list(data.all_traces()):
         label = {"method": energy.method_of(traces), "scope": traces[0].scope}
         for name in [n for n in data.metrics if n.endswith(("_w", "_j", "mj_per_token"))]:
@@ -51,9 +46,10 @@ def computed(data: CellData) -> tuple[CellData, dict[str, str]]:
     return data, unknown
 
 
-def _with(data: CellData, formulas: Formulas, unknown: dict[str, str]) -> CellData:
-    """No launch or sample is left out: if one has no value, the metric has none."""
-    metrics, series = dict(data.metrics), dict(data.series)
+def _with_metrics(data: CellData, formulas: Formulas, unknown: dict[str, str]) -> CellData:
+    """Add the formulas' metrics. If any launch or sample has no value, the metric has none."""
+    metrics = dict(data.metrics)
+    series = dict(data.series)
     first = data.params.launches if data.params.target_ci_percent else None
     for name, clock, values in formulas:
         try:
@@ -65,6 +61,7 @@ def _with(data: CellData, formulas: Formulas, unknown: dict[str, str]) -> CellDa
 
 
 def bounds(data: CellData) -> dict[str, tuple[float, float]]:
+    """Return bounds on the ITL and the decode rate, if only the gaps between chunks are known."""
     if "chunk_gap_ms" not in data.metrics:
         return {}
     with suppress(UnknownError):
@@ -81,7 +78,7 @@ def _spans(sample: Sample, step_ns: float) -> bool:
 
 
 def _replays(data: CellData) -> bool:
-    """Whether the server makes its whole answer first, and only then sends it as a stream."""
+    """Return whether the server makes its whole answer first, and only then streams it."""
 
     def held_back(entry: Entry) -> bool:
         probe = entry.evidence.probe
@@ -101,52 +98,47 @@ def _replays(data: CellData) -> bool:
     return data.sends_requests and (at_once or all(map(held_back, data.entries)))
 
 
-def _each(formula: Callable[[Sample], float]) -> PerLaunch:
+def _per_sample(formula: Callable[[Sample], float]) -> PerLaunch:
     return lambda entry: [
         [formula(sample) for sample in repeat if not sample.error] for repeat in _repeats(entry)
     ]
 
 
-def _whole(formula: Callable[[Repeat], float]) -> PerLaunch:
+def _per_repeat(formula: Callable[[Repeat], float]) -> PerLaunch:
     return lambda entry: [[formula(repeat)] for repeat in _repeats(entry)]
 
 
 def _decode(data: CellData, rate: Callable[[Sample], float]) -> PerLaunch:
-    """Tasks and turns differ in their answers' lengths, so a pass over them is one value."""
+    """Return a decode rate for each sample, or for each repeat if its answers differ in length."""
     is_mixed = sends_tasks(data.params) or data.params.workload == "conversation"
-    return _whole(partial(speed.pooled, rate)) if is_mixed else _each(rate)
+    return _per_repeat(partial(speed.pooled, rate)) if is_mixed else _per_sample(rate)
 
 
 def _repeats(entry: Entry) -> list[list[Sample]]:
     return [repeat for repeat in entry.repeats if not all(sample.error for sample in repeat)]
 
 
-# The metrics that workloads declare as their own.
+# Workloads declare these metrics as their own.
 _OF_WORKLOADS: dict[str, PerLaunch] = {
-    "requests_s": _whole(speed.requests_s),
-    "in_flight": _whole(speed.in_flight),
-    "dispatch_ms": _each(speed.dispatch_ms),
+    "requests_s": _per_repeat(speed.requests_s),
+    "in_flight": _per_repeat(speed.in_flight),
+    "dispatch_ms": _per_sample(speed.dispatch_ms),
     "first_turn_ttft_ms": turns.first_turn_ttft_ms,
     "later_turn_ttft_ms": turns.later_turn_ttft_ms,
     "cache_reuse_percent": turns.cache_reuse_percent,
 }
 
 
-def _absent(reason: str) -> PerLaunch:
-    def values(_: Entry) -> list[list[float]]:
+def _live(data: CellData, name: str, values: PerLaunch) -> Formulas:
+    """Yield a metric that is true only if tokens are sent as they are made, or withhold it."""
+    reason = NOT_STREAMED if _replays(data) else None
+    if not reason and data.sends_requests:
+        reason = next(filter(None, map(reconciling.surplus, data.samples)), None)
+
+    def withheld(_: Entry) -> list[list[float]]:
         raise UnknownError(reason)
 
-    return values
-
-
-def _live(data: CellData, name: str, values: PerLaunch) -> Formulas:
-    """A figure that rests on tokens being sent as they are made."""
-    if _replays(data):
-        values = _absent(NOT_STREAMED)
-    elif data.sends_requests:
-        reason = next(filter(None, map(reconciling.surplus, data.samples)), None)
-        values = _absent(reason) if reason else values
-    yield name, "client", values
+    yield name, "client", withheld if reason else values
 
 
 def _speeds(data: CellData) -> Formulas:
@@ -154,20 +146,20 @@ def _speeds(data: CellData) -> Formulas:
     if data.is_library:
         yield from _phases(data, streamed=False)
         for name, formula in torch_metrics.speeds(data).items():
-            yield name, "engine", _each(formula)
+            yield name, "engine", _per_sample(formula)
         yield "load_ms", "engine", _load_ms
         return
     if data.workload.phases:
         yield from _of_generation(data)
     if data.speculates:
-        yield "draft_acceptance_percent", "engine", _whole(speed.draft_acceptance_percent)
+        yield "draft_acceptance_percent", "engine", _per_repeat(speed.draft_acceptance_percent)
     for name in data.workload.metrics:
         if name.endswith("ttft_ms"):
             yield from _live(data, name, _OF_WORKLOADS[name])
         else:
             yield name, "engine" if name.endswith("percent") else "client", _OF_WORKLOADS[name]
     if any(getattr(params, limit) for limit in LIMITS):
-        goodput = _whole(partial(speed.goodput_s, params))
+        goodput = _per_repeat(partial(speed.goodput_s, params))
         if params.max_ttft_ms or params.max_itl_ms:
             yield from _live(data, "goodput_s", goodput)
         else:
@@ -180,30 +172,31 @@ def _of_generation(data: CellData) -> Formulas:
     params = data.params
     streamed = data.sends_requests or any(sample.chunks for sample in data.samples)
     if is_streamed_batch(params):
-        yield from _live(data, "decode_tok_s", _whole(speed.joint_decode_tok_s))
+        yield from _live(data, "decode_tok_s", _per_repeat(speed.joint_decode_tok_s))
     else:
         yield from _phases(data, streamed)
     if streamed:
         yield from _live(data, "client_decode_tok_s", _decode(data, speed.client_decode_tok_s))
-        yield from _live(data, "itl_ms", _each(speed.itl_ms))
+        yield from _live(data, "itl_ms", _per_sample(speed.itl_ms))
     # A command loads its model in every run, so its latencies are those of a cold start.
     if data.sends_requests or params.start == "cold":
-        yield from _live(data, "ttft_ms", _each(speed.ttft_ms))
-        yield "e2e_ms", "client", _each(speed.e2e_ms)
-        yield "output_tok_s", "client", _whole(speed.output_tok_s)
+        yield from _live(data, "ttft_ms", _per_sample(speed.ttft_ms))
+        yield "e2e_ms", "client", _per_sample(speed.e2e_ms)
+        yield "output_tok_s", "client", _per_repeat(speed.output_tok_s)
 
 
 def _phases(data: CellData, streamed: bool) -> Formulas:
-    """By the engine's clock where it has one."""
-    phases, is_alone = data.workload.phases, data.params.workload == "generate"
+    """Yield the prefill and decode rates, by the engine's own times if it reports any."""
+    phases = data.workload.phases
+    is_alone = data.params.workload == "generate"
 
     def timed(phase: str) -> bool:
         return any(speed.has_engine_clock(sample, phase) for sample in data.samples)
 
     if is_alone and data.sends_requests and not timed("prefill"):
-        yield from _live(data, "prefill_tok_s", _each(speed.client_prefill_tok_s))
+        yield from _live(data, "prefill_tok_s", _per_sample(speed.client_prefill_tok_s))
     elif "prefill" in phases:
-        yield "prefill_tok_s", "engine", _each(speed.prefill_tok_s)
+        yield "prefill_tok_s", "engine", _per_sample(speed.prefill_tok_s)
     if "decode" in phases and streamed and not timed("decode"):
         yield from _live(data, "decode_tok_s", _decode(data, speed.client_decode_tok_s))
     elif "decode" in phases:
@@ -211,8 +204,40 @@ def _phases(data: CellData, streamed: bool) -> Formulas:
 
 
 def _load_ms(entry: Entry) -> list[list[float]]:
-    each = (max(sample.load_ns or 0 for sample in repeat) for repeat in entry.repeats)
-    loads = list(filter(None, each)) or list(filter(None, [entry.evidence.load_ns]))
+    by_repeat = (max(sample.load_ns or 0 for sample in repeat) for repeat in entry.repeats)
+    loads = list(filter(None, by_repeat)) or list(filter(None, [entry.evidence.load_ns]))
     if not loads:
         raise UnknownError("the engine gave no load time")
     return [[load / MILLISECOND] for load in loads]
+
+
+def _over_chunks(name: str, values: list[float]) -> Metric:
+    metric = summarize(name, "engine", [[[value] for value in values]])
+    return metric.model_copy(update={"interval_over": "chunks"})
+
+
+def _mapped(metric: Metric, change: Callable[[float], float]) -> Metric:
+    ends = {key: change(getattr(metric, key)) for key in ("mean", "median", "min", "max")}
+    interval = metric.ci95 and tuple(map(change, metric.ci95))
+    return metric.model_copy(update=ends | {"ci95": interval, "launch_means": [ends["mean"]]})
+
+
+def _quality(data: CellData) -> dict[str, Metric]:
+    """Return a quality cell's metrics over chunks, since a chunk's tokens are not independent."""
+    chunks = [sample.quality for sample in data.entries[0].measured if sample.quality]
+    kld = _over_chunks("kld", [chunk.kld for chunk in chunks])
+    same = _over_chunks("same_top_percent", [chunk.same_top_percent for chunk in chunks])
+    # A few chunks can agree by chance, so the interval is at least the binomial one.
+    tokens = len(chunks) * (data.params.context or 2) // 2
+    share = min(1, same.mean / 100)
+    half = 100 * student(tokens) * math.sqrt(share * (1 - share) / tokens)
+    if same.ci95 and same.ci95[1] - same.mean < half:
+        same = same.model_copy(update={"ci95": (same.mean - half, same.mean + half)})
+    logs = _over_chunks("perplexity", [chunk.log_perplexity for chunk in chunks])
+    perplexity = _mapped(logs, lambda value: math.exp(max(0.0, value)))
+    return {
+        # The reference's logits are rounded, which can put a divergence of 0 a little below it.
+        "kld": _mapped(kld, lambda value: max(0.0, value)),
+        "same_top_percent": _mapped(same, lambda value: min(100.0, max(0.0, value))),
+        "perplexity": perplexity.model_copy(update={"stdev": None, "cv": None}),
+    }

@@ -36,10 +36,10 @@ def _is_late_by(sample: Sample, tokens: int) -> bool:
     if tokens <= 0:
         return False
     wait, span, gap = _times(sample)
-    made_later = (sample.output_tokens or 0) - (sample.first_tokens or 0)
-    step = span / made_later if sample.first_tokens and made_later > 0 else gap
-    told = _beyond_the_engines_clock(sample)
-    late = tokens * step if told is None else min(told, tokens * step)
+    later_tokens = (sample.output_tokens or 0) - (sample.first_tokens or 0)
+    step = span / later_tokens if sample.first_tokens and later_tokens > 0 else gap
+    excess = _beyond_the_engines_clock(sample)
+    late = tokens * step if excess is None else min(excess, tokens * step)
     return late > max(HARMLESS_SHARE * wait, HARMLESS_STEPS * step)
 
 
@@ -56,8 +56,8 @@ def surplus(sample: Sample) -> str | None:
     if tokens_without_chunk(sample) >= 0:
         return None
     wait, _, gap = _times(sample)
-    told = _beyond_the_engines_clock(sample)
-    if told is not None and -told <= max(HARMLESS_SHARE * wait, HARMLESS_STEPS * gap):
+    excess = _beyond_the_engines_clock(sample)
+    if excess is not None and -excess <= max(HARMLESS_SHARE * wait, HARMLESS_STEPS * gap):
         return None
     return (
         f"{sample.chunks} chunks came for {sample.output_tokens} tokens, so some were not counted; "

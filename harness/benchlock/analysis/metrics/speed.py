@@ -170,7 +170,7 @@ def dispatch_ms(sample: Sample) -> float:
     return (sample.wait_ns or 0) / MILLISECOND
 
 
-def _wall_s(repeat: Repeat) -> float:
+def wall_s(repeat: Repeat) -> float:
     return (max(s.end_ns for s in repeat) - min(s.start_ns for s in repeat)) / SECOND
 
 
@@ -182,15 +182,15 @@ def output_tok_s(repeat: Repeat) -> float:
     samples = _succeeded(repeat)
     if uncounted := [sample for sample in samples if not sample.output_tokens]:
         raise _not_counted(uncounted[0])
-    return sum(sample.output_tokens or 0 for sample in samples) / _wall_s(repeat)
+    return sum(sample.output_tokens or 0 for sample in samples) / wall_s(repeat)
 
 
 def requests_s(repeat: Repeat) -> float:
-    return len(_succeeded(repeat)) / _wall_s(repeat)
+    return len(_succeeded(repeat)) / wall_s(repeat)
 
 
 def in_flight(repeat: Repeat) -> float:
-    return sum(sample.end_ns - sample.start_ns for sample in repeat) / SECOND / _wall_s(repeat)
+    return sum(sample.end_ns - sample.start_ns for sample in repeat) / SECOND / wall_s(repeat)
 
 
 def goodput_s(params: Params, repeat: Repeat) -> float:
@@ -200,7 +200,7 @@ def goodput_s(params: Params, repeat: Repeat) -> float:
         all(latency(sample) <= limit for latency, limit in limits.items() if limit)
         for sample in _succeeded(repeat)
     )
-    return good / _wall_s(repeat)
+    return good / wall_s(repeat)
 
 
 def joint_decode_tok_s(repeat: Repeat) -> float:

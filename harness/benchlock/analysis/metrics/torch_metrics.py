@@ -1,4 +1,4 @@
-"""What only PyTorch's samples give: a step's phases, their energy, and the latencies of a batch."""
+"""The metrics that only PyTorch gives: a step's phases, their energy, and a batch's latencies."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,9 @@ from benchlock.analysis.metrics import energy
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.records.samples import Entry, Sample, Trace, TrainingStep
 
-# For each workload, the phases that are held for their power, and the one that takes the rest.
+# Each workload has phases whose power is read separately, and one that gets the remaining energy.
 PHASES = {"train": (("forward", "optimizer"), "backward"), "generate": (("prefill",), "decode")}
-# A smaller rest would be mostly the others' errors.
+# A remainder below this share would consist mostly of the other phases' errors.
 SMALLEST_REST = 0.25
 
 
@@ -57,16 +57,15 @@ def speeds(data: CellData) -> dict[str, Callable[[Sample], float]]:
 def _held_joules(traces: list[Trace], entry: Entry, phase: str) -> float:
     if phase not in entry.evidence.holds:
         raise UnknownError(f"the {phase} was not run by itself")
-    (start, end), method = entry.evidence.holds[phase], energy.method_of(traces)
-    watts = sum(
-        energy.mean_power([[each for each in trace.readings if start <= each.at_ns <= end]], method)
-        for trace in traces
-    )
-    return watts * sum(_phase_ns(phase, each) for each in entry.measured) / SECOND
+    start, end = entry.evidence.holds[phase]
+    method = energy.method_of(traces)
+    held = ([r for r in trace.readings if start <= r.at_ns <= end] for trace in traces)
+    watts = sum(energy.mean_power([readings], method) for readings in held)
+    return watts * sum(_phase_ns(phase, sample) for sample in entry.measured) / SECOND
 
 
 def phase_joules(data: CellData, entry: Entry, whole: float) -> dict[str, float]:
-    """Of the launch's measured repeats, which took `whole`."""
+    """Split `whole`, the energy of the launch's measured repeats, among the phases."""
     held, longest = PHASES[data.params.workload]
     joules = {phase: _held_joules(data.traces(entry), entry, phase) for phase in held}
     if (rest := whole - sum(joules.values())) >= SMALLEST_REST * whole:

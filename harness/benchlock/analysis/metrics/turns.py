@@ -26,16 +26,17 @@ def _ttfts(samples: Repeat) -> list[float]:
 
 def _reuse(samples: Repeat) -> list[float]:
     counts = list(map(speed.cached_tokens, samples))
-    if None in counts or not all(each.prompt_tokens for each in samples):
+    if None in counts or not all(sample.prompt_tokens for sample in samples):
         raise UnknownError("the server does not say what it had cached")
-    return [100 * sum(filter(None, counts)) / sum(each.prompt_tokens or 0 for each in samples)]
+    return [100 * sum(filter(None, counts)) / sum(s.prompt_tokens or 0 for s in samples)]
 
 
 def _of(values: Values, chosen: Callable[[Sample], bool], entry: Entry) -> list[list[float]]:
+    """Return the values of a launch's chosen samples, by repeat."""
     parts = ([s for s in repeat if not s.error and chosen(s)] for repeat in entry.repeats)
-    if not (found := [values(part) for part in parts if part]):
+    if not (by_repeat := [values(part) for part in parts if part]):
         raise UnknownError("no conversation has such a turn")
-    return found
+    return by_repeat
 
 
 first_turn_ttft_ms = partial(_of, _ttfts, lambda sample: not is_later(sample))
@@ -44,14 +45,15 @@ cache_reuse_percent = partial(_of, _reuse, is_later)
 
 
 def _depth(sample: Sample) -> int | None:
-    """The next power of two."""
+    """Return the prompt's length, rounded up to a power of two."""
     tokens = sample.prompt_tokens
     return max(SHALLOWEST, 1 << (tokens - 1).bit_length()) if tokens else None
 
 
 def _stage(data: CellData, at: int, chosen: Callable[[Sample], bool]) -> Stage:
     entries = [e for e in data.entries if any(chosen(s) and not s.error for s in e.measured)]
-    metrics, samples = {}, list(filter(chosen, data.samples))
+    samples = list(filter(chosen, data.samples))
+    metrics = {}
     decode = data.metrics.get("decode_tok_s")
     rate = speed.decode_tok_s if decode and decode.clock == "engine" else speed.client_decode_tok_s
     formulas: dict[str, Values] = {
@@ -64,7 +66,7 @@ def _stage(data: CellData, at: int, chosen: Callable[[Sample], bool]) -> Stage:
         with suppress(UnknownError):
             series = [_of(formulas[name], chosen, entry) for entry in entries]
             metrics[name] = summarize(name, data.metrics[name].clock, series)
-    counts = [each.prompt_tokens for each in samples]
+    counts = [sample.prompt_tokens for sample in samples]
     return Stage(
         at=at,
         requests=len(samples),

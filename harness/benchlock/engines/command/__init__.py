@@ -1,1 +1,1 @@
-"""Any program that prints its figures."""
+"""The adapter for any program that prints its figures."""

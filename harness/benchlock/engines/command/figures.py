@@ -1,4 +1,4 @@
-"""A command's figures, from its JSON or by the manifest's patterns. No match is never 0."""
+"""Reading a command's figures from its JSON or by the manifest's patterns."""
 
 import json
 import math
@@ -17,30 +17,31 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 def read(engine: Engine, output: Output) -> dict[str, Any]:
-    """Where a figure is printed several times, the last counts."""
+    """Return the last value of each figure. A figure that is missing is an error, and never 0."""
     everything = without_escapes("\n".join(line.text for line in output.lines))
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for pattern in engine.patterns:
         matches = list(re.finditer(pattern, everything, re.MULTILINE))
         if not matches:
             raise LaunchError(f"nothing that the command printed matches {pattern}")
-        found |= {name: text for name, text in matches[-1].groupdict().items() if text is not None}
+        values |= {name: text for name, text in matches[-1].groupdict().items() if text is not None}
     objects = list(_objects(without_halves(output.stdout)))[::-1]
     for name, path in engine.json_.items():
-        values = (value for each in objects if (value := _at(each, path)) is not None)
-        if (value := next(values, None)) is None:
+        candidates = (_at(printed, path) for printed in objects)
+        if (value := next((value for value in candidates if value is not None), None)) is None:
             raise LaunchError(f'no JSON that the command printed has "{path}"')
-        found[name] = value
+        values[name] = value
     if not (engine.patterns or engine.json_ or engine.streams):
-        found = {k: each[k] for each in objects[::-1] for k in FIGURES if _at(each, k) is not None}
-        if not found.keys() - {"text"}:
+        values = {k: obj[k] for obj in objects[::-1] for k in FIGURES if _at(obj, k) is not None}
+        if not values.keys() - {"text"}:
             raise LaunchError('the command printed no figure; name them in "patterns" or "json"')
-    return {name: str(v) if name == "text" else _number(name, v) for name, v in found.items()}
+    return {name: str(v) if name == "text" else _number(name, v) for name, v in values.items()}
 
 
 def _objects(text: str) -> Iterator[Any]:
-    """The JSON values that begin a line, among whatever else is printed."""
-    decoder, end = json.JSONDecoder(), 0
+    """Yield the JSON values that begin a line, among whatever else is printed."""
+    decoder = json.JSONDecoder()
+    end = 0
     for start in re.finditer(r"^[ \t]*(?=[{\[])", text, re.MULTILINE):
         if start.end() >= end:
             try:
@@ -70,10 +71,10 @@ def _number(name: str, value: object) -> float:
     return number
 
 
-def as_fields(found: dict[str, float]) -> dict[str, Any]:
-    """Those of a sample."""
+def as_fields(values: dict[str, float]) -> dict[str, Any]:
+    """Convert a command's figures to the fields of a sample."""
     fields: dict[str, Any] = {}
-    for name, number in found.items():
+    for name, number in values.items():
         phase, _, unit = name.partition("_")
         if unit == "tokens":
             fields[name] = int(number)

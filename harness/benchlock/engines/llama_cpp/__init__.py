@@ -1,1 +1,1 @@
-"""llama.cpp's programs."""
+"""The adapter for llama.cpp's programs."""

@@ -9,7 +9,7 @@ from benchlock.base.errors import LaunchError
 from benchlock.base.units import SECOND
 from benchlock.engines import ggml_log, openai, process
 from benchlock.engines.adapter import Adapter, Task
-from benchlock.engines.llama_cpp import llama_flags, llama_perplexity, llama_quality, llama_server
+from benchlock.engines.llama_cpp import llama_flags, llama_quality, llama_server
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
@@ -22,9 +22,9 @@ SHORTEST_CHUNK = 128
 
 def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
     if engine.url and params.workload in ("prefill", "decode"):
-        return f"{params.workload} is llama-bench's, and this engine is a server"
+        return f"{params.workload} needs llama-bench, and this engine is a server"
     if engine.url and params.workload == "quality":
-        return "quality is llama-perplexity's, and this engine is a server"
+        return "quality needs llama-perplexity, and this engine is a server"
     if engine.url:
         return openai.refusal(params, engine, source)
     if params.flash_attention is False and (params.cache_type_v or "f")[0] in "qi":
@@ -39,23 +39,23 @@ def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
 
 
 def _run(
-    task: Task, name: str, own: list[str], rows: int
+    task: Task, name: str, words: list[str], rows: int
 ) -> tuple[list[process.Line], list[process.Line]]:
-    """The program's rows of JSON, and all its lines."""
+    """Run a benchmark program, and return its rows of JSON and all its lines."""
     settings = llama_flags.settings(task, llama_flags.usage(task, name))
-    command = [str(task.program(name)), *settings, *own, *task.params.args]
+    command = [str(task.program(name)), *settings, *words, *task.params.args]
     task.note_command(command)
     try:
         lines = process.run(task, command).lines
     finally:
         task.note(**ggml_log.read("\n".join(task.log)))
-    found = [line for line in lines if line.stdout and line.text.startswith("{")]
-    if len(found) != rows:
+    results = [line for line in lines if line.stdout and line.text.startswith("{")]
+    if len(results) != rows:
         raise LaunchError(
-            f"{name} printed {len(found)} results where {rows} were due; "
+            f"{name} printed {len(results)} results where {rows} were due; "
             "args may not list several values or change the output"
         )
-    return found, lines
+    return results, lines
 
 
 def _row(line: process.Line, *keys: str) -> dict[str, Any]:
@@ -68,13 +68,13 @@ def _row(line: process.Line, *keys: str) -> dict[str, Any]:
     return row
 
 
-def kernels(task: Task) -> None:
+def prefill_or_decode(task: Task) -> None:
     params = task.params
     total = params.warmup + task.repeats
     sizes = ["-p", params.prompt_tokens or 0, "-n", params.output_tokens or 0, "-d", params.depth]
-    # The warm-ups are repeats of ours, so that they are on record. -v names the device in use.
-    own = [*map(str, sizes), "-r", str(total), "--no-warmup", "-o", "jsonl", "--progress", "-v"]
-    [result], lines = _run(task, "llama-bench", own, rows=1)
+    # Warm-ups run as ordinary repeats, so that they are recorded. -v names the device in use.
+    words = [*map(str, sizes), "-r", str(total), "--no-warmup", "-o", "jsonl", "--progress", "-v"]
+    [result], lines = _run(task, "llama-bench", words, rows=1)
     row = _row(result, "samples_ns", "n_prompt", "n_gen")
     task.note(report=row, version=row.get("build_commit"))
     # llama-bench prints no start times, but it prints this line just as each clock starts.
@@ -87,32 +87,25 @@ def kernels(task: Task) -> None:
     for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         counts = {"prompt_tokens": row["n_prompt"], "prefill_ns": length}
         if params.workload == "decode":
-            counts = {
-                "output_tokens": row["n_gen"],
-                "decode_tokens": row["n_gen"],
-                "decode_ns": length,
-            }
+            tokens = row["n_gen"]
+            counts = {"output_tokens": tokens, "decode_tokens": tokens, "decode_ns": length}
         task.add(index, start_ns=start, end_ns=start + length, **counts)
 
 
 def batch(task: Task) -> None:
     params = task.params
-    total, size = params.warmup + task.repeats, params.batch_size or 1
+    total = params.warmup + task.repeats
+    size = params.batch_size or 1
     context = size * ((params.prompt_tokens or 0) + (params.output_tokens or 0))
     sizes = ["-npp", params.prompt_tokens, "-ntg", params.output_tokens, "-c", context]
-    own = [
-        *map(str, sizes),
-        "-npl",
-        ",".join([str(size)] * total),
-        "--output-format",
-        "jsonl",
-        "-v",
-    ]
-    results, _ = _run(task, "llama-batched-bench", own, rows=total)
+    repeats = ",".join([str(size)] * total)
+    words = [*map(str, sizes), "-npl", repeats, "--output-format", "jsonl", "-v"]
+    results, _ = _run(task, "llama-batched-bench", words, rows=total)
     for index, line in enumerate(results):
         row = _row(line, "pp", "tg", "pl", "t_pp", "t_tg")
         task.note(report=row)
-        decode_ns, made = round(row["t_tg"] * SECOND), row["tg"] * row["pl"]
+        decode_ns = round(row["t_tg"] * SECOND)
+        tokens = row["tg"] * row["pl"]
         # A row is printed as its decoding ends. The measured window is that decoding alone.
         task.add(
             index,
@@ -120,8 +113,8 @@ def batch(task: Task) -> None:
             end_ns=line.at_ns,
             prompt_tokens=row["pp"] * row["pl"],
             prefill_ns=round(row["t_pp"] * SECOND),
-            output_tokens=made,
-            decode_tokens=made,
+            output_tokens=tokens,
+            decode_tokens=tokens,
             decode_ns=decode_ns,
         )
 
@@ -130,10 +123,10 @@ ADAPTER = Adapter(
     refusal,
     llama_server.generator,
     benches={
-        "prefill": kernels,
-        "decode": kernels,
+        "prefill": prefill_or_decode,
+        "decode": prefill_or_decode,
         "batch": batch,
         "quality": llama_quality.measure,
     },
-    scores=llama_perplexity.scores,
+    scores=llama_quality.scores,
 )

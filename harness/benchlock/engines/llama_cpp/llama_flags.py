@@ -11,10 +11,10 @@ from benchlock.manifest.params import ALL_LAYERS, OPTIONAL, SETTINGS, Params, sp
 
 KIND = "llama.cpp"
 LOGICAL_BATCH = 2048
-# The tokens that an n-gram must match. llama.cpp drops any draft that is shorter than that:
+# An n-gram must match this many tokens. llama.cpp drops any draft that is shorter than that; see
 # common_ngram_simple_draft in its common/ngram-map.cpp.
 NGRAM_TOKENS = 12
-# Given twice, these would add tests or make the cell's parameters untrue.
+# benchlock sets these flags. A second one in `args` would add tests or falsify the parameters.
 OWN_FLAGS = {
     "model": "-m --model -hf -hfr --hf-repo -hff --hf-file",
     "prompt_tokens": "-p --n-prompt -pg -npp -pps",
@@ -27,6 +27,7 @@ OWN_FLAGS = {
 
 
 def clash(params: Params) -> str | None:
+    """Return the reason to refuse `args` that hold a flag which benchlock sets itself."""
     for key, flags in OWN_FLAGS.items():
         is_free = key in OPTIONAL and getattr(params, key) is None
         if not is_free and (both := set(flags.split()) & set(params.args)):
@@ -35,7 +36,7 @@ def clash(params: Params) -> str | None:
 
 
 def usage(task: Task, name: str) -> str:
-    """Flags change between builds, so each build is asked for its own."""
+    """Return the program's `--help`, since flags change between builds."""
     env = {name: value for name, value in task.env.items() if str(task.artifacts) not in value}
     return _usage(task.program(name), tuple(env.items()))
 
@@ -57,20 +58,20 @@ def _usage(program: Path, env: tuple[tuple[str, str], ...]) -> str:
 
 
 def settings(task: Task, usage: str) -> list[str]:
-    """Every setting is passed, since the defaults change between builds."""
+    """Return the flags for all of the cell's settings, since defaults change between builds."""
     params = task.params
     words = {True: "on", False: "off", "auto": "auto", None: "auto"}
     if re.search(r"--flash-attn <0\|1>", usage):
         words = {True: "1", False: "0", "auto": "0", None: "0"}
     flags = {"-m": task.model(), **task.settings, "-fa": words[params.flash_attention]}
-    for own in ("--mmap", "--spec-type", "--spec-draft-n-max"):
-        flags.pop(own, None)
+    for spelled_below in ("--mmap", "--spec-type", "--spec-draft-n-max"):
+        flags.pop(spelled_below, None)
     if (params.device, params.split_mode) == ("cpu", "none"):
-        del flags["-sm"]  # llama.cpp would look for the one card
+        del flags["-sm"]  # llama.cpp would look for the one GPU to use.
     if params.cpu_moe_layers == "all" and task.weights and task.weights.shape:
         flags["-ncmoe"] = task.weights.shape.layers
     if "-c" in flags:
-        flags["-c"] *= params.slots or 1  # llama-server shares it out among its slots
+        flags["-c"] *= params.slots or 1  # llama-server divides the context among its slots.
     switches = []
     if re.search(r"--flash-attn +enable", usage):
         del flags["-fa"]
@@ -94,7 +95,8 @@ def settings(task: Task, usage: str) -> list[str]:
 
 
 def _speculation(task: Task, usage: str) -> dict[str, object]:
-    params, tokens = task.params, task.params.draft_tokens or 1
+    params = task.params
+    tokens = params.draft_tokens or 1
     flags: dict[str, object] = {}
     if params.draft_model:
         flags = {"--spec-type": "draft-simple"} if "draft-simple" in usage else {}
@@ -110,20 +112,19 @@ def _speculation(task: Task, usage: str) -> dict[str, object]:
     else:
         task.note(lacks="this build of llama.cpp has no n-gram speculation")
         raise LaunchError(task.evidence.lacks)
-    return flags | {
-        "--spec-draft-n-max" if "--spec-draft-n-max" in usage else "--draft-max": tokens
-    }
+    flags["--spec-draft-n-max" if "--spec-draft-n-max" in usage else "--draft-max"] = tokens
+    return flags
 
 
 def _help_on(usage: str, flag: str) -> str | None:
-    """What follows the flag's names on its line: how its value is written, if it takes one."""
+    """Return the form of the flag's value in the help, "" for a switch, or None if unknown."""
     names = rf"^ *(?:-[\w-]+, +)*{re.escape(flag)}(?![\w-])(?:, +-[\w-]+)*( [^ \n]+)?"
-    found = re.search(names, usage, re.MULTILINE)
-    return found and (found[1] or "")
+    match = re.search(names, usage, re.MULTILINE)
+    return match and (match[1] or "")
 
 
 def known_to(usage: str, args: list[str]) -> list[str]:
-    """Those of llama-bench's arguments that another program has too, as that one takes them."""
+    """Return the llama-bench arguments that another program has too, in that program's form."""
     groups: list[list[str]] = []
     for word in args:
         if re.match(r"--?[a-z]", word) or not groups:
@@ -135,5 +136,5 @@ def known_to(usage: str, args: list[str]) -> list[str]:
         if takes:
             kept += [flag, *values]
         elif takes is not None and values != ["0"]:
-            kept.append(flag)  # llama-bench gives its switches a 0 or a 1
+            kept.append(flag)  # llama-bench gives its switches a 0 or a 1.
     return kept

@@ -1,9 +1,10 @@
-"""The workload `quality`: llama-perplexity's KL divergence from a reference."""
+"""llama-perplexity: the KL divergence for the workload `quality`, and an A/B's perplexities."""
 
 import itertools
 import math
 import re
 from dataclasses import replace
+from importlib import resources
 from pathlib import Path
 
 from benchlock.base.errors import LaunchError
@@ -11,34 +12,40 @@ from benchlock.base.files import sha256_of
 from benchlock.engines import ggml_log, process
 from benchlock.engines.adapter import Task
 from benchlock.engines.llama_cpp import llama_flags
-from benchlock.engines.llama_cpp.llama_perplexity import PROGRAM, TRIES
 from benchlock.manifest.matrix import LOSSLESS
+from benchlock.manifest.params import Params
 from benchlock.records.reasons import Code, CodedError
-from benchlock.records.samples import Evidence, Quality
+from benchlock.records.samples import Evidence, Quality, Score
 
 _VALUE = r" +(-?(?:[0-9.]+|nan|inf)) ± +\S+"
-# The means up to a chunk: perplexity, its ratio, KLD, the change in odds, and the same top token.
+# A row has running means: perplexity, its ratio, KLD, the change in odds, and the same top token.
 _ROW = re.compile(rf"(?m)^ *(\d+){_VALUE}{_VALUE}{_VALUE}{_VALUE} %{_VALUE} %")
 _TOTALS = (r"Mean PPL\(Q\) +:", r"Mean +KLD:", r"Same top p:")
-# Its header: a mark of 8 bytes, then the context, the vocabulary and the chunks.
+# A file of logits begins with a mark of 8 bytes, then the context, the vocabulary and the chunks.
 _HEADER_BYTES = 20
+PROGRAM = "llama-perplexity"
+# An A/B's fixed text has a little over this many tokens. The program scores the second half.
+CONTEXT = 512
+# On a busy machine the program can exit before its logger's thread has printed the figure.
+TRIES = 5
 
 
-def _run(task: Task, own: list[str]) -> str:
-    usage, context = llama_flags.usage(task, PROGRAM), task.params.context
-    # One chunk at a time, which also keeps the memory for the logits small.
+def _run(task: Task, words: list[str]) -> str:
+    usage = llama_flags.usage(task, PROGRAM)
+    context = task.params.context
+    # The program computes one chunk at a time, which also keeps the memory for the logits small.
     plain = replace(task, params=task.params.model_copy(update={"logical_batch": context}))
     wanted = ["--fit", "off", *(["-lv", "4"] if "3: info" in usage else []), *task.params.args]
     settings = [*llama_flags.settings(plain, usage), *llama_flags.known_to(usage, wanted)]
-    command = [str(task.program(PROGRAM)), *settings, "-b", str(context), *own]
+    command = [str(task.program(PROGRAM)), *settings, "-b", str(context), *words]
     task.note_command(command)
     lines = process.run(task, command).lines
-    # Its log may cut into a row, and goes to the other stream.
+    # The log on stderr may cut into a row on stdout, so the two are kept apart.
     return "\n".join(line.text for line in sorted(lines, key=lambda line: line.stdout))
 
 
 def _is_whole(logits: Path) -> bool:
-    """The program exits with 0 also where it could not write them."""
+    """Return whether the file of logits is complete. The program exits with 0 even if it is not."""
     if not logits.exists() or logits.stat().st_size < _HEADER_BYTES:
         return False
     with logits.open("rb") as file:
@@ -49,11 +56,12 @@ def _is_whole(logits: Path) -> bool:
 
 
 def _make_logits(task: Task, logits: Path) -> None:
-    params, text = task.params, task.scratch / "text.txt"
+    params = task.params
+    text = task.scratch / "text.txt"
     text.write_text(task.texts[0], encoding="utf-8")
     (scratch := task.scratch / "reference").mkdir()
     logits.parent.mkdir(exist_ok=True)
-    own = ["-f", str(text), "--chunks", str(params.chunks), "--kl-divergence-base", str(logits)]
+    words = ["-f", str(text), "--chunks", str(params.chunks), "--kl-divergence-base", str(logits)]
     reference = replace(
         task,
         params=params.model_copy(update=LOSSLESS),
@@ -62,14 +70,14 @@ def _make_logits(task: Task, logits: Path) -> None:
         evidence=Evidence(),
     )
     try:
-        printed = _run(reference, own)
+        printed = _run(reference, words)
     except LaunchError as error:
         code = CodedError.of(error).code
         if params.device != "gpu" or code != Code.OUT_OF_MEMORY:
             raise CodedError(f"the reference failed: {error}", code) from error
-        # A card that holds the quant need not hold the unquantized model.
+        # A GPU that holds the quant need not hold the unquantized model.
         reference.params = reference.params.model_copy(update={"gpu_layers": 0})
-        printed = _run(reference, own)
+        printed = _run(reference, words)
     if short := re.search(r"tokenizes to only (\d+) tokens", printed):
         raise LaunchError(
             f"the text has {short[1]} tokens, and two chunks take {2 * (params.context or 0)}; "
@@ -80,7 +88,7 @@ def _make_logits(task: Task, logits: Path) -> None:
 
 
 def chunks_in(printed: str) -> list[Quality] | None:
-    """Each chunk's own figures, from the running means. Null if the output ends too soon."""
+    """Return each chunk's figures from the running means, or None if the output is cut short."""
     totals = [re.search(name + _VALUE, printed) for name in _TOTALS]
     rows = [(float(row[2]), float(row[4]), float(row[6])) for row in _ROW.finditer(printed)]
     if not all(math.isfinite(value) for row in rows for value in row):
@@ -88,7 +96,7 @@ def chunks_in(printed: str) -> list[Quality] | None:
     if None in totals or not rows:
         return None
     # The totals have more digits than the last row.
-    means = [*rows[:-1], [float(each[1]) for each in totals if each]]
+    means = [*rows[:-1], [float(total[1]) for total in totals if total]]
     sums = [(0.0, 0.0, 0.0)]
     sums += ((n * math.log(ppl), n * kld, n * same) for n, (ppl, kld, same) in enumerate(means, 1))
     return [
@@ -105,7 +113,8 @@ def measure(task: Task) -> None:
     if not _is_whole(logits):
         _make_logits(task, logits)
     for _ in range(TRIES):
-        begun, logged = task.clock(), len(task.log)
+        begun = task.clock()
+        logged = len(task.log)
         chunks = chunks_in(_run(task, ["--kl-divergence-base", str(logits), "--kl-divergence"]))
         task.note(**ggml_log.read("\n".join(task.log[logged:])))
         if chunks:
@@ -113,3 +122,44 @@ def measure(task: Task) -> None:
                 task.add(index, start_ns=begun, end_ns=task.clock(), quality=chunk)
             return
     raise process.failure(f"{PROGRAM} printed no divergence", task.log)
+
+
+def _pass_sizes(params: Params) -> list[int]:
+    """Return the sizes of the cell's forward passes, since each size has kernels of its own."""
+    prompt = min(params.ubatch or CONTEXT, CONTEXT)
+    if params.workload == "prefill":
+        return [prompt]
+    together = min(params.batch_size or params.slots or 1, CONTEXT)
+    return [together] if params.workload == "decode" else list(dict.fromkeys((together, prompt)))
+
+
+def _perplexity(task: Task, ubatch: int) -> float:
+    usage = llama_flags.usage(task, PROGRAM)
+    text = task.scratch / "text.txt"
+    # The program wants a text of twice the context, and reads only the first.
+    text.write_bytes(3 * (resources.files(__package__) / "perplexity.txt").read_bytes())
+    settings = {"ubatch": ubatch, "context": None, "slots": None, "args": ["-b", str(CONTEXT)]}
+    trial = replace(task, params=task.params.model_copy(update=settings))
+    command = [str(task.program(PROGRAM)), *llama_flags.settings(trial, usage)]
+    command += llama_flags.known_to(usage, task.params.args)
+    command += ["-f", str(text), "-c", str(CONTEXT), "--chunks", "1", *trial.params.args]
+    for _ in range(TRIES):
+        printed = "\n".join(line.text for line in process.run(trial, command).lines)
+        if match := re.search(r"\[1](-?nan|-?inf|[0-9.]+),", printed):
+            return float(match[1])
+    raise LaunchError(f"{PROGRAM} printed no figure")
+
+
+def _score(task: Task, ubatch: int) -> Score:
+    try:
+        value = _perplexity(task, ubatch)
+    except LaunchError as failure:
+        return Score(ubatch=ubatch, error=str(failure))
+    if math.isfinite(value) and value > 0:
+        return Score(ubatch=ubatch, perplexity=value)
+    return Score(ubatch=ubatch, not_finite=True)
+
+
+def scores(task: Task) -> list[Score]:
+    """Return the perplexity of a fixed text through each of the kernels that the cell measures."""
+    return [_score(task, ubatch) for ubatch in _pass_sizes(task.params)]

@@ -1,4 +1,4 @@
-"""llama-server."""
+"""llama-server, either started with a cell's settings or as an external server."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,37 +11,39 @@ from benchlock.engines.llama_cpp import llama_flags
 from benchlock.engines.openai import OpenAi
 
 PROGRAM = "llama-server"
+# These flags are passed to every build that knows them.
 _WHERE_KNOWN = {
-    # It would change the settings to make a model fit.
+    # Fitting would change the settings that are being measured.
     "--fit": "off",
-    # It would copy each finished prompt's state to system memory, within the next one's latency.
+    # This cache would copy each finished prompt to system memory, within the next one's latency.
     "--cache-ram": "0",
     "--reasoning": "off",
 }
 
 
 def _command(task: Task, port: int) -> list[str]:
-    params, usage = task.params, llama_flags.usage(task, PROGRAM)
-    own = {"--host": "127.0.0.1", "--port": port}
-    own |= {
+    params = task.params
+    usage = llama_flags.usage(task, PROGRAM)
+    flags = {"--host": "127.0.0.1", "--port": port}
+    flags |= {
         flag: value
         for flag, value in _WHERE_KNOWN.items()
         if llama_flags.known_to(usage, [flag]) and flag not in params.args
     }
     if params.gpu_layers is None:
-        own.pop("--fit", None)
-    # There it is what keeps the conversations that have no slot.
+        flags.pop("--fit", None)
+    # With more conversations than slots, that cache keeps the ones that have no slot.
     if params.workload == "conversation" and (params.concurrency or 1) > (params.slots or 1):
-        own.pop("--cache-ram", None)
-    # The lowest level that says where the weights went.
+        flags.pop("--cache-ram", None)
+    # This is the lowest log level that says where the weights went.
     if "3: info" in usage:
-        own["-lv"] = 4
-    words = [str(word) for pair in own.items() for word in pair]
+        flags["-lv"] = 4
+    words = [str(word) for pair in flags.items() for word in pair]
     return [str(task.program(PROGRAM)), *llama_flags.settings(task, usage), *words, *params.args]
 
 
 def note_args(task: Task) -> None:
-    """For whoever wants to run the cell's settings: without those that only serve the measuring."""
+    """Record the arguments with which a user can serve the model with the cell's settings."""
     usage = llama_flags.usage(task, PROGRAM)
     is_fixed = "--fit" not in task.params.args and task.params.gpu_layers is not None
     fixed = llama_flags.known_to(usage, ["--fit", "off"] if is_fixed else [])

@@ -23,6 +23,8 @@ HEADER_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class OllamaServer:
+    """A running private Ollama, with the paths in its store."""
+
     endpoint: Endpoint
     home: Path
     service: Service
@@ -39,7 +41,7 @@ class OllamaServer:
             self.blob(sha256).symlink_to(path)
 
     def create(self, name: str, files: Mapping[str, str]) -> Path:
-        """Make a model of linked files, given by name and hash. Returns Ollama's manifest of it."""
+        """Make a model of linked files, given by name and hash, and return its manifest's path."""
         digests = {file: f"sha256:{sha256}" for file, sha256 in files.items()}
         self.endpoint.call("/api/create", {"model": name, "files": digests, "stream": False})
         return self.manifest(name)
@@ -49,16 +51,17 @@ class OllamaServer:
 def serving(
     program: Path, home: Path, env: Mapping[str, str], timeout_s: float, cwd: Path | None = None
 ) -> Iterator[OllamaServer]:
-    """Its output goes to the file `log` in `home`."""
+    """Run `ollama serve` on a free port, with its store and the file `log` in `home`."""
     address = f"127.0.0.1:{free_port()}"
-    own = {
+    env = {
+        **env,
         "OLLAMA_HOST": address,
         "OLLAMA_MODELS": str(home / "models"),
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_NOPRUNE": "1",
     }
     endpoint = Endpoint(f"http://{address}", timeout_s)
-    service = Service([str(program), "serve"], endpoint, "/api/version", home, {**env, **own}, cwd)
+    service = Service([str(program), "serve"], endpoint, "/api/version", home, env, cwd)
     try:
         service.start()
         yield OllamaServer(endpoint, home, service)
@@ -67,7 +70,7 @@ def serving(
 
 
 def install(server: OllamaServer, weights: Weights, files: dict[str, Path], chat: bool) -> None:
-    """Ollama's `create` sets the times of a blob that it finds, and these may be the user's."""
+    """Put the weights into the store without `create`, which would touch the user's files."""
     manifest = server.manifest(MODEL)
     manifest.parent.mkdir(parents=True)
     server.blob("").parent.mkdir(parents=True, exist_ok=True)
@@ -81,9 +84,9 @@ def install(server: OllamaServer, weights: Weights, files: dict[str, Path], chat
 
 
 def _create_from_header(server: OllamaServer, weights: Weights, path: Path) -> None:
-    """For a plan with no chat format, `create` picks a template if it knows one like the GGUF's.
+    """Let `create` pick a template like the GGUF's, for a plan that has no chat format.
 
-    It reads the header alone, so it gets a hollow copy.
+    It reads only the header, so it gets a copy whose tensors are a hole.
     """
     hollow = server.blob(weights.sha256)
     with path.open("rb") as source, hollow.open("wb") as copy:
