@@ -9,6 +9,8 @@ from scipy import stats
 
 from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
+from benchlock.bundle.importers import reader
+from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.plan import Plan, PlannedCell
 from benchlock.report.text.formats import comparisons
@@ -127,3 +129,16 @@ def test_a_run_that_never_learnt_its_weights_is_not_said_to_have_others(status):
 def test_weights_without_a_hash_are_not_called_other_weights():
     [match] = matching.compare(made({}), made({}).model_copy(update={"models": {}})).cells
     assert "not known to be the same" in match.refused
+
+
+def test_imported_rows_of_one_size_are_told_apart_by_their_files():
+    def imported(*files):
+        row = {"model_type": "llama 7B Q4_0", "model_size": 1 << 32, "n_gen": 8, "avg_ts": 2.5}
+        text = json.dumps([row | {"model_filename": name} for name in files])
+        return result_of(reader.read(text, "in"), "in", None)
+
+    base = imported("base.gguf", "tuned.gguf")
+    [same] = matching.compare(base, imported("tuned.gguf")).cells
+    assert same.base == base.cells[1].id
+    [other] = matching.compare(imported("base.gguf"), imported("tuned.gguf")).cells
+    assert "(tuned.gguf against base.gguf)" in other.differs[0]

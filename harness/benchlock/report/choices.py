@@ -85,7 +85,9 @@ class Choice:
         The fastest of many is partly the luckiest, so Holm's correction is widened to all pairs.
         """
         best, *others = (Spread.of(row.speed.launch_means) for row in self.rows)
-        p_values = [welch(other, best).p if min(other.n, best.n) > 1 else 1 for other in others]
+        p_values = [
+            welch(other, best).p_value if min(other.n, best.n) > 1 else 1 for other in others
+        ]
         corrected = (p * len(self.rows) / 2 for p in holm(p_values))
         return [row for row, p in zip(self.rows[1:], corrected, strict=True) if p >= SIGNIFICANT]
 

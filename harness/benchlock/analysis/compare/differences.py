@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from benchlock.analysis.cell_data import UnknownError, interface_of
 from benchlock.analysis.compare.run_cell import Conditions, reports
 from benchlock.analysis.metrics.speed import computed_tokens
 from benchlock.base.files import sha256_of
-from benchlock.manifest.params import OPTIONAL, is_streamed_batch, lacked_by
+from benchlock.manifest.params import OPTIONAL, SPECULATION, is_streamed_batch, lacked_by
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.comparison import Difference
 from benchlock.records.environment import Environment
@@ -28,10 +28,11 @@ def of_cells(head: Conditions, base: Conditions) -> Iterator[str]:
     """Say how the conditions of two matched cells differ, each time with the head's value first."""
     pair = head, base
     if not head.weights_sha256 or not base.weights_sha256:
-        yield "the weights are not known to be the same"
+        names = dict.fromkeys(side.file_name for side in pair if side.file_name)
+        yield f"the weights are not known to be the same{_if_different(names)}"
     elif head.weights_sha256 != base.weights_sha256:
         formats = dict.fromkeys(side.params.format for side in pair)
-        yield "different files" + (f" ({' against '.join(formats)})" if len(formats) > 1 else "")
+        yield f"different files{_if_different(formats)}"
     ignored = {key for side in pair if side.build for key in lacked_by(side.build.kind)}
     if is_streamed_batch(head.params) != is_streamed_batch(base.params):
         streams = f"{head.params.batch_size} served streams"
@@ -49,14 +50,20 @@ def of_cells(head: Conditions, base: Conditions) -> Iterator[str]:
         yield from _computed_prompts(head.samples, base.samples)
 
 
+def _if_different(values: Collection[str]) -> str:
+    return f" ({' against '.join(values)})" if len(values) > 1 else ""
+
+
 def _setting_text(side: Conditions, key: str) -> str:
     value = getattr(side.known, key)
     if key == "flash_attention" and side.reported(key) is not None:
         value = side.reported(key)
     if isinstance(value, bool):
         return "on" if value else "off"
-    if key in ("args", "speculation", "draft_model", "draft_tokens"):
-        return " ".join(value) or "none" if key == "args" else str(value or "none")
+    if key == "args":
+        return " ".join(value) or "none"
+    if key in SPECULATION:
+        return str(value or "none")
     if value is None and key in OPTIONAL and key not in side.unset and not side.is_imported:
         return "default"
     return UNKNOWN if value in (None, "server") else str(value)

@@ -18,8 +18,11 @@ from benchlock.records.same_work import MACHINE_SETTINGS, SETTING_KEYS
 Identity = Callable[[RunCell], Hashable]
 # These identify weights, the surest first. Cells that one leaves unmatched are tried by the next.
 _WEIGHTS: list[Identity] = [lambda c: c.sha256, lambda c: c.served_as, lambda c: c.family]
-# An imported row has no hash.
-_IMPORTED_WEIGHTS: list[Identity] = [lambda c: c.look and c.look.key]
+# An imported row has no hash. Its file's name, if it has one, tells a fine-tune from its base.
+_IMPORTED_WEIGHTS: list[Identity] = [
+    lambda c: c.look and c.file_name and (c.look.key, c.file_name.lower()),
+    lambda c: c.look and c.look.size and c.look.key,
+]
 
 
 def _keys(run_cell: RunCell, weights: Hashable) -> list[Hashable]:
@@ -30,8 +33,8 @@ def _keys(run_cell: RunCell, weights: Hashable) -> list[Hashable]:
         key,
         key.without(*MACHINE_SETTINGS),
         key.without("engine", *MACHINE_SETTINGS),
-        # Flash attention is the one setting that every imported row states.
-        (key.without(*SETTING_KEYS), run_cell.cell.params.flash_attention is True),
+        # Flash attention is the one setting that every imported row states. "auto" is mostly on.
+        (key.without(*SETTING_KEYS), bool(run_cell.cell.params.flash_attention)),
         key.without(*SETTING_KEYS),
         key.without("engine", *SETTING_KEYS),
     ]

@@ -41,6 +41,7 @@ class Conditions:
     launches: Sequence[Launch]
     samples: Sequence[Sample]
     is_imported: bool = False
+    file_name: str | None = None
 
     def reported(self, key: str) -> Any:
         return next(reports(self.launches, key), None)
@@ -81,9 +82,8 @@ class RunCell:
     @cached_property
     def conditions(self) -> Conditions:
         cell = self.cell
-        return Conditions(
-            cell.params, self.build, self.sha256, cell.launches, cell.samples, bool(cell.imported)
-        )
+        measured = cell.params, self.build, self.sha256, cell.launches, cell.samples
+        return Conditions(*measured, is_imported=bool(cell.imported), file_name=self.file_name)
 
     @cached_property
     def key(self) -> CellKey:
@@ -139,6 +139,16 @@ class RunCell:
             return None
         name = f"{shape.architecture} {shape.quant or ''}".strip()
         return Look.of(name, shape.tensor_bytes, shape.parameters)
+
+    @cached_property
+    def file_name(self) -> str | None:
+        """The name of the weights' GGUF file, which an imported Markdown table does not give."""
+        if self.cell.imported:
+            return str(self.cell.imported.row.get("model_filename") or "") or None
+        weights = self.run.models.get(self.cell.params.model)
+        if not weights or not weights.files or weights.conversion or self.is_external:
+            return None
+        return name if (name := weights.files[0].name).lower().endswith(".gguf") else None
 
     @property
     def family(self) -> str | None:
