@@ -7,6 +7,7 @@ from benchlock.analysis import commands
 from benchlock.analysis.commands import Locate
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.base.units import MIB, size_text
+from benchlock.manifest import withheld
 from benchlock.manifest.params import SPECULATION, Params, manner, short_name, work_of
 from benchlock.records.metric import Ratio
 from benchlock.records.result import Cell, Result
@@ -60,13 +61,13 @@ def _footprint(row: Row, name: str, costs: Costs) -> Iterator[str]:
 def _with_command(headline: str, details: list[str], row: Row, locate: Locate) -> Answer:
     lines = commands.lines_for(row.run_cell, locate)
     tested = row.cell.params.context
-    if lines and tested and (context := commands.usable_context(row.run_cell)) > tested:
-        details.append(
-            f"To use #{row.number}, with room for {context} tokens where the test had {tested}, "
-            "which takes more memory:"
-        )
-    elif lines:
-        details.append(f"To use #{row.number}:")
+    intro = f"To use #{row.number}"
+    if tested and (context := commands.usable_context(row.run_cell)) > tested:
+        intro += f", with room for {context} tokens (the test's {tested} took less memory)"
+    if mark := withheld.MARK.search(" ".join(lines)):
+        intro += f", put your own value in place of each mark such as {mark[0]}"
+    if lines:
+        details.append(f"{intro}:")
     return Answer(headline, details, lines)
 
 

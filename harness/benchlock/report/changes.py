@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+from benchlock.analysis.compare.ab import SIGNIFICANT
 from benchlock.analysis.compare.differences import CAUSES
 from benchlock.records.comparison import (
     Ab,
@@ -121,7 +122,10 @@ def ab_legend(ab: Ab) -> Iterator[str]:
         yield "A control moved: the change reaches further than meant, or the machine is unsteady."
     if measured:
         yield f"{_units(ab.cells)} Unchanged is within ±{ab.margin_percent:g}%."
-        yield "The p-value is how often noise alone gives so large a change in any of the tests."
+        yield (
+            "The p-value is how often noise alone gives so large a change in any of the tests. "
+            f"Faster and slower need it under {SIGNIFICANT:g}."
+        )
 
 
 def ab_remarks(change: PairedChange, head: Cell) -> Iterator[str]:

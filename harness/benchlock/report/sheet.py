@@ -132,7 +132,7 @@ def _of_reproduction(result: Result, reproduction: Reproduction) -> tuple[list[T
         shown += changes.ab_tables(ab, result.cells, [places[name] for name in paired])
         legend += changes.ab_legend(ab)
     shown += changes.differences_table(reproduction.differences, "theirs", "yours")
-    return shown, [*legend, *numbered_notes(list(map(remarks, result.cells)))]
+    return shown, [*dict.fromkeys(legend), *numbered_notes(list(map(remarks, result.cells)))]
 
 
 def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Sheet:

@@ -49,23 +49,23 @@ def _partners(
     data: CellData, candidates: list[PlannedCell], sound: Mapping[str, CellData]
 ) -> list[PlannedCell]:
     """Return the baseline's cells with the same model, else of its family, else with any model."""
-    own = data.params
+    params = data.params
 
     def is_alike(other: Params) -> bool:
         is_library = interface_of(data.environment.engines.get(other.engine)) == "library"
         if is_library != data.is_library:
-            is_set_alike = {own.gpu_layers, other.gpu_layers} <= {None, 0, "all"}
+            is_set_alike = {params.gpu_layers, other.gpu_layers} <= {None, 0, "all"}
         else:
-            is_set_alike = shared_work(own) == shared_work(other)
-        has_same_layers = is_library or own.gpu_layers in (None, other.gpu_layers)
-        is_placed_alike = own.device == other.device and (
-            None in (own.threads, other.threads)
-            or (own.threads == other.threads and has_same_layers)
+            is_set_alike = shared_work(params) == shared_work(other)
+        has_same_layers = is_library or params.gpu_layers in (None, other.gpu_layers)
+        is_placed_alike = params.device == other.device and (
+            None in (params.threads, other.threads)
+            or (params.threads == other.threads and has_same_layers)
         )
-        return is_set_alike and (is_placed_alike or "server" in (own.device, other.device))
+        return is_set_alike and (is_placed_alike or "server" in (params.device, other.device))
 
     alike = [cell for cell in candidates if is_alike(cell.params) and not speculates(cell.params)]
-    same = [cell for cell in alike if cell.params.model == own.model]
+    same = [cell for cell in alike if cell.params.model == params.model]
     if family := _family(data):
         kin = [cell for cell in alike if _family(sound.get(cell.id)) == family]
         return same or kin or [cell for cell in alike if not _family(sound.get(cell.id))]

@@ -60,23 +60,23 @@ class Timed:
 def _metrics_for(rate: str, one: Timed, other: Timed) -> tuple[str, str] | None:
     if one.is_like(other) and one.metrics[rate].clock == other.metrics[rate].clock:
         return rate, rate
-    own, theirs = one.across_engines(rate), other.across_engines(rate)
-    if not own or not theirs:
+    ours, theirs = one.across_engines(rate), other.across_engines(rate)
+    if not ours or not theirs:
         return None
     # The client's prefill time includes the network's round trip, which a program's does not.
-    if rate == "prefill_tok_s" and one.metrics[own].clock != other.metrics[theirs].clock:
+    if rate == "prefill_tok_s" and one.metrics[ours].clock != other.metrics[theirs].clock:
         has_own = one.metrics[rate].clock == other.metrics[rate].clock
         return (rate, rate) if has_own else None
-    return own, theirs
+    return ours, theirs
 
 
 def _remark(rate: str, names: tuple[str, str] | None, one: Timed, other: Timed) -> str | None:
     if not names:
         return "not compared, since benchlock could not time it on both"
-    own, theirs = one.metrics[names[0]].clock, other.metrics[names[1]].clock
-    if own != theirs:
-        return f"timed {_TIMINGS[own]} against {_TIMINGS[theirs]}"
-    if own == "engine":
+    ours, theirs = one.metrics[names[0]].clock, other.metrics[names[1]].clock
+    if ours != theirs:
+        return f"timed {_TIMINGS[ours]} against {_TIMINGS[theirs]}"
+    if ours == "engine":
         return None if one.is_like(other) else "timed by each engine itself"
     return None if names == (rate, rate) else f"compared {_TIMINGS['client']}"
 

@@ -39,9 +39,9 @@ def of_cells(head: Conditions, base: Conditions) -> Iterator[str]:
         yield " against ".join(streams if is_streamed_batch(s.params) else "a batch" for s in pair)
         ignored |= {"context", "slots"}
     for key in (key for key in SETTING_KEYS if key not in ignored):
-        own, other = (_setting_text(side, key) for side in pair)
-        if own != other and not _is_only_unreported(key, head, base):
-            yield f"{key} {own} against {other}"
+        of_head, of_base = (_setting_text(side, key) for side in pair)
+        if of_head != of_base and not _is_only_unreported(key, head, base):
+            yield f"{key} {of_head} against {of_base}"
     has_command = any(interface_of(side.build) == "command" for side in pair)
     if has_command and (head.reported("command") or [])[:1] != (base.reported("command") or [])[:1]:
         yield "a command engine chooses its own sampling"
@@ -80,20 +80,22 @@ def _is_only_unreported(key: str, *pair: Conditions) -> bool:
 
 def gpu_libraries(head: Sequence[Launch], base: Sequence[Launch]) -> Iterator[str]:
     """Name the GPU libraries if they differ. Ollama chooses one by the driver and the GPU."""
-    own, other = (" and ".join(sorted(set(reports(side, "gpu_library")))) for side in (head, base))
-    if own and other and own != other:
-        yield f"GPU library {own} against {other}"
+    of_head, of_base = (
+        " and ".join(sorted(set(reports(side, "gpu_library")))) for side in (head, base)
+    )
+    if of_head and of_base and of_head != of_base:
+        yield f"GPU library {of_head} against {of_base}"
 
 
 def _computed_prompts(head: Sequence[Sample], base: Sequence[Sample]) -> Iterator[str]:
     """Compare the prompt tokens that two chats computed. Ollama caches its template's start."""
     with suppress(UnknownError, statistics.StatisticsError):
-        own, other = (
+        of_head, of_base = (
             statistics.median_low(computed_tokens(s) for s in side if not s.warmup and not s.error)
             for side in (head, base)
         )
-        if not math.isclose(own, other, rel_tol=ALIKE_PROMPTS):
-            yield f"{own} prompt tokens computed against {other}"
+        if not math.isclose(of_head, of_base, rel_tol=ALIKE_PROMPTS):
+            yield f"{of_head} prompt tokens computed against {of_base}"
 
 
 def _low_power_limit(gpu: Gpu) -> Iterator[str]:

@@ -94,19 +94,19 @@ def _why_unmatched(head: RunCell, bases: list[RunCell], identities: list[Identit
 
 def _other_work(head: RunCell, bases: list[RunCell]) -> str:
     """Say how the nearest test of the base run differs from the head's."""
-    own = json.loads(head.key.work)
+    wanted = json.loads(head.key.work)
     works = (json.loads(base.key.work) for base in bases)
     gaps = [
         [
             "another prompt" if key == "prompt_sha256" else f"{key} {work.get(key, 'unset')}"
-            for key in own | work
-            if own.get(key) != work.get(key)
+            for key in wanted | work
+            if wanted.get(key) != work.get(key)
         ]
         for work in works
-        if work["workload"] == own["workload"]
+        if work["workload"] == wanted["workload"]
     ]
     if not gaps:
-        return f"A has no {own['workload']} test"
+        return f"A has no {wanted['workload']} test"
     nearest = min(gaps, key=len)
     return f"A has no such test; its nearest has {', '.join(nearest)}"
 
