@@ -97,7 +97,9 @@ class Planter:
             yield from (secret, escaped, json.dumps(escaped)[1:-1], quote(secret), " ".join(secret))
             yield from (secret.encode().hex(), base64.b64encode(secret.encode()).decode())
 
-        return [secret for secret in self.planted if any(s in text for s in spellings(secret))]
+        # A message may be cut short in the middle of a secret. Short numbers occur by chance.
+        starts = (secret if secret.isdigit() else secret[:6] for secret in self.planted)
+        return [start for start in starts if any(form in text for form in spellings(start))]
 
 
 def manifest_of(engine, public=(), **benchmark):
@@ -147,6 +149,18 @@ def test_a_typical_command_is_stored_whole(line):
 )
 def test_a_pin_or_a_short_password_is_withheld(line):
     assert "<withheld:" in stored_command(*line.split())[-1]
+
+
+def test_a_secret_that_a_message_cuts_short_is_replaced():
+    manifest = manifest_of({"kind": "command", "command": ["mine", "715928104455"]})
+    assert Redactor.for_manifest(manifest).prose("refused: 71592") == "refused: <secret>"
+
+
+def test_a_withheld_value_leaves_the_rest_of_a_record_whole():
+    url = "https://github.com/ggml-org/llama.cpp"
+    manifest = manifest_of({"kind": "llama.cpp", "env": {"FROM": url, "WHAT": "llama.cpp"}})
+    record = {"kind": "llama.cpp", "arguments": {"LLAMA_CPP": url}}
+    assert Redactor.for_manifest(manifest).data(record) == record
 
 
 @pytest.mark.parametrize("public", ["--mode", "turbo", "command"])

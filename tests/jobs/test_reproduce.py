@@ -82,9 +82,9 @@ def test_it_finds_weights_by_hash_reproduces_and_can_be_signed_in_turn(published
     assert (result.kind, result.comparison.original.run_id) == ("reproduction", theirs.run_id)
     assert result.models["m"].sha256 == theirs.models["m"].sha256
     assert "The binaries of e are identical" in done.stdout
-    assert "2 of 2 cells are reproduced within 5%." in done.stdout
+    assert "2 of 2 tests are reproduced within 5%." in done.stdout
     assert done.stdout.endswith("so it is reproduced.\n")
-    assert "The run supports a tolerance of " in done.stderr
+    assert "A reproduction can confirm these figures to within " in done.stderr
     assert "trusted: " in run("verify", "out.tar.gz", "--signers", "key.pub").stdout
 
 
@@ -118,7 +118,7 @@ AGAIN = ("reproduce", "theirs.tar.gz", "--trust", "--out", "out")
 
 
 def test_launches_are_added_until_it_knows():
-    assert "The run supports a tolerance of 0." in noisy(0.003, 3)
+    assert "A reproduction can confirm these figures to within 0." in noisy(0.003, 3)
     printed = run(*AGAIN, "--set", "engines.e.env.JITTER=0.07").stdout
     [change] = benchlock.load("out").comparison.cells
     assert change.launches[0] == 3 < 8 < change.launches[1]
@@ -130,9 +130,12 @@ def test_launches_are_added_until_it_knows():
 
 def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces():
     said = noisy(0.07, 3)
-    assert re.search(r"warning: The run supports a tolerance of \d+%. About \d+ launches", said)
+    assert re.search(
+        r"warning: A reproduction can confirm these figures to within \d+%. About \d+ launches",
+        said,
+    )
     printed = " ".join(run(*AGAIN, "--set", "engines.e.env.JITTER=0", code=1).stdout.split())
-    assert printed.endswith("the publisher's three launches cannot support 5%.")
+    assert printed.endswith("the publisher's three launches vary too much to confirm 5%.")
     # No launch of ours could have helped.
     assert benchlock.load("out").comparison.cells[0].launches == (3, 3)
 
@@ -141,7 +144,7 @@ def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces(
     ("supported", "drift", "cause"),
     [
         (5.1, 4.7, "the speed drifted by 5%, too much for 5%"),
-        (9, 1.5, "the publisher's 21 launches cannot support 5%"),
+        (9, 1.5, "the publisher's 21 launches vary too much to confirm 5%"),
         (4, 1.5, "the speed drifted by 1.5%, too much for 5%"),
     ],
 )
@@ -163,7 +166,7 @@ def test_an_inconclusive_cell_is_put_down_to_its_main_cause(supported, drift, ca
 def test_a_manifest_with_a_tolerance_takes_the_launches_for_it(words, adds):
     said = noisy(0.05, 3, *words, tolerance_percent=5)
     assert (len(benchlock.load("theirs").cells[0].launches) > 3) == adds
-    assert ("warning: The run supports" in said) != adds
+    assert ("warning: A reproduction can confirm" in said) != adds
 
 
 def test_another_greedy_text_is_named_and_changes_no_verdict():

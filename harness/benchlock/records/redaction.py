@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASS|PASSWORD|PASSWD|PAT)($|_)", re.I)
 # A text of this length does not occur by chance. A shorter one is looked for only as a whole word.
 _DISTINCT_LENGTH = 8
+# Error messages quote at most this many characters of what an engine said.
+_LONGEST_QUOTE = 300
 _ALWAYS = {
     r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "GPU-<uuid>",
     r"MIG-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "MIG-<uuid>",
@@ -40,7 +42,8 @@ _VALUE_KEYS = frozenset(
 )
 # Under these keys, records hold text that an engine, a server or the operating system wrote.
 _FOREIGN_KEYS = frozenset(
-    "error setup_errors skipped lacks report version models_answered finish_reason unbuilt".split()
+    """error setup_errors skipped lacks reason report version probe models_answered other_models
+    finish_reason unbuilt""".split()
 )
 
 
@@ -57,12 +60,12 @@ def _spellings(value: str) -> Iterator[str]:
             yield from (quote(os.fsencode(part)), quote(os.fsencode(part), safe=""))
 
 
-def _echo_pattern(text: str) -> str:
+def _pattern_for_echo(text: str) -> str:
     """Return a pattern for the text, and for its start where a message was cut short."""
     if len(text) < _DISTINCT_LENGTH and text.isascii():
         return rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
-    starts = (re.escape(text[:end]) for end in range(min(len(text), 200) - 1, 7, -1))
-    return rf"{re.escape(text)}|(?={re.escape(text[:8])})(?:{'|'.join(starts) or '(?!)'})(?=$|;)"
+    cuts = (re.escape(text[:end]) for end in range(min(len(text), _LONGEST_QUOTE), 3, -1))
+    return rf"{re.escape(text)}|(?={re.escape(text[:4])})(?:{'|'.join(cuts) or '(?!)'})(?=$|;)"
 
 
 @cache
@@ -80,7 +83,9 @@ class Redactor(Record):
     """Rewrites records and logs before they are stored. Applying it twice changes nothing more."""
 
     secrets: list[str] = Field(repr=False)
-    """The texts that are replaced wherever a program echoes them."""
+    """The values of variables that hold keys, which are replaced wherever they stand."""
+    echoes: list[str] = Field(default_factory=list, repr=False)
+    """The spellings of withheld values, which are replaced in what an engine or a server said."""
     home: str
     user: str
     host: str
@@ -90,8 +95,6 @@ class Redactor(Record):
     """The mark for the folder of each absolute path in the manifest."""
     top_folders: list[str] = Field(default_factory=list)
     """The folders at the root of this machine, by which any other absolute path is known."""
-    names: list[str] = Field(default_factory=list)
-    """The manifest's names, which must survive a placeholder key such as "lm-studio"."""
     servers: list[str] = Field(default_factory=list)
     """The names of other machines in the manifest's URLs."""
 
@@ -130,17 +133,20 @@ class Redactor(Record):
 
         machine = cls.for_this_machine()
         variables = (name for engine in engines for name in engine.variables.values())
-        keys = (os.environ.get(name, "").strip() for name in variables)
+        keys = [os.environ.get(name, "").strip() for name in variables]
+        secrets = {key for key in (*machine.secrets, *keys) if len(key) >= _DISTINCT_LENGTH}
         echoes = {text for value in (*keys, *withholder.values) for text in _spellings(value)}
+        # The manifest's names must survive a placeholder key such as "lm-studio".
+        names = "\n".join([*manifest.engines, *manifest.models, *model_names])
         hosts = (urlsplit(e.url).hostname for e in engines if e.url and e.outside == "remote")
         top_folders = {path.name for path in Path("/").glob("*/")} - SYSTEM_FOLDERS
         return machine.model_copy(
             update={
-                "secrets": sorted({*machine.secrets, *echoes}),
+                "secrets": sorted(secret for secret in secrets if secret not in names),
+                "echoes": sorted(echo for echo in echoes if echo not in names),
                 "words": withholder.words,
                 "folders": withholder.folders,
                 "top_folders": sorted(top_folders),
-                "names": [*manifest.engines, *manifest.models, *model_names],
                 "servers": list(dict.fromkeys(hosts)),
             }
         )
@@ -158,8 +164,7 @@ class Redactor(Record):
             return value
         if value[:4].lower() == "set:":
             return value[:4] + self._setting(value[4:])
-        # Such a word is one of the record's own, such as a workload or a check.
-        return value if re.fullmatch(r"[a-z_]*", value) else self._text(value, self._long_secrets)
+        return self._text(value)
 
     def prose(self, text: str) -> str:
         """Return an engine's log or an error message as it may be stored."""
@@ -174,7 +179,9 @@ class Redactor(Record):
         if key in _VALUE_KEYS:
             return map_leaves(value, self._word)
         if key in _FOREIGN_KEYS:
-            return map_leaves(value, self._foreign)
+            return map_leaves(
+                value, lambda leaf: self._foreign(leaf) if type(leaf) is str else leaf
+            )
         if key == "settings" and isinstance(value, list):
             return [self._setting(setting) for setting in value]
         return self.data(value)
@@ -192,28 +199,30 @@ class Redactor(Record):
         return self.words.get(str(leaf), leaf)
 
     def _word(self, leaf: Any) -> Any:
-        if not isinstance(leaf, str) or leaf in self.words:
-            return self._text(stored, None) if (stored := self._known_word(leaf)) != leaf else leaf
+        if str(leaf) in self.words:
+            return self._text(self.words[str(leaf)])
+        if not isinstance(leaf, str):
+            return leaf
         # In the command that a launch records, the placeholders have been filled.
         for pattern, stored in self._filled_words:
             if pattern.fullmatch(leaf):
                 return stored
-        if leaf.startswith("/") and not known_settings.ROUTES.fullmatch(leaf.split("/")[1]):
-            return self._foreign(leaf)
-        return self.data(leaf)
+        return self._without_folders(self._text(leaf))
 
-    def _foreign(self, leaf: Any) -> Any:
-        if not isinstance(leaf, str):
-            return leaf
-        text = self._text(leaf, self._all_secrets)
-        if self.top_folders and "/" in text:
-            tops = "|".join(map(re.escape, self.top_folders))
-            text = re.sub(rf"(?<![\w.~>/-])/({tops})(/[^/\s'\":,]+)*(?=/)", "<folder>", text)
-        return text
+    def _foreign(self, text: str) -> str:
+        if self.echoes:
+            text = self._echo_pattern.sub(lambda match: match["mark"] or "<secret>", text)
+        return self._without_folders(self._text(text))
 
-    def _text(self, text: str, secrets: re.Pattern[str] | None) -> str:
-        if secrets:
-            text = secrets.sub(lambda match: match["mark"] or "<secret>", text)
+    def _without_folders(self, text: str) -> str:
+        if not self.top_folders or "/" not in text:
+            return text
+        tops = "|".join(map(re.escape, self.top_folders))
+        return re.sub(rf"(?<![\w.~>}}/-])/({tops})(/[^/\s'\":,]+)*(?=/)", "<folder>", text)
+
+    def _text(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "<secret>")
         folders = self.folders | {self.home: "~"} if "/" in text else {}
         for folder in sorted(filter(None, folders), key=len, reverse=True):
             whole = rf"(?<![\w.~>-]){re.escape(folder)}(?![\w.-])"
@@ -228,22 +237,10 @@ class Redactor(Record):
             text = re.sub(pattern, mark, text)
         return text
 
-    def _pattern(self, shortest: int) -> re.Pattern[str] | None:
-        texts = [
-            text
-            for text in sorted(self.secrets, key=len, reverse=True)
-            if len(text) >= shortest and not any(text in name for name in self.names)
-        ]
-        patterns = [f"(?P<mark>{MARK.pattern})", *map(_echo_pattern, texts)]
-        return re.compile("|".join(patterns), re.MULTILINE) if texts else None
-
     @cached_property
-    def _long_secrets(self) -> re.Pattern[str] | None:
-        return self._pattern(_DISTINCT_LENGTH)
-
-    @cached_property
-    def _all_secrets(self) -> re.Pattern[str] | None:
-        return self._pattern(1)
+    def _echo_pattern(self) -> re.Pattern[str]:
+        patterns = map(_pattern_for_echo, sorted(self.echoes, key=len, reverse=True))
+        return re.compile("|".join([f"(?P<mark>{MARK.pattern})", *patterns]), re.MULTILINE)
 
     @cached_property
     def _filled_words(self) -> list[tuple[re.Pattern[str], str]]:
