@@ -29,7 +29,7 @@ _DECODING: dict[str, Any] = {
 log = logging.getLogger(__name__)
 
 
-def read_text(path: Path, limit: int = limits.TYPED_BYTES, latin_1: bool = True) -> str:
+def read_text(path: Path, limit: int = limits.TYPED_BYTES) -> str:
     """Return the text of a file in UTF-8, UTF-16 with a byte order mark, or Windows-1252."""
     from charset_normalizer import from_bytes  # Processes that only write files may lack it.
 

@@ -12,7 +12,7 @@ FEWEST_BYTES_PER_VALUE = 18 / 32
 # These keep tensors or the cache in system memory, by amounts that only the engine knows.
 PLACEMENT_FLAGS = {
     *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"),
-    *("-nkvo", "--no-kv-offload", "-fitt", "--fit-target"),
+    *("-nkvo", "--no-kv-offload", "-fitt", "--fit-target", "-ncffn", "--n-cpu-ffn"),
 }
 # Before its header can be read, this much of a file is taken for tables that stay off the card.
 LOOKUP_ALLOWANCE = 0.25
@@ -54,7 +54,7 @@ def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape |
         # Experts leave from the first layer on, and the card gets the last layers.
         both = max(0, min(kept_off, model.layers) - max(0, model.layers + 1 - layers))
         weights = max(0, weights - (model.expert_bytes or 0) * both / (model.layers or 1))
-        cache = share * model.kv_values * context_tokens(params) * value_bytes
+        cache = share * model.cached_values(context_tokens(params)) * value_bytes
         needed = weights + cache
         parts = f"it needs {size_text(weights)} for weights and {size_text(cache)} for the KV cache"
     available = sum(filter(None, memories)) * MIB
