@@ -1,6 +1,5 @@
 """The nox sessions: benchmarks, checks and builds. Arguments after `--` reach the command."""
 
-import ast
 import os
 import shlex
 import signal
@@ -20,15 +19,6 @@ PYTHON = str(ENVIRONMENT / "bin" / "python")
 CARDS = tomllib.loads((ROOT / "images/hardware.toml").read_text(encoding="utf-8"))["cards"]
 # A plain `--list` has no room for every card. `--list --json` and `--session` know them all.
 SHOWN_CARDS = ("5090", "4090", "3090", "7900xtx", "strix-halo", "h100")
-# uv reads none of pip's settings, so each is passed on in the variables that uv does read.
-UV_VARIABLES = {
-    "index-url": ["UV_DEFAULT_INDEX"],
-    "extra-index-url": ["UV_EXTRA_INDEX_URL"],
-    "trusted-host": ["UV_INSECURE_HOST"],
-    "cert": ["SSL_CERT_FILE"],
-    "client-cert": ["SSL_CLIENT_CERT"],
-    "proxy": ["HTTP_PROXY", "HTTPS_PROXY"],
-}
 WORDS = set(sys.argv[1:])
 IS_LIST = bool(WORDS & {"-l", "--list", "--list-sessions"})
 IS_PLAIN_LIST = IS_LIST and WORDS.isdisjoint({"--json", "-s", "--session", "--sessions"})
@@ -41,46 +31,6 @@ if not (IS_LIST and "--json" in WORDS):
     nox.options.sessions = ["lint", "types", "tests"]
 
 
-def pip_settings(python: str) -> dict[str, str]:
-    """Return the settings that `pip install` would take from its files and from $PIP_*."""
-    listing = subprocess.check_output([python, "-m", "pip", "config", "list"], text=True)
-    lines = [line.partition("=") for line in listing.splitlines()]
-    return {
-        key.removeprefix(section): ast.literal_eval(value)
-        for section in ("global.", "install.", ":env:.")
-        for key, _, value in lines
-        if key.startswith(section)
-    }
-
-
-def uv_environment(settings: dict[str, str]) -> dict[str, str]:
-    """Return the environment in which uv uses the same indexes, proxy and certificates as pip."""
-    environment = {"UV_SYSTEM_CERTS": "1"} | dict(os.environ)
-    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
-        environment["SSL_CERT_FILE"] = bundle
-    for key, names in UV_VARIABLES.items():
-        if value := " ".join(settings.get(key, "").split()):
-            environment |= dict.fromkeys(names, os.path.expanduser(value))  # noqa: PTH111
-    # pip passes over a folder that is missing, whereas uv would stop.
-    places = map(os.path.expanduser, settings.get("find-links", "").split())
-    if links := [place for place in places if "://" in place or Path(place).exists()]:
-        environment["UV_FIND_LINKS"] = ",".join(links)
-    return environment
-
-
-def installer() -> tuple[list[str], dict[str, str]]:
-    """Return the command that installs into the shared environment, and its variables."""
-    # A nox that the user installed may come without uv.
-    if not (find_spec("uv") and find_spec("pip")):
-        return [PYTHON, "-m", "pip", "install", "--no-compile"], dict(os.environ)
-    settings = pip_settings(sys.executable)
-    # Like pip, look in every index. That is safe here, since each file must match its hash.
-    options = ["--python", PYTHON, "--index-strategy", "unsafe-best-match"]
-    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-        options.append("--no-index")
-    return [sys.executable, "-m", "uv", "pip", "install", *options], uv_environment(settings)
-
-
 def install(lock: str) -> None:
     """Install a lock of requirements/ and benchlock itself, unless that was done already."""
     requirements = ROOT / "requirements" / f"{lock}.txt"
@@ -91,14 +41,16 @@ def install(lock: str) -> None:
     print(f"Installing requirements/{lock}.txt, once.", file=sys.stderr)
     if not Path(PYTHON).exists():
         venv.create(ENVIRONMENT, symlinks=True, clear=True)
-    add, environment = installer()
+    # A nox that the user installed may come without uv.
+    has_uv = find_spec("uv") and find_spec("pip")
+    with_uv = [sys.executable, str(ROOT / "tools/uv_install.py"), "--python", PYTHON]
+    add = with_uv if has_uv else [PYTHON, "-m", "pip", "install", "--no-compile"]
     # The offline kit is packed with pip. A first figure need not wait for it.
-    if lock == "dev" or add[0] == PYTHON:
+    if lock == "dev" or not has_uv:
         subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
     locked = ["--require-hashes", "--requirement", str(requirements)]
     for packages in (locked, ["--no-build-isolation", "--editable", str(ROOT)]):
-        words = [*add, "--quiet", "--no-deps", *packages]
-        if subprocess.call(words, env=environment, stdout=sys.stderr):
+        if subprocess.call([*add, "--quiet", "--no-deps", *packages], stdout=sys.stderr):
             sys.exit(3)
     # Python 3.11 reads this file in the locale's encoding, which may lack the folder's letters.
     for path in ENVIRONMENT.glob("lib/*/site-packages/*benchlock.pth"):
@@ -241,7 +193,5 @@ def schemas(session: nox.Session) -> None:
 def pins(session: nox.Session) -> None:
     """Check the pins, and refresh the locks and Dockerfiles."""
     install("dev")
-    environment = uv_environment(pip_settings(PYTHON))
-    script = [PYTHON, "tools/refresh_pins.py", *session.posargs]
-    if code := subprocess.call(script, env=environment):
+    if code := subprocess.call([PYTHON, "tools/refresh_pins.py", *session.posargs]):
         sys.exit(code)

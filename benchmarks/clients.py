@@ -83,7 +83,8 @@ def children_cpu_s() -> float:
 def watched(command: list[object], folder: Path) -> tuple[float, float]:
     """Return the CPU seconds and the peak memory of all the client's processes."""
     env = os.environ | {"HOME": str(folder)}
-    before, peak = children_cpu_s(), 0
+    before = children_cpu_s()
+    peak = 0
     with (folder / "log").open("w") as log:
         client = psutil.Popen(list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log)
         while client.poll() is None:

@@ -38,7 +38,8 @@ def timed(results: Path, key: Path) -> tuple[float, float]:
     """Return the seconds taken, and the peak megabytes of all its processes."""
     out = results.with_name(f"site-{results.name}")
     words = ["site", "--results", str(results), "--out", str(out), "--signers", f"{key}.pub"]
-    start, most = time.monotonic(), 0
+    start = time.monotonic()
+    most = 0
     process = psutil.Popen([sys.executable, "-m", "benchlock", *words])
     while process.poll() is None:
         with suppress(psutil.Error):

@@ -62,6 +62,7 @@ def python_locks() -> dict[Path, list[str]]:
     return {
         shipped.LOCKS / "installer.txt": groups["installer"],
         shipped.LOCKS / "harness.txt": groups["harness"],
+        shipped.ROOT / "requirements/uv.txt": ["uv"],
         shipped.ROOT / "requirements/nox.txt": groups["nox"],
         shipped.ROOT / "requirements/run.txt": [*needed, *building, "editables"],
         shipped.ROOT / "requirements/dev.txt": [*needed, *building, "editables", *groups["dev"]],

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import rattler
 
+import uv_install
 from benchlock.base import shipped
 from benchlock.base.errors import MissingRequirementError
 from benchlock.builds import upstream
@@ -92,6 +93,7 @@ def python(requirements: list[str], old: str, upgrade: bool) -> Solved:
         done = subprocess.run(
             [*uv, "--python-version", OLDEST_PYTHON, "-o", out],
             input="\n".join(requirements),
+            env=uv_install.uv_environment(uv_install.pip_settings()),
             capture_output=True,
             text=True,
             check=False,

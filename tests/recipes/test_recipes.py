@@ -1,6 +1,7 @@
 """The shipped data, and what builds are made of. Nothing is built here."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import refresh_pins
+import uv_install
 from benchlock.base import shipped
 from benchlock.base.errors import MissingRequirementError
 from benchlock.builds import steps
@@ -119,6 +121,28 @@ def test_help_imports_nothing_heavy():
     imported = run("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "typer" in imported
     assert not re.search(r"\| +(pydantic|docker|requests|scipy|rich)$", imported, re.MULTILINE)
+
+
+def test_uv_gets_the_index_and_the_certificates_that_pip_would_use(monkeypatch):
+    Path("pip.conf").write_text(
+        "[global]\nindex-url = https://a.invalid\nproxy = http://p.invalid\n"
+        "[install]\nindex-url = https://b.invalid\n"
+        "extra-index-url =\n  https://c.invalid\n  https://d.invalid\n"
+    )
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", "pip.conf")
+    monkeypatch.setenv("PIP_CERT", "/my ca.pem")
+    monkeypatch.setenv("PIP_FIND_LINKS", "absent .")
+    expected = {
+        "UV_DEFAULT_INDEX": "https://b.invalid",
+        "UV_EXTRA_INDEX_URL": "https://c.invalid https://d.invalid",
+        "HTTPS_PROXY": "http://p.invalid",
+        "SSL_CERT_FILE": "/my ca.pem",
+        "UV_FIND_LINKS": ".",
+    }
+    environment = uv_install.uv_environment(uv_install.pip_settings())
+    assert {name: environment[name] for name in expected} == expected
 
 
 def test_the_bootstrap_names_the_fix_where_python_is_missing(tmp_path):
