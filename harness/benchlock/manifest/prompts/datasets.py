@@ -46,7 +46,7 @@ def text_in(path: Path) -> str:
 
 
 def _tidy(text: str) -> str:
-    return text.replace("\r\n", "\n").rstrip()
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
 
 
 def tasks_in(path: Path, unnamed: str, most: int) -> dict[str, list[str]]:
