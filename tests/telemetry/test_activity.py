@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -33,8 +34,8 @@ def spinner():
 
 
 def cpu_seconds(pid):
-    with open(f"/proc/{pid}/stat") as file:  # noqa: PTH123
-        return sum(map(int, file.read().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+    fields = Path(f"/proc/{pid}/stat").read_text().split()
+    return sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def test_a_real_busy_process_is_counted_apart_from_the_engine():
@@ -146,3 +147,27 @@ def test_only_well_known_names_of_programs_are_stored():
     assert list(map(for_storing, kept)) == kept
     assert for_storing("merger (acme) (900 MiB)") == "another program (900 MiB)"
     assert for_storing("ollama (mine)") == "another program"
+
+
+SAMPLE = """
+import sys, time
+from benchlock.telemetry import nvml, sampler
+[gpu] = nvml.discover()
+with sampler.sampling([sampler.gpu_source(gpu.facts, gpu.address)], time.monotonic_ns) as traces:
+    print(flush=True)
+    sys.stdin.read()
+    time.sleep(1.2)
+print(traces[0].model_dump_json())
+"""
+
+
+def test_nvml_shows_a_program_that_starts_after_the_baseline(nvidia):
+    [uuid] = nvidia("4080-super")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SAMPLE], **pipes) as harness:
+        harness.stdout.readline()
+        Path(f"gpu/computing-{uuid}").write_text(f"{harness.pid} 4000\n{10**7} 360")
+        harness.stdin.close()
+        trace = Trace.model_validate_json(harness.stdout.read())
+    assert trace.other_programs == []
+    assert trace.activity[-1].programs == [f"process {10**7} (360 MiB)"]
