@@ -33,5 +33,5 @@ def test_experts_on_the_cpu_are_no_failed_offload():
     entry = make_entry(decodes(4, 4), evidence={"gpu_weight_bytes": 1_900_000_000})
     cell = judged(entry, params=make_params(cpu_moe_layers="all"), shape=EXPERTS)
     assert cell.status == "ok"
-    assert "as asked the experts of all" in details(cell)["offload"]
+    assert "the experts of all" in details(cell)["offload"]
     assert "mbu" in cell.unknown

@@ -129,10 +129,10 @@ def offload(data: CellData) -> Finding:
         if offloaded is not None and layers is not None:
             requested = min(limit, layers) if isinstance(limit, int) else layers
             if offloaded < requested:
-                return "fail", f"{offloaded} layers on the GPU where {requested} were asked"
+                return "fail", f"only {offloaded} of {requested} requested layers are on the GPU"
             detail = f"{offloaded} of {layers} layers on the GPU"
             if kept_off := data.params.cpu_moe_layers:
-                detail += f", and as asked the experts of {kept_off} of them on the CPU"
+                detail += f", with the experts of {kept_off} of them on the CPU as requested"
     if not detail and data.on_gpu:
         raise UnknownError("the engine did not say how many layers it offloaded")
     return ("pass", detail) if detail else None
@@ -298,5 +298,5 @@ def physics(data: CellData) -> Finding:
         raise UnknownError("the weights on the GPU are so few that its cache may serve them")
     passes = most_passes_a_second(data)
     implied = passes * (fewest - cache) / 1e9
-    detail = f"{passes:.1f} passes a second need {implied:.0f} GB/s of the card's {bandwidth:.0f}"
+    detail = f"the speed needs {implied:.0f} GB/s of the card's {bandwidth:.0f} GB/s"
     return "fail" if implied > OVERCLOCK_MARGIN * bandwidth else "pass", detail
