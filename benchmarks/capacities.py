@@ -157,7 +157,7 @@ def searched(
 
 def outcome(slots: int, by: By, **values: object) -> tuple[float, int]:
     """Return the answer's error as a share of the truth, and the rounds to spare."""
-    study = searched(Server(slots), by, slots, **values)
+    study = searched(Server(slots), by, slots, None, **values)
     assert isinstance(study.answer, CapacityAnswer), study.reason
     truth = slots / LIFE_S if by == "rate" else slots
     found = study.answer.concurrency or study.answer.rate or 0

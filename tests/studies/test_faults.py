@@ -38,7 +38,7 @@ def test_random_faults_give_no_wrong_answer(verdict_of):
     assert "right" in verdicts
 
 
-@pytest.mark.parametrize("outage", [(0, 2), (13, 15), (13, 60), (19, 25), (29, 33)])
+@pytest.mark.parametrize("outage", [(0, 20), (13, 15), (13, 60), (19, 25), (29, 33)])
 def test_capacity_outlasts_an_outage(outage):
     study = searched(Server(11), "concurrency", faults=Faults([outage]))
     assert study.answer.concurrency == 11

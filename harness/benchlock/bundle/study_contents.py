@@ -107,7 +107,7 @@ def _checked(
         if corrections and study.method == FIRST_METHOD:
             strategy = STRATEGIES[study.question.kind](study, claimed.results)
             earlier = with_conclusion(question_kind, strategy.conclusion_of_method_3())
-            claims = (_claims(version, method_3_form) for version in (study, earlier))
+            claims = _claims(study, method_3_form), _claims(earlier, method_3_form)
             unexplained = list(differences(*claims))
     except (
         AssertionError,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from benchlock.analysis.commands import Locate
 from benchlock.manifest.params import Params
+from benchlock.records.reasons import OUTAGES, Code
 from benchlock.records.result import Result
 from benchlock.records.study import CapacityAnswer, CapacityQuestion, Conclusion, Round, Study
 from benchlock.studies import retries
@@ -135,9 +136,9 @@ class Capacity:
             return midpoint
         if below < (admitted := self.latest[above].admitted or 0):
             return admitted
-        # Bisection assumes one edge. A load well above it shows whether there was only a dip.
-        if above == max(self.latest) < MOST_LOAD:
-            return _rounded(1.01 * FAR * above) if self._by_rate else math.floor(FAR * above) + 1
+        # Bisection assumes one edge, but an engine may be slow at one batch size only.
+        if not self._by_rate and above == max(self.latest) < MOST_LOAD:
+            return math.floor(FAR * above) + 1
         return None
 
     def _round(self, load: float, confirms: bool) -> Round:
@@ -147,8 +148,9 @@ class Capacity:
             requests = min(MOST_REQUESTS, max(requests, math.ceil(load * seconds)))
         elif confirms:
             requests = max(requests, CONFIRM_BURSTS * int(load) * self._question.turns)
-        purpose = "confirm" if confirms else "search"
-        return Round(purpose=purpose, load=load, requests=requests, launches=1)
+        return Round(
+            purpose="confirm" if confirms else "search", load=load, requests=requests, launches=1
+        )
 
     def _failures(self, load: float) -> list[LoadOutcome]:
         """Return the outcomes at a load since it was last served."""
@@ -207,14 +209,16 @@ class Capacity:
         _, _, load, outcome = recent[-1]
         if outcome.flaw and not outcome.is_fault:
             return f"the run at {self._text(load)} cannot be used: {outcome.flaw}"
-        never_served = not self._served and len(self._streak) >= retries.FEWEST_ATTEMPTS
-        if never_served or retries.is_hopeless(self._streak):
+        # A wrong URL or model is not worth a long wait, but a server that says it is away is.
+        may_come = self._served or outcome.error_codes & {*OUTAGES, Code.RATE_LIMITED}
+        is_futile = not may_come and len(self._streak) >= retries.FEWEST_ATTEMPTS
+        if is_futile or retries.is_hopeless(self._streak):
             return (
                 f"{len(self._streak)} runs in a row failed, the last at {self._text(load)}: "
                 f"{outcome.flaw or outcome.error}. Once that is mended, --resume goes on"
             )
         outcomes = (attempt.outcome for attempt in recent if attempt.step.purpose != "check")
-        if sum(o.is_fault and o.is_rate_limited for o in outcomes) >= retries.RECURRENCES:
+        if sum(outcome.met_quota for outcome in outcomes) >= retries.RECURRENCES:
             return (
                 f"a rate limit keeps refusing requests at {self._text(load)}: {outcome.error}. "
                 "Lift it for this client, or measure the server behind it"
@@ -240,7 +244,7 @@ class Capacity:
     def _contradiction(self, above: float) -> str | None:
         outcome = self.latest[above]
         cause = outcome.error if outcome.broke == "errors" else f"it missed {outcome.broke}"
-        if outcome.is_fault and outcome.is_rate_limited:
+        if outcome.met_quota:
             return f"a rate limit refused requests at {self._text(above)}: {cause}"
         most = max(self._served, default=-1)
         # Latencies near a limit fall on either side by chance, but errors at one load do not.

@@ -42,7 +42,7 @@ class LoadOutcome:
     """Something failed that a full server does not explain, so it may not happen again."""
     error: str | None = None
     """The most common error of the requests."""
-    is_rate_limited: bool = False
+    error_codes: frozenset[str] = frozenset()
     admitted: int | None = None
     """The number of streams that were served, if the server shut others out in every repeat."""
     p95_ms: dict[str, float] = field(default_factory=dict)
@@ -51,6 +51,11 @@ class LoadOutcome:
     client_overload: str | None = None
     repeat_s: float = 0
     """The mean duration of a repeat."""
+
+    @property
+    def met_quota(self) -> bool:
+        """Whether HTTP 429 refused requests although the server had room for them."""
+        return self.is_fault and Code.RATE_LIMITED in self.error_codes
 
 
 def _is_growing(samples: Sequence[Sample], latency: Callable[[Sample], float]) -> bool:
@@ -144,7 +149,7 @@ def _without_figures(cell: Cell) -> LoadOutcome | None:
             broke="errors",
             is_fault=True,
             error=errors[0],
-            is_rate_limited=any(s.error_code == Code.RATE_LIMITED for s in cell.samples),
+            error_codes=frozenset(s.error_code for s in cell.samples if s.error_code),
         )
     if NOT_STREAMED in cell.unknown.get("goodput_s", ""):
         return LoadOutcome(flaw=f"{cell.unknown['goodput_s']}, so only max_e2e_ms can be checked")
@@ -183,7 +188,7 @@ def outcome_of(cell: Cell) -> LoadOutcome:
         broke=broke,
         is_fault=broke == "errors" and not _fails_only_when_full(cell, samples),
         error=errors.most_common(1)[0][0] if errors else None,
-        is_rate_limited=any(sample.error_code == Code.RATE_LIMITED for sample in samples),
+        error_codes=frozenset(sample.error_code for sample in samples if sample.error_code),
         admitted=(cell.params.concurrency or 1) - shut_out if shut_out else None,
         p95_ms=_p95(succeeded),
         output_tok_s=throughput.mean if throughput else None,
