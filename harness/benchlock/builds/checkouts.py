@@ -36,7 +36,8 @@ class Checkout:
     @cached_property
     def folder(self) -> Path:
         engine = self.own.engine
-        key = sha256_of([str(self.repository.folder), engine.build, engine.env, engine.cwd])
+        recipe = engine.model_dump(include={"build", "command", "env", "cwd", "path"})
+        key = sha256_of([str(self.repository.folder), recipe])
         return self.scratch or cache.root() / "sources" / f"{self.commit[:12]}-{key[:12]}"
 
     def _in_clone(self, path: Path | str) -> Path | None:

@@ -152,7 +152,9 @@ def prepare(request: Request, asked: Asked) -> run.Job:
 def _refuse_blind_gate(wanted: PendingPlan, possible: PendingPlan) -> None:
     """Refuse --fail-on-regression if a test that the two sides both have could never fail it."""
     if not wanted.runnable:
-        raise BadInputError("--fail-on-regression has no test to check. --dry-run shows why.")
+        raise BadInputError(
+            "--fail-on-regression has no test to check. Without it, --dry-run says why."
+        )
     skipped = {cell.id: cell.skipped for cell in possible.cells}
     for cell in wanted.cells:
         if cell.skipped:
