@@ -53,8 +53,6 @@ class Estimate:
 
         return 2 * float(stdtr(self.degrees_of_freedom, -abs(self.t)))
 
-    p = p_value
-
 
 @dataclass(frozen=True)
 class Spread:
