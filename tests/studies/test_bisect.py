@@ -58,6 +58,7 @@ def test_it_skips_a_commit_survives_a_kill_and_leaves_the_checkout_alone():
     with start(*command) as process:
         wait_until(Path("out/round-002/journal/000003.json").exists)
         process.send_signal(signal.SIGKILL)
+    assert list(json.loads(Path("out/study.json").read_text())["unbuilt"]) == [commits[3]]
     done = run(*command, "--resume", "--key", new_key("key"))
     study = json.loads(Path("out/study.json").read_text())
     assert (study["status"], study["answer"]["commit"]) == ("answered", commits[5])
@@ -67,7 +68,6 @@ def test_it_skips_a_commit_survives_a_kill_and_leaves_the_checkout_alone():
     assert study["answer"]["ci_percent"] == pytest.approx(change.ci_percent)
     assert "change 5" not in run("show", "out", "--format", "md").stdout
     assert not any(b"change 5" in data for data in archive.unpacked(Path("out.tar.gz")).values())
-    assert list(study["unbuilt"]) == [commits[3]]
     assert f"{commits[5][:12]} change 5: -" in done.stdout
     assert state() == before
     run("verify", "out.tar.gz", "--signers", "key.pub")

@@ -213,9 +213,9 @@ class Tree:
     @classmethod
     def find(cls, where: str, name: str, with_uncommitted: bool) -> Self:
         if is_url(where):
-            mirror, commit = _fetched(where, name)
-            tree = mirror.ask("rev-parse", f"{commit}^{{tree}}")
-            revision = Revision(commit=commit, tree=tree, start=commit, repository=_public(where))
+            mirror, tip = _fetched(where, name)
+            tree = mirror.ask("rev-parse", f"{tip}^{{tree}}")
+            revision = Revision(commit=tip, tree=tree, start=tip, repository=_public(where))
             return cls(revision, "", mirror)
         repository = checkout(Path(where))
         if not (commit := repository.commit(name)):
