@@ -51,6 +51,7 @@ def commands(tmp_path_factory):
         models={"m": {"served_as": "built in"}},
         engines=engines,
         prompts={"own": {"text": OWN_TEXT}},
+        public=["command"],
         code=1,
     )
     return folder, result, {cell.params.engine: cell for cell in result.cells}

@@ -38,7 +38,10 @@ def test_a_server_that_fails_and_then_hangs_ends_the_launch_with_its_first_error
     with pytest.raises(CodedError, match="HTTP 500: it broke") as raised:
         Setup(engine.task, engine).ask("a", 1, chat=False)
     assert (raised.value.code, raised.value.http_status) == ("server_error", 500)
-    assert shown == ["HTTP 500: it broke"]
+    assert (shown, engine.task.evidence.hung) == (["HTTP 500: it broke"], True)
+    with pytest.raises(CodedError) as again:
+        engine.raise_if_hung(raised.value)
+    assert again.value.fields == raised.value.fields
 
 
 def test_an_error_under_load_is_shown_while_the_other_requests_still_hang(connect):

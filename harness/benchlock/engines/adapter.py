@@ -227,6 +227,9 @@ class Generator(ABC):
     def raise_if_died(self, failed: Sequence[Reply]) -> None:  # noqa: B027
         """Fail the launch, so that it can be repeated, if the engine died in these requests."""
 
+    def raise_if_hung(self, earlier: CodedError) -> None:  # noqa: B027
+        """Ask for one token, so that no request waits all of `timeout_s` for a broken engine."""
+
     def count(self, text: str) -> int | None:
         """Return the number of tokens in a text, if the engine offers its tokenizer."""
         return None

@@ -23,7 +23,7 @@ from benchlock.measure import artifacts, privacy
 from benchlock.measure.setup import Setup
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import HarnessRequest, PlannedCell, Step
-from benchlock.records.reasons import CodedError
+from benchlock.records.reasons import Code, CodedError
 from benchlock.records.samples import Entry, Evidence, Probe
 from benchlock.telemetry.sampler import Source, sampling
 
@@ -46,12 +46,13 @@ def launch(
     repeats: int,
     number: int,
     sources: list[Source],
-    answered_before: bool,
+    previous: Entry | None,
     show: Callable[[str], None],
 ) -> tuple[Entry, str]:
     """Run one launch, and return its entry for the journal and its log.
 
-    `number` is the launch's position in the journal, and `show` prints a line for the user.
+    `number` is the launch's position in the journal, `previous` is the last launch of the same
+    external server, and `show` prints a line for the user.
     """
     params = cell.params
     name = f"{number:06}-{cell.id}"
@@ -63,8 +64,10 @@ def launch(
         _first_error_shown(lambda text: show(redact(text)), params.timeout_s) as warn,
     ):
         task = _task(request, cell, step.launch, repeats, Path(scratch))
-        task.answered_before = answered_before
+        task.answered_before = bool(previous and previous.error_code != Code.SERVER_ABSENT)
         task.warn = warn
+        if previous and previous.error_code in (Code.SERVER_ERROR, Code.TIMEOUT):
+            warn("trying the server again after its error")
         adapter = ADAPTERS[task.engine.kind]
         was_prompted = times_itself = task.engine.times_itself(params.workload)
         watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
@@ -84,6 +87,9 @@ def launch(
                     module = "tasks" if sends_tasks(params) else WORKLOADS[params.workload].driver
                     driver = import_module(f"benchlock.measure.{module}")
                     with adapter.generator(task) as generator:
+                        if previous and previous.error and previous.evidence.hung:
+                            earlier = CodedError(previous.error, http_status=previous.http_status)
+                            generator.raise_if_hung(earlier)
                         was_prompted = True
                         driver.measure(task, generator, f"{request.plan.salt}/{number}")
             except LaunchError as error:

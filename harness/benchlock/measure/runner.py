@@ -53,7 +53,7 @@ class Runner:
         self._number = self._folder.next_number()
         self._progress = Progress(request.plan, self._folder.journal())
         self._failures: Counter[str] = Counter()
-        self._answered: set[str] = set()
+        self._last_of_external: dict[str, Entry] = {}
         self._last: Entry | None = None
         environment = request.plan.environment
         self._sources = [
@@ -64,7 +64,8 @@ class Runner:
             sampler.cpu_source(in_container=environment.runtime.is_container),
         ]
         self._idle: list[Trace] = []
-        cells = request.plan.cells
+        # The stored plan has no secrets in its `args`, by which progress lines may name a test.
+        cells = self._folder.plan().cells
         _, rows = labels_of([cell.params for cell in cells])
         self._names = {
             cell.id: f"{cell.params.engine} {cell.params.model} {row[-1]}"
@@ -162,6 +163,8 @@ class Runner:
     def _launch(self, cell: PlannedCell, step: Step) -> Entry:
         """Run one launch of the schedule, after the pilots that find its number of repeats."""
         is_paired = cell.id in self._progress.pairings
+        engine = cell.params.engine
+        is_external = self._request.engines[engine].engine.outside
         outages = 0
 
         def show(text: str) -> None:
@@ -172,9 +175,9 @@ class Runner:
             self._cool(cell.params)
             # Both sides of an A/B get the same repeats, or they would heat the GPU differently.
             repeats = _repeats(cell.params, [e for e in earlier if e.pilot or not is_paired])
-            answered = cell.params.engine in self._answered
+            previous = self._last_of_external.get(engine)
             entry, log = launch(
-                self._request, cell, step, repeats, self._number, self._sources, answered, show
+                self._request, cell, step, repeats, self._number, self._sources, previous, show
             )
             again = (
                 not is_paired
@@ -190,22 +193,14 @@ class Runner:
             self._number += 1
             self._idle = []
             self._progress.add(entry)
-            if self._went_away(entry) and not is_paired and outages < MAX_OUTAGES:
+            if is_external:
+                self._last_of_external[engine] = entry
+            went_away = is_external and entry.error_code == Code.SERVER_GONE
+            if went_away and not is_paired and outages < MAX_OUTAGES:
                 outages += 1
                 show(f"{entry.error}; waiting for it")
             elif not again:
                 return entry
-
-    def _went_away(self, entry: Entry) -> bool:
-        """Return whether an external server went away, and note whether it is worth waiting for."""
-        engine = self._progress.cells[entry.cell].params.engine
-        if not self._request.engines[engine].engine.outside:
-            return False
-        if entry.error_code == Code.SERVER_ABSENT:
-            self._answered.discard(engine)
-        else:
-            self._answered.add(engine)
-        return entry.error_code == Code.SERVER_GONE
 
     def _write_result(self) -> None:
         # The result is judged from the files, so that anyone with the folder gets the same.

@@ -206,6 +206,8 @@ class Evidence(Record):
     """The model names that the server gave in its answers."""
     forwarded: bool = False
     """Whether the server passes this model's requests on to another machine."""
+    hung: bool = False
+    """Whether the server made no more tokens after an error."""
     waited_ns: Natural | None = None
     """The time spent waiting for an external server that had answered earlier in the run."""
     weights_sha256: str | None = None

@@ -175,8 +175,9 @@ class Readers:
             loop.remove_reader(connection.fileno())
             if stream.timer:
                 stream.timer.cancel()
-                receiver.exchange.ended_unread = True
-                self._ends_are_predictable = False
+                if receiver.events < receiver.exchange.token_limit:
+                    receiver.exchange.ended_unread = True
+                    self._ends_are_predictable = False
 
     def _on_readable(self, stream: _Stream) -> None:
         receiver = stream.receiver

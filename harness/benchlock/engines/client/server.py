@@ -96,17 +96,19 @@ class Server(Generator):
                 self.service.raise_if_ended(_DYING_S)
             message = f"the server no longer answers: {first.error}"
             raise CodedError(message, Code.SERVER_GONE, first.http_status)
-        if Code.SERVER_ERROR in codes and self._hangs():
-            message = f"{first.error}; then the server made no token for {RECOVERY_S} s"
-            raise CodedError(f"{message}, so see its log", Code.SERVER_ERROR, first.http_status)
+        if Code.SERVER_ERROR in codes:
+            self.raise_if_hung(failed[0].failure())
 
-    def _hangs(self) -> bool:
-        """Ask for one token, so that no request waits all of `timeout_s` for a broken server."""
+    def raise_if_hung(self, earlier: CodedError) -> None:
         chat = bool(self.task.params.chat)
         wire = Wire(self.endpoint.url, self.endpoint.headers, RECOVERY_S, self.task.clock)
         body = self.request(TRIAL_PROMPT, 1, chat)
         [exchange] = wire.post(self.route(chat), 1, lambda _: (body, 1), Pace())
-        return exchange.error_code == Code.TIMEOUT
+        if exchange.error_code == Code.TIMEOUT:
+            self.task.note(hung=True)
+            hang = f"; then the server made no token for {RECOVERY_S} s, so see its log"
+            message = str(earlier).removesuffix(hang) + hang
+            raise CodedError(message, Code.SERVER_ERROR, earlier.http_status)
 
     def reply(self, exchange: Exchange, pace: Pace) -> Reply:
         transcript = Transcript()
