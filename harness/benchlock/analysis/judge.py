@@ -12,7 +12,7 @@ from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.plan import Plan, PlannedCell
-from benchlock.records.reasons import OTHER_SIDE_FAILED, Code, code_of_cell
+from benchlock.records.reasons import Code, code_of_cell
 from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
 from benchlock.telemetry import rest
@@ -139,10 +139,12 @@ def _status(
     if failures and not enough:
         last = failures[-1]
         if last.cell != cell.id:
-            return "failed", f"{OTHER_SIDE_FAILED}{last.error}", Code.OTHER_SIDE_FAILED
+            return "failed", f"the other side failed: {last.error}", Code.OTHER_SIDE_FAILED
         return "failed", last.error, last.error_code
     if len(tried) < wanted:
-        reason = f"the run stopped after {len(done)} of {wanted} launches; --resume finishes it"
+        build = progress.builds.get(cell.params.engine)
+        launches = "passes" if build and build.outside else "launches"
+        reason = f"the run stopped after {len(done)} of {wanted} {launches}; --resume finishes it"
         return "failed", reason, Code.UNFINISHED
     if failed := [check.detail for check in results if check.outcome == "fail"]:
         return "invalid", "; ".join(failed), Code.CHECK_FAILED

@@ -56,11 +56,10 @@ OUTAGES = frozenset(
 DOES_NOT_FIT = frozenset({Code.OUT_OF_MEMORY, Code.TOO_LARGE})
 """The codes of a lack of memory, which another try would meet again."""
 
+# These phrases are written by one module and recognized by another.
 OUT_OF_MEMORY = "out of memory"
 LARGER_THAN_THE_GPU = "and the GPU has"
-OPEN_FILES = "open files"
 NOT_STREAMED = "the server sends nothing until its whole answer is made"
-OTHER_SIDE_FAILED = "the other side failed: "
 
 _BY_HTTP_STATUS: dict[int, Code] = {
     HTTPStatus.UNAUTHORIZED: Code.UNAUTHORIZED,

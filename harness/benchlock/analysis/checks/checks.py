@@ -82,7 +82,8 @@ def cooled(data: CellData) -> Finding:
 
 def relaunched(data: CellData) -> Finding:
     errors = [entry.error for entry in data.attempts if entry.error]
-    return ("warn", f"{len(errors)} of the launches failed: {errors[0]}") if errors else None
+    launches = "passes" if data.is_outside else "launches"
+    return ("warn", f"{len(errors)} of the {launches} failed: {errors[0]}") if errors else None
 
 
 def server_away(data: CellData) -> Finding:

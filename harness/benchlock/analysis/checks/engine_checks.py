@@ -87,7 +87,7 @@ def served_model(data: CellData) -> Finding:
     source = data.source
     hashes = {entry.evidence.weights_sha256 for entry in data.entries}
     if len(hashes) > 1:
-        return "fail", "the server's weights changed between launches"
+        return "fail", "the server's weights changed during the run"
     sha256 = evidence.weights_sha256
     wanted = source and source.sha256
     if sha256 and wanted and sha256 != wanted:
