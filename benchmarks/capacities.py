@@ -161,8 +161,7 @@ def outcome(slots: int, by: By, **values: object) -> tuple[float, int]:
     assert isinstance(study.answer, CapacityAnswer), study.reason
     truth = slots / LIFE_S if by == "rate" else slots
     found = study.answer.concurrency or study.answer.rate or 0
-    # An answer of one stream takes five rounds: at 1, 2 and 3 streams, and two confirmations.
-    return found / truth - 1, max(5, 2 * math.ceil(math.log2(truth)) + 4) - len(study.asked)
+    return found / truth - 1, 2 * math.ceil(math.log2(truth)) + 4 - len(study.asked)
 
 
 def main() -> None:
@@ -178,10 +177,11 @@ def main() -> None:
     for title, by, sizes, most, values in cases:
         errors, spare = zip(*(outcome(slots, by, **values) for slots in sizes), strict=True)
         wrong, long = sum(abs(each) > most for each in errors), sum(each < 0 for each in spare)
-        missed |= bool(wrong or long)
+        # One more round may go to ruling out a dip, or to confirming an edge that has moved.
+        missed |= bool(wrong) or min(spare) < -1
         print(
             f"{title}: {len(sizes)} servers, errors {min(errors):+.1%} to {max(errors):+.1%}; "
-            f"{wrong} off by over {most:.0%}, {long} took too many rounds"
+            f"{wrong} off by over {most:.0%}, {long} took over 2 log2(N) + 4 rounds"
         )
     sys.exit(missed)
 

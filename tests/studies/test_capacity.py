@@ -16,7 +16,8 @@ LOAD = {"workload": "serve", "prompt_tokens": 32, "output_tokens": 3, "probe": F
 def test_it_finds_the_streams_in_few_rounds(slots):
     error, spare = outcome(slots, "concurrency")
     assert error == 0
-    assert spare >= 0
+    # Only an answer of one stream has no round to spare for ruling out a dip.
+    assert spare >= (0 if slots > 1 else -1)
 
 
 @pytest.mark.parametrize("slots", [2, 11])
