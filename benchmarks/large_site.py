@@ -13,7 +13,7 @@ import psutil
 
 from benchlock.base import shipped
 from benchlock.base.files import write_whole
-from benchlock.bundle import archive, contents, openssh, sums
+from benchlock.bundle import archive, contents, signing
 
 COUNTS, LIMIT_S, LIMIT_MB, MOST_GROWTH = (100, 1000), 60, 1000, 12
 LAUNCHES = 3
@@ -30,7 +30,7 @@ def of_default_size() -> archive.Members:
         cell["params"]["launches"] = LAUNCHES
     members["plan.json"] = json.dumps(plan | {"run_id": "RUN-ID"}).encode()
     members["result.json"] = contents.judged(members).result.model_dump_json(indent=1).encode()
-    del members[sums.SUMS], members[sums.SIGNATURE]
+    del members[signing.SUMS], members[signing.SIGNATURE]
     return members
 
 
@@ -61,8 +61,10 @@ def main() -> None:
                 n: usual[n].replace(b"RUN-ID", b"%08d" % number)
                 for n in ("plan.json", "result.json")
             }
-            own[sums.SUMS] = sums.text_for(own)
-            packed = archive.packed(own | {sums.SIGNATURE: openssh.signature(own[sums.SUMS], key)})
+            own[signing.SUMS] = signing.text_for(own)
+            packed = archive.packed(
+                own | {signing.SIGNATURE: signing.signature(own[signing.SUMS], key)}
+            )
             for count in (count for count in COUNTS if number < count):
                 write_whole(Path(scratch, f"{count}/{number}.tar.gz"), packed)
 

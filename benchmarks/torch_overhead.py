@@ -18,10 +18,10 @@ import benchlock
 from benchlock.analysis.stats.estimates import Spread
 from benchlock.base import shipped
 from benchlock.builds import steps
+from benchlock.cache.cache import models_folder
 from benchlock.engines.adapter import environment
 from benchlock.manifest.model_source import ModelSource
 from benchlock.models import hub
-from benchlock.planning.pending_plan import models_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"batch_size": 2, "sequence_length": 64, "warmup": 1, "repeats": 4}

@@ -12,10 +12,10 @@ from benchlock.base import shipped
 from benchlock.base.files import write_whole
 from benchlock.base.units import SECOND
 from benchlock.bundle import archive
-from benchlock.jobs import bundles
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Entry, Reading, Trace
+from benchlock.report import bundles
 from timing import timed
 
 CELLS, LIMIT_S, LIMIT_MB = 100, 2, 200

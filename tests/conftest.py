@@ -22,7 +22,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_machine_lock(tmp_path_factory):
-    """So that the tests neither wait for a benchmark on this machine, nor hold one up."""
+    """Keep the tests apart from this machine's own benchmarks and from the user's history."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["BENCHLOCK_HOST_LOCK"] = str(tmp_path_factory.mktemp("turn") / "lock")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchlock.manifest.lock import Lock
 from benchlock.models.model import Model, write_lock
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import write_manifest
 
 

@@ -21,7 +21,7 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["benchlock"]) if __name__ == "__main__" else nullcontext():
     from benchlock.base import shipped
     from benchlock.base.errors import BenchlockError, LaunchError
-    from benchlock.bundle import archive, openssh, sums
+    from benchlock.bundle import archive, signing
     from benchlock.bundle.importers import reader, result
     from benchlock.engines import ggml_log, openai, paiml
     from benchlock.engines.adapter import Pace
@@ -33,9 +33,9 @@ with atheris.instrument_imports(include=["benchlock"]) if __name__ == "__main__"
     from benchlock.engines.process import Line, Output
     from benchlock.manifest import fleet, matrix
     from benchlock.manifest.engine import Engine
-    from benchlock.planning.manifests import open_manifest
     from benchlock.records.samples import Evidence, Sample
     from benchlock.report.text.formats import FORMATS
+    from benchlock.run.read import open_manifest
 
 SCRATCH = tempfile.TemporaryDirectory()
 FILE = Path(SCRATCH.name, "input.toml")
@@ -106,10 +106,10 @@ def pasted(data):
 def bundle(data):
     """As an archive, the check of its hashes. As a list of signers, their names."""
     FILE.write_bytes(gzip.compress(data, 0))
-    checked = _or_none(archive.FlawError, lambda: sums.check_hashes(archive.unpacked(FILE)))
-    _or_none(archive.FlawError, sums.check_nothing_unlisted, {sums.SUMS: data})
+    checked = _or_none(archive.FlawError, lambda: signing.check_hashes(archive.unpacked(FILE)))
+    _or_none(archive.FlawError, signing.check_nothing_unlisted, {signing.SUMS: data})
     FILE.write_bytes(data)
-    allowed = _or_none(BenchlockError, openssh.allowed_signers, FILE, None) or ""
+    allowed = _or_none(BenchlockError, signing.allowed_signers, FILE, None) or ""
     return checked or [line.split()[0].decode() for line in allowed.encode().splitlines()]
 
 
@@ -181,7 +181,9 @@ SEEDS = {
         f"{','.join(_ROW)}\n{','.join(map(str, _ROW.values()))}\n".encode(),
     ],
     bundle: [
-        gzip.decompress(archive.packed({sums.SUMS: sums.text_for({"a": b""}), "a": b""}))[:2560],
+        gzip.decompress(archive.packed({signing.SUMS: signing.text_for({"a": b""}), "a": b""}))[
+            :2560
+        ],
         f'# c\nme namespaces="x" {_KEY}\n{_KEY} c'.encode(),
         json.dumps([{"key": _KEY}]).encode(),
     ],

@@ -18,10 +18,13 @@ import benchlock
 from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.builds import steps
-from benchlock.bundle import archive, openssh, sums
+from benchlock.bundle import archive, signing
 from benchlock.manifest.params import DEFAULTS, Params
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Entry, Evidence, Reading, Sample, Trace
+from benchlock.run import pipeline
+from benchlock.run.design import Design
+from benchlock.run.provide import provide
 
 ROOT = Path(__file__).resolve().parents[1]
 STANDINS = ROOT / "tests/standins"
@@ -37,6 +40,19 @@ def run(*words, code=0, program=BENCHLOCK, env=None):
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def plan_of(request, design=None):
+    """Take a request through the pipeline as far as a dry run goes, in this process."""
+    design = design or Design()
+    with pipeline.planned(request, design, design.read(request)) as plan:
+        return plan
+
+
+def measured(plan):
+    """Provide and measure a plan in this process, and return its result."""
+    with provide(plan) as provisions:
+        return pipeline.measure_anywhere(provisions)
 
 
 def torch_tool(*words):
@@ -112,9 +128,11 @@ def new_key(path, passphrase=""):
 
 
 def signed_again(members, key):
-    members = {name: data for name, data in members.items() if not name.startswith(sums.SUMS)}
-    members[sums.SUMS] = sums.text_for(members)
-    return archive.packed(members | {sums.SIGNATURE: openssh.signature(members[sums.SUMS], key)})
+    members = {name: data for name, data in members.items() if not name.startswith(signing.SUMS)}
+    members[signing.SUMS] = signing.text_for(members)
+    return archive.packed(
+        members | {signing.SIGNATURE: signing.signature(members[signing.SUMS], key)}
+    )
 
 
 def outcomes(cell):

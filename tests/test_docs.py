@@ -12,7 +12,7 @@ import typer
 from benchlock.base.toml_text import parse_toml
 from benchlock.cli.main import app
 from benchlock.manifest import fleet, matrix
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import NOX, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

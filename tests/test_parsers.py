@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 
 from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
-from benchlock.bundle import openssh, sums
+from benchlock.bundle import signing
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.engines.adapter import Pace
@@ -37,11 +37,11 @@ from benchlock.engines.client.receiver import Receiver
 from benchlock.engines.client.transport import Wire
 from benchlock.manifest.lock import Lock, Locked
 from benchlock.manifest.overrides import parse_setting
-from benchlock.planning import destination
-from benchlock.planning.manifests import open_manifest
 from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
 from benchlock.report.text.formats import FORMATS
+from benchlock.run import destination
+from benchlock.run.read import open_manifest
 from support import decodes, make_entry, make_params, make_plan
 
 WORD = st.text("abcXYZ019_-", min_size=1, max_size=12)
@@ -162,11 +162,11 @@ def test_our_hashes_and_sha256sums_are_read_by_each_other(members):
     for name, data in members.items():
         Path(name).write_bytes(data)
     check = ["sha256sum", "--check", "--strict"]
-    said = subprocess.check_output(check, input=sums.text_for(members)).decode()
+    said = subprocess.check_output(check, input=signing.text_for(members)).decode()
     assert said.splitlines() == [f"{name}: OK" for name in sorted(members)]
     for mode in ("--text", "--binary"):
-        theirs = members | {sums.SUMS: subprocess.check_output(["sha256sum", mode, *members])}
-        assert sums.check_hashes(theirs) == f"{len(members)} files have their listed hashes"
+        theirs = members | {signing.SUMS: subprocess.check_output(["sha256sum", mode, *members])}
+        assert signing.check_hashes(theirs) == f"{len(members)} files have their listed hashes"
 
 
 # The redactor rewrites paths, so these have none.
@@ -232,10 +232,10 @@ KEY = st.binary(min_size=32, max_size=32).map(
 def test_a_list_of_signers_reads_back(listed, end):
     lines = [f"{name} {key}" if name else key for name, key in listed]
     Path("keys").write_bytes(end.join(["# trusted", "", *lines]).encode())
-    allowed = openssh.allowed_signers(Path("keys"), "bare")
+    allowed = signing.allowed_signers(Path("keys"), "bare")
     assert allowed.splitlines() == [f"{name or 'bare'} {key}" for name, key in listed]
     Path("keys").write_bytes(allowed.encode())
-    assert openssh.allowed_signers(Path("keys"), "other") == allowed
+    assert signing.allowed_signers(Path("keys"), "other") == allowed
 
 
 @given(st.lists(WORD, min_size=1, max_size=3), st.integers(0, 99), SCALAR | st.lists(SCALAR))

@@ -16,12 +16,12 @@ import made_up
 from benchlock.analysis.stats import estimates
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.statistics import ratio, summarize
-from benchlock.bundle import archive, sums
-from benchlock.jobs import bundles
+from benchlock.bundle import archive, signing
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.records import same_work
 from benchlock.records.plan import PlannedCell
+from benchlock.report import bundles
 from support import new_key
 
 AXIS = st.lists(st.integers(1, 6), min_size=1, max_size=4)
@@ -99,14 +99,14 @@ def test_holms_correction_keeps_the_order_and_is_between_none_and_bonferronis(p_
 
 @given(st.dictionaries(NAMES, st.binary(max_size=2000), min_size=1, max_size=5), st.data())
 def test_files_come_out_of_an_archive_as_they_went_in_and_a_changed_one_is_seen(members, data):
-    members[sums.SUMS] = sums.text_for(members)
+    members[signing.SUMS] = signing.text_for(members)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(archive.packed(members))
         assert archive.unpacked(Path(file.name)) == members
-    sums.check_hashes(members)
-    members[data.draw(st.sampled_from(sorted(members.keys() - {sums.SUMS})))] += b"\0"
+    signing.check_hashes(members)
+    members[data.draw(st.sampled_from(sorted(members.keys() - {signing.SUMS})))] += b"\0"
     with pytest.raises(archive.FlawError, match="was changed"):
-        sums.check_hashes(members)
+        signing.check_hashes(members)
 
 
 @settings(max_examples=20)

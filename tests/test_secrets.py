@@ -15,7 +15,7 @@ import pytest
 
 import benchlock
 from benchlock.base.errors import BadInputError
-from benchlock.jobs.results import opened
+from benchlock.bundle.results import opened
 from benchlock.manifest import matrix
 from benchlock.manifest.document import with_withheld_values
 from benchlock.manifest.manifest import Manifest

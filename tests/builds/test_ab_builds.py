@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,14 @@ import pytest
 import benchlock
 from benchlock.base.errors import BadInputError
 from benchlock.builds.revisions import Tree
+from benchlock.builds.stages import BuildOptions
 from benchlock.bundle import archive
 from benchlock.cache import cache
 from benchlock.hardware import target
-from benchlock.planning import sides
 from benchlock.recipes.build_inputs import id_of_hashes
 from benchlock.records.ab_plan import PATCH
+from benchlock.sources.git import GitRevision
+from benchlock.sources.source import Context
 from support import STANDINS, new_key, run, write_manifest
 
 KERNEL = Path("ggml/kernel.c")
@@ -81,12 +84,15 @@ def test_private_changes_are_stored_only_on_request_and_found_again_in_a_checkou
     repo, empty_cache
 ):
     edit(repo, "800000", "500000")
-    words = ("HEAD", "head", str(repo), target.resolve("cpu", (), None), sides.Toolchain())
-    private, shared = sides.from_text(*words), sides.from_text(*words, share_source=True)
-    assert "500000" in shared.files[PATCH]
-    assert PATCH not in private.files
-    assert (private.side.lacks_source, shared.side.lacks_source) == (True, False)
-    revision = private.side.revision
+    context = Context(
+        None, target.resolve("cpu", (), None), BuildOptions(), str(repo), with_uncommitted=True
+    )
+    private = GitRevision.resolve("HEAD", context)
+    shared = GitRevision.resolve("HEAD", replace(context, share_source=True))
+    assert "500000" in shared.files()[PATCH]
+    assert PATCH not in private.files()
+    assert (private.stored().lacks_source, shared.stored().lacks_source) == (True, False)
+    revision = private.stored().revision
     with pytest.raises(BadInputError, match="--share-source"):
         Tree.without_patch(revision, None)
     assert Tree.without_patch(revision, private.build.tree.repository).revision == revision

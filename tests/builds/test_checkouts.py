@@ -11,7 +11,7 @@ from benchlock.builds.checkouts import Checkout
 from benchlock.builds.own_build import OwnBuild
 from benchlock.builds.revisions import Repository
 from benchlock.manifest.engine import Engine
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import ONCE, write_manifest
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

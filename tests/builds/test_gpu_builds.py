@@ -16,13 +16,12 @@ import benchlock
 from benchlock.builds import steps
 from benchlock.engines.pytorch.torch_worker import choices
 from benchlock.hardware.target import Target
-from benchlock.jobs import run as job
-from benchlock.planning.pending_plan import Request
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins
 from benchlock.records.machine import Hardware
+from benchlock.run.request import Request
 from generated import TINY_LLAMA, write_config
-from support import STANDINS, in_image, outcomes, run, write_manifest
+from support import STANDINS, in_image, measured, outcomes, plan_of, run, write_manifest
 
 pytestmark = pytest.mark.builds
 BIN = "/opt/benchlock/llama.cpp/bin"
@@ -50,7 +49,7 @@ def without_a_card(docker, image, monkeypatch, manifest=None):
     monkeypatch.setattr("benchlock.runtimes.passthrough.settings", lambda *_: {})
     monkeypatch.setattr("benchlock.runtimes.passthrough.device_nodes", lambda *_: [])
     request = Request(manifest or write_manifest(BRIEF), image=image, out=Path("out"))
-    [cell] = job.run(job.prepare(request)).cells
+    [cell] = measured(plan_of(request)).cells
     return cell
 
 

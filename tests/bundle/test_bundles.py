@@ -16,12 +16,20 @@ import pytest
 
 import benchlock
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.bundle import archive, contents, corrections, openssh, sums
-from benchlock.jobs import bundles
-from benchlock.jobs import run as job
-from benchlock.planning.pending_plan import Request
+from benchlock.bundle import archive, contents, corrections, signing
+from benchlock.report import bundles
 from benchlock.report.text import formats
-from support import inference_server, new_key, run, run_in, signed_again, wait_until, write_manifest
+from benchlock.run.request import Request
+from support import (
+    inference_server,
+    new_key,
+    plan_of,
+    run,
+    run_in,
+    signed_again,
+    wait_until,
+    write_manifest,
+)
 
 SECRET = "open-sesame-4711"
 
@@ -111,7 +119,7 @@ def test_a_changed_byte_in_any_member_shows(signed, members):
         )
         said = flaw(signed, archive.packed(members | {name: changed}))
         assert said.startswith(
-            "signature: " if sums.SUMS in name else f"hashes: {name} was changed"
+            "signature: " if signing.SUMS in name else f"hashes: {name} was changed"
         )
 
 
@@ -234,13 +242,13 @@ def test_another_signer_is_valid_but_unknown_even_with_its_key_inside(signed, me
     inside = members | {"allowed_signers": b"me " + Path("other.pub").read_bytes()}
     found = verified(signed, signed_again(inside, other))
     assert (found.verdict, found.signer, len(found.steps)) == ("unknown signer", None, 7)
-    del members[sums.SIGNATURE]
+    del members[signing.SIGNATURE]
     assert verified(signed, archive.packed(members)).verdict == "unsigned"
 
 
 def test_a_signature_for_another_namespace_is_refused(signed, members, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(openssh, "NAMESPACE", "git")
+        patch.setattr(signing, "NAMESPACE", "git")
         data = signed_again(members, signed / "key")
     assert "another namespace" in flaw(signed, data)
 
@@ -316,6 +324,6 @@ def test_publishing_with_the_signers_own_key_lists_that_key(signed):
 def test_a_remote_servers_name_is_not_stored():
     engine = {"kind": "openai", "url": "http://GPU-box.invalid:8000/v1"}
     name = write_manifest({"workload": "generate"}, engine=engine, model={"served_as": "x"})
-    redactor = job.prepare(Request(name)).redactor
+    redactor = plan_of(Request(name)).redactor
     assert re.fullmatch(r"http://server-\w{4}\.invalid:8000/v1", redactor.data(engine)["url"])
     assert redactor.prose("no route to gpu-box.invalid") == "no route to <host>"

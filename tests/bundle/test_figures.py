@@ -10,7 +10,7 @@ import benchlock
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive, contents
-from benchlock.jobs.results import opened
+from benchlock.bundle.results import opened
 from benchlock.records.folder import RunFolder
 from made_up import write_run
 from support import decodes, make_entry, make_params, make_plan, new_key, signed_again

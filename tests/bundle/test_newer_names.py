@@ -10,10 +10,11 @@ import benchlock
 from benchlock.base.errors import MissingRequirementError
 from benchlock.bundle import archive
 from benchlock.cli.commands import validate
-from benchlock.jobs import bundles, reproduce
-from benchlock.jobs.report import write_report
-from benchlock.planning.pending_plan import Request
-from support import ROOT, new_key, run, signed_again
+from benchlock.report import bundles
+from benchlock.report.html.saving import write_report
+from benchlock.run.reproduction import ReproductionDesign
+from benchlock.run.request import Request
+from support import ROOT, new_key, plan_of, run, signed_again
 
 STORED = ROOT / "tests/stored/nvml.tar.gz"
 BUNDLE, SIGNERS = Path("results/newer.tar.gz"), Path("key.pub")
@@ -60,7 +61,7 @@ def test_a_whole_bundle_is_neither_trusted_nor_called_tampered(what):
     with newer(what):
         write_report([BUNDLE], Path("report.html"), None, SIGNERS, None)
     with newer(what):
-        reproduce.prepare(Request(dry_run=True), reproduce.Asked(BUNDLE, SIGNERS, trust=True))
+        plan_of(Request(dry_run=True), ReproductionDesign(BUNDLE, SIGNERS, trust=True))
 
 
 @pytest.mark.parametrize("what", IN_RESULT)
@@ -98,7 +99,7 @@ def test_a_reproduction_names_an_unknown_workload_that_only_its_manifest_has():
         members[name] = json.dumps(data).encode()
     write_bundle(members)
     with newer("workload"):
-        reproduce.prepare(Request(dry_run=True), reproduce.Asked(BUNDLE, SIGNERS))
+        plan_of(Request(dry_run=True), ReproductionDesign(BUNDLE, SIGNERS))
 
 
 @pytest.mark.parametrize("what", NAMES)

@@ -7,8 +7,9 @@ import pytest
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import write_whole
-from benchlock.jobs import bundles, site
-from benchlock.jobs.report import write_report
+from benchlock.report import bundles
+from benchlock.report.html import site
+from benchlock.report.html.saving import write_report
 from made_up import write_run
 from support import new_key
 

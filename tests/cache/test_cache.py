@@ -13,8 +13,8 @@ from benchlock.base.files import write_whole
 from benchlock.builds import steps
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.cache import cache as folders
-from benchlock.planning import stores
 from benchlock.recipes.build_inputs import TODAY
+from benchlock.runtimes import stores
 from support import ONCE, paced, run, start, wait_until, write_manifest
 
 

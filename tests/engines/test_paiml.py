@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from benchlock.jobs import run as job
-from benchlock.planning.pending_plan import Request
-from support import run_in
+from benchlock.run.request import Request
+from support import plan_of, run_in
 
 pytestmark = pytest.mark.builds
 
 
 @pytest.mark.parametrize("kind", ["apr", "realizar"])
 def test_each_serves_gguf_and_apr_files(kind, tmp_path):
-    [smol] = job.prepare(Request("quick", runtime="native")).pending.models.values()
+    [smol] = plan_of(Request("quick", runtime="native")).models.values()
     [weights] = smol.fetch()[1].values()
     # They refuse this vocabulary unless it has an <unk>, so its rarest token of that length is one.
     rare, unknown = (struct.pack("<Q", 5) + token for token in ("ĠADC".encode(), b"<unk>"))

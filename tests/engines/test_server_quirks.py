@@ -7,7 +7,7 @@ import pytest
 import benchlock
 from benchlock.base.errors import BadInputError
 from benchlock.engines.service import free_port
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import (
     details,
     inference_server,

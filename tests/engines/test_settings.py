@@ -21,9 +21,9 @@ from benchlock.manifest import matrix
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.params import ITS_OWN, NO_SUCH, SETTINGS, Params, applies
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.planning.manifests import open_manifest
 from benchlock.records.metric import METRICS
 from benchlock.records.plan import EngineSite
+from benchlock.run.read import open_manifest
 from support import make_plan, write_manifest
 
 # Where the first two values of its type will not do.

@@ -7,16 +7,16 @@ import pytest
 
 from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.builds import publishing as build
 from benchlock.builds.stages import BuildOptions
 from benchlock.hardware import target
-from benchlock.jobs import build
-from benchlock.planning.manifests import open_manifest
 from benchlock.recipes.card_names import card_name
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.recipe import Recipe
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.cards import Identity, imagined
 from benchlock.records.machine import Gpu, Host
+from benchlock.run.read import open_manifest
 from benchlock.telemetry.sensor import FoundGpu
 from benchlock.telemetry.survey import MachineInfo
 from support import NOX, SHAPE, decodes, make_entry, make_params, make_plan, make_trace, run

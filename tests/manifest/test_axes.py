@@ -10,7 +10,7 @@ from benchlock.engines.llama_cpp import llama_flags
 from benchlock.manifest import matrix
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.prompts import datasets
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import write_manifest
 
 QUALITY = {"workload": "quality"}

@@ -13,7 +13,7 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.toml_text import read_toml
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
-from benchlock.planning.manifests import open_manifest
+from benchlock.run.read import open_manifest
 from support import write_manifest
 
 GPU = matrix.MachineDefaults(device="gpu", threads=4, min_measured_s=5)

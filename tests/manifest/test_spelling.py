@@ -11,8 +11,8 @@ from benchlock.cli.main import app
 from benchlock.manifest import matrix
 from benchlock.manifest.fleet import Fleet, members
 from benchlock.manifest.manifest import Manifest
-from benchlock.planning.manifests import open_manifest
-from benchlock.planning.pending_plan import Request
+from benchlock.run.read import open_manifest
+from benchlock.run.request import Request
 from made_up import write_run
 from support import write_manifest
 

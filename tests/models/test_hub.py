@@ -5,13 +5,12 @@ import gguf
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.jobs.run import prepare
 from benchlock.manifest.lock import Lock, Locked
 from benchlock.models.by_hash import Search
-from benchlock.planning.pending_plan import Request
 from benchlock.records.weights import joint_sha256
+from benchlock.run.request import Request
 from fetching import fetch, locate, pinned, sha256
-from support import write_manifest
+from support import plan_of, write_manifest
 
 MASK = "*" * 64
 
@@ -196,7 +195,7 @@ def test_a_quant_of_a_list_that_the_repository_lacks_is_skipped(hub):
     offer(hub, ["m-Q8_0.gguf"])
     name = write_manifest(model={"hub": "owner/model", "quant": ["Q8_0", "Q2_K"]})
     request = Request(name, "cpu", runtime="native", dry_run=True)
-    present, absent = prepare(request).preview().cells
+    present, absent = plan_of(request).preview().cells
     assert not present.skipped
     assert "no model in Q2_K" in absent.skipped
 

@@ -7,7 +7,6 @@ import pytest
 from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.manifest import matrix
-from benchlock.planning.manifests import open_manifest
 from benchlock.recipes.catalog import catalog
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Sample
@@ -15,6 +14,7 @@ from benchlock.report import normal
 from benchlock.report.html.board import rows_of
 from benchlock.report.published import published
 from benchlock.report.text.formats import FORMATS
+from benchlock.run.read import open_manifest
 from support import CARD, SHAPE, decodes, make_entry, make_params, make_plan, make_trace, run
 
 LLAMA = {"parameters": 6_738_415_616, "tensor_bytes": 3_825_065_984}

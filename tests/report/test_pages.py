@@ -11,11 +11,12 @@ from test_normal import DECODE, READY, on_card
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import sha256_of_file
-from benchlock.jobs import bundles, site
-from benchlock.jobs.report import write_report
 from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
 from benchlock.records.comparison import Original, Provenance
 from benchlock.records.weights import Weights
+from benchlock.report import bundles
+from benchlock.report.html import site
+from benchlock.report.html.saving import write_report
 from made_up import EVERYTHING, write_run
 from support import ROOT, lacking, new_key, run
 

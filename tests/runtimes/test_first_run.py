@@ -4,28 +4,28 @@ import json
 import logging
 from http.server import ThreadingHTTPServer
 
+import docker
 import pytest
 
-from benchlock.base.errors import MissingRequirementError, PullError
+from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
-from benchlock.builds import prebuilt, registry, upstream, work
+from benchlock.builds import registry, upstream, work
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.cache import cache
 from benchlock.hardware import doctor
 from benchlock.hardware.target import Target, resolve
-from benchlock.jobs import batch
-from benchlock.jobs import run as job
-from benchlock.planning.pending_plan import Request
 from benchlock.recipes.build_inputs import TODAY
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins
 from benchlock.recipes.recipe import Recipe
 from benchlock.recipes.released import is_released
 from benchlock.records.machine import Gpu, Hardware
+from benchlock.run.request import Request
 from benchlock.runtimes import containers, passthrough
+from benchlock.sources import pinned
 from benchlock.telemetry.sensor import FoundGpu
 from standins import servers, sysfs
-from support import run, run_in, write_manifest
+from support import measured, plan_of, run, run_in, write_manifest
 
 
 def nvidia_target(architecture, driver):
@@ -35,10 +35,10 @@ def nvidia_target(architecture, driver):
     return Target(hardware, "cuda-sm86", architecture, [FoundGpu(gpu, "GPU-0")])
 
 
-def findings(target, docker=None, **versions):
+def findings(target, engine=None, **versions):
     return {
         each.name: each
-        for each in (*doctor.for_target(target, versions), *passthrough.findings(target, docker))
+        for each in (*doctor.for_target(target, versions), *passthrough.findings(target, engine))
     }
 
 
@@ -110,6 +110,10 @@ def test_a_pull_is_announced_with_its_registrys_size():
         assert str(work.pulling(name)) == f"pull {name}: its registry did not give its size"
 
 
+def unreachable(*_):
+    raise docker.errors.APIError("no such host")
+
+
 @pytest.fixture
 def no_images(standin_docker, monkeypatch):
     """An engine that answers, has no image and can pull none."""
@@ -118,23 +122,24 @@ def no_images(standin_docker, monkeypatch):
     monkeypatch.setattr(upstream, "_pull", lambda *_: "manifest unknown")
     monkeypatch.setattr(upstream.shutil, "which", lambda _: None)
     monkeypatch.setattr(registry, "download_bytes", lambda _: None)
+    monkeypatch.setattr(docker.APIClient, "inspect_distribution", unreachable)
 
 
 def test_a_full_disk_stops_a_run_that_compiles_nothing(no_images, monkeypatch):
-    prepared = job.prepare(Request("quick", hardware="cpu"))
+    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker"))
     monkeypatch.setattr(registry, "download_bytes", lambda _: 3 * GIB)
     monkeypatch.setattr(cache, "free_bytes", lambda _: 5 * GIB)
-    assert "compile" not in {each.kind for each in prepared.todo()}
+    assert "compile" not in {each.kind for each in prepared.todo}
     with pytest.raises(
         MissingRequirementError, match=r"5.0 GiB is free in .*; the engines take about 12"
     ):
-        job.run(prepared)
+        measured(prepared)
 
 
 def test_a_base_that_cannot_be_pulled_shows_before_any_download(no_images, empty_cache):
-    prepared = job.prepare(Request("quick", hardware="cpu", runtime="docker"))
-    with pytest.raises(PullError, match="manifest unknown"):
-        batch.finished(job.prepare, prepared)
+    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker"))
+    with pytest.raises(MissingRequirementError, match="manifest unknown"):
+        measured(prepared)
     assert not list(empty_cache.rglob("*.safetensors*"))
 
 
@@ -142,11 +147,10 @@ def test_auto_goes_on_natively_and_resumes_there(no_images, model, caplog, tmp_p
     brief = {"workload": "decode", "output_tokens": 4, "launches": 1, "repeats": 2, "threads": 1}
     request = Request(write_manifest(brief), hardware="cpu", prebuilt=True, out=tmp_path / "out")
     with caplog.at_level(logging.WARNING):
-        result = batch.finished(job.prepare, job.prepare(request))
-    assert "manifest unknown" in caplog.text
-    assert "goes on natively" in caplog.text
+        result = measured(plan_of(request))
+    assert "cannot be reached, so the engines run natively" in caplog.text
     assert (result.environment.runtime.name, result.good) == ("native", True)
-    resumed = job.prepare(Request(**vars(request) | {"resume": True}))
+    resumed = plan_of(Request(**vars(request) | {"resume": True}))
     assert resumed.runtime.name == "native"
 
 
@@ -155,7 +159,6 @@ def test_quick_without_a_container_still_measures_an_nvidia_card(nvidia, card):
     nvidia(card)
     done = run("run", "quick", "--runtime=native", "--dry-run", "--json")
     plan = json.loads(done.stdout)
-    assert "prebuilt llama.cpp" in done.stderr
     cells = {(c["params"]["engine"], c["params"]["device"], c["skipped"]) for c in plan["cells"]}
     assert cells == {("llama", "gpu", None)}
     assert "compile" not in {each["kind"] for each in plan["work"]}
@@ -170,15 +173,15 @@ def test_quick_without_a_container_still_measures_an_nvidia_card(nvidia, card):
     ],
 )
 def test_each_nvidia_card_gets_a_ready_build_that_runs_on_it(architecture, driver, build):
-    lock = prebuilt.lock_for(nvidia_target(architecture, driver))
+    lock = pinned.lock_for(nvidia_target(architecture, driver))
     assert TODAY.packages(lock)["llama.cpp"]["version"] == build
 
 
 def test_a_card_that_no_ready_build_fits_is_refused():
     radeon = Target(Hardware(name="card", title="Radeon"), "rocm-gfx1151", "gfx1151")
     for target in (radeon, nvidia_target("100", "570.86.10")):
-        with pytest.raises(MissingRequirementError, match=r"no prebuilt llama\.cpp fits"):
-            prebuilt.lock_for(target)
+        with pytest.raises(MissingRequirementError, match=r"No prebuilt llama\.cpp fits"):
+            pinned.lock_for(target)
 
 
 @pytest.mark.parametrize("lock", pins().prebuilt)

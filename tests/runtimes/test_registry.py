@@ -7,16 +7,15 @@ import pytest
 
 from benchlock.base.errors import BadInputError
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.jobs import run as job
-from benchlock.planning.pending_plan import Request
 from benchlock.records.machine import Gpu
 from benchlock.records.registry import PLATFORMS, RUNTIMES, Platform, RuntimeKind
 from benchlock.records.samples import Reading
+from benchlock.run.request import Request
 from benchlock.runtimes.native import NativeRuntime
 from benchlock.telemetry import sampler
 from benchlock.telemetry.sensor import FoundGpu, Program
 from benchlock.telemetry.survey import MachineInfo
-from support import run, write_manifest
+from support import plan_of, run, write_manifest
 
 
 class Jail(NativeRuntime):
@@ -32,13 +31,13 @@ class Jail(NativeRuntime):
 def test_a_new_runtime_is_chosen_and_makes_its_own_refusals(images, asked, model, monkeypatch):
     monkeypatch.setitem(sys.modules, "benchlock.runtimes.jail", SimpleNamespace(Jail=Jail))
     monkeypatch.setitem(RUNTIMES, "jail", RuntimeKind("jail:Jail", images=images))
-    plan = job.prepare(Request(write_manifest(), hardware="cpu", **asked)).preview()
+    plan = plan_of(Request(write_manifest(), hardware="cpu", **asked)).preview()
     assert (plan.runtime, plan.cells[0].skipped) == ("jail", "no llama.cpp in a jail")
 
 
 def test_a_docker_image_is_refused_by_a_runtime_that_is_no_container(model):
     with pytest.raises(BadInputError, match="runs only in Docker"):
-        job.prepare(Request(write_manifest(), hardware="cpu", runtime="native", image="mine:1"))
+        plan_of(Request(write_manifest(), hardware="cpu", runtime="native", image="mine:1"))
 
 
 def test_a_new_platforms_cards_are_found_and_read(sysroot, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive, study_contents, verification
 from benchlock.bundle.archive import FlawError
-from benchlock.jobs.results import opened
+from benchlock.bundle.results import opened
 from benchlock.report.text import formats
 from benchlock.studies.strategy import concluded
 from support import ROOT

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from benchlock.hardware import target
-from benchlock.jobs.studies import ranges
 from benchlock.manifest.engine import Engine
 from benchlock.records.weights import Shape
+from benchlock.run.studies import ranges
 from benchlock.studies import screening
 from benchlock.studies.screening import Trial
 from benchlock.studies.speed_model import fit_probabilities

@@ -127,7 +127,7 @@ def _status(
 ) -> tuple[Status, str | None, str | None]:
     """Return the cell's status, and its reason as a sentence and as a code."""
     if cell.skipped:
-        return "skipped", cell.skipped, code_of_cell("skipped", cell.skipped)
+        return "skipped", cell.skipped, cell.skipped_code or code_of_cell("skipped", cell.skipped)
     done = progress.done(cell.id)
     wanted = progress.wanted(cell.id)
     failures = progress.failures(cell.id)

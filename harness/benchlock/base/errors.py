@@ -37,10 +37,6 @@ class MissingRequirementError(BenchlockError):
     exit_code = 3
 
 
-class PullError(MissingRequirementError):
-    """A third-party image cannot be pulled."""
-
-
 class StepError(MissingRequirementError):
     """A build step's program ended with an error."""
 

@@ -13,8 +13,8 @@ from benchlock.engines.pytorch.torch_worker import choices
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, flash_layers
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.pins import pins
-from benchlock.recipes.recipe import ENGINE_STAGES, Recipe, engine_kinds
-from benchlock.recipes.stack import GIVEN, PREFIX
+from benchlock.recipes.recipe import ENGINE_STAGES, IMAGE_ARGUMENTS, Recipe, engine_kinds
+from benchlock.recipes.stack import GIVEN, PREFIX, ImageRecord, harness_sha256
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +85,21 @@ class ImageBuild:
         if self._is_todays:
             return self._in_one.todo()
         return [*self._stack.todo(), *self._harness_on("scratch", TODAY).todo()]
+
+    def third_party_images(self) -> list[str]:
+        """Return the images that the build starts from."""
+        harness = self._harness_on("scratch", TODAY)
+        stages = [harness] if self._published() else [self._stack, harness]
+        arguments = (
+            item for stage in stages for item in stage.with_local_images().arguments.items()
+        )
+        return list(dict.fromkeys(name for key, name in arguments if key in IMAGE_ARGUMENTS))
+
+    def with_current_harness(self, image: str, record: ImageRecord) -> str:
+        """Return the name of a finished image with this release's harness on it."""
+        if record.harness == harness_sha256():
+            return image
+        return self._harness_on(image, BuildInputs(record.recipe, record.stack.arguments)).build()
 
     @docker_errors("pull an image")
     def pull(self) -> None:

@@ -1,23 +1,52 @@
 """llama.cpp, compiled by the images' own steps into the cache folder."""
 
 import os
+import shlex
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from benchlock.base.errors import CompileError, MissingRequirementError, StepError
+from benchlock.base.errors import BadInputError, CompileError, MissingRequirementError, StepError
 from benchlock.builds import steps, work
 from benchlock.builds.steps import Command
 from benchlock.cache import cache
+from benchlock.hardware.target import Target
 from benchlock.recipes.build_inputs import CMAKE_OPTIONS, TODAY, BuildInputs, lock_file, step_file
 from benchlock.recipes.native_recipe import NativeRecipe
 
 # What the image of a pinned compile holds.
 _IN_STAGE = {"CCACHE_REMOTE_STORAGE": "file:/compiler-cache|read-only"}
 _STAGE_TOOLCHAIN = Path("/toolchain")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The compiler options that the user adds to every build of an A/B or a bisection."""
+
+    architecture: str | None = None
+    host_compiler: str | None = None
+    cmake: Sequence[str] = ()
+
+    def options(self, target: Target) -> str:
+        """Return the options for CMake, after checking that they suit the target."""
+        for option in self.cmake:
+            if not option.startswith("-D") or "\n" in option:
+                raise BadInputError(f"--cmake {option}: expected -DNAME=VALUE.")
+        if self.architecture and not target.architecture:
+            raise BadInputError(f"--architecture is for CUDA and HIP, not {target.image}. Drop it.")
+        if not self.host_compiler:
+            return shlex.join(self.cmake)
+        if target.backend != "cuda":
+            raise BadInputError("--host-compiler is nvcc's, and this run has no CUDA. Drop it.")
+        if not (compiler := shutil.which(Path(self.host_compiler).expanduser())):
+            raise BadInputError(f"--host-compiler {self.host_compiler}: no such program. Check it.")
+        # The host compiler also links the CUDA library, and cannot read the locked one's specs.
+        linking = [f"-DCMAKE_{kind}_LINKER_FLAGS=" for kind in ("EXE", "MODULE")]
+        linking.append(f"-DCMAKE_CUDA_HOST_COMPILER={Path(compiler).absolute()}")
+        return shlex.join([*linking, *self.cmake])
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import requests
 from docker.errors import DockerException
 
 from benchlock.base import meter
-from benchlock.base.errors import PullError
+from benchlock.base.errors import MissingRequirementError
 from benchlock.base.files import sha256_of_file
 from benchlock.base.units import size_text
-from benchlock.builds import steps
+from benchlock.builds import registry, steps
 from benchlock.builds.docker_engine import DockerEngine, short_name
 from benchlock.recipes.pins import pins
 from benchlock.recipes.stack import BOOTSTRAPPED, debian_suite
@@ -51,13 +51,29 @@ def local_name(engine: DockerEngine, reference: str) -> str | None:
     return None
 
 
+def _can_bootstrap(reference: str) -> bool:
+    return bool(debian_suite(reference) and shutil.which("debootstrap") and os.geteuid() == 0)
+
+
+def can_obtain(engine: DockerEngine, reference: str) -> bool:
+    """Return whether `obtain` is likely to succeed, without downloading anything."""
+    reference = obtainable(engine, reference)
+    if local_name(engine, reference) or _can_bootstrap(reference):
+        return True
+    try:
+        # Docker may reach the registry through a proxy of its own. Podman lacks this route.
+        return bool(engine.client.images.get_registry_data(reference))
+    except (DockerException, requests.RequestException):
+        return registry.download_bytes(reference) is not None
+
+
 def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
     """Make sure that the image is here, and return its name. `argument` can name another one."""
     reference = obtainable(engine, reference)
     if not (name := local_name(engine, reference)):
         problem = _pull(engine, reference)
         suite = debian_suite(reference)
-        if problem and suite and shutil.which("debootstrap") and os.geteuid() == 0:
+        if problem and suite and _can_bootstrap(reference):
             log.warning(
                 "The pull failed. Bootstrapping Debian %s in its place (about a minute).", suite
             )
@@ -65,7 +81,10 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
         elif problem:
             advice = f", name another with --build-arg {argument}=IMAGE" if argument else ""
             advice += ", or install debootstrap and run as root" if suite else ""
-            raise PullError(f"{reference} cannot be pulled: {problem}. Check the network{advice}.")
+            raise MissingRequirementError(
+                f"{reference} cannot be pulled: {problem}. Check the network{advice}. "
+                "--runtime native needs no image."
+            )
         name = local_name(engine, reference) or reference
     if name.startswith(BOOTSTRAPPED):
         _say_unpinned(name)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from benchlock.base.files import sha256_of_file
 from benchlock.base.pydantic_models import Record
-from benchlock.bundle import archive, contents, corrections, openssh, study_contents, sums
+from benchlock.bundle import archive, contents, corrections, signing, study_contents
 from benchlock.bundle.archive import DamageError, FlawError
 from benchlock.records.result import Check
 from benchlock.records.study import STUDY
@@ -80,22 +80,22 @@ def _take_steps(path: Path, allowed: str, progress: _Progress) -> Opened:
     members = archive.unpacked(path)
     progress.step(f"{len(members)} plain files")
 
-    listed = members.get(sums.SUMS, b"")
-    signed = members.get(sums.SIGNATURE)
+    listed = members.get(signing.SUMS, b"")
+    signed = members.get(signing.SIGNATURE)
     if signed is None:
         progress.step("there is none", "warn")
     else:
-        progress.fingerprint = openssh.fingerprint(listed, signed)
+        progress.fingerprint = signing.fingerprint(listed, signed)
         progress.step(f"valid, by the key {progress.fingerprint}")
 
-    progress.signer = openssh.signer(listed, signed, allowed) if signed else None
+    progress.signer = signing.signer(listed, signed, allowed) if signed else None
     if progress.signer:
         progress.step(progress.signer)
     else:
         progress.step("not among the allowed signers" if signed else "nobody", "warn")
 
-    progress.step(sums.check_hashes(members))
-    progress.step(sums.check_nothing_unlisted(members))
+    progress.step(signing.check_hashes(members))
+    progress.step(signing.check_nothing_unlisted(members))
 
     if STUDY in members:
         return _of_study(members, path, progress)

@@ -36,6 +36,11 @@ def root() -> Path:
     return default_root()
 
 
+def models_folder(given: Path | None) -> Path:
+    """Return the folder of downloaded and converted models: the given one, or the cache's."""
+    return given.expanduser().absolute() if given else root() / "models"
+
+
 def default_root() -> Path:
     return platformdirs.user_cache_path("benchlock")
 

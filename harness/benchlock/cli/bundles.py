@@ -34,7 +34,7 @@ def sign(
     _verbose: options.Verbose = False,
 ) -> None:
     """Pack a run into a signed bundle, and print its path."""
-    from benchlock.jobs import bundles
+    from benchlock.report import bundles
 
     print(bundles.sign(run, key, out))
 
@@ -47,7 +47,7 @@ def verify(
     _verbose: options.Verbose = False,
 ) -> None:
     """Check a bundle's signature, its files, and that its figures follow from its samples."""
-    from benchlock.jobs import bundles
+    from benchlock.report import bundles
     from benchlock.report.text import formats
 
     outcome, _ = bundles.verify(bundle, signers, name)
@@ -69,7 +69,7 @@ def publish(
     _verbose: options.Verbose = False,
 ) -> None:
     """Verify a bundle and copy it into results/, by hardware."""
-    from benchlock.jobs import bundles
+    from benchlock.report import bundles
     from benchlock.report.text import formats
 
     outcome, path = bundles.publish(bundle, signers, name, key)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from benchlock.base.advice import suggest
 from benchlock.base.errors import NOT_GOOD
 from benchlock.cli import bundles, groups, options
 
@@ -30,9 +31,9 @@ def build(
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image and print its tag."""
-    from benchlock.jobs import build as job
+    from benchlock.builds import publishing
 
-    print(job.build(image, engine or (), how))
+    print(publishing.build(image, engine or (), how))
 
 
 @groups.taking("how", groups.building)
@@ -45,9 +46,9 @@ def push(
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image, send it to a registry, and record its digest."""
-    from benchlock.jobs import build as job
+    from benchlock.builds import publishing
 
-    sys.stdout.write(job.push(image, repository, engine or (), how))
+    sys.stdout.write(publishing.push(image, repository, engine or (), how))
 
 
 def lock(
@@ -56,9 +57,9 @@ def lock(
     _verbose: options.Verbose = False,
 ) -> None:
     """Write each model's revision and SHA-256 beside the manifest."""
+    from benchlock.cache.cache import models_folder
     from benchlock.models.model import write_lock
-    from benchlock.planning.manifests import open_manifest
-    from benchlock.planning.pending_plan import models_folder
+    from benchlock.run.read import open_manifest
 
     document = open_manifest(manifest)
     sys.stdout.write(write_lock(document, models_folder(models_dir)).text())
@@ -70,11 +71,11 @@ def validate(
 ) -> None:
     """Check a manifest, a lock, a result or a bundle."""
     from benchlock.bundle.archive import is_bundle
-    from benchlock.jobs.results import opened
+    from benchlock.bundle.results import opened
     from benchlock.manifest import matrix
     from benchlock.manifest.lock import Lock
-    from benchlock.planning.manifests import open_manifest
     from benchlock.records.result import Result
+    from benchlock.run.read import open_manifest
 
     path = Path(file).expanduser()
     if path.suffix.lower() == ".json" or path.is_dir() or is_bundle(path):
@@ -103,7 +104,7 @@ def show(
     _verbose: options.Verbose = False,
 ) -> None:
     """Print a run's result, or a study's."""
-    from benchlock.jobs.results import opened
+    from benchlock.bundle.results import opened
     from benchlock.records.result import Result
     from benchlock.report.text.formats import FORMATS, study
 
@@ -122,7 +123,7 @@ def report(
     _verbose: options.Verbose = False,
 ) -> None:
     """Write one HTML file that works offline, and print its path."""
-    from benchlock.jobs.report import write_report
+    from benchlock.report.html.saving import write_report
 
     write_report(runs, out, charts, signers, name)
     print(out)
@@ -135,9 +136,9 @@ def site(
     _verbose: options.Verbose = False,
 ) -> None:
     """Build a static leaderboard of the trusted bundles, and print its front page's path."""
-    from benchlock.jobs import site as job
+    from benchlock.report.html.site import build
 
-    log.info("Bundles on the site: %d", job.build(results, out, signers))
+    log.info("Bundles on the site: %d", build(results, out, signers))
     print(out / "index.html")
 
 
@@ -156,7 +157,7 @@ def import_(
 
     result = import_file(file, out, hardware)
     print(FORMATS["json" if as_json else "table"](result), end="", flush=True)
-    options.suggest("compare", out, "YOUR_RUN")
+    suggest("compare", out, "YOUR_RUN")
     raise Exit(0 if result.good else NOT_GOOD)
 
 
@@ -170,10 +171,9 @@ def cache(
     _verbose: options.Verbose = False,
 ) -> None:
     """Show what benchlock keeps on the disk, and free it."""
-    from benchlock.cache.cache import root
-    from benchlock.planning.pending_plan import models_folder
-    from benchlock.planning.stores import list_and_free
+    from benchlock.cache.cache import models_folder, root
     from benchlock.report.text import formats
+    from benchlock.runtimes.stores import list_and_free
 
     kept, freed = list_and_free(free or (), models_folder(models_dir))
     if as_json:

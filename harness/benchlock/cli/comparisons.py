@@ -1,20 +1,20 @@
 """The commands that compare: `ab`, `reproduce` and `compare`."""
 
 import json
-import logging
 import re
 import sys
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
 from benchlock.base.errors import NOT_GOOD, BadInputError
 from benchlock.cli import bundles, groups, options
-from benchlock.cli.run import carry_out
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from benchlock.run.request import Request
+
 _SIDE = "REF, git:REF, git:URL#REF, image:NAME, dir:PATH or set:KEY=VALUE."
 
 Architecture = Annotated[
@@ -45,8 +45,8 @@ def _percent(about: str) -> object:
     return Option(metavar="PERCENT", callback=_checked_percent, help=about)
 
 
-# Here --base is a side.
-@groups.taking("how", groups.choosing, base_image=groups.BaseImage)
+# In this command --base names a side, so the base image is spelled only --base-image.
+@groups.taking("request", groups.choosing, base_image=groups.BaseImage)
 def ab(
     *,
     base: Annotated[str | None, Option(metavar="SIDE", help=f"{_SIDE} Default: HEAD~1.")] = None,
@@ -66,25 +66,19 @@ def ab(
     host_compiler: HostCompiler = None,
     cmake: Cmake = None,
     share_source: ShareSource = False,
-    how: groups.Running,
+    request: "Request",
 ) -> None:
     """Run two builds or settings in alternating pairs, and say which is faster."""
-    from benchlock.analysis.compare.ab import gate_failures
-    from benchlock.jobs import ab as job
-    from benchlock.planning.sides import Toolchain
+    from benchlock.builds.llama_build import Toolchain
+    from benchlock.run import pipeline
+    from benchlock.run.ab import AbDesign
 
     toolchain = Toolchain(architecture, host_compiler, tuple(cmake or ()))
-    has_gate = fail_on_regression is not None
-    asked = job.Asked(base, head, repo, pairs, margin, toolchain, share_source, has_gate)
-    result = carry_out(partial(job.prepare, asked=asked), how)
-    if result and result.ab and fail_on_regression is not None:
-        failures = list(gate_failures(result.ab, result.cells, fail_on_regression))
-        for failure in failures:
-            log.info("--fail-on-regression %g: %s", fail_on_regression, failure)
-        raise Exit(NOT_GOOD if failures else 0)
+    design = AbDesign(base, head, repo, pairs, margin, toolchain, share_source, fail_on_regression)
+    raise Exit(pipeline.run(request, design))
 
 
-@groups.taking("how", groups.running)
+@groups.taking("request", groups.running)
 def reproduce(
     bundle: bundles.Bundle,
     *,
@@ -92,7 +86,7 @@ def reproduce(
     name: bundles.Name = None,
     tolerance: Annotated[float, _percent("How near counts as reproduced.")] = 5,
     budget: Annotated[
-        str, Option(metavar="TIME", help="For launches that are added to settle a cell, or 0.")
+        str, Option(metavar="TIME", help="For launches that are added to decide a test, or 0.")
     ] = "5m",
     trust: Annotated[
         bool, Option("--trust", help="Run the commands and recipes that it brings.")
@@ -107,18 +101,17 @@ def reproduce(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="launches, or engines.NAME.KEY."),
     ] = None,
-    how: groups.Running,
+    request: "Request",
 ) -> None:
-    """Verify a bundle, rebuild its stack, run its plan here, and give a verdict for each cell."""
-    from benchlock.jobs import reproduce as job
+    """Verify a bundle, get its engines and weights, run its tests here, and give verdicts."""
+    from benchlock.run import pipeline
+    from benchlock.run.reproduction import ReproductionDesign
 
     if not tolerance:
         raise BadInputError("--tolerance 0: no two runs agree exactly. Give more.")
     seconds = 0 if re.fullmatch(r"0+ ?[hms]?", budget.strip()) else options.seconds_of(budget)
-    asked = job.Asked(bundle, signers, name, tolerance, trust, repo, seconds)
-    carry_out(
-        partial(job.prepare, asked=asked), how.with_(settings=settings or (), search=search or ())
-    )
+    design = ReproductionDesign(bundle, signers, name, tolerance, trust, repo, seconds)
+    raise Exit(pipeline.run(replace(request, settings=settings or (), search=search or ()), design))
 
 
 def compare(
@@ -129,7 +122,7 @@ def compare(
 ) -> None:
     """Compare runs that were made apart, each with the first."""
     from benchlock.analysis.compare import matching
-    from benchlock.jobs.results import load
+    from benchlock.bundle.results import load
     from benchlock.report.text import formats
 
     if len(runs) < 2:

@@ -1,10 +1,10 @@
-"""Options that come as a group: a function takes them all, and makes one value of them."""
+"""Groups of options that several commands share. A function turns each group into one value."""
 
 import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,8 +16,7 @@ from benchlock.records.registry import CONTAINERS, RUNTIME_CHOICES
 
 if TYPE_CHECKING:
     from benchlock.builds.stages import BuildOptions
-    from benchlock.manifest.fleet import Allocation
-    from benchlock.planning.pending_plan import Request
+    from benchlock.run.request import Request
 
 Command = Callable[..., Any]
 _BASE: dict[str, Any] = {
@@ -32,22 +31,27 @@ ContainerName: Any = Literal[CONTAINERS]
 
 
 def taking(name: str, group: Command, **annotations: object) -> Callable[[Command], Command]:
-    """The command gets the group's options, and as its parameter `name` what the group returns."""
-    theirs = [
-        each.replace(kind=each.KEYWORD_ONLY, annotation=annotations.get(key, each.annotation))
-        for key, each in inspect.signature(group).parameters.items()
+    """Return a decorator that adds the options of the function `group` to a command.
+
+    Typer has no groups of options, so this splices them into the command's signature in place of
+    the parameter `name`. The command is called with that parameter set to what `group` returns.
+    `annotations` replaces the declarations of single options.
+    """
+    added = [
+        old.replace(kind=old.KEYWORD_ONLY, annotation=annotations.get(key, old.annotation))
+        for key, old in inspect.signature(group).parameters.items()
     ]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def call(**given: Any) -> Any:
-            value = group(**{each.name: given.pop(each.name) for each in theirs})
+            value = group(**{option.name: given.pop(option.name) for option in added})
             return command(**given, **{name: value})
 
         own = inspect.signature(command).parameters.values()
-        merged = [new for each in own for new in (theirs if each.name == name else [each])]
+        merged = [new for old in own for new in (added if old.name == name else [old])]
         call.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
-        call.__annotations__ = {each.name: each.annotation for each in merged}
+        call.__annotations__ = {option.name: option.annotation for option in merged}
         return call
 
     return decorate
@@ -104,17 +108,6 @@ def building(
     return replace(build, runtime=runtime)
 
 
-@dataclass(frozen=True)
-class Running:
-    request: "Request"
-    allocations: "list[Allocation]"
-    """One for each job that Slurm is asked for."""
-    as_json: bool
-
-    def with_(self, **fields: Any) -> "Running":
-        return replace(self, request=replace(self.request, **fields))
-
-
 @taking("build", _build_options)
 def running(
     *,
@@ -133,7 +126,7 @@ def running(
         bool, Option("--prebuilt", help="Take conda-forge's llama.cpp, and compile nothing.")
     ] = False,
     only: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE[,VALUE]", help="Keep just these cells.")
+        list[str] | None, Option(metavar="KEY=VALUE[,VALUE]", help="Run only the tests that match.")
     ] = None,
     out: Annotated[
         Path | None,
@@ -141,34 +134,36 @@ def running(
     ] = None,
     models_dir: options.ModelsDir = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="List the cells, downloads and builds, and stop.")
+        bool, Option("--dry-run", help="List the tests, downloads and builds, and stop.")
     ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Finish the run in --out, or the latest one.")
     ] = False,
     key: Annotated[Path | None, Option(metavar="SSH_KEY", help=options.KEY_HELP)] = None,
     as_json: options.Json = False,
-    partition: Annotated[str | None, Option(metavar="NAME", help="For Slurm.")] = None,
+    partition: Annotated[str | None, Option(metavar="NAME", help="The Slurm partition.")] = None,
     gres: Annotated[
-        list[str] | None, Option(metavar="gpu:TYPE:1", help="For Slurm: a job for each.")
+        list[str] | None, Option(metavar="gpu:TYPE:1", help="A Slurm resource. Each gets a job.")
     ] = None,
-    time_limit: Annotated[str | None, Option(metavar="H:MM:SS", help="For Slurm.")] = None,
+    time_limit: Annotated[
+        str | None, Option(metavar="H:MM:SS", help="The time limit of a Slurm job.")
+    ] = None,
     sbatch: Annotated[
         list[str] | None, Option(metavar="--NAME=VALUE", help="Any other option of sbatch.")
     ] = None,
     build: "BuildOptions",
     _verbose: options.Verbose = False,
-) -> Running:
+) -> "Request":
     from benchlock.base.validation import parse
     from benchlock.manifest.fleet import Allocation
-    from benchlock.planning.pending_plan import Request
+    from benchlock.run.request import Request
 
     if runtime != "slurm" and (partition or gres or time_limit or sbatch):
         raise BadInputError("--partition, --gres, --time-limit and --sbatch need --runtime slurm.")
     shared = {"partition": partition, "time_limit": time_limit, "sbatch": sbatch or []}
     jobs = (gres or (None,)) if runtime == "slurm" else []
-    allocations = [parse(Allocation, shared | {"gres": each}, "--runtime slurm") for each in jobs]
-    request = Request(
+    allocations = [parse(Allocation, shared | {"gres": job}, "--runtime slurm") for job in jobs]
+    return Request(
         gpus=gpu or (),
         image=image,
         runtime="auto" if allocations else runtime,
@@ -180,19 +175,19 @@ def running(
         resume=resume,
         key=key,
         build=build,
-        allocation=next(iter(allocations), None),
+        allocations=allocations,
+        as_json=as_json,
     )
-    return Running(request, allocations, as_json)
 
 
-@taking("how", running)
+@taking("request", running)
 def choosing(
     manifest: Annotated[
         str,
         Argument(
             metavar="MANIFEST",
             envvar="BENCHLOCK_MANIFEST",
-            help="A file, or a ready one such as quick or standard.",
+            help="A file, or a built-in manifest such as quick or standard.",
         ),
     ],
     *,
@@ -208,6 +203,8 @@ def choosing(
         str | None,
         Option(metavar="PATH|TAG", help="Run this model only; hf:OWNER/NAME:QUANT works too."),
     ] = None,
-    how: Running,
-) -> Running:
-    return how.with_(manifest=manifest, hardware=hardware, settings=settings or (), model=model)
+    request: "Request",
+) -> "Request":
+    return replace(
+        request, manifest=manifest, hardware=hardware, settings=settings or (), model=model
+    )

@@ -47,9 +47,9 @@ def _diagnose() -> "Diagnosis":
     """Make the checks that a run would make, for every GPU of this machine."""
     from benchlock.builds.docker_engine import DockerEngine
     from benchlock.cache import cache
+    from benchlock.cache.cache import models_folder
     from benchlock.hardware import doctor, target
     from benchlock.hardware.doctor import Diagnosis, Finding, ListedGpu
-    from benchlock.planning.pending_plan import models_folder
     from benchlock.recipes.build_inputs import TODAY
     from benchlock.recipes.recipe import ENGINE_STAGES
     from benchlock.records.cards import Identity

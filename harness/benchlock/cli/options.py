@@ -1,9 +1,6 @@
 """Options that several commands share."""
 
-import logging
-import os
 import re
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +8,6 @@ from typer import Argument, Option
 
 from benchlock.base.errors import BadInputError
 
-log = logging.getLogger(__name__)
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?"
 KEY_HELP = "Sign with this private key, or the .pub of one in your agent."
@@ -27,16 +23,6 @@ ModelsDir = Annotated[
         help="Where downloaded and converted models are kept.",
     ),
 ]
-
-
-def suggest(*words: str | Path) -> None:
-    """The next command to type. Under nox, benchlock itself is not on the path."""
-    program = os.environ.get("BENCHLOCK_CALLED_AS", "benchlock")
-    here = Path.cwd()
-    near = (
-        w.relative_to(here) if isinstance(w, Path) and w.is_relative_to(here) else w for w in words
-    )
-    log.info("Next: %s %s", program, shlex.join(map(str, near)))
 
 
 def seconds_of(text: str) -> float:

@@ -54,6 +54,8 @@ class Engine(Typed):
     """One `[engines.NAME]` table: which engine to measure, and how to start or reach it."""
 
     kind: Kind
+    source: Literal["pinned", "prebuilt"] | None = None
+    """Where the engine comes from, if it has no `path`, `url` or `command`."""
     path: Text | None = None
     """Your own build, or its folder. It runs outside any container."""
     cwd: Text | None = None
@@ -96,6 +98,10 @@ class Engine(Typed):
     def can(self) -> EngineKind:
         """The capabilities of this engine's kind."""
         return KINDS[self.kind]
+
+    def without_own_build(self) -> Self:
+        """Return the engine without the keys that say where its programs come from."""
+        return self.model_copy(update=dict.fromkeys(("source", "path", "build", "cwd")))
 
     def times_itself(self, workload: str) -> bool:
         return workload in self.can.times_itself and not self.url

@@ -16,6 +16,7 @@ from benchlock.recipes.stack import (
     Base,
     ImageRecord,
     Stack,
+    harness_sha256,
     hash_binaries,
 )
 from benchlock.telemetry.facts import os_name
@@ -52,7 +53,7 @@ def record(image: str) -> ImageRecord:
     binaries = {kind: hash_binaries(PREFIX / kind / "bin", sha256_of_file) for kind in kinds}
     system = {"base": _base(made_of.arguments["BASE"]), "drivers": _drivers(made_of)}
     stack = Stack.of(image, made_of, binaries).model_copy(update=system)
-    return ImageRecord(stack=stack, recipe=dict(made_of.files))
+    return ImageRecord(stack=stack, recipe=dict(made_of.files), harness=harness_sha256())
 
 
 if __name__ == "__main__":

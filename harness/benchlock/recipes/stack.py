@@ -7,6 +7,8 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from benchlock.base import shipped
+from benchlock.base.files import sha256_of, sha256_of_file
 from benchlock.base.pydantic_models import Record, Sha256
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.recipes.build_inputs import BuildInputs, flash_layers
@@ -90,6 +92,13 @@ class ImageRecord(Record):
 
     stack: Stack
     recipe: dict[str, str]
+    harness: str | None = None
+    """The `harness_sha256` of the image's own copy of benchlock."""
+
+
+def harness_sha256() -> str:
+    """Return a hash of this copy of benchlock's source code."""
+    return sha256_of([sha256_of_file(path) for path in sorted(shipped.PACKAGE.rglob("*.py"))])
 
 
 def debian_suite(reference: str) -> str | None:

@@ -26,6 +26,8 @@ class PlannedCell(Record):
     params: Params
     skipped: str | None = None
     """The reason why the cell cannot run."""
+    skipped_code: str | None = None
+    """The code of that reason, from `reasons.Code`. Plans of release 0.1 have none."""
     given_weights: bool = True
     """Whether benchlock gives the engine its weights. An external server has them already."""
     baseline: str | None = None

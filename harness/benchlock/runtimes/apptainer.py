@@ -21,12 +21,11 @@ from benchlock.records.environment import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
 from benchlock.runtimes.runtime import (
     OUT,
-    Prepared,
+    ReadyStack,
     Runtime,
-    Setup,
+    RuntimeSetup,
     binds,
     contained,
-    from_image,
     run_harness,
 )
 
@@ -44,7 +43,7 @@ def _mount(at: Path, path: Path, *flags: str) -> str:
 class ApptainerRuntime(Runtime):
     name = "apptainer"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RuntimeSetup) -> None:
         super().__init__(setup)
         self._image = image = str(setup.image)
         if not shutil.which("apptainer"):
@@ -65,7 +64,7 @@ class ApptainerRuntime(Runtime):
     def todo(self, engines: set[str]) -> list[work.Work]:
         return [work.pulling(self._image)] if self._needs_conversion() else []
 
-    def prepare(self, engines: set[str]) -> Prepared:
+    def install(self, engines: set[str]) -> ReadyStack:
         if self._needs_conversion():
             words = ["apptainer", "build", "--disable-cache", str(self._file), self._image]
             cache.made(self._file.parent, lambda _: steps.run(words, "Apptainer's build", ""))
@@ -81,7 +80,7 @@ class ApptainerRuntime(Runtime):
         self.setup.target.require_fit(self._image, record.stack)
         version = subprocess.check_output(["apptainer", "version"], text=True).strip()
         runtime = RuntimeInfo(name=self.name, version=version)
-        return from_image(self._image, record, runtime, engines)
+        return self._from_image(self._image, record, runtime, engines)
 
     @contextmanager
     def _inside(
@@ -94,7 +93,7 @@ class ApptainerRuntime(Runtime):
             fixed = ["--containall", "--no-eval", f"--workdir={scratch}", *flags]
             yield ["apptainer", "--quiet", "--nocolor", "exec", *fixed, *mounts, str(self._file)]
 
-    def call(self, prepared: Prepared, command: Command) -> None:
+    def call(self, command: Command, image: str | None) -> None:
         reads = {path: path for path in command.reads}
         writes = {path: path for path in (command.cwd, *command.writes)}
         with self._inside(reads, writes, f"--pwd={command.cwd}") as words:

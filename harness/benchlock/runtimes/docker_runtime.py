@@ -1,8 +1,7 @@
 """The Docker and Podman runtimes."""
 
 import ssl
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,33 +23,31 @@ from benchlock.records.plan import HarnessRequest
 from benchlock.runtimes import containers, passthrough
 from benchlock.runtimes.runtime import (
     OUT,
-    Prepared,
+    ReadyStack,
     Runtime,
-    Setup,
+    RuntimeSetup,
     binds,
     contained,
     follow,
-    from_image,
 )
 
 CERTIFICATES = "/certificates.pem"
 
 
 class DockerRuntime(Runtime):
-    def __init__(self, engine: DockerEngine, setup: Setup) -> None:
+    """The runtime that builds or pulls an image, and runs the harness in a confined container."""
+
+    def __init__(self, engine: DockerEngine, setup: RuntimeSetup) -> None:
         super().__init__(setup)
-        self.name, self._engine = engine.name, engine
-        self._ready_image = None if catalog().recipe_of(setup.image) else setup.image
+        self.name = engine.name
+        self._engine = engine
+        self._built_image = None if catalog().recipe_of(setup.image) else setup.image
         is_cut_off = engine.is_rootless and not engine.is_podman and not engine.is_remote
         if setup.uses_loopback and is_cut_off:
             raise MissingRequirementError(
                 "A rootless Docker's containers cannot reach this machine's loopback. "
                 "Pass --runtime native, or name the server by another address."
             )
-
-    @classmethod
-    def find(cls, name: str) -> Callable[[Setup], Runtime]:
-        return partial(cls, DockerEngine.connect(name))
 
     @property
     def store(self) -> Path:
@@ -62,13 +59,13 @@ class DockerRuntime(Runtime):
     def _build(self, engines: set[str]) -> ImageBuild:
         target = self.setup.target
         options = self.setup.options.for_architecture(target.architecture)
-        return ImageBuild(self._engine, target.image, engines, options, self.setup.given)
+        return ImageBuild(self._engine, target.image, engines, options, self.setup.recipe)
 
     def todo(self, engines: set[str]) -> list[Work]:
         with docker_errors("list its images"):
-            if not self._ready_image:
+            if not self._built_image:
                 return self._build(engines).todo()
-            return [] if self._engine.image(self._ready_image) else [pulling(self._ready_image)]
+            return [] if self._engine.image(self._built_image) else [pulling(self._built_image)]
 
     @docker_errors("list its images")
     def compile_stage(self, backend: str) -> str | None:
@@ -77,28 +74,37 @@ class DockerRuntime(Runtime):
         recipe = Recipe.read(target.image, ["llama.cpp"], options.arguments)
         return Stages(self._engine, recipe, f"compile-{backend}", options).built()
 
+    @docker_errors("list its images")
+    def unobtainable_image(self, engines: set[str]) -> str | None:
+        """Return the name of an image that the build needs and that cannot be had, if any."""
+        needed = self._build(engines).third_party_images()
+        lacking = (name for name in needed if not upstream.can_obtain(self._engine, name))
+        return next((name.partition("@")[0] for name in lacking), None)
+
     def pull(self, engines: set[str]) -> None:
-        if not self._ready_image:
+        if not self._built_image:
             self._build(engines).pull()
 
-    def prepare(self, engines: set[str]) -> Prepared:
+    def install(self, engines: set[str]) -> ReadyStack:
         with docker_errors("prepare the image"):
-            if self._ready_image:
-                name = upstream.obtain(self._engine, self._ready_image, None)
+            if self._built_image:
+                name = upstream.obtain(self._engine, self._built_image, None)
+                record = self._engine.record(name)
+                self.setup.target.require_fit(name, record.stack)
+                # The image's own harness may be of another release, which takes another request.
+                runnable = self._build(set()).with_current_harness(name, record)
             else:
-                name = self._build(engines).build()
-            image_id = str(self._engine.client.images.get(name).id)
-            record = self._engine.record(name)
-        if self._ready_image:
-            self.setup.target.require_fit(name, record.stack)
+                name = runnable = self._build(engines).build()
+                record = self._engine.record(name)
+            image_id = str(self._engine.client.images.get(runnable).id)
         version = self._engine.info.get("ServerVersion")
         runtime = RuntimeInfo(name=self._engine.name, version=version, image_id=image_id)
-        return from_image(name, record, runtime, engines)
+        return self._from_image(name, record, runtime, engines)
 
     @meter.ending()
     @docker_errors("run a container")
-    def call(self, prepared: Prepared, command: Command) -> None:
-        settings = containers.confined(self._engine, str(prepared.runtime.image_id))
+    def call(self, command: Command, image: str | None) -> None:
+        settings = containers.confined(self._engine, str(image))
         settings["environment"] |= command.env
         settings |= {"entrypoint": list(map(str, command.words)), "working_dir": str(command.cwd)}
         mounts = [Mount(str(path), str(path), "bind") for path in (command.cwd, *command.writes)]
@@ -114,17 +120,18 @@ class DockerRuntime(Runtime):
                 raise StepError(f"{command.purpose} failed.{output.tail()}")
 
     def _for_harness(self, request: HarnessRequest) -> dict[str, Any]:
-        """Arguments for `containers.create`, but for the mounts."""
+        """Return the arguments of `containers.create` for the harness, without the mounts."""
         settings = containers.confined(self._engine, str(request.plan.environment.runtime.image_id))
         if any(site.engine.outside for site in request.engines.values()):
-            # So that a URL, loopback too, means what it does on the host.
+            # On the host's network a URL, a loopback one too, means what it means on the host.
             settings["network_mode"] = "host"
         own = {"labels": {LABEL: request.plan.run_id}, "stdin_open": True}
         return settings | own | passthrough.settings(self._engine, self.setup.target)
 
     @docker_errors("run the container")
     def execute(self, request: HarnessRequest) -> None:
-        settings, readable = self._for_harness(request), binds(request)
+        settings = self._for_harness(request)
+        readable = binds(request)
         if certificates := host_certificates(settings):
             readable[Path(CERTIFICATES)] = certificates
             settings["environment"]["SSL_CERT_FILE"] = CERTIFICATES
@@ -139,6 +146,6 @@ class DockerRuntime(Runtime):
 
 
 def host_certificates(settings: dict[str, Any]) -> Path | None:
-    """This machine's certificates, for a container that has a network."""
+    """Return this machine's file of certificates, if the container has a network."""
     file = ssl.get_default_verify_paths().cafile
     return Path(file) if file and settings["network_mode"] == "host" else None

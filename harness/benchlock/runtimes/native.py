@@ -15,16 +15,18 @@ from benchlock.recipes.pins import pins
 from benchlock.recipes.stack import Stack, hash_binaries
 from benchlock.records.environment import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
-from benchlock.runtimes.runtime import CellNeeds, Prepared, Runtime, Setup, run_harness
+from benchlock.runtimes.runtime import CellNeeds, ReadyStack, Runtime, RuntimeSetup, run_harness
 
 
 class NativeRuntime(Runtime):
+    """The runtime that needs no container engine. Its engines use the host's own C library."""
+
     name = "native"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RuntimeSetup) -> None:
         super().__init__(setup)
-        self._recipe = NativeRecipe(setup.target.image, setup.target.architecture, setup.given)
-        self._given = setup.given
+        self._recipe = NativeRecipe(setup.target.image, setup.target.architecture, setup.recipe)
+        self._inputs = setup.recipe
 
     def refusal(self, needs: CellNeeds) -> str | None:
         kind = needs.engine.kind
@@ -43,19 +45,20 @@ class NativeRuntime(Runtime):
         steps.install(self._recipe.libraries, prefix, made_of)
         script = steps.laid_out(made_of) / step_file("install_crate.sh")
         places = steps.installed("toolchain-rust", made_of), prefix
-        source, features = made_of.source(kind), made_of.arguments["FEATURES"]
+        source = made_of.source(kind)
+        features = made_of.arguments["FEATURES"]
         _run(Command(["bash", script, *source, *places, features], f"Compiling {kind}", prefix))
 
     def todo(self, engines: set[str]) -> list[work.Work]:
-        todo = steps.todo(filter(None, map(self._recipe.lock_of, sorted(engines))), self._given)
-        compiles = "llama.cpp" in engines and not self._given.prebuilt
+        todo = steps.todo(filter(None, map(self._recipe.lock_of, sorted(engines))), self._inputs)
+        compiles = "llama.cpp" in engines and not self._inputs.prebuilt
         if compiles and (parts := LlamaBuild(self._recipe).todo()):
-            if not cache.is_made(llama_build.source_folder(self._given)):
+            if not cache.is_made(llama_build.source_folder(self._inputs)):
                 todo.append(work.SOURCE)
             todo += parts
         for kind in sorted(engines & pins().crates.keys()):
             if not cache.is_made(self._crate_prefix(kind)):
-                todo += steps.todo([self._recipe.libraries, "toolchain-rust"], self._given)
+                todo += steps.todo([self._recipe.libraries, "toolchain-rust"], self._inputs)
                 todo.append(work.compiling(kind))
         return [*todo, *flash_attention.todo(self._recipe, flash_layers(engines))]
 
@@ -65,21 +68,21 @@ class NativeRuntime(Runtime):
         if kind == "pytorch" and layers:
             return flash_attention.pytorch_with(self._recipe, layers)
         if lock := self._recipe.lock_of(kind):
-            return steps.installed(lock, self._given)
+            return steps.installed(lock, self._inputs)
         if kind == "llama.cpp":
-            source = partial(llama_build.pinned_source, self._given)
+            source = partial(llama_build.pinned_source, self._inputs)
             return LlamaBuild(self._recipe).made(source, _run)
         return cache.made(self._crate_prefix(kind), partial(self._install_crate, kind))
 
-    def prepare(self, engines: set[str]) -> Prepared:
+    def install(self, engines: set[str]) -> ReadyStack:
         layers = flash_layers(engines)
         programs = {kind: self._prefix(kind, layers) / "bin" for kind in sorted(engines)}
         binaries = {kind: hash_binaries(path, cache.sha256) for kind, path in programs.items()}
         made_of = self._recipe.stack(engines)
         stack = Stack.of(self._recipe.image, made_of, binaries)
-        return Prepared(RuntimeInfo(name="native"), stack, dict(made_of.files), programs)
+        return ReadyStack(self, RuntimeInfo(name="native"), stack, dict(made_of.files), programs)
 
-    def call(self, prepared: Prepared, command: Command) -> None:
+    def call(self, command: Command, image: str | None) -> None:
         _run(command)
 
     def execute(self, request: HarnessRequest) -> None:

@@ -33,7 +33,7 @@ from benchlock.runtimes.runtime import (
     OUT,
     STOP_WITHIN_S,
     CellNeeds,
-    Setup,
+    RuntimeSetup,
     contained,
     follow,
 )
@@ -179,7 +179,7 @@ def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
 class RemoteRuntime(DockerRuntime):
     """A runtime that sends the weights to a host, measures there and collects the launches."""
 
-    def __init__(self, remote: Remote, setup: Setup) -> None:
+    def __init__(self, remote: Remote, setup: RuntimeSetup) -> None:
         super().__init__(remote.engine, setup)
         self._remote = remote
 

@@ -1,9 +1,9 @@
-"""What every runtime offers. A runtime only carries a plan to a harness."""
+"""The interface of a runtime, which installs the pinned engines and starts the harness."""
 
 import logging
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,92 +27,110 @@ from benchlock.runtimes import passthrough
 
 log = logging.getLogger(__name__)
 STOP_WITHIN_S = 20
-# Where a container has the run folder, the weights and the machine's lock.
+# A container has the run folder, the weights and the machine's lock at these paths.
 OUT, MODELS, MACHINE_LOCK = Path("/out"), Path("/models"), Path("/machine-lock")
 
 
 @dataclass(frozen=True)
 class Installed:
+    """An engine that is ready to start: where it is, and the record of what it is."""
+
     site: EngineSite
     build: EngineBuild
 
 
 @dataclass(frozen=True)
-class Prepared:
-    runtime: RuntimeInfo
-    stack: Stack
+class ReadyStack:
+    """A runtime in which the pinned engines are installed."""
+
+    runtime: "Runtime"
+    info: RuntimeInfo
+    record: Stack
     recipe: dict[str, str]
-    """The text of each of the stack's files."""
+    """The text of each file that the stack was built from."""
     programs: dict[str, Path]
     """Each engine kind's folder of programs, as the harness sees it."""
 
-    def installed(self, engine: Engine) -> Installed:
-        site = EngineSite(engine=engine, programs=self.programs[engine.kind])
-        return Installed(site, self.stack.engines[engine.kind])
+    def call(self, command: Command, image: str | None = None) -> None:
+        """Run a program where the harness would run, or else in another image."""
+        self.runtime.call(command, image or self.info.image_id)
 
 
 @dataclass(frozen=True)
-class Setup:
+class RuntimeSetup:
+    """The target, the image and the recipe for which a runtime is made."""
+
     target: Target
     image: str | None = None
     options: BuildOptions = field(default_factory=BuildOptions)
-    given: BuildInputs = TODAY
+    recipe: BuildInputs = TODAY
     uses_loopback: bool = False
-    """An engine is a server that already runs on this machine."""
+    """True if one of the engines is an external server on this machine."""
 
 
 @dataclass(frozen=True)
 class CellNeeds:
+    """What a cell needs of a runtime."""
+
     engine: Engine
     gpu_kernels: bool
-    """From the runtime's own pinned engine."""
+    """True if the runtime's own pinned engine has to run on a GPU."""
     conversion_to_apr: bool
 
 
 class Runtime(ABC):
-    """It has a row in records/registry.py."""
+    """A place where engines run, such as a container. Each has a row in records/registry.py."""
 
     name: str
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RuntimeSetup) -> None:
         self.setup = setup
-
-    @classmethod
-    def find(cls, name: str) -> "Callable[[Setup], Runtime]":
-        """Raises MissingRequirementError where this machine does not have it."""
-        return cls
 
     @property
     def store(self) -> Path:
-        """Where it keeps the engines."""
+        """The folder in which the runtime keeps the engines."""
         return cache.root()
 
     def findings(self) -> Iterable[Finding]:
+        """Return the checks of whether an engine in this runtime can reach the target's GPUs."""
         return passthrough.findings(self.setup.target, None)
 
     def refusal(self, needs: CellNeeds) -> str | None:
-        """Why this runtime cannot run a cell that others can."""
+        """Return why this runtime cannot run a cell that another could."""
         return None
 
     def compile_stage(self, backend: str) -> str | None:
-        """The image in which this part of the pinned llama.cpp was compiled, if there is one."""
+        """Return the image in which this backend of the pinned llama.cpp was compiled, if any."""
         return None
 
     def pull(self, engines: set[str]) -> None:  # noqa: B027
-        """Fetches what may be out of reach, before any weights are downloaded."""
+        """Fetch the images that these engines are built on."""
 
     @abstractmethod
-    def todo(self, engines: set[str]) -> list[Work]: ...
+    def todo(self, engines: set[str]) -> list[Work]:
+        """Return the downloads and compiles that `install` has yet to do."""
 
     @abstractmethod
-    def prepare(self, engines: set[str]) -> Prepared: ...
+    def install(self, engines: set[str]) -> ReadyStack:
+        """Download or build the pinned engines of these kinds."""
 
     @abstractmethod
-    def execute(self, request: HarnessRequest) -> None: ...
+    def execute(self, request: HarnessRequest) -> None:
+        """Run the harness to its end."""
 
     @abstractmethod
-    def call(self, prepared: Prepared, command: Command) -> None:
-        """Runs a program where the harness would run."""
+    def call(self, command: Command, image: str | None) -> None:
+        """Run a program in this runtime, and in this image if the runtime has several."""
+
+    def _from_image(
+        self, name: str, record: ImageRecord, info: RuntimeInfo, engines: set[str]
+    ) -> ReadyStack:
+        if missing := engines - record.stack.engines.keys():
+            raise MissingRequirementError(
+                f"The image {name} lacks {', '.join(sorted(missing))}. Build it with them."
+            )
+        programs = {kind: PREFIX / kind / "bin" for kind in engines}
+        return ReadyStack(self, info, record.stack, record.recipe, programs)
 
 
 @meter.ending()
@@ -144,34 +162,25 @@ def follow(lines: Iterable[bytes], folder: Path) -> None:
 
 
 def contained(request: HarnessRequest) -> HarnessRequest:
-    """As a container is to read it."""
+    """Return the request with the paths that its files have inside a container."""
     files = {sha256: MODELS / sha256 for sha256 in request.files}
     inside = {"folder": OUT, "files": files, "machine_lock": request.machine_lock and MACHINE_LOCK}
     return request.model_copy(update=inside)
 
 
 def binds(request: HarnessRequest) -> dict[Path, Path]:
-    """What a container on this machine reads, by where it finds it."""
-    folders = (site.programs for site in request.engines.values() if site.programs)
-    own = {each.parent: each.parent for each in folders if not each.is_relative_to(PREFIX)}
-    files = {MODELS / sha256: path for sha256, path in request.files.items()}
-    return (
-        files
-        | own
-        | ({MACHINE_LOCK: machine_lock.made(request.machine_lock)} if request.machine_lock else {})
-    )
-
-
-def from_image(name: str, record: ImageRecord, runtime: RuntimeInfo, engines: set[str]) -> Prepared:
-    if missing := engines - record.stack.engines.keys():
-        raise MissingRequirementError(
-            f"The image {name} lacks {', '.join(sorted(missing))}. Build it with them."
-        )
-    programs = {kind: PREFIX / kind / "bin" for kind in engines}
-    return Prepared(runtime, record.stack, record.recipe, programs)
+    """Return the files that a local container reads, by the path at which it finds them."""
+    readable = {MODELS / sha256: path for sha256, path in request.files.items()}
+    for site in request.engines.values():
+        if site.programs and not site.programs.is_relative_to(PREFIX):
+            readable[site.programs.parent] = site.programs.parent
+    if request.machine_lock:
+        readable[MACHINE_LOCK] = machine_lock.made(request.machine_lock)
+    return readable
 
 
 def run_harness(python: Sequence[str | Path], request: HarnessRequest, folder: Path) -> None:
+    """Start the harness with this Python command, and follow it to its end."""
     with subprocess.Popen(
         [*python, "-m", "benchlock.measure"],
         stdin=subprocess.PIPE,

@@ -105,9 +105,7 @@ def _task(entry: object) -> tuple[str, str]:
         case {"messages": [{"role": "user", "content": str(text)}]}:
             pass
         case {"messages": _}:
-            raise ValueError(
-                '"messages" is not one message from the user, as a task must be'
-            )
+            raise ValueError('"messages" is not one message from the user, as a task must be')
         case _:
             raise ValueError('it has no text under "prompt"')
     if not text.strip() or "\0" in text:

@@ -19,8 +19,8 @@ from benchlock.report.text import exports, markdown, scoreboard, terminal
 
 if TYPE_CHECKING:
     from benchlock.hardware.doctor import Finding
-    from benchlock.planning.preview import Preview
-    from benchlock.planning.stores import Item
+    from benchlock.report.preview import Preview
+    from benchlock.runtimes.stores import Item
 
 FORMATS: dict[str, Callable[[Result], str]] = {
     "table": lambda result: terminal.render(sheet_of(result, place_of)),

@@ -1,1 +1,0 @@
-"""One short recipe for each command."""

@@ -1,1 +1,0 @@
-"""From a manifest and a machine to a plan."""

@@ -1,0 +1,1 @@
+"""The host's pipeline: read, survey, resolve, provide, measure and finish. See pipeline.py."""

@@ -1,0 +1,101 @@
+"""The finish step: print the answer, sign the run, suggest what to do next, and pick the exit code.
+
+Runs, studies and fleets all end here.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchlock.base.advice import command_line, suggest
+from benchlock.base.errors import NOT_GOOD
+from benchlock.hardware import doctor
+from benchlock.records.cards import Identity
+from benchlock.records.result import Result
+from benchlock.report import bundles
+from benchlock.report.preview import Preview
+from benchlock.report.text import formats
+from benchlock.run.request import Request
+from benchlock.run.resolve import RunPlan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a command has to say and to leave behind when its measuring is over."""
+
+    answer: str
+    """The text for standard output."""
+    folders: Sequence[Path]
+    """The finished runs or studies. With `--key`, each becomes a signed bundle."""
+    exit_code: int
+    notes: Sequence[str] = ()
+    can_resume: bool = False
+    """True if something failed that `--resume` would try again."""
+    next_command: Sequence[str] | None = ("report", "--out", "report.html")
+
+
+def show_preview(request: Request, preview: Preview) -> int:
+    """Print what a dry run has planned."""
+    text = preview.model_dump_json(indent=1) + "\n" if request.as_json else formats.dry_run(preview)
+    print(text, end="")
+    return 0
+
+
+def outcome_of(plan: RunPlan, result: Result) -> Outcome:
+    """Return the outcome of a single run, A/B or reproduction."""
+    if plan.request.key:
+        # This comes before the table, whose last lines are to be the last word on the figures.
+        bundles.say_support(result)
+    failures = list(plan.design.failures(result))
+    has_figures = any(cell.status == "ok" for cell in result.cells)
+    return Outcome(
+        answer=formats.FORMATS["json" if plan.request.as_json else "table"](result),
+        folders=[plan.folder.path],
+        exit_code=0 if result.good and not failures else NOT_GOOD,
+        notes=[
+            f"The result is in {plan.folder.result_file}",
+            *_gpu_advice(plan, result),
+            *failures,
+        ],
+        can_resume=any(cell.status == "failed" for cell in result.cells),
+        next_command=plan.design.next_command if has_figures else None,
+    )
+
+
+def finish(request: Request, outcome: Outcome) -> int:
+    """End the command, and return its exit code."""
+    print(outcome.answer, end="", flush=True)
+    for note in outcome.notes:
+        log.info("%s", note)
+    signed = []
+    if key := request.key:
+        for folder in outcome.folders:
+            signed.append(bundles.sign(folder, key, None, anew=request.resume, warn=False))
+            log.info("The signed bundle is %s", signed[-1])
+    if outcome.can_resume:
+        log.info("Next: fix the cause, and repeat the command with --resume.")
+    elif outcome.next_command and request.key and len(signed) == 1:
+        suggest("publish", *signed, "--key", request.key)
+    elif outcome.next_command:
+        command, *options = outcome.next_command
+        suggest(command, *outcome.folders, *options)
+    return outcome.exit_code
+
+
+def _gpu_advice(plan: RunPlan, result: Result) -> list[str]:
+    """Return advice for the owner of a GPU who has measured the CPU, perhaps by mistake."""
+    machine = plan.machine.info
+    is_external = all(build.outside for build in result.environment.engines.values())
+    if result.comparison or result.environment.hardware.name != "cpu" or is_external:
+        return []
+    if machine.gpus:
+        card = Identity.of(min(machine.gpus, key=lambda gpu: gpu.facts.integrated).facts)
+        command = command_line("run", plan.request.manifest, "--hardware", "gpu")
+        return [f"This measured the CPU. For the {card.title}, run: {command}"]
+    return [
+        f"This measured the CPU. {finding.detail}; see `benchlock doctor`."
+        for finding in doctor.unseen_cards(machine)
+    ]

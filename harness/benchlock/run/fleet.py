@@ -1,0 +1,178 @@
+"""The fleet: one manifest on several hosts, each of which goes through the pipeline by itself."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from benchlock.analysis.compare import matching
+from benchlock.base.errors import NOT_GOOD, BadInputError, BenchlockError
+from benchlock.base.files import read_json, sha256_of, write_whole
+from benchlock.base.spelling import folded
+from benchlock.bundle import signing
+from benchlock.bundle.results import load
+from benchlock.manifest import withheld
+from benchlock.manifest.document import Document
+from benchlock.manifest.fleet import Member
+from benchlock.records.folder import RunFolder
+from benchlock.records.schemas import validate_result
+from benchlock.report import fleet as fleet_table
+from benchlock.report.preview import Preview
+from benchlock.report.text import formats, markdown, terminal
+from benchlock.run import destination, parallel, pipeline
+from benchlock.run.design import Design
+from benchlock.run.finish import Outcome, finish
+from benchlock.run.provide import provide
+from benchlock.run.request import Request
+from benchlock.runtimes import remote
+
+log = logging.getLogger(__name__)
+FLEET_FILE = "fleet.json"
+
+
+def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
+    """Run the manifest on every host, print one table, and return the exit code."""
+    # Bad input shows here, before any host is reached.
+    document = Design().read(request)
+    title = document.variant([], request.settings, request.model).name
+    if request.key:
+        signing.check_key(request.key.expanduser())
+    top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET_FILE)
+    requests = {name: _host_request(request, name, members[name], top) for name in members}
+    if request.dry_run:
+        previews = parallel.call_all(
+            {n: partial(_preview, r, document) for n, r in requests.items()}
+        )
+        return _show_previews(previews, request.as_json)
+    folders = {name: RunFolder(top.path / name) for name in members}
+    tasks = {n: partial(_run_host, requests[n], document, folders[n]) for n in members}
+    with destination.claimed(top):
+        _mark_folder(request, document, top)
+        endings = parallel.call_all(tasks)
+        if not request.resume and not any(run.plan_file.exists() for run in folders.values()):
+            # No host began, so the command can be corrected and repeated with the same --out.
+            (top.path / FLEET_FILE).unlink()
+            return _exit_code(endings.values())
+    return finish(request, _outcome(top, folders, endings, request.as_json))
+
+
+def _host_request(request: Request, name: str, member: Member, top: RunFolder) -> Request:
+    if member.way == "docker" and request.runtime == "native":
+        raise BadInputError(f"{name} is a Docker host. Drop --runtime {request.runtime}.")
+    folder = RunFolder(top.path / name)
+    request = replace(
+        request,
+        host=(name, member),
+        out=folder.path,
+        resume=folder.plan_file.exists(),
+        hardware=member.hardware or request.hardware,
+        gpus=request.gpus if member.gpu is None else [str(member.gpu)],
+        image=member.image or request.image,
+        allocations=[member] if member.way == "slurm" else [],
+    )
+    if member.way != "server":
+        return request
+    # The host's server stands in for whichever engine is asked for.
+    only = [rule for rule in request.only if not folded(rule).startswith(("engine=", "device="))]
+    return replace(request, hardware="cpu", gpus=(), image=None, runtime="native", only=only)
+
+
+def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
+    """Store a hash of what all hosts are asked, by which `--resume` notices a change."""
+    plain = sha256_of(
+        [document.manifest.as_written(), request.settings, request.model, request.only]
+    )
+    # A short secret in --set could be guessed from a hash that has no key.
+    asked = withheld.keyed_hash(plain)
+    if request.resume:
+        before = read_json(top.path / FLEET_FILE)["asked_sha256"]
+        # Release 0.1 stored the plain hash.
+        if before != plain:
+            destination.refuse_changed(top, "manifest or choice of tests", before, asked)
+    write_whole(top.path / FLEET_FILE, json.dumps({"schema": 1, "asked_sha256": asked}) + "\n")
+
+
+def _preview(request: Request, document: Document) -> Preview:
+    with pipeline.planned(request, Design(), document) as plan:
+        return plan.preview()
+
+
+def _run_host(request: Request, document: Document, folder: RunFolder) -> None:
+    assert request.host
+    member = request.host[1]
+    if request.resume and member.way == "docker" and not _is_complete(folder):
+        with remote.connected(member.address) as engine:
+            remote.rejoin(engine, folder)
+    if not _is_complete(folder):
+        with pipeline.planned(request, Design(), document) as plan, provide(plan) as provisions:
+            pipeline.measure_anywhere(provisions)
+
+
+def _is_complete(folder: RunFolder) -> bool:
+    if not folder.result_file.exists() or folder.damaged():
+        return False
+    try:
+        result = validate_result(read_json(folder.result_file), folder.result_file)
+        return all(cell.status != "failed" for cell in result.cells)
+    except BadInputError:
+        return False  # The result is damaged, and a resumed run writes it again.
+
+
+def _exit_code(endings: Iterable[object], is_good: bool = True) -> int:
+    """Return the first host's exit code if all failed, and otherwise 0 or 1."""
+    codes = [ending.exit_code if isinstance(ending, BenchlockError) else 0 for ending in endings]
+    if all(codes):
+        return codes[0]
+    return 0 if is_good and not any(codes) else NOT_GOOD
+
+
+def _show_previews(previews: Mapping[str, Preview | BenchlockError], as_json: bool) -> int:
+    hosts: dict[str, Any] = {}
+    for name, preview in previews.items():
+        if isinstance(preview, BenchlockError):
+            hosts[name] = {"error": str(preview)}
+        elif as_json:
+            hosts[name] = preview.model_dump(mode="json")
+        else:
+            print(formats.dry_run(preview.model_copy(update={"title": f"{name}: {preview.title}"})))
+    if as_json:
+        print(json.dumps({"hosts": hosts}, indent=1))
+    return _exit_code(previews.values())
+
+
+def _outcome(
+    top: RunFolder,
+    folders: Mapping[str, RunFolder],
+    endings: Mapping[str, BenchlockError | None],
+    as_json: bool,
+) -> Outcome:
+    results = {name: load(run.path) for name, run in folders.items() if run.plan_file.exists()}
+    errors = {name: str(error) for name, error in endings.items() if error}
+    if not results:
+        return Outcome("", [], _exit_code(endings.values()), can_resume=True)
+    comparisons = matching.across(list(results.values()))
+    sheet = fleet_table.sheet_of(results, errors, comparisons)
+    write_whole(top.path / "comparison.md", markdown.render(sheet))
+    answer = terminal.render(sheet)
+    if as_json:
+        hosts = {
+            name: {
+                "folder": str(folder.path),
+                "error": errors.get(name),
+                "result": results[name].model_dump(mode="json") if name in results else None,
+            }
+            for name, folder in folders.items()
+        }
+        data = {"hosts": hosts, "comparisons": [pair.model_dump() for pair in comparisons]}
+        answer = json.dumps(data, indent=1) + "\n"
+    statuses = {cell.status for result in results.values() for cell in result.cells}
+    outcome = Outcome(
+        answer,
+        [folder.path for name, folder in folders.items() if name not in errors],
+        _exit_code(endings.values(), all(result.good for result in results.values())),
+        notes=[f"Each host's run folder, and comparison.md, are in {top.path}"],
+        can_resume=bool(errors) or "failed" in statuses,
+    )
+    return outcome if "ok" in statuses else replace(outcome, next_command=None)

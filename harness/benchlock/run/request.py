@@ -1,0 +1,68 @@
+"""The options of a command that measures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchlock.base.spelling import fixed_word
+from benchlock.builds.stages import BuildOptions
+from benchlock.cache import cache
+from benchlock.hardware import target
+from benchlock.hardware.target import Target
+from benchlock.manifest.fleet import Allocation, Member
+from benchlock.recipes.card_names import image_spelled
+from benchlock.recipes.catalog import catalog
+from benchlock.telemetry.survey import MachineInfo
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, on the command line or in a fleet file."""
+
+    manifest: str = ""
+    hardware: str | None = None
+    gpus: Sequence[str] = ()
+    image: str | None = None
+    runtime: str = "auto"
+    prebuilt: bool = False
+    dry_run: bool = False
+    as_json: bool = False
+    settings: Sequence[str] = ()
+    model: str | None = None
+    only: Sequence[str] = ()
+    out: Path | None = None
+    models_dir: Path | None = None
+    search: Sequence[Path] = ()
+    resume: bool = False
+    key: Path | None = None
+    build: BuildOptions = field(default_factory=BuildOptions)
+    allocations: Sequence[Allocation] = ()
+    """The Slurm jobs that are asked for. Several make a fleet."""
+    host: tuple[str, Member] | None = None
+    """The name and the description of the fleet's host that this request is for."""
+
+    def __post_init__(self) -> None:
+        """Give benchlock's own words their usual spelling, however the user typed them."""
+        vars(self).update(
+            hardware=self.hardware and fixed_word(self.hardware, ("cpu", "gpu", "vulkan")),
+            gpus=[fixed_word(selector, ["all"]) for selector in self.gpus],
+            image=self.image and image_spelled(self.image),
+        )
+
+    @property
+    def allocation(self) -> Allocation | None:
+        """The Slurm job in which this run is to be made, if any."""
+        return next(iter(self.allocations), None)
+
+    @property
+    def names_built_image(self) -> bool:
+        """True if `--image` names a finished image, and not one of the recipes in images/."""
+        return bool(self.image) and not catalog().recipe_of(self.image)
+
+    @property
+    def models_folder(self) -> Path:
+        return cache.models_folder(self.models_dir)
+
+    def target(self, machine: MachineInfo) -> Target:
+        """Return the cards of the machine that this request selects, and the image for them."""
+        return target.resolve(self.hardware, self.gpus, self.image, machine, absent_ok=self.dry_run)

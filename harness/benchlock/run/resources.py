@@ -1,0 +1,198 @@
+"""Whether a run fits the memory, the open files, the disk and the limits of a bundle."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from benchlock.base import allowances, limits, system
+from benchlock.base.allowances import Allowance
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.units import MIB, size_text
+from benchlock.cache import cache
+from benchlock.engines.client.exchange import HELD_BYTES
+from benchlock.manifest.params import (
+    Params,
+    describe,
+    is_streamed_batch,
+    longest_request,
+    streams_of,
+)
+from benchlock.measure.runner import MAX_PILOTS
+from benchlock.records.folder import RunFolder
+from benchlock.records.samples import Sample
+from benchlock.records.weights import Shape
+from benchlock.run.experiment import Experiment
+
+log = logging.getLogger(__name__)
+# The sizes are measured, and rounded down. A result has an indented line for each field.
+RESULT_SAMPLE_BYTES = sum(len(f'     "{name}": null,\n') for name in Sample.model_fields)
+RESULT_LAUNCH_BYTES = 1800
+RESULT_CELL_BYTES = 2200
+JOURNAL_SAMPLE_BYTES = 140
+JOURNAL_REQUEST_BYTES = 320
+# A launch takes its journal file without the samples, and tar's padding for that and its log.
+JOURNAL_LAUNCH_BYTES = 2400
+TELEMETRY_BYTES_S = 10 * MIB // 3600
+# The other files are the result, the plan, the manifest, the lock, the signature and the recipe.
+OTHER_FILES = 50
+# Memory peaks when a result is judged, validated and written, or read and signed.
+SAMPLE_MEMORY = 12 << 10
+LAUNCH_MEMORY = 30 << 10
+# One answer at a time is read back from the disk, with an event for each token.
+EVENT_MEMORY = 400
+PROMPT_TOKEN_MEMORY = 6
+# A prompt is also held as words, text and JSON while it is fitted to its length.
+PROMPT_COPIES = 8
+# The smallest run takes this much. `ulimit -v` also counts what its threads only reserve.
+OWN_MEMORY = 80 * MIB
+OWN_ADDRESSES = 250 * MIB
+# Gemma's vocabulary stands in until a reference's own header has been read.
+LARGE_VOCABULARY = 262_144
+_SMALLER = "Lower requests, repeats or launches, or split the run with --only"
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """An estimate of the files and bytes that a run will take, from its cells alone."""
+
+    launches: int
+    samples: int
+    result_bytes: int
+    bundle_bytes: int
+    """The unpacked size without the logs, whose length is up to the engines."""
+    memory: int
+    """The bytes of memory beyond those that benchlock takes for the smallest run."""
+
+    @property
+    def files(self) -> int:
+        return OTHER_FILES + 2 * self.launches
+
+    @classmethod
+    def of(cls, cells: Sequence[Params], is_paired: bool, at_most: bool = False) -> Self:
+        """Count the launches that are certain, or with `at_most` all that may be needed."""
+        launches = samples = journal = traffic = 0
+        for params in cells:
+            count = params.launches + is_paired
+            if at_most:
+                count += max(0, (params.max_launches or 0) - params.launches)
+                count += MAX_PILOTS if params.min_measured_s and not is_paired else 0
+            added = count * (params.warmup + params.repeats) * _requests(params)
+            launches += count
+            samples += added
+            journal += added * (JOURNAL_REQUEST_BYTES if params.slots else JOURNAL_SAMPLE_BYTES)
+            if params.device == "gpu":
+                journal += round(count * params.min_measured_s * TELEMETRY_BYTES_S)
+            traffic = max(traffic, _traffic(params))
+        result = samples * RESULT_SAMPLE_BYTES + launches * RESULT_LAUNCH_BYTES
+        result += len(cells) * RESULT_CELL_BYTES
+        bundle = result + journal + launches * JOURNAL_LAUNCH_BYTES
+        held = samples * SAMPLE_MEMORY + launches * LAUNCH_MEMORY
+        # While requests are under way, a sample is held once and not three times.
+        return cls(launches, samples, result, bundle, max(held, held // 3 + traffic))
+
+
+def _requests(params: Params) -> int:
+    """Return the number of requests in one repeat. Each of them is a sample."""
+    return (
+        params.requests or params.chunks or (streams_of(params) if is_streamed_batch(params) else 1)
+    )
+
+
+def _traffic(params: Params) -> int:
+    """Return the bytes of memory that the requests under way take."""
+    if not params.slots:
+        return 0
+    streams = streams_of(params)
+    prompt, output = longest_request(params)
+    prompts = (streams + PROMPT_COPIES) * prompt * PROMPT_TOKEN_MEMORY
+    # Where answers end by themselves, their limit says nothing of their length.
+    tokens = 0 if params.ignore_eos is False else output
+    return prompts + streams * HELD_BYTES + tokens * EVENT_MEMORY
+
+
+def check_bundle(experiment: Experiment) -> None:
+    """Refuse `--key` for a run whose bundle would pass the limits of a bundle."""
+    cells = experiment.runnable
+    is_paired = bool(experiment.partners)
+    if excess := _past_a_bundle(Forecast.of(cells, is_paired)):
+        raise BadInputError(f"--key: {excess}. {_SMALLER}, or drop --key.")
+    if excess := _past_a_bundle(Forecast.of(cells, is_paired, at_most=True)):
+        log.warning("--key: if all further launches are needed, %s. %s.", excess, _SMALLER)
+
+
+def _past_a_bundle(forecast: Forecast) -> str | None:
+    if forecast.files > limits.BUNDLE_MEMBERS:
+        return (
+            f"{forecast.launches:,} launches would make a bundle of about {forecast.files:,} "
+            f"files, past the limit of {limits.BUNDLE_MEMBERS:,}"
+        )
+    if forecast.bundle_bytes > limits.BUNDLE_BYTES:
+        return (
+            f"{forecast.samples:,} samples would make a bundle of about "
+            f"{size_text(forecast.bundle_bytes)}, past the limit of "
+            f"{size_text(limits.BUNDLE_BYTES)}"
+        )
+    return None
+
+
+def shortfalls(experiment: Experiment, is_child: bool) -> Iterator[str]:
+    """Yield a sentence for each limit of open files, memory or size that the run would pass.
+
+    `is_child` is true if the harness inherits this process's limit of open files. Wherever the
+    harness runs, this process will hold its result.
+    """
+    widest = max(experiment.runnable, key=streams_of, default=None)
+    if is_child and widest and (lack := allowances.lack_of_files(streams_of(widest))):
+        yield f"{describe(widest)}: {lack}."
+    forecast = Forecast.of(experiment.runnable, bool(experiment.partners))
+    installed = Allowance(system.memory_bytes(), "this machine")
+    for limit in sorted([*allowances.memory(), installed]):
+        need = forecast.memory + (OWN_ADDRESSES if limit.counts_reserved else OWN_MEMORY)
+        if need > limit.size:
+            yield (
+                f"{forecast.samples:,} samples and the requests under way would take about "
+                f"{size_text(need)} of memory, and the limit of {limit.name} is "
+                f"{size_text(limit.size)}. {_SMALLER}, or give it more memory."
+            )
+            break
+    if forecast.result_bytes > limits.JSON_BYTES:
+        yield (
+            f"{forecast.samples:,} samples would make a result of about "
+            f"{size_text(forecast.result_bytes)}, past the limit of "
+            f"{size_text(limits.JSON_BYTES)}. {_SMALLER}."
+        )
+
+
+def _logits_bytes(cells: Sequence[Params], shapes: Mapping[str, Shape | None]) -> int:
+    """Return the size of the references' logits: two bytes a token at each scored position."""
+    sizes = {}
+    for params in cells:
+        if params.reference and params.context and params.chunks:
+            shape = shapes.get(params.reference)
+            vocabulary = (shape and shape.vocabulary) or LARGE_VOCABULARY
+            key = params.engine, params.reference, params.prompt, params.context, params.chunks
+            sizes[key] = params.chunks * (params.context // 2) * (vocabulary + 8) * 2
+    return sum(sizes.values())
+
+
+def logits_notes(cells: Sequence[Params]) -> list[str]:
+    if not (size := _logits_bytes(cells, {})):
+        return []
+    return [
+        f"Quality keeps the reference's logits in the run folder until it ends: {size_text(size)} "
+        f"for a vocabulary of {LARGE_VOCABULARY:,} tokens, and less for a smaller one."
+    ]
+
+
+def require_room_for_logits(
+    cells: Sequence[Params], shapes: Mapping[str, Shape | None], folder: RunFolder
+) -> None:
+    if not (size := _logits_bytes(cells, shapes)) or folder.logits.exists():
+        return
+    log.info("The reference's logits will take up to %s.", size_text(size))
+    if (free := cache.free_bytes(folder.path)) < size + cache.SPARE_BYTES:
+        raise MissingRequirementError(
+            f"{folder.path}: the reference's logits need {size_text(size)}, and {size_text(free)} "
+            "is free. Lower chunks, or name another disk with --out."
+        )

@@ -1,0 +1,234 @@
+"""Running a study: one ordinary run for each round that its strategy asks for."""
+
+import json
+import logging
+import math
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from benchlock.analysis.judge import METHOD
+from benchlock.base.errors import NOT_GOOD, BadInputError
+from benchlock.base.files import write_whole
+from benchlock.bundle import signing
+from benchlock.bundle.results import load, opened
+from benchlock.bundle.study_contents import StudyResults
+from benchlock.records.folder import RunFolder
+from benchlock.records.redaction import Redactor
+from benchlock.records.result import Result
+from benchlock.records.study import STUDY, Round, Study, read_study
+from benchlock.report.text import formats
+from benchlock.run import destination, measure, refusals
+from benchlock.run.design import Design
+from benchlock.run.experiment import Experiment
+from benchlock.run.finish import Outcome, finish, show_preview
+from benchlock.run.pipeline import measure_anywhere
+from benchlock.run.request import Request
+from benchlock.run.studies.session import Rounds, Session, UnbuiltError
+from benchlock.run.survey import survey
+from benchlock.studies import setup_facts
+from benchlock.studies.strategy import STRATEGIES, concluded
+
+log = logging.getLogger(__name__)
+# A round may overrun the budget by this share of it, so that one that is nearly done is not lost.
+OVERRUN = 0.1
+_WATCH_S = 0.25
+
+
+class _OutOfTime(KeyboardInterrupt):
+    """The budget has run out during a round, which is then stopped as by Ctrl-C."""
+
+
+def run_study(
+    request: Request, make_rounds: Callable[[Request, Experiment], Rounds], budget_s: float | None
+) -> int:
+    """Run a study or go on with one, print its answer, and return the exit code."""
+    document = Design().read(request)
+    if request.key:
+        signing.check_key(request.key.expanduser())
+    with survey(request) as machine:
+        base = refusals.on_this_machine(Design().experiment(request, document, machine.info))
+        rounds = make_rounds(request, base)
+        title = f"{base.manifest.name}-{rounds.question.kind}"
+        names = base.target.names[::-1]
+        folder = destination.choose(request.out, title, names, request.resume, STUDY)
+        session = Session(request, machine, base, rounds, folder)
+        if request.dry_run:
+            log.info("This is the first round. Each later one depends on those before it.")
+            first = STRATEGIES[rounds.question.kind](_new_study(session, None), []).next()
+            assert first
+            return show_preview(request, session.plan(first).preview())
+        with destination.claimed(folder):
+            _measure_study(session, budget_s)
+    whole = opened(folder.path)
+    assert isinstance(whole, StudyResults)
+    answer = formats.study(whole, "json" if request.as_json else "table")
+    exit_code = 0 if whole.study.status == "answered" else NOT_GOOD
+    return finish(request, Outcome(answer, [folder.path], exit_code))
+
+
+def _measure_study(session: Session, budget_s: float | None) -> None:
+    folder = session.folder
+    if not session.request.resume:
+        destination.refuse_used(folder)
+    study = (_resumed if session.request.resume else _new_study)(session, budget_s)
+    results = [load(folder.path / name) for name in study.ended_rounds]
+    if results:
+        session.preferred_runtime = results[0].environment.runtime.name
+        _refuse_other_setup(session, study.asked[0], results[0])
+    log.info("The study is in %s. If it is stopped, --resume goes on.", folder.path)
+    # A study that an older method answered stays as it is.
+    if study.method == METHOD:
+        _save(session, _run_rounds(session, study, results))
+
+
+def _new_study(session: Session, budget_s: float | None) -> Study:
+    question = session.rounds.question
+    name = session.base.manifest.name
+    return Study(
+        schema=1, kind=question.kind, method=METHOD, name=name, budget_s=budget_s, question=question
+    )
+
+
+def _redacted(session: Session, study: Study) -> Study:
+    """Return the study as it is stored, with the same redaction as its rounds."""
+    redactor = Redactor.for_manifest(session.base.manifest)
+    unbuilt = {commit: redactor.prose(why) for commit, why in study.unbuilt.items()}
+    data = study.model_copy(update={"unbuilt": unbuilt}).model_dump(mode="json")
+    return Study.model_validate(redactor.data(data))
+
+
+def _save(session: Session, study: Study, **changes: object) -> Study:
+    """Write the study with these changes to its folder, and return it."""
+    study = study.model_copy(update=changes)
+    data = _redacted(session, study).model_dump(mode="json")
+    # The answer comes from redacted rounds, and must stay exactly what they give.
+    data |= study.model_dump(mode="json", include={"answer"})
+    write_whole(session.folder.path / STUDY, json.dumps(data, indent=1) + "\n")
+    return study
+
+
+def _resumed(session: Session, budget_s: float | None) -> Study:
+    """Return the stored study with a new budget. What failed before may be tried again."""
+    stored = read_study(session.folder.path)
+    fresh = _new_study(session, budget_s)
+    question = _redacted(session, fresh).question
+    destination.refuse_changed(session.folder, "question", stored.question, question)
+    kept = {"rounds", "asked", "abandoned_s"}
+    # An answer that is a range of commits may narrow, if the skipped ones build this time.
+    if stored.status == "answered" and not getattr(stored.answer, "commits", None):
+        kept |= {"method", "resumed_after", "unbuilt"}
+    fresh = fresh.model_copy(update={"resumed_after": len(stored.ended_rounds)})
+    return fresh.model_copy(update={key: getattr(stored, key) for key in kept})
+
+
+def _refuse_other_setup(session: Session, first: Round, result: Result) -> None:
+    """Plan the first round again, and refuse if it would not run on what it ran on then."""
+    question = session.rounds.question
+
+    def refuse_changed(now: Iterator[setup_facts.Fact]) -> None:
+        before = setup_facts.of_run(result, question, with_rebuilt=True)
+        if what := setup_facts.first_change([*before, *now]):
+            destination.refuse_changed(session.folder, what, "before", "now")
+
+    redactor = Redactor.for_manifest(session.base.manifest)
+    refuse_changed(setup_facts.of_manifest(redactor.data(session.base.manifest.as_stored())))
+    # Under Slurm only the node has the engines, so they are compared after the next round.
+    if not session.request.allocations:
+        with session.provide(first) as provisions:
+            plan = measure.redacted(measure.harness_plan(provisions), redactor)
+        refuse_changed(setup_facts.of_run(plan, question, with_rebuilt=True))
+
+
+def _measured_s(folder: RunFolder) -> float:
+    """Return the time of the launches in a round's journal, without the pauses between them."""
+    entries = zip(folder.journal(), folder.journal_files(), strict=False)
+    ends = ((entry, datetime.fromtimestamp(path.stat().st_mtime, UTC)) for entry, path in entries)
+    return sum(max(0, (end - entry.started_at).total_seconds()) for entry, end in ends)
+
+
+@contextmanager
+def _time_limit(elapsed_s: Callable[[], float], limit_s: float) -> Iterator[None]:
+    """Raise _OutOfTime inside the block once `elapsed_s` has passed the limit."""
+
+    def watch(*_: object) -> None:
+        if elapsed_s() > limit_s:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise _OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, watch)
+    signal.setitimer(signal.ITIMER_REAL, _WATCH_S if limit_s < math.inf else 0, _WATCH_S)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _run_round(session: Session, study: Study, folder: RunFolder) -> tuple[float, bool]:
+    """Run or finish the study's last round. Return its seconds, and whether it came to its end."""
+    step = study.asked[-1]
+    time.sleep(step.wait_s)
+    earlier_s = step.wait_s + _measured_s(folder)
+    began = time.time()
+
+    def elapsed_s() -> float:
+        # The plan is written when the downloads and builds are over, which do not count.
+        planned = folder.plan_file.stat().st_mtime if folder.plan_file.exists() else math.inf
+        return earlier_s + max(0.001, time.time() - max(began, planned))
+
+    # The first round shows the pace, and Slurm has a time limit of its own.
+    is_limited = study.budget_s and study.launches and not session.request.allocations
+    limit_s = study.left_s + OVERRUN * (study.budget_s or 0) if is_limited else math.inf
+    if not folder.result_file.exists():
+        try:
+            with session.provide(step, folder.path) as provisions, _time_limit(elapsed_s, limit_s):
+                measure_anywhere(provisions)
+        except _OutOfTime:
+            return elapsed_s(), False
+    return elapsed_s(), True
+
+
+def _without_last_round(session: Session, study: Study, seconds: float) -> Study:
+    shutil.rmtree(session.folder.path / study.rounds[-1], ignore_errors=True)
+    kept = {"rounds": study.rounds[:-1], "asked": study.asked[:-1]}
+    return _save(session, study, abandoned_s=study.abandoned_s + seconds, **kept)
+
+
+def _run_rounds(session: Session, study: Study, results: Sequence[Result]) -> Study:
+    """Run rounds until the strategy asks for no more, and return the study with its answer."""
+    folder = session.folder
+    while True:
+        # The results are redacted, and the strategy must find its question's tests in them.
+        strategy = STRATEGIES[study.kind](_redacted(session, study), results)
+        if len(study.asked) == len(results):
+            if not (step := strategy.next()):
+                break
+            try:
+                session.rounds.build(step, session)
+            except UnbuiltError as error:
+                log.info("%s", error)
+                study = _save(session, study, unbuilt=study.unbuilt | {error.commit: error.why})
+                continue
+            rounds = [*study.rounds, f"round-{len(results) + 1:03}"]
+            study = _save(session, study, rounds=rounds, asked=[*study.asked, step])
+        log.info("%s", study.progress_text(strategy.launches_to_come))
+        place = RunFolder(folder.path / study.rounds[-1])
+        seconds, has_ended = _run_round(session, study, place)
+        if not has_ended:
+            log.info("The budget ran out during this round, so it was stopped.")
+            study = _without_last_round(session, study, seconds)
+            break
+        results = [*results, load(place.path)]
+        if what := setup_facts.changed(session.rounds.question, results):
+            _without_last_round(session, study, 0)
+            raise BadInputError(
+                f"The {what} changed since {folder.path} began, so the last round was discarded. "
+                "Undo the change and add --resume, or start a new study."
+            )
+        timed = study.asked[-1].model_copy(update={"seconds": seconds})
+        study = _save(session, study, asked=[*study.asked[:-1], timed])
+    return concluded(_redacted(session, study), results)

@@ -1,0 +1,75 @@
+"""The survey step: find out what the machine that will do the work has. It changes nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.builds.docker_engine import DockerEngine
+from benchlock.records.registry import CONTAINERS
+from benchlock.run.request import Request
+from benchlock.runtimes import remote, slurm_jobs
+from benchlock.runtimes.remote import Remote
+from benchlock.telemetry.survey import MachineInfo
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The machine that will do the work: this one, a remote Docker host or a Slurm node."""
+
+    info: MachineInfo
+    container_engine: DockerEngine | None = None
+    no_container_reason: str = ""
+    """The error that says why no container engine answers, and what to do about it."""
+    remote: Remote | None = None
+
+
+@contextmanager
+def survey(request: Request) -> Iterator[Machine]:
+    """Describe the request's machine, and keep a connection to a remote one open in the block."""
+    member = request.host and request.host[1]
+    if request.allocations:
+        yield _slurm_node(request)
+    elif member and member.way == "docker":
+        with (
+            remote.connected(member.address) as engine,
+            remote.inspected(engine, request.build) as host,
+        ):
+            _require_passthrough(host.machine, request)
+            yield Machine(host.machine, engine, remote=host)
+    else:
+        yield _this_machine(request)
+
+
+def _this_machine(request: Request) -> Machine:
+    info = MachineInfo.take()
+    if request.runtime not in ("auto", *CONTAINERS):
+        return Machine(info)
+    try:
+        wanted = "container" if request.runtime == "auto" else request.runtime
+        return Machine(info, DockerEngine.connect(wanted))
+    except MissingRequirementError as error:
+        return Machine(info, no_container_reason=str(error))
+
+
+def _slurm_node(request: Request) -> Machine:
+    if request.gpus:
+        raise BadInputError("--gpu: Slurm picks the card. Ask for one with --gres.")
+    allocation, *others = request.allocations
+    if others:
+        raise BadInputError("A comparison or a study runs on one card. Give one --gres.")
+    # An earlier description of a node only decides what is fetched beforehand, so it serves
+    # unless it lacks the card that is asked for now.
+    if info := slurm_jobs.remembered_node(allocation):
+        with suppress(MissingRequirementError):
+            request.target(info)
+            return Machine(info)
+    return Machine(slurm_jobs.survey_node(allocation))
+
+
+def _require_passthrough(info: MachineInfo, request: Request) -> None:
+    if info.nvidia_on_bus and not info.gpus and request.hardware != "cpu":
+        raise MissingRequirementError(
+            "The host has an NVIDIA card that its Docker cannot pass to a container. Install the "
+            'driver and the NVIDIA Container Toolkit there, or give the host hardware = "cpu".'
+        )

@@ -1,0 +1,121 @@
+"""A revision of llama.cpp or of a fork, compiled by the same steps as the pinned commit."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from benchlock.builds import own_build, revisions
+from benchlock.builds.llama_build import LlamaBuild
+from benchlock.builds.revisions import Tree
+from benchlock.builds.work import Work
+from benchlock.cache import cache
+from benchlock.manifest.engine import Engine
+from benchlock.recipes.build_inputs import CMAKE_OPTIONS, BuildInputs
+from benchlock.recipes.native_recipe import NativeRecipe
+from benchlock.recipes.stack import EngineBuild, binaries_in, hash_binaries
+from benchlock.records.ab_plan import PATCH, StoredSide
+from benchlock.records.plan import EngineSite
+from benchlock.records.redaction import Redactor
+from benchlock.runtimes.runtime import Installed, ReadyStack
+from benchlock.sources.cached_build import CachedBuild
+from benchlock.sources.source import Context
+
+log = logging.getLogger(__name__)
+
+
+def _recipe(tree: Tree, image: str, architecture: str | None, inputs: BuildInputs) -> NativeRecipe:
+    source = BuildInputs(arguments={"LLAMA_CPP": f"{tree.revision.tree} {tree.revision.commit}"})
+    return NativeRecipe(image, architecture, inputs | source)
+
+
+@dataclass(frozen=True)
+class GitRevision(CachedBuild):
+    """A source tree of llama.cpp, with the recipe that compiles it."""
+
+    reference: str
+    tree: Tree
+    recipe: NativeRecipe
+    shared_patch: str = ""
+    """The unpushed and uncommitted changes, if they are to be stored with the run."""
+    uses_host_compiler: bool = False
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        repository, reference = context.repo or ".", argument
+        if revisions.is_url(argument):
+            repository, _, reference = argument.partition("#")
+        reference = reference or "HEAD"
+        tree = Tree.find(repository, reference, context.with_uncommitted and reference == "HEAD")
+        patch = Redactor.for_this_machine().data(tree.patch) if context.share_source else ""
+        if patch and patch != tree.patch:
+            text = "%s: a secret or home path is taken out of its patch, so others cannot build it."
+            log.warning(text, reference)
+        target = context.target
+        toolchain = context.toolchain
+        inputs = BuildInputs(arguments={CMAKE_OPTIONS: toolchain.options(target)})
+        recipe = _recipe(tree, target.image, toolchain.architecture or target.architecture, inputs)
+        return cls(reference, tree, recipe, patch, bool(toolchain.host_compiler))
+
+    @classmethod
+    def restore(
+        cls, side: StoredSide, files: Mapping[str, str], kinds: Sequence[str], context: Context
+    ) -> Self | None:
+        if not side.revision:
+            return None
+        repository = revisions.checkout(Path(context.repo)) if context.repo else None
+        tree = Tree(side.revision, files.get(PATCH, ""), repository)
+        if side.lacks_source:
+            tree = Tree.without_patch(side.revision, repository)
+        inputs = BuildInputs({name: files[name] for name in files if name != PATCH}, side.arguments)
+        recipe = _recipe(tree, context.target.image, context.target.architecture, inputs)
+        return cls(side.name, tree, recipe, files.get(PATCH, ""))
+
+    def describe(self) -> str:
+        return self.reference
+
+    def _inputs(self) -> BuildInputs:
+        patch = BuildInputs({PATCH: self.shared_patch} if self.shared_patch else {})
+        return self.recipe.engine("llama.cpp") | patch
+
+    def stored(self) -> StoredSide:
+        inputs = self._inputs()
+        return StoredSide(
+            name=self.reference,
+            revision=self.tree.revision,
+            files=inputs.hashes,
+            arguments=dict(inputs.arguments),
+        )
+
+    def files(self) -> Mapping[str, str]:
+        return self._inputs().files
+
+    def kinds(self) -> Collection[str]:
+        return ["llama.cpp"]
+
+    def needs_host(self) -> str | None:
+        reason = "--host-compiler names a program of this machine."
+        return reason if self.uses_host_compiler else None
+
+    def todo(self) -> list[Work]:
+        return LlamaBuild(self.recipe).todo()
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        # The image that compiled the pinned commit has a compiler cache for most of the files.
+        in_stage = {
+            backend: partial(stack.call, image=image)
+            for backend in self.recipe.backends
+            if (image := stack.runtime.compile_stage(backend))
+        }
+        programs = LlamaBuild(self.recipe, in_stage).made(self.tree.exported, stack.call) / "bin"
+        revision = self.tree.revision
+        build = EngineBuild(
+            kind="llama.cpp",
+            version=revision.commit + (" with uncommitted changes" if revision.uncommitted else ""),
+            pinned=False,
+            binaries=hash_binaries(programs, cache.sha256),
+            instrumented=own_build.signs_in(binaries_in(programs).values()),
+        )
+        return Installed(EngineSite(engine=engine, programs=programs), build)

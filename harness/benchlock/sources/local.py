@@ -1,0 +1,58 @@
+"""The user's own build of an engine, which is already on this machine."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from benchlock.base import system
+from benchlock.base.errors import BadInputError
+from benchlock.builds.own_build import OwnBuild
+from benchlock.manifest.document import Document
+from benchlock.manifest.engine import Engine
+from benchlock.runtimes.runtime import Installed, ReadyStack
+from benchlock.sources.source import Context, Source
+
+
+@dataclass(frozen=True)
+class LocalBuild(Source):
+    """An engine with its own `path` or `command`, or a folder of programs named as dir:PATH."""
+
+    document: Document
+    spelled_folder: str | None = None
+    _built: set[str] = field(default_factory=set, compare=False)
+    """The `build` commands that have run, which a study's later rounds do not repeat."""
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        if not Path(argument).expanduser().is_dir():
+            raise BadInputError(f"dir:{argument}: there is no such folder. Check the path.")
+        return cls(context.document, argument)
+
+    def describe(self) -> str:
+        return f"dir:{self.spelled_folder}" if self.spelled_folder else "your own build"
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        if not self.spelled_folder:
+            return engine
+        folder = Path(self.spelled_folder).expanduser().absolute()
+        programs = (folder / at / name for at in ("", "bin") for name in engine.can.programs)
+        if engine.outside or not (engine.command or any(map(Path.is_file, programs))):
+            return None
+        return engine.model_copy(update={"path": str(folder), "build": None, "source": None})
+
+    def needs_host(self) -> str | None:
+        return "An engine's own path or command runs natively."
+
+    def check(self, name: str, engine: Engine) -> None:
+        system.require_linux(f'Starting the engine "{name}"', False)
+        if not engine.build:
+            OwnBuild(self.document, name, engine).site()
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        own_build = OwnBuild(self.document, name, engine)
+        command = repr((engine.build, engine.cwd, engine.env))
+        if command not in self._built:
+            own_build.build()
+            self._built.add(command)
+        site = own_build.site()
+        return Installed(site, own_build.record(site))

@@ -1,0 +1,109 @@
+"""The engines that benchlock pins: its own builds, and conda-forge's prebuilt llama.cpp."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self
+
+from benchlock.base import system
+from benchlock.base.errors import MissingRequirementError
+from benchlock.hardware.doctor import driver_branch
+from benchlock.hardware.target import Target
+from benchlock.manifest.engine import Engine
+from benchlock.manifest.params import Params
+from benchlock.recipes.build_inputs import flash_layers
+from benchlock.recipes.pins import PrebuiltPin, pins
+from benchlock.records.plan import EngineSite
+from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+from benchlock.sources.source import Context, Source
+
+
+@dataclass(frozen=True)
+class Pinned(Source):
+    """An engine that the runtime builds from the recipes in images/, as part of its stack."""
+
+    prefers_container = True
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        return cls()
+
+    def describe(self) -> str:
+        return "the pinned build"
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        return None if engine.outside or engine.command else engine.without_own_build()
+
+    def check(self, name: str, engine: Engine) -> None:
+        system.require_linux(f'Starting the engine "{name}"', True)
+
+    def stack_engines(self, engine: Engine, cells: Collection[Params]) -> set[str]:
+        return {engine.kind, *flash_layers({str(params.attention) for params in cells})}
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        site = EngineSite(engine=engine, programs=stack.programs[engine.kind])
+        return Installed(site, stack.record.engines[engine.kind])
+
+
+@dataclass(frozen=True)
+class Prebuilt(Pinned):
+    """The build of llama.cpp from conda-forge that fits the card. It replaces the pinned one."""
+
+    def describe(self) -> str:
+        return "conda-forge's prebuilt llama.cpp"
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        return super().adapt(engine) if engine.kind == "llama.cpp" else None
+
+    def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
+        # A bundle's recipe names its own prebuilt build, which a reproduction keeps.
+        lock = setup.recipe.prebuilt or lock_for(setup.target)
+        return replace(setup, recipe=setup.recipe.with_prebuilt(lock))
+
+    def notes(self, target: Target) -> list[str]:
+        lock = _best_lock(target)
+        if not lock or not _needs_ptx(pins().prebuilt[lock], target):
+            return []
+        return ["The driver compiles this build's kernels for the card first, which takes minutes."]
+
+
+def _needs_ptx(pin: PrebuiltPin, target: Target) -> bool:
+    return any(gpu.architecture not in pin.machine_code for gpu in target.hardware.gpus)
+
+
+def fits(lock: str, target: Target) -> bool:
+    """Return whether the prebuilt llama.cpp of this lock runs on the target's cards and driver."""
+    pin = pins().prebuilt[lock]
+    gpus = target.hardware.gpus
+    if pin.backend != target.backend:
+        return False
+    driver = pin.driver
+    if _needs_ptx(pin, target):
+        if not pin.ptx or any(int(gpu.architecture or 0) < int(pin.ptx) for gpu in gpus):
+            return False
+        driver = pin.ptx_driver
+    # A card that a dry run only plans for has no driver.
+    return all(driver_branch(gpu) >= driver for gpu in gpus if gpu.driver)
+
+
+def _best_lock(target: Target) -> str | None:
+    """Prefer machine code to PTX, which the driver would compile again in every container."""
+    locks = [lock for lock in pins().prebuilt if fits(lock, target)]
+    return min(locks, key=lambda lock: _needs_ptx(pins().prebuilt[lock], target), default=None)
+
+
+def lock_for(target: Target) -> str:
+    """Return the name of the prebuilt llama.cpp's lock for this target."""
+    if lock := _best_lock(target):
+        return lock
+    why = "and its driver" if target.backend == "cuda" else "(they are for CPUs and NVIDIA's cards)"
+    raise MissingRequirementError(
+        f"No prebuilt llama.cpp fits the {target.hardware.title} {why}. "
+        "Drop --prebuilt to compile the pinned one."
+    )
+
+
+def prebuilt_offer(target: Target) -> list[str]:
+    """Return the advice for a user who is about to compile llama.cpp and need not."""
+    how = "much slower" if target.backend == "cpu" else "older"
+    offer = f"--prebuilt gives a first figure with no compile, from a build that is {how}."
+    return [offer] if _best_lock(target) else []

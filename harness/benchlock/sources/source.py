@@ -1,0 +1,99 @@
+"""The interface that every source of engines implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from benchlock.builds.llama_build import Toolchain
+from benchlock.builds.stages import BuildOptions
+from benchlock.builds.work import Work
+from benchlock.hardware.target import Target
+from benchlock.manifest.document import Document
+from benchlock.manifest.engine import Engine
+from benchlock.manifest.params import Params
+from benchlock.records.ab_plan import StoredSide
+from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+
+
+@dataclass(frozen=True)
+class Context:
+    """The manifest, the card and the options against which a source is resolved."""
+
+    document: Document
+    target: Target
+    build: BuildOptions
+    repo: str | None = None
+    """The checkout or URL in which a bare git reference is looked up."""
+    toolchain: Toolchain = field(default_factory=Toolchain)
+    share_source: bool = False
+    """True if unpushed and uncommitted changes may be stored with the run."""
+    with_uncommitted: bool = False
+    """True if HEAD stands for the working tree, and not for its last commit."""
+
+
+class Source(ABC):
+    """An exact origin of an engine, such as the pinned build or one commit of a fork.
+
+    `resolve` turns what a user typed into a source, `provide` turns the source into programs that
+    the harness can start, and `describe` names it for people. The other methods have defaults.
+    A new source is a subclass, and one row in `registry.SOURCES`.
+    """
+
+    prefers_container = False
+    """True if `--runtime auto` should choose a container for this source."""
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        """Return the source that `argument`, the text after its prefix, names today."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Return the source's name in one line."""
+
+    @abstractmethod
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        """Download or build the manifest's engine of this name, and record what it is."""
+
+    @classmethod
+    def restore(
+        cls, side: StoredSide, files: Mapping[str, str], kinds: Sequence[str], context: Context
+    ) -> Self | None:
+        """Return the source that a bundle stored, or None if it stored another kind of source."""
+        return None
+
+    def stored(self) -> StoredSide:
+        """Return the identity that a run keeps, from which `restore` gets the source again."""
+        return StoredSide(name=self.describe())
+
+    def files(self) -> Mapping[str, str]:
+        """Return the texts of the recipe that a run keeps beside that identity."""
+        return {}
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        """Return the manifest's engine as this source supplies it, or None if it has none such."""
+        return engine
+
+    def needs_host(self) -> str | None:
+        """Return a sentence that says why the engine cannot run in a container, if it cannot."""
+        return None
+
+    def stack_engines(self, engine: Engine, cells: Collection[Params]) -> set[str]:
+        """Return the pinned engines and layers that the runtime must install for these cells."""
+        return set()
+
+    def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
+        """Return the runtime's setup with the changes that this source needs."""
+        return setup
+
+    def check(self, name: str, engine: Engine) -> None:  # noqa: B027
+        """Raise an error for a mistake that can be seen before anything is downloaded."""
+
+    def todo(self) -> list[Work]:
+        """Return the downloads and compiles that `provide` has yet to do."""
+        return []
+
+    def notes(self, target: Target) -> list[str]:
+        """Return what a user should know about this source before the run."""
+        return []
