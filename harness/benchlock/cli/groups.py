@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -108,9 +109,40 @@ def building(
     return replace(build, runtime=runtime)
 
 
+def _checked_price(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise BadInputError(f"{value:g} is not a price. Give a number that is 0 or more.")
+    return value
+
+
+def _price(about: str) -> object:
+    return Option(metavar="PRICE", callback=_checked_price, help=about)
+
+
 @taking("build", _build_options)
 def running(
     *,
+    engine: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SOURCE",
+            help="installed, pinned, a path, llama.cpp@TAG, ollama@VERSION, git:URL#REF or"
+            " image:REF. Repeat it to compare engines.",
+        ),
+    ] = None,
+    label: Annotated[
+        str | None, Option(metavar="TEXT", help="A name for this run in tables and in history.")
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="'METRIC>=X'", help="Exit with 1 unless this holds. It may be repeated."),
+    ] = None,
+    price_per_hour: Annotated[
+        float | None, _price("What the machine costs an hour. Adds the cost per million tokens.")
+    ] = None,
+    price_per_kwh: Annotated[
+        float | None, _price("What electricity costs. Adds the cost per million tokens.")
+    ] = None,
     gpu: Annotated[
         list[str] | None, Option(metavar="INDEX|UUID", help="Which cards: one, a list, or all.")
     ] = None,
@@ -164,6 +196,11 @@ def running(
     jobs = (gres or (None,)) if runtime == "slurm" else []
     allocations = [parse(Allocation, shared | {"gres": job}, "--runtime slurm") for job in jobs]
     return Request(
+        engines=engine or (),
+        label=label,
+        requirements=require or (),
+        price_per_hour=price_per_hour,
+        price_per_kwh=price_per_kwh,
         gpus=gpu or (),
         image=image,
         runtime="auto" if allocations else runtime,

@@ -10,7 +10,7 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from benchlock import __version__
 from benchlock.base import errors
@@ -29,6 +29,37 @@ QUESTIONS = {
     "To read and share results": "show report site",
     "To prepare a run": "validate lock build push cache",
 }
+# The sections of a measuring command's help, with the names of their parameters. The options that
+# belong to one command alone follow the first section.
+SECTIONS = {
+    "What to measure": "manifest model engine prompt_tokens output_tokens depth concurrency"
+    " api_key_env",
+    "The result": "label require price_per_hour price_per_kwh out as_json key",
+    "Before and after": "dry_run resume _verbose help",
+    "To change a manifest": "settings only",
+    "Where to run": "gpu hardware runtime host fleet models_dir",
+    "Images and builds": "prebuilt image base_image build_args ca_bundle build_network",
+    "Slurm": "partition gres time_limit sbatch",
+}
+
+
+class _InSections(TyperCommand):
+    """A command whose help is in sections if it measures, since it then has many options."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = {param.name: param.get_help_record(ctx) for param in self.get_params(ctx)}
+        if "dry_run" not in records:
+            super().format_options(ctx, formatter)
+            return
+        sections = [
+            (title, [records.pop(name, None) for name in names.split()])
+            for title, names in SECTIONS.items()
+        ]
+        sections.insert(1, (f"For {self.name}", list(records.values())))
+        for title, rows in sections:
+            if any(rows):
+                with formatter.section(title):
+                    formatter.write_dl([row for row in rows if row])
 
 
 class _ByQuestion(TyperGroup):
@@ -69,7 +100,7 @@ for command in (
     machine.cards,
     commands.cache,
 ):
-    app.command()(command)
+    app.command(cls=_InSections)(command)
 app.command("import")(commands.import_)
 
 

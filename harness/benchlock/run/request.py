@@ -29,6 +29,13 @@ class Request:
     as_json: bool = False
     settings: Sequence[str] = ()
     model: str | None = None
+    engines: Sequence[str] = ()
+    """The engine sources that `--engine` names, as they were typed."""
+    label: str | None = None
+    requirements: Sequence[str] = ()
+    """The conditions that `--require` names, as they were typed."""
+    price_per_hour: float | None = None
+    price_per_kwh: float | None = None
     only: Sequence[str] = ()
     out: Path | None = None
     models_dir: Path | None = None
