@@ -50,6 +50,8 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
         models=plan.models,
         cells=cells,
         comparison=comparison,
+        label=plan.label,
+        prices=plan.prices,
     )
 
 

@@ -52,6 +52,13 @@ class Further(Record):
     budget_s: float = BUDGET_S
 
 
+class Prices(Record):
+    """What the user pays for the machine, in any one currency."""
+
+    per_hour: float | None = Field(default=None, ge=0)
+    per_kwh: float | None = Field(default=None, ge=0)
+
+
 class Plan(Record):
     """Everything that a run is to measure, in a form that needs no other file of the machine."""
 
@@ -70,6 +77,9 @@ class Plan(Record):
     ab_plan: AbPlan | None = Field(default=None, alias="duel")
     original: Original | None = None
     further: Further | None = None
+    label: str | None = None
+    """The user's own name for the run."""
+    prices: Prices | None = None
 
     @property
     def recipe_files(self) -> dict[str, str]:

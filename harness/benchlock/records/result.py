@@ -10,6 +10,7 @@ from benchlock.records import reasons
 from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.environment import Environment
 from benchlock.records.metric import Metric, Ratio, with_formulas
+from benchlock.records.plan import Prices
 from benchlock.records.samples import Launch, Sample
 from benchlock.records.weights import Look, Weights
 
@@ -139,6 +140,10 @@ class Result(Record):
     cells: list[Cell]
     comparison: Ab | Reproduction | None = None
     left_out: list[LeftOut] = Field(default_factory=list)
+    label: str | None = None
+    """The user's own name for the run."""
+    prices: Prices | None = None
+    """The prices from which `cost_per_million_tokens` is computed."""
 
     @property
     def ab(self) -> Ab | None:
