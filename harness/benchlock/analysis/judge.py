@@ -7,7 +7,7 @@ from benchlock import __version__
 from benchlock.analysis.cell_data import CellData, UnknownError
 from benchlock.analysis.checks import checks, stream_checks
 from benchlock.analysis.compare import ab, baseline, reproduction, speculation
-from benchlock.analysis.metrics import energy, metrics, turns
+from benchlock.analysis.metrics import cost, energy, metrics, turns
 from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
@@ -28,8 +28,10 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
     ratios = baseline.against(plan, sound)
     plains = speculation.against_plain(plan, sound)
     cells = [
-        cell.model_copy(update={"baseline": ratios.get(cell.id), "plain": plains.get(cell.id)})
-        for cell, _ in judged
+        cost.with_cost(cell, data, plan.prices).model_copy(
+            update={"baseline": ratios.get(cell.id), "plain": plains.get(cell.id)}
+        )
+        for cell, data in judged
     ]
     paired = ab.compare(plan.ab_plan, progress, cells) if plan.ab_plan else None
     comparison: Ab | Reproduction | None = paired

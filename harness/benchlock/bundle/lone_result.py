@@ -15,7 +15,7 @@ from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError
 from benchlock.records.ab_plan import AbPlan, Pairing
 from benchlock.records.comparison import Ab, RepeatedChange, Reproduction
-from benchlock.records.metric import METRICS
+from benchlock.records.metric import COST, METRICS
 from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.result import Cell, Result
 from benchlock.records.samples import Entry, Sample
@@ -98,7 +98,7 @@ def _plan(result: Result) -> Plan:
     ]
     shared = ("run_id", "created_at", "salt", "manifest", "environment", "models")
     ab_plan = _ab_plan(result.ab, result) if result.ab else None
-    fields = {name: getattr(result, name) for name in shared}
+    fields = {name: getattr(result, name) for name in (*shared, "label", "prices")}
     return Plan(schema=1, **fields, cells=cells, schedule=[], duel=ab_plan)
 
 
@@ -121,7 +121,8 @@ def _with_figures(stated: Cell, derived: Cell) -> Cell:
     from_sensors = {
         name: metric
         for name, metric in stated.metrics.items()
-        if name in derived.unknown and METRICS[name].unit in _SENSOR_UNITS
+        if name in derived.unknown
+        and (METRICS[name].unit in _SENSOR_UNITS or (name == COST and metric.clock == "sensor"))
     }
     metrics = derived.metrics | from_sensors
     reasons = derived.unknown | stated.unknown

@@ -9,6 +9,7 @@ from benchlock.manifest.workloads import WORKLOADS, MetricSpec
 
 Scope = Literal["board", "SoC", "package"]
 Clock = Literal["engine", "client", "sensor"]
+COST = "cost_per_million_tokens"
 
 # These metrics are shared by several workloads. In the formulas, s is when a request was sent or
 # due, and f and l are the times of its first and last token.
@@ -58,6 +59,13 @@ _SHARED: dict[str, tuple[Any, ...]] = {
         "1000 x energy_j / one repeat's tokens: the prompt's for prefill, those trained on for "
         "train, else the output's.",
         "mJ/token",
+    ),
+    COST: (
+        "per million tokens",
+        "lower",
+        "10^6 x (the price per hour x the measured hours + the price per kWh x the measured kWh) "
+        "/ the tokens that mj_per_token counts. It is in the currency of the prices.",
+        "cost / M tokens",
     ),
     "mbu": (
         "share",

@@ -10,12 +10,18 @@ from pathlib import Path
 
 from benchlock.base.advice import command_line, suggest
 from benchlock.base.errors import NOT_GOOD
+from benchlock.base.files import read_json
 from benchlock.hardware import doctor
+from benchlock.history import recording
 from benchlock.records.cards import Identity
+from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
+from benchlock.records.schemas import validate_result
+from benchlock.records.study import STUDY, read_study
 from benchlock.report import bundles
 from benchlock.report.preview import Preview
 from benchlock.report.text import formats
+from benchlock.run import requirements
 from benchlock.run.request import Request
 from benchlock.run.resolve import RunPlan
 
@@ -70,6 +76,9 @@ def finish(request: Request, outcome: Outcome) -> int:
     print(outcome.answer, end="", flush=True)
     for note in outcome.notes:
         log.info("%s", note)
+    findings = [finding for folder in outcome.folders for finding in _concluded(request, folder)]
+    for holds, text in findings:
+        log.log(logging.INFO if holds else logging.WARNING, "%s", text)
     signed = []
     if key := request.key:
         for folder in outcome.folders:
@@ -82,7 +91,20 @@ def finish(request: Request, outcome: Outcome) -> int:
     elif outcome.next_command:
         command, *options = outcome.next_command
         suggest(command, *outcome.folders, *options)
-    return outcome.exit_code
+    return outcome.exit_code or (0 if all(holds for holds, _ in findings) else NOT_GOOD)
+
+
+def _concluded(request: Request, folder: Path) -> list[requirements.Finding]:
+    """Add a run to the user's history, and judge `--require` on a run or a study.
+
+    A study's rounds stay out of the history, since most of them try what the user will never run.
+    """
+    if (folder / STUDY).is_file():
+        return list(requirements.of_study(request, read_study(folder)))
+    file = RunFolder(folder).result_file
+    result = validate_result(read_json(file), file)
+    recording.record(result, folder)
+    return list(requirements.of_run(request, result))
 
 
 def _gpu_advice(plan: RunPlan, result: Result) -> list[str]:

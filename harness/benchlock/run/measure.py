@@ -11,7 +11,7 @@ from benchlock.base import machine_lock
 from benchlock.base.files import sha256_of
 from benchlock.base.units import count_text, duration_text
 from benchlock.records.environment import Environment
-from benchlock.records.plan import HarnessRequest, Plan
+from benchlock.records.plan import HarnessRequest, Plan, Prices
 from benchlock.records.redaction import Redactor
 from benchlock.run import destination, resources
 from benchlock.run.experiment import Experiment
@@ -29,7 +29,8 @@ def measure(provisions: Provisions) -> None:
     plan = harness_plan(provisions)
     with destination.claimed(folder):
         if run_plan.request.resume:
-            stored = folder.plan()
+            stored = _with_new_terms(folder.plan(), redacted(plan, run_plan.redactor))
+            plan = plan.model_copy(update={"label": stored.label, "prices": stored.prices})
             plan = destination.with_stored_durations(plan, stored)
             destination.refuse_other_run(folder, stored, redacted(plan, run_plan.redactor))
             folder.set_aside_damaged()
@@ -47,10 +48,18 @@ def measure(provisions: Provisions) -> None:
             raise
 
 
+def _with_new_terms(stored: Plan, fresh: Plan) -> Plan:
+    """Return a resumed run's plan with the label and the prices that are given now, if any are."""
+    terms = {"label": fresh.label or stored.label, "prices": fresh.prices or stored.prices}
+    return stored.model_copy(update=terms)
+
+
 def harness_plan(provisions: Provisions) -> Plan:
     """Return the plan that the harness runs, with all that was provided recorded in it."""
     experiment = provisions.experiment
     machine = experiment.target.machine
+    request = provisions.plan.request
+    prices = Prices(per_hour=request.price_per_hour, per_kwh=request.price_per_kwh)
     environment = Environment(
         hardware=experiment.target.hardware,
         host=machine.host,
@@ -68,6 +77,8 @@ def harness_plan(provisions: Provisions) -> Plan:
         "models": {name: weights for name, (weights, _) in provisions.weights.items()},
         "cells": list(experiment.cells),
         "schedule": experiment.schedule(),
+        "label": " ".join((request.label or "").split()) or None,
+        "prices": None if prices == Prices() else prices,
     }
     return Plan.model_validate(fields | dict(experiment.stored_fields))
 

@@ -10,6 +10,7 @@ from benchlock.manifest.document import Document
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
 from benchlock.records.schemas import validate_result
+from benchlock.run import requirements
 from benchlock.run.design import Design
 from benchlock.run.finish import finish, outcome_of, show_preview
 from benchlock.run.measure import measure
@@ -22,6 +23,7 @@ from benchlock.runtimes import slurm_jobs
 
 def run(request: Request, design: Design) -> int:
     """Carry out a run, an A/B or a reproduction, and return the command's exit code."""
+    requirements.parsed(request)
     document = design.read(request)
     with survey(request) as machine:
         plan = resolve(request, design, document, machine)
@@ -35,6 +37,7 @@ def run(request: Request, design: Design) -> int:
 @contextmanager
 def planned(request: Request, design: Design, document: Document) -> Iterator[RunPlan]:
     """Survey the machine and resolve the plan, for a fleet's host or a Slurm job's node."""
+    requirements.parsed(request)
     with survey(request) as machine:
         yield resolve(request, design, document, machine)
 
@@ -46,6 +49,7 @@ def measure_anywhere(provisions: Provisions) -> Result:
         # The card and its sensors are those of whichever node Slurm picks, so the node resolves
         # the plan for itself. It finds in the cache all that this machine has provided.
         request = replace(plan.request, out=plan.folder.path, allocations=(), runtime="native")
+        request = replace(request, requirements=())  # They are judged here, not on the node.
         task = partial(_run_on_node, request, plan.design, plan.experiment.document)
         slurm_jobs.call_in_jobs(task, allocation, plan.folder)
     else:
