@@ -15,7 +15,7 @@ from benchlock.bundle import archive
 from benchlock.cache import cache
 from benchlock.hardware import target
 from benchlock.recipes.build_inputs import id_of_hashes
-from benchlock.records.ab_plan import PATCH
+from benchlock.recipes.origin import PATCH
 from benchlock.sources.git import GitRevision
 from benchlock.sources.source import Context
 from support import STANDINS, new_key, run, write_manifest

@@ -16,6 +16,7 @@ from benchlock.cache import cache
 from benchlock.manifest import placeholders
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
+from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.withheld import Withholder
 from benchlock.recipes.stack import EngineBuild, binaries_in
 from benchlock.records.plan import EngineSite
@@ -89,9 +90,8 @@ class OwnBuild:
         names = self.engine.can.programs
         if path.is_file() and path.name not in names:
             raise self._wrong(f"{path} is not called {names[0]}. Name a file or link that is.")
-        for folder in (path, path / "bin", path.parent) if path.exists() else ():
-            if any((folder / name).is_file() for name in names):
-                return folder
+        if folder := programs_folder(path, self.engine.kind):
+            return folder
         raise self._wrong(f"{path} holds no {names[0]}. Name the folder that does.")
 
     def _program(self, word: str) -> Path:
@@ -121,6 +121,15 @@ class OwnBuild:
             binaries={name: cache.sha256(path) for name, path in files.items()},
             instrumented=signs_in(files.values()),
         )
+
+
+def programs_folder(path: Path, kind: str) -> Path | None:
+    """Return the folder of an engine's programs, given one of them, that folder or its parent."""
+    names = KINDS[kind].programs
+    if path.is_file():
+        return path.parent if path.name in names else None
+    folders = (path, path / "bin", path.parent) if path.exists() else ()
+    return next((at for at in folders if any((at / name).is_file() for name in names)), None)
 
 
 def _is_program(path: Path) -> bool:

@@ -15,8 +15,8 @@ from typing import Self
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of
 from benchlock.cache import cache
+from benchlock.recipes.origin import Revision
 from benchlock.recipes.pins import pins
-from benchlock.records.ab_plan import Revision
 
 log = logging.getLogger(__name__)
 _FORGE = re.compile(

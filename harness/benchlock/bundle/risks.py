@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params, models_of
+from benchlock.recipes.origin import PATCH
 from benchlock.recipes.released import is_released
 from benchlock.recipes.stack import Stack
-from benchlock.records.ab_plan import PATCH, AbPlan
+from benchlock.records.ab_plan import AbPlan
 
 # Every other key of an engine is shown, including any that is added later.
 _HARMLESS_KEYS = {"kind", "health", "patterns", "json", "streams"}

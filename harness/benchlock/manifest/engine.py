@@ -54,8 +54,8 @@ class Engine(Typed):
     """One `[engines.NAME]` table: which engine to measure, and how to start or reach it."""
 
     kind: Kind
-    source: Literal["pinned", "prebuilt"] | None = None
-    """Where the engine comes from, if it has no `path`, `url` or `command`."""
+    source: Text | None = None
+    """Where the engine comes from, spelled as for `--engine`. A `path` or a `url` overrides it."""
     path: Text | None = None
     """Your own build, or its folder. It runs outside any container."""
     cwd: Text | None = None
@@ -92,6 +92,7 @@ class Engine(Typed):
 
     @property
     def is_pinned(self) -> bool:
+        """True if benchlock supplies the engine, from its pins or from the table's `source`."""
         return not (self.path or self.url or self.command)
 
     @property

@@ -13,6 +13,7 @@ from benchlock.base.pydantic_models import Record, Sha256
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.recipes.build_inputs import BuildInputs, flash_layers
 from benchlock.recipes.catalog import Backend, catalog
+from benchlock.recipes.origin import EngineOrigin
 
 PREFIX = Path("/opt/benchlock")
 RECORD = PREFIX / "stack.json"
@@ -29,8 +30,15 @@ class EngineBuild(Record):
 
     kind: str
     version: str | None
-    """The commit or release that the recipe pins. Null for the user's own build."""
+    """The engine's release or commit. It is null if the engine does not tell."""
+    commit: str | None = None
+    """The commit that it was built from, whole or abbreviated, if that is known."""
+    origin: EngineOrigin | None = None
+    """Where the engine came from. Runs of release 0.1 and imported runs have none."""
     pinned: bool
+    """Whether benchlock ships the engine's recipe or lock."""
+    repeatable: bool | None = None
+    """Whether a stranger can download the same files, or compile them from the same source."""
     binaries: dict[str, Sha256]
     outside: Literal["loopback", "remote"] | None = None
     """The location of an external server. It is null if benchlock started the engine."""

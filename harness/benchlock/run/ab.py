@@ -13,7 +13,8 @@ from benchlock.manifest.document import Document, with_withheld_values
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
 from benchlock.records.ab_plan import SIDES, SideName, StoredSide
 from benchlock.records.result import Result
-from benchlock.run.design import Design, declared_sources
+from benchlock.run.design import Design
+from benchlock.run.engine_options import declared_sources, with_engines
 from benchlock.run.experiment import Experiment, defaults_for, planned_cells
 from benchlock.run.pairing import Side, paired
 from benchlock.run.request import Request
@@ -67,17 +68,18 @@ class AbDesign(Design):
         for side, spelling in spellings.items():
             settings = list(filter(None, [_setting(spelling)]))
             manifest = document.variant(target.names, [*shared, *settings], request.model)
+            manifest = with_engines(request, manifest)
             cells = matrix.select(matrix.expand(manifest, defaults), request.only)
             controls = matrix.controls(manifest, defaults)
             manifest, filled = with_withheld_values(manifest, cells, document.path)
-            declared = declared_sources(manifest, context, request.prebuilt)
+            declared = declared_sources(manifest, context)
             planned = planned_cells(manifest, filled)
             experiment = Experiment(document, manifest, target, planned, declared)
             # A setting is to be the only difference, so its side takes the other side's build.
             source = next(iter(sources.values()), None) if settings else sources.get(side)
             identity = source.stored() if source else StoredSide(name="the manifest as it is")
             if settings:
-                identity = identity.model_copy(update={"name": spelling, "settings": settings})
+                identity = StoredSide(**dict(identity) | {"name": spelling, "settings": settings})
             sides[side] = Side(experiment, identity, source, controls)
         return paired(sides, self.margin_percent)
 

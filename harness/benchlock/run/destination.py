@@ -20,6 +20,7 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Plan
 
 RUNS = Path("results/runs")
+_SIDE_LABELS = {"sides": {"__all__": {"source"}}}
 _TEMPORARY = re.compile(r"\..+\.\d+\.partial")
 
 
@@ -95,6 +96,12 @@ def _work_in(manifest: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in manifest.items() if key != "tolerance_percent"}
 
 
+def _builds(plan: Plan) -> dict[str, object]:
+    """Return each engine's files, or else its version. Release 0.1 stored no more of an engine."""
+    builds = plan.environment.engines.items()
+    return {name: (b.kind, b.outside, b.binaries or b.version) for name, b in builds}
+
+
 def _identity(plan: Plan) -> dict[str, Any]:
     """Return all that must stay the same in a resumed run, by the name that a message uses."""
     environment = plan.environment
@@ -105,13 +112,13 @@ def _identity(plan: Plan) -> dict[str, Any]:
     ]
     return {
         "manifest": _work_in(plan.manifest),
-        "choice of sides": plan.ab_plan,
+        "choice of sides": plan.ab_plan and plan.ab_plan.model_dump(exclude=_SIDE_LABELS),
         "bundle or tolerance": plan.original and vars(plan.original) | {"texts": None},
         # The wording of a reason is left out, since it may differ between releases.
         "choice of tests": [(c.id, c.params, c.baseline, bool(c.skipped)) for c in plan.cells],
         "weights": {name: weights.sha256 for name, weights in plan.models.items()},
         "runtime": environment.runtime.name,
-        "build of the engines": (environment.stack, environment.engines),
+        "build of the engines": (environment.stack, _builds(plan)),
         "machine": (environment.host.cpu, environment.host.kernel, gpus),
     }
 

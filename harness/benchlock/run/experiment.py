@@ -89,6 +89,16 @@ class Experiment:
             cells.append(cell.model_copy(update=skip) if reason else cell)
         return replace(self, cells=cells)
 
+    def with_recipes_stored(self) -> Self:
+        """Return the experiment with the recipe of each engine's source among its stored files."""
+        sources = (self.sources[name] for name in self.engines)
+        recipes = {
+            source.stored().folder: texts
+            for source in sources
+            if (texts := source.files()) and texts not in self.stored_files.values()
+        }
+        return replace(self, stored_files={**self.stored_files, **recipes})
+
     def schedule(self) -> list[Step]:
         """Return the order of the launches."""
         if self.scheduler:

@@ -8,6 +8,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params
+from benchlock.recipes.origin import EngineOrigin
 from benchlock.records import same_work
 from benchlock.records.ab_plan import AbPlan, Pairing, SideName, StoredSide
 from benchlock.run.experiment import Experiment, planned_cells
@@ -21,7 +22,7 @@ class Side:
     """One side of a comparison: the cells that it would measure alone, and its name."""
 
     experiment: Experiment
-    identity: StoredSide
+    identity: EngineOrigin
     source: Source | None = None
     """The source that replaces those of the manifest's engines, if the side has one."""
     controls: Collection[str] = ()
@@ -51,9 +52,9 @@ def paired(
             sources[own_name] = side.source or side.experiment.sources[engine_name]
             adapted = side.source and side.source.adapt(engine)
             data["engines"][own_name] = (adapted or engine).model_dump(exclude_defaults=True)
-            if adapted and side.identity.files:
+            if adapted and side.source and side.source.is_locked:
                 supplied.append(own_name)
-        identities[name] = side.identity.model_copy(update={"engines": supplied})
+        identities[name] = StoredSide(**dict(side.identity) | {"engines": supplied})
         models = _model_names(name, sides)
         for model_name, model in side.experiment.manifest.models.items():
             data["models"][models[model_name]] = model.model_dump(exclude_unset=True)

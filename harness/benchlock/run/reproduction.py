@@ -31,17 +31,19 @@ from benchlock.models.by_hash import Search
 from benchlock.models.model import Model
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.catalog import catalog
-from benchlock.records.ab_plan import AbPlan
+from benchlock.records.ab_plan import AbPlan, StoredSide
 from benchlock.records.comparison import Original, Provenance
 from benchlock.records.plan import BUDGET_S, Further, Plan
 from benchlock.records.result import Result
 from benchlock.records.stored_names import OF_MANIFEST, require_known
 from benchlock.report import bundles, verdicts
-from benchlock.run.design import Design, declared_sources
+from benchlock.run.design import Design
+from benchlock.run.engine_options import declared_sources
 from benchlock.run.experiment import Experiment, planned_cells
 from benchlock.run.pairing import in_pairs
 from benchlock.run.request import Request
 from benchlock.sources import registry
+from benchlock.sources.pinned import Prebuilt
 from benchlock.sources.source import Context
 from benchlock.telemetry.survey import MachineInfo
 
@@ -120,12 +122,16 @@ class ReproductionDesign(Design):
         if self.budget_s and not cell_changes and not plan.ab_plan:
             tolerance = self.tolerance_percent
             fields["further"] = Further(tolerance_percent=tolerance, budget_s=self.budget_s)
+        sources = declared_sources(manifest, context)
+        for name, engine in manifest.engines.items():
+            if recipe.prebuilt and engine.is_pinned and engine.kind == "llama.cpp":
+                sources[name] = Prebuilt()
         experiment = Experiment(
             document,
             manifest,
             target,
             planned_cells(manifest, filled, {cell.id: cell.baseline for cell in plan.cells}),
-            declared_sources(manifest, context, prebuilt=bool(recipe.prebuilt)),
+            sources,
             recipe=recipe if stack.backend == target.backend else recipe.pins_only(),
             stored_fields=fields,
         )
@@ -177,7 +183,7 @@ class ReproductionDesign(Design):
             side_sources[name] = source = registry.from_bundle(side, files, kinds, context)
             if source:
                 kept = side.model_dump(include={"engines", "settings"})
-                sides[name] = source.stored().model_copy(update=kept)
+                sides[name] = StoredSide(**dict(source.stored()) | kept)
                 sources |= dict.fromkeys(side.engines, source)
         ids = {cell.id for cell in experiment.cells}
         pairings = [pairing for pairing in ab_plan.pairings if pairing.head in ids]

@@ -125,6 +125,7 @@ def resolve(
     models, missing = _locate_models(request, design, experiment, resumed, known)
     experiment = refusals.with_files(experiment, models, missing)
     design.check_plan(wanted, experiment)
+    experiment = experiment.with_recipes_stored()
     models = {name: models[name] for name in experiment.needed_models}
     return RunPlan(request, design, machine, experiment, runtime, models, folder, redactor, secrets)
 

@@ -1,11 +1,12 @@
 """A revision of llama.cpp or of a fork, compiled by the same steps as the pinned commit."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from benchlock.builds import own_build, revisions
 from benchlock.builds.llama_build import LlamaBuild
@@ -15,8 +16,8 @@ from benchlock.cache import cache
 from benchlock.manifest.engine import Engine
 from benchlock.recipes.build_inputs import CMAKE_OPTIONS, BuildInputs
 from benchlock.recipes.native_recipe import NativeRecipe
+from benchlock.recipes.origin import PATCH, EngineOrigin
 from benchlock.recipes.stack import EngineBuild, binaries_in, hash_binaries
-from benchlock.records.ab_plan import PATCH, StoredSide
 from benchlock.records.plan import EngineSite
 from benchlock.records.redaction import Redactor
 from benchlock.runtimes.runtime import Installed, ReadyStack
@@ -35,6 +36,8 @@ def _recipe(tree: Tree, image: str, architecture: str | None, inputs: BuildInput
 class GitRevision(CachedBuild):
     """A source tree of llama.cpp, with the recipe that compiles it."""
 
+    word = "git"
+
     reference: str
     tree: Tree
     recipe: NativeRecipe
@@ -45,7 +48,7 @@ class GitRevision(CachedBuild):
     @classmethod
     def resolve(cls, argument: str, context: Context) -> Self:
         repository, reference = context.repo or ".", argument
-        if revisions.is_url(argument):
+        if revisions.is_url(argument) or re.match(r"\.{0,2}/|~|.*#", argument):
             repository, _, reference = argument.partition("#")
         reference = reference or "HEAD"
         tree = Tree.find(repository, reference, context.with_uncommitted and reference == "HEAD")
@@ -61,17 +64,23 @@ class GitRevision(CachedBuild):
 
     @classmethod
     def restore(
-        cls, side: StoredSide, files: Mapping[str, str], kinds: Sequence[str], context: Context
+        cls, origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
     ) -> Self | None:
-        if not side.revision:
+        if not origin.revision:
             return None
         repository = revisions.checkout(Path(context.repo)) if context.repo else None
-        tree = Tree(side.revision, files.get(PATCH, ""), repository)
-        if side.lacks_source:
-            tree = Tree.without_patch(side.revision, repository)
-        inputs = BuildInputs({name: files[name] for name in files if name != PATCH}, side.arguments)
+        tree = Tree(origin.revision, files.get(PATCH, ""), repository)
+        if origin.lacks_source:
+            tree = Tree.without_patch(origin.revision, repository)
+        inputs = BuildInputs(
+            {name: files[name] for name in files if name != PATCH}, origin.arguments
+        )
         recipe = _recipe(tree, context.target.image, context.target.architecture, inputs)
-        return cls(side.name, tree, recipe, files.get(PATCH, ""))
+        return cls(origin.name, tree, recipe, files.get(PATCH, ""))
+
+    @classmethod
+    def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
+        return {"kind": "llama.cpp", "source": spelling}
 
     def describe(self) -> str:
         return self.reference
@@ -80,10 +89,11 @@ class GitRevision(CachedBuild):
         patch = BuildInputs({PATCH: self.shared_patch} if self.shared_patch else {})
         return self.recipe.engine("llama.cpp") | patch
 
-    def stored(self) -> StoredSide:
+    def stored(self) -> EngineOrigin:
         inputs = self._inputs()
-        return StoredSide(
+        return EngineOrigin(
             name=self.reference,
+            source=self.word,
             revision=self.tree.revision,
             files=inputs.hashes,
             arguments=dict(inputs.arguments),
@@ -114,8 +124,11 @@ class GitRevision(CachedBuild):
         build = EngineBuild(
             kind="llama.cpp",
             version=revision.commit + (" with uncommitted changes" if revision.uncommitted else ""),
+            commit=revision.commit,
             pinned=False,
             binaries=hash_binaries(programs, cache.sha256),
             instrumented=own_build.signs_in(binaries_in(programs).values()),
         )
-        return Installed(EngineSite(engine=engine, programs=programs), build)
+        repeatable = bool(revision.repository) and not self.stored().lacks_source
+        site = EngineSite(engine=engine, programs=programs)
+        return Installed(site, self.identified(build, repeatable))

@@ -2,20 +2,29 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from benchlock.base import system
 from benchlock.base.errors import BadInputError
-from benchlock.builds.own_build import OwnBuild
+from benchlock.builds.own_build import OwnBuild, programs_folder
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
+from benchlock.manifest.engine_kinds import KINDS
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources.source import Context, Source
+
+
+def _existing(text: str) -> Path:
+    if not (path := Path(text).expanduser().absolute()).exists():
+        raise BadInputError(f"{text}: there is no such folder or program. Check the path.")
+    return path
 
 
 @dataclass(frozen=True)
 class LocalBuild(Source):
     """An engine with its own `path` or `command`, or a folder of programs named as dir:PATH."""
+
+    word = "local"
 
     document: Document
     spelled_folder: str | None = None
@@ -24,9 +33,14 @@ class LocalBuild(Source):
 
     @classmethod
     def resolve(cls, argument: str, context: Context) -> Self:
-        if not Path(argument).expanduser().is_dir():
-            raise BadInputError(f"dir:{argument}: there is no such folder. Check the path.")
+        _existing(argument)
         return cls(context.document, argument)
+
+    @classmethod
+    def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
+        path = _existing(argument)
+        kind = next((kind for kind in KINDS if programs_folder(path, kind)), None)
+        return {"path": str(path)} | ({"kind": kind} if kind else {})
 
     def describe(self) -> str:
         return f"dir:{self.spelled_folder}" if self.spelled_folder else "your own build"
@@ -35,8 +49,7 @@ class LocalBuild(Source):
         if not self.spelled_folder:
             return engine
         folder = Path(self.spelled_folder).expanduser().absolute()
-        programs = (folder / at / name for at in ("", "bin") for name in engine.can.programs)
-        if engine.outside or not (engine.command or any(map(Path.is_file, programs))):
+        if engine.outside or not (engine.command or programs_folder(folder, engine.kind)):
             return None
         return engine.model_copy(update={"path": str(folder), "build": None, "source": None})
 
@@ -55,4 +68,4 @@ class LocalBuild(Source):
             own_build.build()
             self._built.add(command)
         site = own_build.site()
-        return Installed(site, own_build.record(site))
+        return Installed(site, self.identified(own_build.record(site), False))

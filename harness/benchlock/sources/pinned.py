@@ -1,8 +1,9 @@
 """The engines that benchlock pins: its own builds, and conda-forge's prebuilt llama.cpp."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from benchlock.base import system
 from benchlock.base.errors import MissingRequirementError
@@ -21,6 +22,7 @@ from benchlock.sources.source import Context, Source
 class Pinned(Source):
     """An engine that the runtime builds from the recipes in images/, as part of its stack."""
 
+    word = "pinned"
     prefers_container = True
 
     @classmethod
@@ -41,12 +43,21 @@ class Pinned(Source):
 
     def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
         site = EngineSite(engine=engine, programs=stack.programs[engine.kind])
-        return Installed(site, stack.record.engines[engine.kind])
+        build = stack.record.engines[engine.kind]
+        if re.fullmatch(r"[0-9a-f]{40}", build.version or ""):
+            build = build.model_copy(update={"commit": build.version})
+        return Installed(site, self.identified(build, True))
 
 
 @dataclass(frozen=True)
 class Prebuilt(Pinned):
     """The build of llama.cpp from conda-forge that fits the card. It replaces the pinned one."""
+
+    word = "prebuilt"
+
+    @classmethod
+    def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
+        return {"kind": "llama.cpp", "source": cls.word}
 
     def describe(self) -> str:
         return "conda-forge's prebuilt llama.cpp"

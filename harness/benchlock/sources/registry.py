@@ -1,12 +1,16 @@
 """The table of engine sources, and the three ways in which a run names one."""
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.spelling import folded
 from benchlock.builds import revisions
 from benchlock.manifest.engine import Engine
-from benchlock.records.ab_plan import StoredSide
+from benchlock.manifest.engine_kinds import KINDS
+from benchlock.recipes.origin import EngineOrigin
 from benchlock.sources import git, image, local, pinned, server
 from benchlock.sources.source import Context, Source
 
@@ -15,34 +19,84 @@ SOURCES: dict[str, type[Source]] = {
     "pinned": pinned.Pinned,
     "prebuilt": pinned.Prebuilt,
     "dir:PATH": local.LocalBuild,
-    "git:REF": git.GitRevision,
+    "git:URL#REF": git.GitRevision,
     "image:NAME": image.ImageCopy,
 }
 
 
-def from_spelling(text: str, context: Context) -> Source:
-    """Return the source that the user typed. Text with no known prefix is a git reference."""
-    word, colon, argument = text.partition(":")
+def _split(text: str) -> tuple[str, str, str]:
+    """Return the text's first word, the colon or at sign after it, and the rest."""
+    word, separator, rest = [*re.split(r"([:@])", text, maxsplit=1), "", ""][:3]
+    return folded(word), separator, rest
+
+
+def _lookup(text: str) -> tuple[type[Source], str] | None:
+    """Return the source that the text spells, and the argument that follows its prefix."""
+    word, separator, argument = _split(text)
+    if re.match(r"\.{0,2}/|~", text):
+        return local.LocalBuild, text
     for spelling, source in SOURCES.items():
-        if spelling.partition(":")[:2] == (folded(word), colon) and not revisions.is_url(text):
-            if colon and not argument:
+        if _split(spelling)[:2] == (word, separator) and not revisions.is_url(text):
+            if separator and not argument:
                 raise BadInputError(f'"{text}" is not complete. Write it as {spelling}.')
-            return source.resolve(argument, context)
-    return git.GitRevision.resolve(text, context)
+            return source, argument
+    return None
+
+
+def _unknown(text: str, where: str) -> BadInputError:
+    return BadInputError(
+        f'{where}: "{text}" is no source of engines, and no such file or folder exists. '
+        f"Write one of: {', '.join(SOURCES)}."
+    )
+
+
+def from_spelling(text: str, context: Context) -> Source:
+    """Return the source that a side of an A/B names. Text with no known prefix is a git name."""
+    source, argument = _lookup(text) or (git.GitRevision, text)
+    return source.resolve(argument, context)
+
+
+def engine_table(text: str) -> tuple[str, dict[str, Any]]:
+    """Return a short name for what `--engine` names, and its keys for a manifest's engine table."""
+    text = text.strip()
+    kinds = {folded(kind): kind for kind in KINDS if KINDS[kind].programs}
+    word, separator, rest = _split(text)
+    if word in kinds and not separator:
+        return kinds[word], {"kind": kinds[word], "source": "auto"}
+    if word in kinds and separator == "@" and folded(rest) in SOURCES:
+        return text, {"kind": kinds[word], "source": folded(rest)}
+    if revisions.is_url(text) and ("#" in text or not text.lower().startswith("http")):
+        text = f"git:{text}"
+    if not (known := _lookup(text)):
+        if revisions.is_url(text):
+            return "server", {"kind": "openai", "url": text}
+        if not text or not Path(text).exists():
+            raise _unknown(text, "--engine")
+        known = local.LocalBuild, text
+    source, argument = known
+    # The name is stored with the run, so it leaves out hosts, accounts and folders.
+    label = re.split(r"[/#]", text.rstrip("/#"))[-1]
+    return label, source.engine_table(text, argument)
 
 
 def from_manifest(engine: Engine, context: Context) -> Source:
     """Return the source that an engine's table in the manifest implies."""
     if engine.outside:
         return server.ExternalServer.resolve(engine.outside, context)
-    if engine.path or engine.command:
+    if engine.path or (engine.command and not engine.source):
         return local.LocalBuild(context.document)
-    return from_spelling(engine.source or "pinned", context)
+    where = f"{context.document.path}, source"
+    if not (known := _lookup(engine.source or "pinned")):
+        raise _unknown(str(engine.source), where)
+    source, argument = known
+    if source is local.LocalBuild:
+        raise BadInputError(f'{where}: name your own build with the key "path" instead.')
+    return source.resolve(argument, context)
 
 
 def from_bundle(
-    side: StoredSide, files: Mapping[str, str], kinds: Sequence[str], context: Context
+    origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
 ) -> Source | None:
-    """Return the source of a bundle's side, or None if its manifest already says all of it."""
-    restored = (source.restore(side, files, kinds, context) for source in SOURCES.values())
+    """Return the source that a run stored, or None if its manifest already says all of it."""
+    restored = (source.restore(origin, files, kinds, context) for source in SOURCES.values())
     return next(filter(None, restored), None)

@@ -14,6 +14,8 @@ from benchlock.sources.source import Context, Source
 class ExternalServer(Source):
     """A server at a URL. Nothing is installed; each launch records what it says of itself."""
 
+    word = "server"
+
     is_on_loopback: bool
 
     @classmethod
@@ -30,4 +32,4 @@ class ExternalServer(Source):
         build = EngineBuild(
             kind=engine.kind, version=None, pinned=False, binaries={}, outside=engine.outside
         )
-        return Installed(EngineSite(engine=engine), build)
+        return Installed(EngineSite(engine=engine), self.identified(build, False))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from benchlock.builds.llama_build import Toolchain
 from benchlock.builds.stages import BuildOptions
@@ -12,7 +12,9 @@ from benchlock.hardware.target import Target
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
-from benchlock.records.ab_plan import StoredSide
+from benchlock.recipes.origin import EngineOrigin
+from benchlock.recipes.stack import EngineBuild
+from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 
 
@@ -40,6 +42,8 @@ class Source(ABC):
     A new source is a subclass, and one row in `registry.SOURCES`.
     """
 
+    word: str | None = None
+    """The name of this kind of source in a stored origin."""
     prefers_container = False
     """True if `--runtime auto` should choose a container for this source."""
 
@@ -58,14 +62,29 @@ class Source(ABC):
 
     @classmethod
     def restore(
-        cls, side: StoredSide, files: Mapping[str, str], kinds: Sequence[str], context: Context
+        cls, origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
     ) -> Self | None:
         """Return the source that a bundle stored, or None if it stored another kind of source."""
         return None
 
-    def stored(self) -> StoredSide:
+    def stored(self) -> EngineOrigin:
         """Return the identity that a run keeps, from which `restore` gets the source again."""
-        return StoredSide(name=self.describe())
+        return EngineOrigin(name=self.describe(), source=self.word)
+
+    @property
+    def is_locked(self) -> bool:
+        """True if `stored` alone says how to get the engine, without the manifest's table."""
+        origin = self.stored()
+        return bool(origin.files or origin.release or origin.reference)
+
+    def identified(self, build: EngineBuild, repeatable: bool) -> EngineBuild:
+        """Return the record of a provided engine with this source as its origin."""
+        return build.model_copy(update={"origin": self.stored(), "repeatable": repeatable})
+
+    @classmethod
+    def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
+        """Return the manifest keys for `--engine`. Without a `kind`, they suit any engine."""
+        return {"source": spelling}
 
     def files(self) -> Mapping[str, str]:
         """Return the texts of the recipe that a run keeps beside that identity."""
@@ -78,6 +97,17 @@ class Source(ABC):
     def needs_host(self) -> str | None:
         """Return a sentence that says why the engine cannot run in a container, if it cannot."""
         return None
+
+    def needs_container(self) -> str | None:
+        """Return a sentence that says why the engine cannot run natively, if it cannot."""
+        return None
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        """Return why the engine is certain to reject a model, as far as is known by now."""
+        return None
+
+    def fetch(self) -> None:  # noqa: B027
+        """Download the engine ahead of the weights, so that `cannot_load` can look into it."""
 
     def stack_engines(self, engine: Engine, cells: Collection[Params]) -> set[str]:
         """Return the pinned engines and layers that the runtime must install for these cells."""
