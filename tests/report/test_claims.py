@@ -12,7 +12,8 @@ from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.result import Check
-from benchlock.report import changes, fleet
+from benchlock.report import fleet
+from benchlock.report.comparison import comparison_sheet
 from benchlock.report.html import board, report
 from benchlock.report.sheet import check_text, sheet_of
 from benchlock.report.text.formats import FORMATS
@@ -95,7 +96,7 @@ def test_the_version_that_an_engine_reported_is_shown_everywhere(kind):
     assert all("0.24.0" in text for text in texts)
     comparison = matching.compare(old, new)
     assert [(row.base, row.head) for row in comparison.differences] == [("0.23.1", "0.24.0")]
-    assert "0.24.0" in changes.comparison_sheet(old, new, comparison).heading[1]
+    assert "0.24.0" in comparison_sheet(old, new, comparison).heading[1]
 
 
 def test_a_build_without_vector_instructions_gets_its_fix():

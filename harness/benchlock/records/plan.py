@@ -10,7 +10,7 @@ from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts.prompt import Prompt
-from benchlock.records.ab_plan import AbPlan
+from benchlock.records.ab_plan import AbPlan, stored_origins
 from benchlock.records.comparison import Original
 from benchlock.records.environment import Environment
 from benchlock.records.redaction import Redactor
@@ -87,6 +87,8 @@ class Plan(Record):
         sides = self.ab_plan.sides.items() if self.ab_plan else ()
         folders = {"recipe": self.environment.stack.files}
         folders |= {f"sides/{name}": side.files for name, side in sides}
+        origins = stored_origins(self.environment.engines, self.ab_plan).values()
+        folders |= {folder: origin.files for origin, folder in origins}
         return {
             f"{at}/{name}": sha256
             for at, files in folders.items()

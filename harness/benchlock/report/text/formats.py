@@ -11,7 +11,7 @@ from benchlock.bundle.verification import Verification
 from benchlock.cache.cache import place_of
 from benchlock.records.comparison import Unpaired
 from benchlock.records.result import Result
-from benchlock.report import changes
+from benchlock.report.comparison import comparison_sheet
 from benchlock.report.layout import Sheet, Table, labels, numbered_notes
 from benchlock.report.sheet import sheet_of
 from benchlock.report.studies import sheet as study_sheet
@@ -45,7 +45,7 @@ def study(whole: StudyResults, form: str) -> str:
 
 def comparisons(base: Result, runs: Sequence[Result], pairs: Sequence[Unpaired], form: str) -> str:
     render = markdown.render if form == "md" else terminal.render
-    sheets = (changes.comparison_sheet(base, *pair) for pair in zip(runs, pairs, strict=True))
+    sheets = (comparison_sheet(base, *pair) for pair in zip(runs, pairs, strict=True))
     return "\n".join(map(render, sheets))
 
 
