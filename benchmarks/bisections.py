@@ -20,9 +20,16 @@ import numpy as np
 from benchlock.analysis.commands import nowhere
 from benchlock.analysis.stats.drift_fit import Launches
 from benchlock.manifest.params import FEWEST_LAUNCHES
-from benchlock.records.study import BisectAnswer, BisectQuestion, Round, Study
-from benchlock.studies.bisect import Failure, Outcome, Search
-from benchlock.studies.bisection import SURE, Comparison
+from benchlock.studies.bisect.bisection import SURE, Comparison
+from benchlock.studies.bisect.strategy import (
+    BisectAnswer,
+    BisectQuestion,
+    BisectRound,
+    BisectStudy,
+    Failure,
+    Outcome,
+    Search,
+)
 
 COMMITS = 64
 STEP = 0.05
@@ -53,7 +60,7 @@ class Machine:
         drift = DRIFT * min(1, self.launches / DRIFT_LAUNCHES)
         return self.speeds[commit] * (1 - drift) * self.random.normal(1, self.noise)
 
-    def run(self, asked: Round) -> Outcome:
+    def run(self, asked: BisectRound) -> Outcome:
         assert asked.commits
         assert asked.pairs
         self.now_s += asked.wait_s
@@ -95,7 +102,9 @@ def bisect(
     commits = list(map(name, range(len(machine.speeds))))
     # Simulated rounds never look inside a test.
     question = BisectQuestion.model_construct(commits=commits, cells=[None])
-    study = Study(schema=1, kind="bisect", method=4, name="", budget_s=budget_s, question=question)
+    study = BisectStudy(
+        schema=1, kind="bisect", method=4, name="", budget_s=budget_s, question=question
+    )
     outcomes: list[Outcome] = []
     while asked := (search := Search(study, outcomes)).next():
         if unbuilt := [number for number in asked.commits or () if number in never_build]:

@@ -11,18 +11,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from benchlock.analysis.judge import METHOD, judge
+from benchlock.analysis.study import concluded, strategy_of
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.manifest.params import Params
 from benchlock.measure.traffic import pace_of
 from benchlock.records.plan import Plan
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry, Sample
-from benchlock.records.study import CapacityAnswer, CapacityQuestion, Question, Round, Study
-from benchlock.studies.capacity import params_of
-from benchlock.studies.strategy import STRATEGIES, concluded
+from benchlock.records.study import Question, Study, parse_study
+from benchlock.studies.capacity.strategy import (
+    CapacityAnswer,
+    CapacityQuestion,
+    CapacityRound,
+    params_of,
+)
 
 TOKENS, FIRST_MS, STEP_MS = 33, 80, 10
 LIFE_S = (FIRST_MS + STEP_MS * (TOKENS - 1)) / 1000
@@ -117,10 +122,10 @@ class Server:
 
 
 def simulated(
-    study: Study, run: Callable[[Round], Result], faults: Faults, results: list[Result]
+    study: Study, run: Callable[[Any], Result], faults: Faults, results: list[Result]
 ) -> Study:
     """Run a study to its end on the simulation's clock. The new rounds are added to `results`."""
-    while step := STRATEGIES[study.kind](study, results).next():
+    while step := strategy_of(study, results).next():
         began_s = faults.now_s
         faults.now_s += step.wait_s
         results.append(run(step))
@@ -130,9 +135,8 @@ def simulated(
 
 
 def new_study(question: Question, budget_s: float | None = None) -> Study:
-    return Study(
-        schema=1, kind=question.kind, method=METHOD, name="", budget_s=budget_s, question=question
-    )
+    fields = {"schema": 1, "kind": question.kind, "method": METHOD, "name": ""}
+    return parse_study(fields | {"budget_s": budget_s, "question": question}, "the simulation")
 
 
 def capacity_question(by: By, **values: object) -> CapacityQuestion:
@@ -149,7 +153,7 @@ def searched(
     draw = random.Random(seed)
     clock = faults or Faults()
 
-    def run(step: Round) -> Result:
+    def run(step: CapacityRound) -> Result:
         return server.run(params_of(question, step), draw, clock)
 
     return simulated(new_study(question), run, clock, [])

@@ -18,9 +18,9 @@ import numpy as np
 from benchlock.analysis.compare.ab import verdicts
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import percent
-from benchlock.studies import screening
-from benchlock.studies.screening import Trial
-from benchlock.studies.speed_model import Array, Space
+from benchlock.studies.tune import screening
+from benchlock.studies.tune.screening import Trial
+from benchlock.studies.tune.speed_model import Array, Space
 
 NOISE, DRIFT, NEAR = 0.02, 0.10, 0.97
 

@@ -17,8 +17,9 @@ from benchlock.manifest.params import Params
 from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry, Sample
-from benchlock.records.study import CapacityAnswer, Round, Study, TuneAnswer, TuneQuestion
-from benchlock.studies.tune import params_of
+from benchlock.records.study import Study
+from benchlock.studies.capacity.strategy import CapacityAnswer
+from benchlock.studies.tune.strategy import TuneAnswer, TuneQuestion, TuneRound, params_of
 from capacities import LIFE_S, NOW, Faults, Server, judged, new_study, searched, simulated
 
 LAUNCH_S = 2
@@ -65,7 +66,7 @@ def tune_question(candidates: int, **values: object) -> TuneQuestion:
 
 def tune_run(
     question: TuneQuestion, speeds: Sequence[float | str], draw: random.Random, faults: Faults
-) -> Callable[[Round], Result]:
+) -> Callable[[TuneRound], Result]:
     """Return a function that runs a round. `speeds` has a speed or an error by thread count."""
 
     def launch(name: str, params: Params, number: int) -> Entry:
@@ -82,7 +83,7 @@ def tune_run(
             samples = [Sample.model_validate(times | counts | {"warmup": False})]
         return Entry(cell=name, launch=number, started_at=NOW, log="", samples=samples, error=error)
 
-    def run(step: Round) -> Result:
+    def run(step: TuneRound) -> Result:
         tests = [params_of(question, candidate) for candidate in step.candidates]
         launches = step.pairs or (step.launches if step.purpose == "confirm" else 1)
         tests = [question.cell, *tests] if step.pairs else tests

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchlock.analysis.stats.estimates import Estimate
-from benchlock.studies.bisection import Bisection, Comparison
+from benchlock.studies.bisect.bisection import Bisection, Comparison
 from bisections import Machine, bisect, name, simulate
 
 

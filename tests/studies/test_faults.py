@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from benchlock.studies.capacity import params_of
+from benchlock.studies.capacity.strategy import params_of
 from capacities import Faults, Server, capacity_question, new_study, searched, simulated
 from study_faults import capacity_verdict, tune_question, tune_run, tune_verdict, tuned
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from benchlock.analysis.study import concluded
 from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive, study_contents, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.results import opened
 from benchlock.report.text import formats
-from benchlock.studies.strategy import concluded
 from support import ROOT
 
 STORED = ROOT / "tests/stored/studies"

@@ -8,11 +8,10 @@ import pytest
 from benchlock.hardware import target
 from benchlock.manifest.engine import Engine
 from benchlock.records.weights import Shape
-from benchlock.run.studies import ranges
-from benchlock.studies import screening
-from benchlock.studies.screening import Trial
-from benchlock.studies.speed_model import fit_probabilities
-from benchlock.studies.tune import space_of
+from benchlock.studies.tune import ranges, screening
+from benchlock.studies.tune.screening import Trial
+from benchlock.studies.tune.speed_model import fit_probabilities
+from benchlock.studies.tune.strategy import space_of
 from standins import sysfs
 from support import SHAPE, make_params
 

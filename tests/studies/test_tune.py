@@ -10,7 +10,7 @@ import pytest
 import benchlock
 from benchlock.bundle import archive, study_contents
 from benchlock.records.result import Check
-from benchlock.report.studies.sheet import sheet_of
+from benchlock.report.study import sheet_of
 from generated import TOY, write_model
 from support import ONCE, STANDINS, new_key, run, signed_again, start, wait_until, write_manifest
 
@@ -103,7 +103,7 @@ def test_an_answer_that_the_rounds_do_not_give_is_tampering(tuned, change):
 
 def sheet_with(tuned, change):
     whole = study_contents.stated(archive.unpacked(tuned[0] / "out.tar.gz"))
-    kept = change(whole.rounds)
+    kept = change(list(zip(whole.study.rounds, whole.study.asked, whole.results, strict=True)))
     names, asked, results = map(list, zip(*kept, strict=True))
     study = whole.study.model_copy(update={"rounds": names, "asked": asked})
     return sheet_of(study_contents.StudyResults(study, results))

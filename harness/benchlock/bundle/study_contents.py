@@ -9,6 +9,7 @@ from typing import Any
 
 from benchlock.analysis.commands import Locate, nowhere
 from benchlock.analysis.judge import METHOD
+from benchlock.analysis.study import concluded, strategy_of, with_conclusion
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import read_json
 from benchlock.bundle import contents
@@ -18,7 +19,7 @@ from benchlock.cache import cache
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result
 from benchlock.records.schemas import validate_result
-from benchlock.records.study import STUDY, Round, Study, parse_study, read_study
+from benchlock.records.study import STUDY, Study, parse_study, read_study
 
 FIRST_METHOD = 3
 # Method 3 named the weights by their path on the signer's machine, which no round holds. These
@@ -38,10 +39,6 @@ class StudyResults:
 
     study: Study
     results: list[Result]
-
-    @property
-    def rounds(self) -> list[tuple[str, Round, Result]]:
-        return list(zip(self.study.rounds, self.study.asked, self.results, strict=False))
 
 
 def of_folder(folder: Path) -> Members:
@@ -77,7 +74,7 @@ def method_3_form(command: str) -> str:
 
 
 def _claims(study: Study, form: Callable[[str], str] = str) -> dict[str, Any]:
-    data = study.model_dump(mode="json", include={"kind", "status", "answer"})
+    data = study.model_dump(mode="json", include={"status", "answer"})
     if command := (data["answer"] or {}).get("command"):
         data["answer"]["command"] = form(command)
     return data
@@ -90,23 +87,19 @@ def _checked(
 
     It may differ only if it is exactly what the older method that it claims would have said.
     """
-    # The strategies need numpy, which opening a run does without.
-    from benchlock.studies.strategy import STRATEGIES, concluded, with_conclusion
-
     study = claimed.study
     if study.method > METHOD:
         raise MissingRequirementError(f"Method {study.method} needs a later benchlock. Upgrade it.")
     if study.method < max([FIRST_METHOD, *(result.method for result in claimed.results)]):
         raise FlawError(f"its rounds were not made by method {study.method}, as it claims")
-    question_kind = study.model_copy(update={"kind": study.question.kind})
     try:
-        due = concluded(question_kind, results) if results else question_kind
+        due = concluded(study, results) if results else study
         if study.status == "running" or not results:
             due = due.model_copy(update={"status": "running", "answer": None, "reason": None})
         unexplained = corrections = list(differences(_claims(study), _claims(due)))
         if corrections and study.method == FIRST_METHOD:
-            strategy = STRATEGIES[study.question.kind](study, claimed.results)
-            earlier = with_conclusion(question_kind, strategy.conclusion_of_method_3())
+            strategy = strategy_of(study, claimed.results)
+            earlier = with_conclusion(study, strategy.conclusion_of_method_3())
             claims = _claims(study, method_3_form), _claims(earlier, method_3_form)
             unexplained = list(differences(*claims))
     except (
@@ -147,7 +140,7 @@ def examined(
     """
     rounds = []
     corrections = list[str]()
-    for name, _, result in claimed.rounds:
+    for name, result in zip(claimed.study.rounds, claimed.results, strict=True):
         try:
             judged, changes = contents.examined(_round_members(members, name), result)
         except FlawError as flaw:

@@ -1,1 +1,1 @@
-"""The strategies of the studies, as pure functions of the rounds that have ended."""
+"""The kinds of study, one package each. records/study_kinds.py says what a package holds."""

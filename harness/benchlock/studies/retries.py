@@ -13,7 +13,7 @@ LONGEST_PAUSE_S = 30
 RECURRENCES = 4
 
 
-def failure_streak(study: Study, failed: Sequence[bool]) -> list[Round]:
+def failure_streak(study: Study, failed: Sequence[bool]) -> Sequence[Round]:
     """Return the latest rounds that failed in a row, since the study was last resumed.
 
     `failed` has one flag for each round that has ended.

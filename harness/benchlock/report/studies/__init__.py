@@ -1,1 +1,5 @@
-"""The reports of the studies: each has an answer and a table of its rounds."""
+"""The former place of report/study.py."""
+
+from benchlock.report import study as sheet
+
+__all__ = ["sheet"]

@@ -1,15 +1,19 @@
 """What a kind of study supplies to the pipeline, and what all rounds of one study share."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from benchlock.base.errors import BadInputError
 from benchlock.manifest.document import Document
+from benchlock.manifest.params import PROTOCOL, Params, describe, work_of
 from benchlock.records.folder import RunFolder
-from benchlock.records.study import Question, Round
+from benchlock.records.plan import PlannedCell
+from benchlock.records.study import Question, Round, Study
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment
 from benchlock.run.provide import Provisions, provide
@@ -18,32 +22,48 @@ from benchlock.run.resolve import RunPlan, resolve
 from benchlock.run.survey import Machine
 from benchlock.telemetry.survey import MachineInfo
 
-
-class UnbuiltError(BadInputError):
-    """A commit between the two ends of a bisection does not build."""
-
-    def __init__(self, commit: str, why: str) -> None:
-        super().__init__(f"Skipping commit {commit[:12]}: the build failed ({why})")
-        self.commit = commit
-        self.why = why
+log = logging.getLogger(__name__)
+StudyT = TypeVar("StudyT", bound=Study)
+RoundT = TypeVar("RoundT", bound=Round)
 
 
-class Rounds(ABC):
+def first_test(
+    base: Experiment, cells: Sequence[PlannedCell], varying: Collection[str]
+) -> list[Params]:
+    """Return the first cell that can run, and the others that differ from it only in `varying`."""
+    runnable = [cell.params for cell in cells if not cell.skipped]
+    if not runnable:
+        raise BadInputError(f"{base.document.path}: no test can run: {cells[0].skipped}.")
+    ignored = {*varying, *PROTOCOL}
+    work = work_of(runnable[0], ignored)
+    matches = [params for params in runnable if work_of(params, ignored) == work]
+    if len(matches) < len(runnable):
+        log.info("The study is of %s. --only chooses another test.", describe(runnable[0]))
+    return matches
+
+
+class Rounds(ABC, Generic[StudyT, RoundT]):
     """The question of a study, and the way in which each of its rounds becomes an experiment."""
 
     question: Question
 
     @abstractmethod
-    def experiment(self, step: Round, base: Experiment) -> Experiment:
+    def experiment(self, step: RoundT, base: Experiment) -> Experiment:
         """Return the experiment of a round. `base` is the one that `run` would measure."""
 
-    def build(self, step: Round, session: "Session") -> None:  # noqa: B027
-        """Build what the round needs before it is recorded, or raise UnbuiltError."""
+    def prepare(self, study: StudyT, step: RoundT, session: "Session") -> StudyT | None:
+        """Build what a round needs. If that fails, return the study with the failure recorded."""
+        return None
+
+
+MakeRounds = Callable[[Request, Experiment], Rounds[Any, Any]]
 
 
 @dataclass(frozen=True)
 class _RoundDesign(Design):
-    rounds: Rounds
+    """The design of one round of a study."""
+
+    rounds: Rounds[Any, Any]
     step: Round
     base: Experiment
     runtime: str | None
@@ -65,7 +85,7 @@ class Session:
     request: Request
     machine: Machine
     base: Experiment
-    rounds: Rounds
+    rounds: Rounds[Any, Any]
     folder: RunFolder
     preferred_runtime: str | None = None
     _provided: Provisions | None = None

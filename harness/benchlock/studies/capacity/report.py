@@ -1,26 +1,35 @@
-"""The answer of `capacity`, with a table of the loads that it tried."""
+"""The answer of `capacity`, with a table and charts of the loads that it tried."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from benchlock.bundle.study_contents import StudyResults
 from benchlock.manifest.params import describe
-from benchlock.records.study import CapacityAnswer, CapacityQuestion
+from benchlock.records.result import Result
+from benchlock.report.heading import machine
+from benchlock.report.html import charts
+from benchlock.report.html.charts import Chart, Curve
 from benchlock.report.layout import Answer, Sheet, Table
 from benchlock.report.tables import number
-from benchlock.studies.capacity import Capacity
-from benchlock.studies.load_outcome import WITHIN_PERCENT
+from benchlock.studies.capacity.load_outcome import WITHIN_PERCENT
+from benchlock.studies.capacity.strategy import (
+    Capacity,
+    CapacityAnswer,
+    CapacityQuestion,
+    CapacityStudy,
+)
 
+# A point that is over the limit by more than this factor is left out, as it would flatten the rest.
+MOST_OVER = 4
 NAMES = {"max_ttft_ms": "TTFT", "max_itl_ms": "ITL", "max_e2e_ms": "e2e"}
 _OUTCOMES = {None: "served", "errors": "requests failed", "queue": "queue grows"}
 _OUTCOMES |= {key: f"{name} too high" for key, name in NAMES.items()}
 
 
-def limits_of(question: CapacityQuestion) -> dict[str, float]:
+def _limits_of(question: CapacityQuestion) -> dict[str, float]:
     return {key: limit for key in NAMES if (limit := getattr(question.cell, key))}
 
 
 def _answer(state: Capacity, question: CapacityQuestion, answer: CapacityAnswer) -> Answer:
-    limits = limits_of(question)
+    limits = _limits_of(question)
     within = " and ".join(f"{NAMES[key]} {limit:g} ms" for key, limit in limits.items())
     overload = state.latest[answer.broke_at]
     share = f"only {overload.within} of {overload.requests} requests meet the limits"
@@ -38,7 +47,7 @@ def _answer(state: Capacity, question: CapacityQuestion, answer: CapacityAnswer)
 
 
 def _table(names: list[str], state: Capacity, question: CapacityQuestion) -> Table:
-    limits = limits_of(question)
+    limits = _limits_of(question)
     rows = []
     for name, (_, step, load, outcome) in zip(names, state.attempts, strict=False):
         figures = [f"{load:g}" if load else "1 stream", f"{outcome.within} of {outcome.requests}"]
@@ -51,10 +60,10 @@ def _table(names: list[str], state: Capacity, question: CapacityQuestion) -> Tab
     return Table(["round", "purpose", *head, "outcome"], rows, frozenset(head))
 
 
-def _notes(whole: StudyResults, state: Capacity, question: CapacityQuestion) -> Iterator[str]:
+def _notes(results: Sequence[Result], state: Capacity, question: CapacityQuestion) -> Iterator[str]:
     at_any_load = question.cell.model_copy(update={"concurrency": None, "rate": None})
     yield f"The test is {describe(at_any_load)}."
-    builds = (result.environment.engines.get(question.cell.engine) for result in whole.results[:1])
+    builds = (result.environment.engines.get(question.cell.engine) for result in results[:1])
     if any(build and not build.outside for build in builds):
         yield f"The server had {question.cell.slots} slots at every load. Latencies are in ms."
     if question.by == "concurrency":
@@ -67,12 +76,33 @@ def _notes(whole: StudyResults, state: Capacity, question: CapacityQuestion) -> 
         yield f"Round{'s' if numbers[1:] else ''} {', '.join(numbers)} met this error: {error}"
 
 
-def sheet_of(whole: StudyResults, question: CapacityQuestion) -> Sheet:
-    answer = whole.study.answer
-    state = Capacity(whole.study, whole.results)
+def sheet_of(study: CapacityStudy, results: Sequence[Result], _is_local: bool) -> Sheet:
+    state = Capacity(study, results)
     return Sheet(
         heading=[],
-        tables=[_table(whole.study.rounds, state, question)],
-        notes=list(_notes(whole, state, question)),
-        answers=[_answer(state, question, answer)] if isinstance(answer, CapacityAnswer) else [],
+        tables=[_table(study.rounds, state, study.question)],
+        notes=list(_notes(results, state, study.question)),
+        answers=[_answer(state, study.question, study.answer)] if study.answer else [],
     )
+
+
+def charts_of(study: CapacityStudy, results: Sequence[Result]) -> Iterator[Chart]:
+    state = Capacity(study, results)
+    for key, limit in _limits_of(study.question).items():
+        points = {
+            load: (outcome.output_tok_s, outcome.p95_ms[key], None)
+            for load, outcome in sorted(state.latest.items())
+            if outcome.output_tok_s and key in outcome.p95_ms
+        }
+        near = {load: point for load, point in points.items() if point[1] <= MOST_OVER * limit}
+        if not (points := near or points):
+            continue
+        lines = []
+        for name, broke in (("served", False), ("overloaded", True)):
+            if loads := [x for x in points if bool(state.latest[x].broke) == broke]:
+                ends = dict.fromkeys(study.question.load_text(x) for x in (loads[0], loads[-1]))
+                lines.append(Curve(f"{name}: {' to '.join(ends)}", [points[x] for x in loads]))
+        name = NAMES[key]
+        about = f"On {machine(results[-1])}. Each point is a load; the line is the limit."
+        title = f"{name} against throughput, p95 in ms"
+        yield charts.curves(title, about, "output tok/s of all streams", lines, limit=limit)

@@ -5,20 +5,26 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import starmap
+from typing import Any, Literal
 
 import numpy as np
 
 from benchlock.analysis import commands
 from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.analysis.study import Conclusion, Strategy
+from benchlock.base.pydantic_models import Record
 from benchlock.base.units import SECOND
 from benchlock.manifest.params import ALL_LAYERS, PROTOCOL, Params, work_of
+from benchlock.records.comparison import Interval
 from benchlock.records.reasons import DOES_NOT_FIT
 from benchlock.records.result import Cell, Result
-from benchlock.records.study import Conclusion, Round, Settings, Study, TuneAnswer, TuneQuestion
-from benchlock.studies import retries, screening
-from benchlock.studies.screening import Trial
-from benchlock.studies.speed_model import Space
+from benchlock.records.study import Question, Round, Study
+from benchlock.studies import retries
+from benchlock.studies.tune import screening
+from benchlock.studies.tune.screening import Trial
+from benchlock.studies.tune.speed_model import Space
 
+Settings = dict[str, Any]
 DEFAULTS = -1
 """The number that stands for the engine's defaults among a round's candidates."""
 EXACT_CACHES = ("f32", "f16", "bf16", None)
@@ -35,6 +41,43 @@ _CACHES = ("cache_type_k", "cache_type_v")
 _MEMORY = dict.fromkeys(("gpu_layers", "ubatch", "logical_batch", "slots", *_CACHES), 1)
 _MEMORY |= {"cpu_moe_layers": -1, "flash_attention": -1}
 _OUTPUT_CHECKS = ("output_text", "same_text", "perplexity")
+
+
+class TuneQuestion(Question):
+    kind: Literal["tune"] = "tune"
+    goal: str
+    """The name of the rate to maximize, such as `decode_tok_s`."""
+    cell: Params
+    """The test, with the engine's own defaults for every setting that is tuned."""
+    candidates: list[Settings]
+    """The settings that each candidate changes in that test."""
+    max_kld: float | None = None
+
+
+class TuneAnswer(Record):
+    settings: Settings
+    """The advised settings, as keys of a manifest. They are empty if the defaults won."""
+    change_percent: float | None
+    """The best candidate's speed against the defaults, or null if the defaults do not run."""
+    ci_percent: Interval | None
+    verdict: Literal["faster", "slower", "unchanged", "inconclusive"]
+    tok_s: float
+    """The speed with the advised settings."""
+    default_tok_s: float | None
+    rejected_tok_s: float | None = None
+    """The speed of the best candidate, if it was slower than the defaults."""
+    command: str | None
+
+
+class TuneRound(Round):
+    candidates: list[int]
+    pairs: int | None = None
+
+
+class TuneStudy(Study):
+    answer: TuneAnswer | None = None
+    asked: Sequence[TuneRound] = ()
+    question: TuneQuestion
 
 
 def params_of(question: TuneQuestion, candidate: int) -> Params:
@@ -87,7 +130,7 @@ def _may_pass(cell: Cell) -> bool:
     return cell.status in ("failed", "invalid") and not is_final
 
 
-def _is_disturbed(step: Round, result: Result) -> bool:
+def _is_disturbed(step: TuneRound, result: Result) -> bool:
     """Return whether a round gave nothing, for a reason that may pass."""
     failed = [cell for cell in result.cells if cell.status != "ok"]
     if step.purpose == "confirm":
@@ -95,15 +138,14 @@ def _is_disturbed(step: Round, result: Result) -> bool:
     return len(failed) == len(result.cells) and any(map(_may_pass, failed))
 
 
-class Tuning:
+class Tuning(Strategy):
     """The state of a tuning study, derived from its rounds.
 
     A candidate whose launch fails is tried again beside a control, a candidate that is known to
     run. Its failures count against it only in rounds in which another launch worked.
     """
 
-    def __init__(self, study: Study, results: Sequence[Result]) -> None:
-        assert isinstance(study.question, TuneQuestion)
+    def __init__(self, study: TuneStudy, results: Sequence[Result]) -> None:
         self._study = study
         self._question = study.question
         self._rounds = list(zip(study.asked, results, strict=False))
@@ -121,7 +163,7 @@ class Tuning:
         self._unusable = {trial.candidate for trial in self._screened if not trial.speed}
         self._to_retry = sorted(self.errors.keys() - self._unusable)
 
-    def _rounds_for(self, *purposes: str) -> list[tuple[Round, Result]]:
+    def _rounds_for(self, *purposes: str) -> list[tuple[TuneRound, Result]]:
         return [(step, result) for step, result in self._rounds if step.purpose in purposes]
 
     def _record(self, candidate: int, result: Result) -> None:
@@ -209,16 +251,16 @@ class Tuning:
         spare_s = self._study.left_s - retries.pause_s(len(self._streak))
         return (spare_s - self._confirmation_s(pairs)) / self._launch_s
 
-    def _quality_round(self) -> Round | None:
+    def _quality_round(self) -> TuneRound | None:
         """Return a round that scores the cache types whose loss is not known yet."""
         rounds = self._rounds_for("quality")
         may_pass = all(any(map(_may_pass, result.cells)) for _, result in rounds)
         unscored = {caches: n for n, caches in self._lossy.items() if caches not in self.klds}
         if not unscored or not may_pass or len(rounds) >= retries.FEWEST_ATTEMPTS:
             return None
-        return Round(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
+        return TuneRound(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
 
-    def _retry_round(self) -> Round | None:
+    def _retry_round(self) -> TuneRound | None:
         """Return a round that launches the failed candidates again, or only the control."""
         if not self._to_retry:
             return None
@@ -227,14 +269,14 @@ class Tuning:
         if len(candidates) > self._spare_launches(FEWEST_PAIRS):
             return None
         wait_s = retries.pause_s(max(self._strikes[candidate] for candidate in candidates))
-        return Round(
+        return TuneRound(
             purpose="check", candidates=candidates, launches=len(candidates), wait_s=wait_s
         )
 
-    def _screening_round(self) -> Round | None:
+    def _screening_round(self) -> TuneRound | None:
         if not self._rounds_for("search"):
             # One launch shows the pace, before a whole round is risked.
-            return Round(purpose="search", candidates=[DEFAULTS], launches=1)
+            return TuneRound(purpose="search", candidates=[DEFAULTS], launches=1)
         if self._control and (retry := self._retry_round()):
             return retry
         barred = {*self.too_lossy, *self._to_retry} - {DEFAULTS}
@@ -242,7 +284,7 @@ class Tuning:
         if not self.trials:
             left = max(left, min(2, self._spare_launches(FEWEST_PAIRS)))
         if chosen := screening.next_round(self._space, self.trials, int(left), barred):
-            return Round(purpose="search", candidates=chosen, launches=len(chosen))
+            return TuneRound(purpose="search", candidates=chosen, launches=len(chosen))
         return self._retry_round()
 
     def _rejected(self) -> set[int]:
@@ -250,7 +292,7 @@ class Tuning:
         rounds = self._rounds_for("confirm")
         return {step.candidates[0] for step, result in rounds if not _is_disturbed(step, result)}
 
-    def _confirmation(self) -> Round | None:
+    def _confirmation(self) -> TuneRound | None:
         rejected = self._rejected()
         winner = screening.winner(self._space, self.trials, rejected)
         affordable = (n for n in (screening.PAIRS, FEWEST_PAIRS) if self._spare_launches(n) >= 0)
@@ -258,14 +300,16 @@ class Tuning:
         if winner is None or not pairs or len(rejected) >= MOST_WINNERS:
             return None
         if DEFAULTS in self._unusable:
-            return Round(purpose="confirm", candidates=[winner], launches=pairs)
-        return Round(purpose="confirm", candidates=[winner], pairs=pairs, launches=2 * (pairs + 1))
+            return TuneRound(purpose="confirm", candidates=[winner], launches=pairs)
+        return TuneRound(
+            purpose="confirm", candidates=[winner], pairs=pairs, launches=2 * (pairs + 1)
+        )
 
     def _has_lasting_fault(self) -> bool:
         never_ran = not self._control and len(self._streak) > retries.FEWEST_ATTEMPTS
         return never_ran or retries.is_hopeless(self._streak)
 
-    def next(self) -> Round | None:
+    def next(self) -> TuneRound | None:
         is_over = self._rounds and self._study.left_s <= 0
         if is_over or self._has_lasting_fault() or self._answer(commands.nowhere):
             return None
@@ -342,3 +386,7 @@ class Tuning:
         # Method 3 gave the best candidate's speed even where it advised the defaults.
         speeds = {"tok_s": answer.rejected_tok_s or answer.tok_s, "rejected_tok_s": None}
         return answer.model_copy(update=speeds), None
+
+
+RECORD = TuneStudy
+STRATEGY = Tuning

@@ -1,16 +1,25 @@
-"""The answer of `tune`, with notes on the candidates that it tried."""
+"""The answer of `tune`, its chart, and notes on the candidates that it tried."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchlock.analysis.commands import value_text
-from benchlock.bundle.study_contents import StudyResults
 from benchlock.manifest.params import describe
-from benchlock.records.study import Settings, TuneAnswer, TuneQuestion
+from benchlock.records.result import Result
 from benchlock.report.changes import with_span
+from benchlock.report.heading import machine
+from benchlock.report.html import charts
+from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.layout import Answer, Sheet
-from benchlock.report.studies import rounds
+from benchlock.report.study import rounds_table
 from benchlock.report.tables import number
-from benchlock.studies.tune import DEFAULTS, Tuning
+from benchlock.studies.tune.strategy import (
+    DEFAULTS,
+    Settings,
+    TuneAnswer,
+    TuneQuestion,
+    TuneStudy,
+    Tuning,
+)
 
 MOST_NAMED = 5
 
@@ -78,15 +87,28 @@ def _notes(state: Tuning, question: TuneQuestion, is_answered: bool) -> Iterator
         yield f"The cache types {caches} add a KL divergence of {kld:.5f}, {verdict} the limit."
 
 
-def sheet_of(whole: StudyResults, question: TuneQuestion) -> Sheet:
-    answer = whole.study.answer
-    state = Tuning(whole.study, whole.results)
-    answers = []
-    if isinstance(answer, TuneAnswer):
-        answers = [_answer(answer, question.goal, _remarks(state, question))]
+def sheet_of(study: TuneStudy, results: Sequence[Result], _is_local: bool) -> Sheet:
+    question = study.question
+    state = Tuning(study, results)
+    answer = study.answer
     return Sheet(
         heading=[],
-        tables=[rounds.table_of(whole, lambda step: step.purpose, question.goal)],
-        notes=list(_notes(state, question, bool(answers))),
-        answers=answers,
+        tables=[rounds_table(study, results, question.goal)],
+        notes=list(_notes(state, question, bool(answer))),
+        answers=[_answer(answer, question.goal, _remarks(state, question))] if answer else [],
     )
+
+
+def charts_of(study: TuneStudy, results: Sequence[Result]) -> Iterator[Chart]:
+    if not (answer := study.answer):
+        return
+    best_tok_s = answer.rejected_tok_s or answer.tok_s
+    speeds = {"the defaults": answer.default_tok_s, settings_text(answer.settings): best_tok_s}
+    rows = [
+        Bar(label or "the best candidate", speed, None, number(speed), series)
+        for series, (label, speed) in enumerate(speeds.items())
+        if speed
+    ]
+    title = f"The winner and the defaults, {study.question.goal.removesuffix('_tok_s')} tok/s"
+    about = f"On {machine(results[-1])}, measured again after the search."
+    yield charts.bars(title, about, rows, charts.reach_of(rows))

@@ -7,15 +7,20 @@ until a lighter load is served again, and believes them only if they keep coming
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from pydantic import Field
 
 from benchlock.analysis.commands import Locate
+from benchlock.analysis.study import Conclusion, Strategy
+from benchlock.base.pydantic_models import Record
+from benchlock.base.units import count_text
 from benchlock.manifest.params import Params
 from benchlock.records.reasons import OUTAGES, Code
 from benchlock.records.result import Result
-from benchlock.records.study import CapacityAnswer, CapacityQuestion, Conclusion, Round, Study
+from benchlock.records.study import Question, Round, Study
 from benchlock.studies import retries
-from benchlock.studies.load_outcome import WITHIN_PERCENT, LoadOutcome, outcome_of
+from benchlock.studies.capacity.load_outcome import WITHIN_PERCENT, LoadOutcome, outcome_of
 
 SEARCH_REQUESTS = 20
 CONFIRM_REQUESTS = 60
@@ -38,16 +43,57 @@ MOST_ROUNDS = 40
 SINGLE_STREAM = 0.0
 
 
+class CapacityQuestion(Question):
+    kind: Literal["capacity"] = "capacity"
+    by: Literal["concurrency", "rate"]
+    cell: Params
+    """The test, with its latency limits and the server's settings."""
+    start: float | None = None
+    """The first load. If it is null, the pace of a single stream gives the first rate."""
+    turns: int = Field(default=1, ge=1)
+    """The fewest requests that a stream sends in one repeat."""
+
+    def load_text(self, load: float | None) -> str:
+        if self.by == "rate" and load:
+            return f"{load:g} requests/s"
+        noun = "conversation" if self.cell.workload == "conversation" else "stream"
+        return count_text(round(load or 1), noun)
+
+
+class CapacityAnswer(Record):
+    concurrency: int | None = None
+    rate: float | None = None
+    """Either this or `concurrency` is set. It is 0 if even a single stream misses the limits."""
+    limited_by: str
+    """The key of the limit that broke, `errors`, or `queue` for one that kept growing."""
+    broke_at: float
+    output_tok_s: float | None
+
+
+class CapacityRound(Round):
+    load: float | None = None
+    requests: int | None = None
+
+
+class CapacityStudy(Study):
+    answer: CapacityAnswer | None = None
+    asked: Sequence[CapacityRound] = ()
+    question: CapacityQuestion
+
+    def last_round_text(self) -> str:
+        return self.question.load_text(self.asked[-1].load)
+
+
 class Attempt(NamedTuple):
     """One round that has ended."""
 
     number: int
-    step: Round
+    step: CapacityRound
     load: float
     outcome: LoadOutcome
 
 
-def params_of(question: CapacityQuestion, step: Round) -> Params:
+def params_of(question: CapacityQuestion, step: CapacityRound) -> Params:
     """Return a round's test. Only the load changes: the server keeps its slots and its context."""
     cell = question.cell
     requests = step.requests or 1
@@ -74,11 +120,10 @@ def _edge(latest: Mapping[float, LoadOutcome]) -> tuple[float | None, float | No
     return max((load for load in latest if above is None or load < above), default=None), above
 
 
-class Capacity:
+class Capacity(Strategy):
     """The state of a capacity study, derived from its rounds."""
 
-    def __init__(self, study: Study, results: Sequence[Result]) -> None:
-        assert isinstance(study.question, CapacityQuestion)
+    def __init__(self, study: CapacityStudy, results: Sequence[Result]) -> None:
         self._study = study
         self._question = study.question
         self._text = study.question.load_text
@@ -141,14 +186,14 @@ class Capacity:
             return math.floor(FAR * above) + 1
         return None
 
-    def _round(self, load: float, confirms: bool) -> Round:
+    def _round(self, load: float, confirms: bool) -> CapacityRound:
         requests = CONFIRM_REQUESTS if confirms else SEARCH_REQUESTS
         if self._by_rate and load:
             seconds = max(SHORTEST_S, REQUEST_DURATIONS * self._request_s()) * (1 + confirms)
             requests = min(MOST_REQUESTS, max(requests, math.ceil(load * seconds)))
         elif confirms:
             requests = max(requests, CONFIRM_BURSTS * int(load) * self._question.turns)
-        return Round(
+        return CapacityRound(
             purpose="confirm" if confirms else "search", load=load, requests=requests, launches=1
         )
 
@@ -174,7 +219,7 @@ class Capacity:
             for attempt in self._evidence
         )
 
-    def _check(self) -> Round | None:
+    def _check(self) -> CapacityRound | None:
         """Return a round at a known good load, if requests have just failed by a fault."""
         failed = self.attempts[len(self.attempts) - len(self._streak) :]
         if all(attempt.outcome.flaw for attempt in failed):
@@ -185,7 +230,7 @@ class Capacity:
         wait_s = retries.pause_s(len(failed) - 1)
         return step.model_copy(update={"purpose": "check", "wait_s": wait_s})
 
-    def _due(self) -> Round | None:
+    def _due(self) -> CapacityRound | None:
         """Return the round that the answer needs next, whatever the budget."""
         if check := self._check():
             return check
@@ -256,7 +301,7 @@ class Capacity:
             )
         return None
 
-    def _estimate_s(self, step: Round) -> float:
+    def _estimate_s(self, step: CapacityRound) -> float:
         """Estimate how long a round takes, from the last one that had figures."""
         timed = [attempt for attempt in self.attempts if attempt.outcome.repeat_s]
         if not timed:
@@ -277,7 +322,7 @@ class Capacity:
         recent = [a for a in self._evidence if a.number >= self._study.resumed_after]
         return sum(attempt.step.purpose != "check" for attempt in recent) >= MOST_ROUNDS
 
-    def next(self) -> Round | None:
+    def next(self) -> CapacityRound | None:
         if self._lasting_fault() or self._obstacle() or self._has_run_long():
             return None
         step = self._due()
@@ -330,3 +375,7 @@ class Capacity:
         if is_narrow and not has_flaw and {below, above} <= {None, *confirmed}:
             return self._answer(latest), None
         return None, "the edge was not confirmed"
+
+
+RECORD = CapacityStudy
+STRATEGY = Capacity

@@ -18,15 +18,15 @@ from benchlock.manifest.params import Params
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.ab_plan import SIDES, SideName, StoredSide
 from benchlock.records.redaction import Redactor
-from benchlock.records.study import BisectQuestion, Round
 from benchlock.run.experiment import Experiment, defaults_for
 from benchlock.run.pairing import Side, paired, with_launches
 from benchlock.run.request import Request
-from benchlock.run.studies.session import Rounds, Session, UnbuiltError
+from benchlock.run.study_session import Rounds, Session
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources.git import GitRevision
 from benchlock.sources.local import LocalBuild
 from benchlock.sources.source import Context, Source
+from benchlock.studies.bisect.strategy import BisectQuestion, BisectRound, BisectStudy
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class BisectOptions:
     toolchain: Toolchain
     share_source: bool = False
 
-    def rounds(self, request: Request, base: Experiment) -> Rounds:
+    def rounds(self, request: Request, base: Experiment) -> "_BisectRounds":
         """Return the study's commits and tests."""
         if request.prebuilt or request.allocations:
             raise BadInputError(
@@ -62,7 +62,12 @@ class BisectOptions:
             )
         commits = repository.history(self.good, self.bad)
         subjects = list(map(repository.subject, commits)) if self.share_source else []
-        log.info("%d commits after %s; tests: %d", len(commits) - 1, commits[0][:12], len(cells))
+        log.info(
+            "Bisecting the %d commits after %s. Number of tests: %d.",
+            len(commits) - 1,
+            commits[0][:12],
+            len(cells),
+        )
         folder = str(repository.folder)
         context = Context(
             base.document, base.target, request.build, folder, self.toolchain, self.share_source
@@ -121,7 +126,7 @@ class _BuildInClone(LocalBuild):
 
 
 @dataclass(frozen=True)
-class _BisectRounds(Rounds):
+class _BisectRounds(Rounds[BisectStudy, BisectRound]):
     question: BisectQuestion
     repository: Repository
     context: Context
@@ -132,9 +137,7 @@ class _BisectRounds(Rounds):
             return None
         return Checkout(self.repository, self.question.commits[number], self.own_build)
 
-    def experiment(self, step: Round, base: Experiment) -> Experiment:
-        assert step.commits
-        assert step.pairs
+    def experiment(self, step: BisectRound, base: Experiment) -> Experiment:
         cells = self.question.cells if step.cell is None else [self.question.cells[step.cell]]
         alone = base.with_cells([with_launches(params, step.pairs) for params in cells])
         sides: dict[SideName, Side] = {}
@@ -149,9 +152,10 @@ class _BisectRounds(Rounds):
                 sides[name] = Side(alone, source.stored(), source)
         return paired(sides)
 
-    def build(self, step: Round, session: Session) -> None:
+    def prepare(
+        self, study: BisectStudy, step: BisectRound, session: Session
+    ) -> BisectStudy | None:
         """Build each commit by itself, so that it is known which one fails."""
-        assert step.commits
         for number in step.commits:
             commit = self.question.commits[number]
             cache.remembered("subjects", commit, partial(self.repository.subject, commit))
@@ -165,9 +169,12 @@ class _BisectRounds(Rounds):
                 raise type(error)(f"At {commit[:12]}: {error}") from error
             if message:
                 redactor = Redactor.for_manifest(session.base.manifest)
-                raise UnbuiltError(commit, failures.first_error(redactor.prose(message)))
+                why = failures.first_error(redactor.prose(message))
+                log.info("Skipping commit %s: the build failed (%s)", commit[:12], why)
+                return study.model_copy(update={"unbuilt": study.unbuilt | {commit: why}})
+        return None
 
-    def _build_commit(self, step: Round, session: Session, number: int) -> None:
+    def _build_commit(self, step: BisectRound, session: Session, number: int) -> None:
         with session.provide(step.model_copy(update={"commits": (number, number)})):
             checkout = self._checkout(number)
             if checkout and number == len(self.question.commits) - 1:

@@ -1,4 +1,4 @@
-"""Running a study: one ordinary run for each round that its strategy asks for."""
+"""The loop of a study, which makes one ordinary run for each round that its strategy asks for."""
 
 import json
 import logging
@@ -11,6 +11,15 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from benchlock.analysis.judge import METHOD
+from benchlock.analysis.study import (
+    Fact,
+    changed_fact,
+    concluded,
+    first_change,
+    manifest_facts,
+    run_facts,
+    strategy_of,
+)
 from benchlock.base.errors import NOT_GOOD, BadInputError
 from benchlock.base.files import write_whole
 from benchlock.bundle import signing
@@ -20,17 +29,15 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
 from benchlock.records.result import Result
 from benchlock.records.study import STUDY, Round, Study, read_study
+from benchlock.records.study_kinds import module_of
 from benchlock.report.text import formats
 from benchlock.run import destination, measure, refusals
 from benchlock.run.design import Design
-from benchlock.run.experiment import Experiment
 from benchlock.run.finish import Outcome, finish, show_preview
 from benchlock.run.pipeline import measure_anywhere
 from benchlock.run.request import Request
-from benchlock.run.studies.session import Rounds, Session, UnbuiltError
+from benchlock.run.study_session import MakeRounds, Session
 from benchlock.run.survey import survey
-from benchlock.studies import setup_facts
-from benchlock.studies.strategy import STRATEGIES, concluded
 
 log = logging.getLogger(__name__)
 # A round may overrun the budget by this share of it, so that one that is nearly done is not lost.
@@ -42,9 +49,7 @@ class _OutOfTime(KeyboardInterrupt):
     """The budget has run out during a round, which is then stopped as by Ctrl-C."""
 
 
-def run_study(
-    request: Request, make_rounds: Callable[[Request, Experiment], Rounds], budget_s: float | None
-) -> int:
+def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None) -> int:
     """Run a study or go on with one, print its answer, and return the exit code."""
     document = Design().read(request)
     if request.key:
@@ -58,19 +63,20 @@ def run_study(
         session = Session(request, machine, base, rounds, folder)
         if request.dry_run:
             log.info("This is the first round. Each later one depends on those before it.")
-            first = STRATEGIES[rounds.question.kind](_new_study(session, None), []).next()
+            first = strategy_of(_new_study(session, None), []).next()
             assert first
             return show_preview(request, session.plan(first).preview())
         with destination.claimed(folder):
             _measure_study(session, budget_s)
-    whole = opened(folder.path)
-    assert isinstance(whole, StudyResults)
-    answer = formats.study(whole, "json" if request.as_json else "table")
-    exit_code = 0 if whole.study.status == "answered" else NOT_GOOD
+    stored = opened(folder.path)
+    assert isinstance(stored, StudyResults)
+    answer = formats.study(stored, "json" if request.as_json else "table")
+    exit_code = 0 if stored.study.status == "answered" else NOT_GOOD
     return finish(request, Outcome(answer, [folder.path], exit_code))
 
 
 def _measure_study(session: Session, budget_s: float | None) -> None:
+    """Begin or resume the study in the session's folder, and run it to its end."""
     folder = session.folder
     if not session.request.resume:
         destination.refuse_used(folder)
@@ -88,7 +94,8 @@ def _measure_study(session: Session, budget_s: float | None) -> None:
 def _new_study(session: Session, budget_s: float | None) -> Study:
     question = session.rounds.question
     name = session.base.manifest.name
-    return Study(
+    record: type[Study] = module_of(question.kind, "strategy").RECORD
+    return record(
         schema=1, kind=question.kind, method=METHOD, name=name, budget_s=budget_s, question=question
     )
 
@@ -96,9 +103,7 @@ def _new_study(session: Session, budget_s: float | None) -> Study:
 def _redacted(session: Session, study: Study) -> Study:
     """Return the study as it is stored, with the same redaction as its rounds."""
     redactor = Redactor.for_manifest(session.base.manifest)
-    unbuilt = {commit: redactor.prose(why) for commit, why in study.unbuilt.items()}
-    data = study.model_copy(update={"unbuilt": unbuilt}).model_dump(mode="json")
-    return Study.model_validate(redactor.data(data))
+    return study.model_validate(redactor.data(study.model_dump(mode="json")))
 
 
 def _save(session: Session, study: Study, **changes: object) -> Study:
@@ -117,30 +122,28 @@ def _resumed(session: Session, budget_s: float | None) -> Study:
     fresh = _new_study(session, budget_s)
     question = _redacted(session, fresh).question
     destination.refuse_changed(session.folder, "question", stored.question, question)
-    kept = {"rounds", "asked", "abandoned_s"}
-    # An answer that is a range of commits may narrow, if the skipped ones build this time.
-    if stored.status == "answered" and not getattr(stored.answer, "commits", None):
-        kept |= {"method", "resumed_after", "unbuilt"}
-    fresh = fresh.model_copy(update={"resumed_after": len(stored.ended_rounds)})
-    return fresh.model_copy(update={key: getattr(stored, key) for key in kept})
+    if stored.is_settled:
+        return stored.model_copy(update={"budget_s": budget_s, "question": fresh.question})
+    kept = {key: getattr(stored, key) for key in ("rounds", "asked", "abandoned_s")}
+    return fresh.model_copy(update=kept | {"resumed_after": len(stored.ended_rounds)})
 
 
 def _refuse_other_setup(session: Session, first: Round, result: Result) -> None:
     """Plan the first round again, and refuse if it would not run on what it ran on then."""
     question = session.rounds.question
 
-    def refuse_changed(now: Iterator[setup_facts.Fact]) -> None:
-        before = setup_facts.of_run(result, question, with_rebuilt=True)
-        if what := setup_facts.first_change([*before, *now]):
+    def refuse_changed(now: Iterator[Fact]) -> None:
+        before = run_facts(result, question, with_rebuilt=True)
+        if what := first_change([*before, *now]):
             destination.refuse_changed(session.folder, what, "before", "now")
 
     redactor = Redactor.for_manifest(session.base.manifest)
-    refuse_changed(setup_facts.of_manifest(redactor.data(session.base.manifest.as_stored())))
+    refuse_changed(manifest_facts(redactor.data(session.base.manifest.as_stored())))
     # Under Slurm only the node has the engines, so they are compared after the next round.
     if not session.request.allocations:
         with session.provide(first) as provisions:
             plan = measure.redacted(measure.harness_plan(provisions), redactor)
-        refuse_changed(setup_facts.of_run(plan, question, with_rebuilt=True))
+        refuse_changed(run_facts(plan, question, with_rebuilt=True))
 
 
 def _measured_s(folder: RunFolder) -> float:
@@ -203,18 +206,22 @@ def _run_rounds(session: Session, study: Study, results: Sequence[Result]) -> St
     folder = session.folder
     while True:
         # The results are redacted, and the strategy must find its question's tests in them.
-        strategy = STRATEGIES[study.kind](_redacted(session, study), results)
+        strategy = strategy_of(_redacted(session, study), results)
         if len(study.asked) == len(results):
             if not (step := strategy.next()):
                 break
-            try:
-                session.rounds.build(step, session)
-            except UnbuiltError as error:
-                log.info("%s", error)
-                study = _save(session, study, unbuilt=study.unbuilt | {error.commit: error.why})
+            if with_failure := session.rounds.prepare(study, step, session):
+                study = _save(session, with_failure)
                 continue
             rounds = [*study.rounds, f"round-{len(results) + 1:03}"]
-            study = _save(session, study, rounds=rounds, asked=[*study.asked, step])
+            study = _save(
+                session,
+                study,
+                rounds=rounds,
+                asked=[*study.asked, step],
+                status="running",
+                answer=None,
+            )
         log.info("%s", study.progress_text(strategy.launches_to_come))
         place = RunFolder(folder.path / study.rounds[-1])
         seconds, has_ended = _run_round(session, study, place)
@@ -223,7 +230,7 @@ def _run_rounds(session: Session, study: Study, results: Sequence[Result]) -> St
             study = _without_last_round(session, study, seconds)
             break
         results = [*results, load(place.path)]
-        if what := setup_facts.changed(session.rounds.question, results):
+        if what := changed_fact(session.rounds.question, results):
             _without_last_round(session, study, 0)
             raise BadInputError(
                 f"The {what} changed since {folder.path} began, so the last round was discarded. "

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from benchlock.studies.speed_model import Array, Space, SpeedModel, fit_probabilities
+from benchlock.studies.tune.speed_model import Array, Space, SpeedModel, fit_probabilities
 
 FIRST_ROUND_LAUNCHES = 8
 ROUND_LAUNCHES = 3

@@ -5,20 +5,76 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
 
 from benchlock.analysis import commands
 from benchlock.analysis.compare.ab import gain_of
 from benchlock.analysis.stats.estimates import Estimate, Spread, percent
+from benchlock.analysis.study import Strategy
+from benchlock.base.pydantic_models import Record
+from benchlock.manifest.params import Params
+from benchlock.records.comparison import Interval
 from benchlock.records.reasons import Code
 from benchlock.records.result import Result
 from benchlock.records.same_work import CellKey
-from benchlock.records.study import BisectAnswer, BisectQuestion, Round, Study
+from benchlock.records.study import Question, Round, Study
 from benchlock.studies import retries
-from benchlock.studies.bisection import LEAST_NOISE, SEARCH_PAIRS, Bisection, Comparison, Step
+from benchlock.studies.bisect.bisection import (
+    LEAST_NOISE,
+    SEARCH_PAIRS,
+    Bisection,
+    Comparison,
+    Step,
+)
 
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
 # A commit is skipped when it has failed in this many rounds, each right after one that worked.
 FAILURES_TO_SKIP = 2
+
+
+class BisectQuestion(Question):
+    compares_builds: ClassVar[bool] = True
+
+    kind: Literal["bisect"] = "bisect"
+    commits: Annotated[list[Commit], Field(min_length=2)]
+    """The commits of the range, the oldest first."""
+    subjects: list[str] = Field(default_factory=list)
+    """The commits' subjects. They are stored only with --share-source."""
+    cells: list[Params]
+
+
+class BisectAnswer(Record):
+    commit: Commit | None = None
+    commits: list[Commit] | None = None
+    """The range that holds the change, if no single commit can be named."""
+    change_percent: float | None = None
+    """The change from the last working commit before the range to the range's last commit."""
+    ci_percent: Interval | None = None
+    cell: int
+    """The index of the test in `question.cells`."""
+    whole_percent: float
+    """The change from the oldest commit to the newest."""
+
+
+class BisectRound(Round):
+    commits: tuple[int, int]
+    cell: int | None = None
+    pairs: int
+
+
+class BisectStudy(Study):
+    answer: BisectAnswer | None = None
+    asked: Sequence[BisectRound] = ()
+    question: BisectQuestion
+    unbuilt: dict[Commit, str] = Field(default_factory=dict)
+    """The commits that do not build, each with its build's error."""
+
+    @property
+    def is_settled(self) -> bool:
+        # An answer that is a range of commits may narrow, if the skipped ones build next time.
+        return super().is_settled and not (self.answer and self.answer.commits)
 
 
 class Failure(NamedTuple):
@@ -67,15 +123,14 @@ def _text(gain: Estimate) -> str:
     return f"{percent(gain.value):+.1f}% ({low:+.1f} to {high:+.1f})"
 
 
-class Search:
+class Search(Strategy):
     """A bisection over rounds that may fail, which tells a broken commit from a passing fault.
 
     After a round without a figure, the two ends, which are known to work, are compared again. Only
     a failure that comes right after a round that worked counts against a commit.
     """
 
-    def __init__(self, study: Study, outcomes: Sequence[Outcome]) -> None:
-        assert isinstance(study.question, BisectQuestion)
+    def __init__(self, study: BisectStudy, outcomes: Sequence[Outcome]) -> None:
         self._study = study
         self._question = study.question
         self._commits = study.question.commits
@@ -105,7 +160,7 @@ class Search:
         return self.state.rounds_left * 2 * (SEARCH_PAIRS + 1)
 
     @property
-    def _streak(self) -> list[Round]:
+    def _streak(self) -> Sequence[Round]:
         failed = [not outcome.comparisons for outcome in self._outcomes]
         return retries.failure_streak(self._study, failed)
 
@@ -116,7 +171,7 @@ class Search:
             return len(self._streak) >= retries.FEWEST_ATTEMPTS
         return retries.is_hopeless(self._streak)
 
-    def next(self) -> Round | None:
+    def next(self) -> BisectRound | None:
         if not (step := self.state.next()) or self._keeps_failing:
             return None
         purpose: Literal["search", "confirm", "check"] = "search"
@@ -131,7 +186,7 @@ class Search:
         wait_s = retries.pause_s(len(self._streak))
         if wait_s + launches * self._study.launch_s > self._study.left_s:
             return None
-        return Round(
+        return BisectRound(
             purpose=purpose,
             commits=step.span,
             cell=step.cell,
@@ -201,8 +256,7 @@ class Search:
 class Bisecting(Search):
     """The search, on the results of a study's rounds."""
 
-    def __init__(self, study: Study, results: Sequence[Result]) -> None:
-        assert isinstance(study.question, BisectQuestion)
+    def __init__(self, study: BisectStudy, results: Sequence[Result]) -> None:
         super().__init__(study, [_outcome(study.question, result) for result in results])
         self._results = results
 
@@ -249,3 +303,7 @@ def _as_method_3(comparisons: Sequence[Comparison], result: Result) -> list[Comp
         spread = Spread.of([head / base for base, head in means])
         estimated.append(replace(comparison, gain=spread.estimate(), pairs=spread.n))
     return estimated
+
+
+RECORD = BisectStudy
+STRATEGY = Bisecting

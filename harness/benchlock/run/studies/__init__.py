@@ -1,1 +1,0 @@
-"""`tune` and `bisect`: their questions, and the runs of their rounds."""

@@ -1,0 +1,1 @@
+"""`benchlock bisect` finds the commit that changed an engine's speed."""

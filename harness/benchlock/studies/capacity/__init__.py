@@ -1,0 +1,1 @@
+"""`benchlock capacity` finds the highest load that a server handles within latency limits."""

@@ -1,0 +1,1 @@
+"""`benchlock tune` finds the fastest settings of an engine."""
