@@ -107,12 +107,13 @@ def bisect(
     )
     outcomes: list[Outcome] = []
     while asked := (search := Search(study, outcomes)).next():
-        if unbuilt := [number for number in asked.commits or () if number in never_build]:
+        if unbuilt := [number for number in asked.commits if number in never_build]:
             study.unbuilt[name(unbuilt[0])] = "it never builds"
             continue
         began_s = machine.now_s
         outcomes.append(machine.run(asked))
-        study.asked.append(asked.model_copy(update={"seconds": machine.now_s - began_s}))
+        timed = asked.model_copy(update={"seconds": machine.now_s - began_s})
+        study = study.model_copy(update={"asked": [*study.asked, timed]})
     return search.conclusion(nowhere)
 
 

@@ -102,6 +102,10 @@ class Study(Record):
         # A fifth is added for the error of the estimate.
         return f"To go on, add --resume --budget {math.ceil(1.2 * total_s / 60)}m"
 
+    def figures(self) -> dict[str, float | None]:
+        """Return the figures that --require can name. They are null while there is no answer."""
+        return {}
+
     def last_round_text(self) -> str:
         return count_text(self.asked[-1].launches, "launch")
 

@@ -31,7 +31,7 @@ from benchlock.records.result import Result
 from benchlock.records.study import STUDY, Round, Study, read_study
 from benchlock.records.study_kinds import module_of
 from benchlock.report.text import formats
-from benchlock.run import destination, measure, refusals
+from benchlock.run import destination, measure, refusals, requirements
 from benchlock.run.design import Design
 from benchlock.run.finish import Outcome, finish, show_preview
 from benchlock.run.pipeline import measure_anywhere
@@ -61,9 +61,11 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
         names = base.target.names[::-1]
         folder = destination.choose(request.out, title, names, request.resume, STUDY)
         session = Session(request, machine, base, rounds, folder)
+        unbegun = _new_study(session, budget_s)
+        requirements.parsed(request, unbegun)
         if request.dry_run:
             log.info("This is the first round. Each later one depends on those before it.")
-            first = strategy_of(_new_study(session, None), []).next()
+            first = strategy_of(unbegun, []).next()
             assert first
             return show_preview(request, session.plan(first).preview())
         with destination.claimed(folder):

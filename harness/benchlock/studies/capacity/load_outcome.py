@@ -13,6 +13,7 @@ from benchlock.analysis.checks.stream_checks import MAX_CLIENT_BUSY, client_busy
 from benchlock.analysis.metrics import speed
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.manifest.workloads import LIMITS
+from benchlock.records.metric import COST
 from benchlock.records.reasons import NOT_STREAMED, Code
 from benchlock.records.result import Cell
 from benchlock.records.samples import Sample, by_repeat
@@ -48,6 +49,8 @@ class LoadOutcome:
     p95_ms: dict[str, float] = field(default_factory=dict)
     """The 95th percentile of each latency, by its limit's key, even if that limit is not set."""
     output_tok_s: float | None = None
+    cost: float | None = None
+    """The cost of a million tokens, if the user gave a price."""
     client_overload: str | None = None
     repeat_s: float = 0
     """The mean duration of a repeat."""
@@ -181,6 +184,7 @@ def outcome_of(cell: Cell) -> LoadOutcome:
         broke = "queue"
     errors = Counter(sample.error for sample in samples if sample.error)
     throughput = cell.metrics.get("output_tok_s")
+    cost = cell.metrics.get(COST)
     spans_ns = (max(s.end_ns for s in part) - min(s.start_ns for s in part) for part in repeats)
     return LoadOutcome(
         requests=len(samples),
@@ -192,6 +196,7 @@ def outcome_of(cell: Cell) -> LoadOutcome:
         admitted=(cell.params.concurrency or 1) - shut_out if shut_out else None,
         p95_ms=_p95(succeeded),
         output_tok_s=throughput.mean if throughput else None,
+        cost=cost.mean if cost else None,
         client_overload=_client_overload(cell, succeeded),
         repeat_s=statistics.fmean(spans_ns) / SECOND,
     )

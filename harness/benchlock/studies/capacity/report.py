@@ -40,6 +40,8 @@ def _answer(state: Capacity, question: CapacityQuestion, answer: CapacityAnswer)
     details = [f"At {question.load_text(answer.broke_at)}, {why}."]
     if not (load := answer.concurrency or answer.rate):
         return Answer(f"No load meets {within}.", details)
+    if cost := state.latest[load].cost:
+        details.insert(0, f"At that load, a million tokens cost {number(cost)}.")
     if answer.output_tok_s:
         details.insert(0, f"Together they get {number(answer.output_tok_s)} tok/s.")
     headline = f"{question.load_text(load)}, with {WITHIN_PERCENT}% of requests within {within}."

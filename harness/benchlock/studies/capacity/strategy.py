@@ -80,6 +80,9 @@ class CapacityStudy(Study):
     asked: Sequence[CapacityRound] = ()
     question: CapacityQuestion
 
+    def figures(self) -> dict[str, float | None]:
+        return {key: getattr(self.answer, key, None) for key in (self.question.by, "output_tok_s")}
+
     def last_round_text(self) -> str:
         return self.question.load_text(self.asked[-1].load)
 

@@ -79,6 +79,10 @@ class TuneStudy(Study):
     asked: Sequence[TuneRound] = ()
     question: TuneQuestion
 
+    def figures(self) -> dict[str, float | None]:
+        fields = {self.question.goal: "tok_s", "change_percent": "change_percent"}
+        return {name: getattr(self.answer, field, None) for name, field in fields.items()}
+
 
 def params_of(question: TuneQuestion, candidate: int) -> Params:
     changes = {} if candidate == DEFAULTS else question.candidates[candidate]
