@@ -27,6 +27,8 @@ Limit = Annotated[float, Field(gt=0, le=1e9)]
 CONTEXT_STEP = 256
 # With fewer launches, the spread between them is hardly known.
 FEWEST_LAUNCHES = 3
+# A server decodes only after a prompt, so in `decode` it gets one of about this many tokens.
+DECODE_PROMPT_TOKENS = 20
 # No model has this many layers.
 ALL_LAYERS = 999
 # These fill in the other engines, for a setting that only ggml, llama.cpp or PyTorch has.
@@ -277,7 +279,7 @@ def context_for(prompt_tokens: int, output_tokens: int) -> int:
 
 
 def longest_request(params: Params) -> tuple[int, int]:
-    """Return the most tokens in one request's generated prompt, and in its answer."""
+    """Return the most tokens in one request's generated prompt with its depth, and its answer."""
     return longest_of(vars(params))
 
 
@@ -286,7 +288,7 @@ def longest_of(values: dict[str, Any]) -> tuple[int, int]:
     if turn:
         prompt += (values["turns"] - 1) * (output + turn + TURN_TOKENS)
     most = 1 + (values.get("spread_percent") or 0) / 100
-    return math.ceil(prompt * most), math.ceil(output * most)
+    return (values.get("depth") or 0) + math.ceil(prompt * most), math.ceil(output * most)
 
 
 def is_streamed_batch(params: Params) -> bool:

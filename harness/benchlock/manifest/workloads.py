@@ -70,13 +70,13 @@ def _batch_name(cell: Values) -> str:
 
 def _generate_name(cell: Values) -> str:
     together = "" if cell["batch_size"] in (None, 1) else f"{cell['batch_size']}x "
-    return f"generate {together}{_sizes(cell)}"
+    return f"generate {together}{_sizes(cell)}{_depth(cell)}"
 
 
 def _serve_name(cell: Values) -> str:
     streams = f"{cell['concurrency']}x " if cell["concurrency"] else ""
     load = f"{cell['rate']:g}/s " if cell["rate"] else streams
-    return f"serve {load}{_sizes(cell)}"
+    return f"serve {load}{_sizes(cell)}{_depth(cell)}"
 
 
 def _conversation_name(cell: Values) -> str:
@@ -84,6 +84,12 @@ def _conversation_name(cell: Values) -> str:
     turns = f"{cell['turns']} turns " if cell["turns"] else ""
     sizes = cell["prompt"] or f"{cell['prompt_tokens']},{cell['turn_tokens']}"
     return f"conversation {streams}{turns}{sizes}+{cell['output_tokens']}"
+
+
+def _complete_phase(values: Values, kind: EngineKind, times_itself: bool) -> Values:
+    """Give a server that has no benchmark of one phase a slot for its requests."""
+    is_served = kind.interface == "server" and not times_itself
+    return {"slots": 1, "chat": values["chat"] or None} if is_served else {"chat": None}
 
 
 def _complete_batch(values: Values, kind: EngineKind, times_itself: bool) -> Values:
@@ -94,10 +100,11 @@ def _complete_batch(values: Values, kind: EngineKind, times_itself: bool) -> Val
 
 def _complete_generate(values: Values, kind: EngineKind, _times_itself: bool) -> Values:
     if kind.interface == "library":
-        return {"draft_model": None}
+        return {"draft_model": None, "depth": values["depth"] or None}
     way = values.get("speculation")
     return {
         "slots": 1,
+        "depth": values["depth"] or None,
         "batch_size": None if values["batch_size"] == 1 else values["batch_size"],
         "draft_model": values["draft_model"] if way == "draft" else None,
         "draft_tokens": values["draft_tokens"] or DRAFT_TOKENS[way]
@@ -121,7 +128,7 @@ def _complete_serve(values: Values, *_: object) -> Values:
         # With one request a stream, the long ones would end on an empty server.
         defaults["requests"] *= MIXED_REQUESTS if values["spread_percent"] else 1
     load = {key: values[key] or default for key, default in defaults.items() if key in values}
-    return load | {"spread_percent": values["spread_percent"] or None}
+    return load | {key: values[key] or None for key in ("spread_percent", "depth")}
 
 
 def _complete_conversation(values: Values, *_: object) -> Values:
@@ -138,7 +145,7 @@ def _complete_conversation(values: Values, *_: object) -> Values:
 
 
 _REQUEST = {"prompt_tokens": 512, "output_tokens": 128, "start": "warm", "chat": False}
-_REQUEST |= dict.fromkeys(("context", "prompt", "shared_prefix_tokens", "ignore_eos"))
+_REQUEST |= dict.fromkeys(("context", "prompt", "shared_prefix_tokens", "ignore_eos", "depth"))
 _LOAD_METRICS = {
     "requests_s": MetricSpec("req/s", "higher", "Requests that succeeded / wall time."),
     "in_flight": MetricSpec("requests", None, "The summed time of the requests / wall time."),
@@ -179,17 +186,19 @@ _QUALITY_METRICS = {
 # Prefill and decode are named as llama-bench names them.
 WORKLOADS = {
     "prefill": Workload(
-        {"prompt_tokens": 512, "depth": 0},
+        {"prompt_tokens": 512, "depth": 0, "chat": None},
         lambda cell: f"pp{cell['prompt_tokens']}{_depth(cell)}",
         "prefill_tok_s",
         phases=("prefill",),
         tokens="prompt",
+        complete=_complete_phase,
     ),
     "decode": Workload(
-        {"output_tokens": 128, "depth": 0},
+        {"output_tokens": 128, "depth": 0, "chat": None},
         lambda cell: f"tg{cell['output_tokens']}{_depth(cell)}",
         "decode_tok_s",
         phases=("decode",),
+        complete=_complete_phase,
     ),
     "batch": Workload(
         {"prompt_tokens": 128, "output_tokens": 128, "batch_size": 8},

@@ -84,8 +84,7 @@ def launch(
                     adapter.benches[params.workload](task)
                 else:
                     assert adapter.generator
-                    module = "tasks" if sends_tasks(params) else WORKLOADS[params.workload].driver
-                    driver = import_module(f"benchlock.measure.{module}")
+                    driver = import_module(f"benchlock.measure.{_driver_name(task)}")
                     with adapter.generator(task) as generator:
                         if previous and previous.error and previous.evidence.hung:
                             earlier = CodedError(previous.error, http_status=previous.http_status)
@@ -128,6 +127,13 @@ def launch(
         return privacy.without_engine_text(entry), privacy.LOG
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
     return entry, redact("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
+
+
+def _driver_name(task: Task) -> str:
+    """Return the name of the module in this package that sends the cell's requests."""
+    if task.params.depth and task.engine.can.interface == "server":
+        return "depth"
+    return "tasks" if sends_tasks(task.params) else WORKLOADS[task.params.workload].driver
 
 
 @contextmanager

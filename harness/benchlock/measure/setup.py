@@ -34,10 +34,10 @@ class Setup:
             self.task.note(setup_errors=[*self.task.evidence.setup_errors, reply.error])
         return reply
 
-    def prompt_tokens(self, prompt: str, chat: bool) -> int | None:
+    def prompt_tokens(self, prompt: Prompt, chat: bool) -> int | None:
         """Return the prompt's tokens as the engine counts them, with BOS and the template."""
         counted = self.ask(prompt, 1, chat).measured.prompt_tokens
-        return counted or self.generator.count(prompt)
+        return counted or (self.generator.count(prompt) if isinstance(prompt, str) else None)
 
     def ruler(self, chat: bool) -> Ruler:
         tokens = self.task.params.prompt_tokens or 1

@@ -1,4 +1,4 @@
-"""The workloads that send prompts: `generate`, `serve`, and a batch that runs as streams."""
+"""The workloads that send prompts, such as `generate`, `serve` and a batch of streams."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.base.units import SECOND
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
-from benchlock.manifest.params import Params, is_streamed_batch, streams_of
+from benchlock.manifest.params import DECODE_PROMPT_TOKENS, Params, is_streamed_batch, streams_of
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure.prompts import Prompts, Ruler
 from benchlock.measure.setup import Setup
@@ -85,7 +85,7 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
     chat = bool(params.chat)
     own_text = task.texts[0] if params.prompt else None
     prompts = Prompts(salt, own_text, chat, params.shared_prefix_tokens or 0)
-    words = params.prompt_tokens or 1
+    words = params.prompt_tokens or (DECODE_PROMPT_TOKENS if generator.caches else 1)
     common = {}
     ruler = None
     if generator.takes_prompts:

@@ -54,8 +54,8 @@ def shared_work(params: Params, loosely: bool = False) -> CellKey:
 
     With `loosely`, it has no settings, since PyTorch has none in common with the other engines.
     """
-    # A batch has slots and a context only where it runs as streams on a server.
-    of_streams = ("slots", "context") if params.workload == "batch" else ()
+    # These workloads have slots and a context only where they run as requests to a server.
+    of_streams = ("slots", "context") if params.workload in ("prefill", "decode", "batch") else ()
     ignored = SETTING_KEYS if loosely else ("args", *MACHINE_SETTINGS, *SPECULATION, *of_streams)
     return CellKey.of(params).without("engine", "weights", *ignored)
 

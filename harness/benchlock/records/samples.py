@@ -74,6 +74,8 @@ class Measurement(Fallible):
     """BOS and the chat template's start, which every prompt has and a server may have cached."""
     shared_tokens: Natural | None = None
     """The prefix that was shared on purpose, or the prompt of a conversation's last turn."""
+    depth_tokens: Natural | None = None
+    """The part of `prompt_tokens` that is the context of a test at a depth, cached beforehand."""
     asked_tokens: tuple[Natural, Natural] | None = None
     """The requested lengths of the prompt and the answer, if they vary between requests."""
     turn: Natural | None = None
@@ -219,6 +221,8 @@ class Evidence(Record):
     load_clock: Literal["engine", "client"] = "client"
     one_token_decode_ns: Natural | None = None
     """The decode time that a command claims for a single token."""
+    uncached_ns: Natural | None = None
+    """The time to the first token of a test at a depth, with a context that was never cached."""
     request: dict[str, Any] | None = None
     """The body of the requests, without the prompt and the output length."""
     refused_fields: list[str] = Field(default_factory=list)

@@ -106,6 +106,7 @@ CHECKS: dict[str, CheckFunction] = {
     "wsl_spill": gpu_checks.wsl_spill,
     "prompt_length": prompt_checks.prompt_length,
     "cache_hit": prompt_checks.cache_hit,
+    "context_depth": prompt_checks.context_depth,
     "history_reused": prompt_checks.history_reused,
     "requests": stream_checks.requests,
     "stall": stream_checks.stall,

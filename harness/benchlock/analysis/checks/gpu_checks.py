@@ -37,7 +37,7 @@ SPARE_CORES = 0.25
 DISTURBED_SHARE = 0.05
 
 
-def _claimed_bytes(entry: Entry) -> int | None:
+def claimed_bytes(entry: Entry) -> int | None:
     """Return the bytes that the engine says it has on a GPU, in its log or its list of models."""
     evidence = entry.evidence
     if evidence.gpu_weight_bytes is not None:
@@ -59,7 +59,7 @@ def _grown_bytes(data: CellData, entry: Entry, sensors: tuple[str, ...]) -> floa
 
 def device_used(data: CellData) -> Finding:
     """Check which device did the work. Engines may fall back to the CPU and still name a GPU."""
-    claims = [_claimed_bytes(entry) for entry in data.entries]
+    claims = [claimed_bytes(entry) for entry in data.entries]
     if data.params.device == "server":
         return ("warn", "the server ran the model on its CPU") if 0 in claims else None
     if not data.on_gpu:

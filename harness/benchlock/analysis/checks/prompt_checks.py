@@ -4,10 +4,11 @@ import statistics
 from contextlib import suppress
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
-from benchlock.analysis.metrics import speed
+from benchlock.analysis.metrics import depth, speed
 from benchlock.analysis.metrics.turns import is_later
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import is_streamed_batch
+from benchlock.manifest.prompts.conversation import TURN_TOKENS
 from benchlock.records.samples import Sample
 
 # Seven words give 66 ** 7 prefixes, so that runs with different salts never share one.
@@ -32,6 +33,10 @@ _CACHE_UNKNOWN = (
 )
 
 
+def _new_tokens(sample: Sample) -> int:
+    return (sample.prompt_tokens or 0) - (sample.depth_tokens or 0)
+
+
 def prompt_length(data: CellData) -> Finding:
     params = data.params
     if params.prompt_tokens is None and params.prompt is None:
@@ -48,7 +53,7 @@ def prompt_length(data: CellData) -> Finding:
         return "pass", f"{min(counts)} prompt tokens, with the prefix"
     asked = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
     pairs = {
-        (sample.prompt_tokens or 0, sample.asked_tokens[0] if sample.asked_tokens else asked)
+        (_new_tokens(sample), sample.asked_tokens[0] if sample.asked_tokens else asked)
         for sample in data.samples
         if not is_later(sample)
     } or {(asked, asked)}
@@ -77,7 +82,10 @@ def cache_hit(data: CellData) -> Finding:
         return "pass" if typical >= shared / 2 else "warn", detail
     for sample, cached in zip(samples, counts, strict=True):
         # Two prefixes may begin alike by chance, but no further.
-        if cached and cached > (sample.fixed_tokens or 0) + PREFIX_WORDS:
+        most = (sample.fixed_tokens or 0) + PREFIX_WORDS
+        if sample.depth_tokens:
+            most += sample.depth_tokens + TURN_TOKENS * bool(data.params.chat)
+        if cached and cached > most:
             return "fail", f"{cached} of {sample.prompt_tokens} prompt tokens came from the cache"
     if None not in counts:
         return "pass", f"at most {max(filter(None, counts), default=0)} tokens came from the cache"
@@ -107,6 +115,32 @@ def _is_hit(sample: Sample, warmup_ns: int, max_speedup: int) -> bool:
     sudden = warmup_ns > WARMUP_FACTOR * (sample.prefill_ns or 0)
     quick = speed.computed_tokens(sample) / speedup < HIT_STEPS
     return quick and speedup > (USUAL_SPEEDUP if sudden else max_speedup)
+
+
+def context_depth(data: CellData) -> Finding:
+    """Check that a server's context was as long as the depth, and came from its cache."""
+    if not depth.is_served_at_depth(data):
+        return None
+    asked = data.params.depth or 0
+    counts = [sample.depth_tokens for sample in data.samples if sample.depth_tokens]
+    worst = max(counts, key=lambda count: abs(count - asked), default=asked)
+    length = f"the context had {worst} tokens where {asked} were asked"
+    if worst < TRUNCATED_BELOW * asked:
+        return "fail", length
+    if miss := depth.cache_miss(data):
+        advice = "is its cache off, too small, or of no use to this model?"
+        slots = data.entries[0].evidence.slots or data.params.slots or 1
+        if slots < (data.params.concurrency or 1):
+            advice = f"{data.params.concurrency} contexts share {slots} slots"
+        if data.workload.main_metric != "decode_tok_s":
+            return "fail", f"{miss}; {advice}"
+        return "warn", f"only the decoding is measured, since {miss}; {advice}"
+    if not counts:
+        raise UnknownError("the server did not count the context")
+    if abs(worst - asked) > max(PREFIX_WORDS, TOLERANCE * asked):
+        return "warn", length
+    is_told = None not in map(speed.cached_tokens, data.samples)
+    return "pass", f"{worst} tokens were cached, by the server's {'count' if is_told else 'times'}"
 
 
 def _is_recomputed(sample: Sample) -> bool:

@@ -22,6 +22,8 @@ MAX_CLIENT_BUSY = 0.7
 MAX_WAIT_SHARE = 0.05
 HARMLESS_WAIT_MS = 5
 MAX_CLOCK_GAP = 0.10
+# Ollama's clock leaves out sampling, which took 0.16 ms a token in the bundle small-20261225.
+UNTIMED_MS_A_TOKEN = 0.25
 # A queue, the tokenizer and the network may add this much between the prefill and the first token.
 UNEXPLAINED_MS = 250
 # At most this share of a command's decode time may be a cost that a single token has too.
@@ -188,6 +190,8 @@ def timers(data: CellData) -> Finding:
     if not client:
         raise UnknownError("the tokens' arrival times give no decode rate to check the engine's")
     agree = abs(client.typical / engine.typical - 1) <= MAX_CLOCK_GAP
+    if data.build and data.build.kind == "ollama":
+        agree |= 0 <= 1000 / client.typical - 1000 / engine.typical <= UNTIMED_MS_A_TOKEN
     detail = f"the engine reports {engine.typical:.1f} tok/s, and {client.typical:.1f} arrived"
     return "pass" if agree else "warn", detail
 

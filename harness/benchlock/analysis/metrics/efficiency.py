@@ -10,7 +10,7 @@ from benchlock.base.units import MIB
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.records import cards
 from benchlock.records.metric import Clock
-from benchlock.records.samples import Entry
+from benchlock.records.samples import Entry, Sample
 
 # In these split modes all GPUs work at once. The other modes, and Ollama, give each whole layers.
 _AT_ONCE = re.compile(r"(?:-sm|--split[-_]mode|LLAMA_ARG_SPLIT_MODE)[ =]\S*(?:row|tensor)")
@@ -75,10 +75,14 @@ def _reported_mib(_data: CellData, entry: Entry) -> float:
 def _mj_per_token(data: CellData, entry: Entry) -> float:
     joules = _joules(data, entry)
     prefill = data.workload.tokens == "prompt"
-    counts = [
-        s.step.tokens if s.step else s.prompt_tokens if prefill else s.output_tokens
-        for s in entry.measured
-    ]
+
+    def tokens(sample: Sample) -> int | None:
+        if sample.step:
+            return sample.step.tokens
+        new = sample.prompt_tokens and sample.prompt_tokens - (sample.depth_tokens or 0)
+        return new if prefill else sample.output_tokens
+
+    counts = list(map(tokens, entry.measured))
     if not all(counts):
         raise UnknownError("the engine did not count the tokens")
     return 1000 * joules / sum(filter(None, counts))

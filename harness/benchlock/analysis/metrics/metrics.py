@@ -9,7 +9,15 @@ from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
 from benchlock.analysis.checks.coherence import PROBE_TOKENS
-from benchlock.analysis.metrics import efficiency, energy, reconciling, speed, torch_metrics, turns
+from benchlock.analysis.metrics import (
+    depth,
+    efficiency,
+    energy,
+    reconciling,
+    speed,
+    torch_metrics,
+    turns,
+)
 from benchlock.analysis.metrics.speed import Repeat
 from benchlock.analysis.stats.estimates import student
 from benchlock.analysis.stats.statistics import summarize
@@ -25,6 +33,8 @@ Formulas = Iterator[tuple[str, Clock, PerLaunch]]
 LIVE_SHARE = 0.25
 # A probe that is faster than this cannot show whether its stream is live.
 SHORTEST_TELLING_NS = 50 * MILLISECOND
+# In these workloads, a request's prefill shares the server with no other request.
+_PREFILL_ALONE = ("generate", "prefill")
 
 
 def computed(data: CellData) -> tuple[CellData, dict[str, str]]:
@@ -35,7 +45,7 @@ def computed(data: CellData) -> tuple[CellData, dict[str, str]]:
     data = _with_metrics(data, _speeds(data), unknown)
     if data.sends_requests and "itl_ms" in unknown:
         data = _with_metrics(data, _live(data, "chunk_gap_ms", _per_sample(speed.chunk_gap_ms)), {})
-    if data.sends_requests and data.params.workload == "generate":
+    if data.sends_requests and data.params.workload in _PREFILL_ALONE:
         prefill = _live(data, "client_prefill_tok_s", _per_sample(speed.client_prefill_tok_s))
         data = _with_metrics(data, prefill, {})
     data = _with_metrics(data, efficiency.formulas(data), unknown)
@@ -53,6 +63,7 @@ def _with_metrics(data: CellData, formulas: Formulas, unknown: dict[str, str]) -
     first = data.params.launches if data.params.target_ci_percent else None
     for name, clock, values in formulas:
         try:
+            depth.require_cache(data, name)
             series[name] = [values(entry) for entry in data.entries]
             metrics[name] = summarize(name, clock, series[name], first)
         except UnknownError as reason:
@@ -175,11 +186,13 @@ def _of_generation(data: CellData) -> Formulas:
         yield from _live(data, "decode_tok_s", _per_repeat(speed.joint_decode_tok_s))
     else:
         yield from _phases(data, streamed)
-    if streamed:
+    if streamed and (params.workload != "prefill" or data.is_command):
         yield from _live(data, "client_decode_tok_s", _decode(data, speed.client_decode_tok_s))
         yield from _live(data, "itl_ms", _per_sample(speed.itl_ms))
     # A command loads its model in every run, so its latencies are those of a cold start.
-    if data.sends_requests or params.start == "cold":
+    if data.sends_requests and params.workload == "prefill":
+        yield from _live(data, "ttft_ms", _per_sample(speed.ttft_ms))
+    elif (data.sends_requests and params.workload != "decode") or params.start == "cold":
         yield from _live(data, "ttft_ms", _per_sample(speed.ttft_ms))
         yield "e2e_ms", "client", _per_sample(speed.e2e_ms)
         yield "output_tok_s", "client", _per_repeat(speed.output_tok_s)
@@ -188,7 +201,7 @@ def _of_generation(data: CellData) -> Formulas:
 def _phases(data: CellData, streamed: bool) -> Formulas:
     """Yield the prefill and decode rates, by the engine's own times if it reports any."""
     phases = data.workload.phases
-    is_alone = data.params.workload == "generate"
+    is_alone = data.params.workload in _PREFILL_ALONE
 
     def timed(phase: str) -> bool:
         return any(speed.has_engine_clock(sample, phase) for sample in data.samples)

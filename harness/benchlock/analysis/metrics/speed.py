@@ -34,7 +34,8 @@ def computed_tokens(sample: Sample) -> int:
         raise UnknownError("the engine did not count the prompt")
     if sample.cached_tokens is None and sample.shared_tokens:
         raise UnknownError("the server does not say how much of the shared prefix it had cached")
-    cached = (sample.fixed_tokens or 0) if sample.cached_tokens is None else sample.cached_tokens
+    presumed = sample.depth_tokens or sample.fixed_tokens or 0
+    cached = presumed if sample.cached_tokens is None else sample.cached_tokens
     if sample.prompt_tokens <= cached:
         raise UnknownError("the whole prompt came from the cache")
     return sample.prompt_tokens - cached

@@ -21,8 +21,6 @@ SHORTEST_CHUNK = 128
 
 
 def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
-    if engine.url and params.workload in ("prefill", "decode"):
-        return f"{params.workload} needs llama-bench, and this engine is a server"
     if engine.url and params.workload == "quality":
         return "quality needs llama-perplexity, and this engine is a server"
     if engine.url:

@@ -262,7 +262,8 @@ def _private(task: Task) -> Iterator[Ollama]:
     params = task.params
     task.set_variables({name: value for name, value in task.settings.items() if value != "auto"})
     # Ollama logs what it had cached only in debug mode.
-    task.set_variables({"OLLAMA_DEBUG": 1} if params.workload == "conversation" else {})
+    uses_cache = params.workload == "conversation" or params.depth
+    task.set_variables({"OLLAMA_DEBUG": 1} if uses_cache else {})
     task.note(command=["ollama", "serve"])
     program = task.program("ollama")
     try:
