@@ -69,7 +69,7 @@ class Requirement:
 
 def parsed(request: Request, study: Study | None = None) -> list[Requirement]:
     """Return the request's requirements, or refuse one that this run or study cannot decide."""
-    metrics = _OF_RUNS if study is None else _figures_of(study)
+    metrics = _OF_RUNS if study is None else study.figures()
     requirements = [Requirement.parse(text, metrics) for text in request.requirements]
     has_price = request.price_per_hour is not None or request.price_per_kwh is not None
     if any(r.metric.startswith(COST) for r in requirements) and not (has_price or request.resume):
@@ -109,19 +109,8 @@ def of_run(request: Request, result: Result) -> Iterator[Finding]:
         yield from findings or [requirement.undecided("no test of this run measures it")]
 
 
-def _figures_of(study: Study) -> dict[str, float | None]:
-    """Return the figures of a study's answer by metric, which are None while it has no answer."""
-    question = study.question
-    fields = {}
-    if question.kind == "tune":
-        fields = {question.goal: "tok_s", "change_percent": "change_percent"}
-    elif question.kind == "capacity":
-        fields = {question.by: question.by, "output_tok_s": "output_tok_s"}
-    return {name: getattr(study.answer, field, None) for name, field in fields.items()}
-
-
 def of_study(request: Request, study: Study) -> Iterator[Finding]:
-    figures = _figures_of(study)
+    figures = study.figures()
     for requirement in parsed(request, study):
         if (value := figures[requirement.metric]) is None:
             yield requirement.undecided("the study found no such figure")

@@ -15,12 +15,12 @@ from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
 from benchlock.report import changes, heading, sheet, verdicts
+from benchlock.report import study as study_sheet
 from benchlock.report.heading import machine
-from benchlock.report.html import run_charts, searches, template
+from benchlock.report.html import run_charts, template
 from benchlock.report.html.charts import Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.layout import Answer, Sheet, labels
-from benchlock.report.studies import sheet as study_sheet
 from benchlock.report.tables import TITLES, figure
 
 MOST_FIGURES = 4
@@ -128,7 +128,7 @@ def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
     speeds = Speeds([(name, run.result) for name, run in zip(names, plain, strict=True)])
     drawn = {
         "At a glance": [
-            *(chart for run in runs if run.study for chart in searches.of(run.study)),
+            *(chart for run in runs if run.study for chart in study_sheet.charts_of(run.study)),
             *(chart for run in single for chart in run_charts.verdicts(run.result)),
             *(chart for run in plain for chart in run_charts.conversations(run.result)),
             *(chart for run in runs for chart in run_charts.frontiers(run.result)),

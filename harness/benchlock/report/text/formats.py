@@ -11,10 +11,10 @@ from benchlock.bundle.verification import Verification
 from benchlock.cache.cache import place_of
 from benchlock.records.comparison import Unpaired
 from benchlock.records.result import Result
+from benchlock.report import study as study_sheet
 from benchlock.report.comparison import comparison_sheet
 from benchlock.report.layout import Sheet, Table, labels, numbered_notes
 from benchlock.report.sheet import sheet_of
-from benchlock.report.studies import sheet as study_sheet
 from benchlock.report.text import exports, markdown, scoreboard, terminal
 
 if TYPE_CHECKING:
