@@ -10,7 +10,8 @@ from benchlock.engines.llama_cpp import llama_flags
 from benchlock.manifest import matrix
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.prompts import datasets
-from benchlock.run.read import open_manifest
+from benchlock.run.read import read
+from benchlock.run.request import Request
 from support import write_manifest
 
 QUALITY = {"workload": "quality"}
@@ -18,7 +19,9 @@ LISTED = {"hub": "owner/model", "quant": ["Q8_0", "Q4_K_M"]}
 
 
 def expanded(*benchmarks, settings=(), other=None, **more):
-    manifest = open_manifest(write_manifest(*benchmarks, **more)).variant([], settings, other)
+    manifest = read(
+        Request(write_manifest(*benchmarks, **more), models=[other] if other else ())
+    ).variant([], settings)
     return manifest, list(matrix.expand(manifest, matrix.MachineDefaults("gpu")).values())
 
 

@@ -13,7 +13,8 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.toml_text import read_toml
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
-from benchlock.run.read import open_manifest
+from benchlock.run.read import open_manifest, read
+from benchlock.run.request import Request
 from support import write_manifest
 
 GPU = matrix.MachineDefaults(device="gpu", threads=4, min_measured_s=5)
@@ -21,7 +22,7 @@ TWO_ENGINES = {"llama": {"kind": "llama.cpp"}, "ollama": {"kind": "ollama"}}
 
 
 def cells(name, *settings, hardware=(), model=None, only=()):
-    manifest = open_manifest(name).variant(hardware, settings, model)
+    manifest = read(Request(name, models=[model] if model else ())).variant(hardware, settings)
     return list(matrix.select(matrix.expand(manifest, GPU), only).values())
 
 
@@ -106,7 +107,7 @@ def test_model_takes_the_place_of_all_models(given_model, source):
     models = {"a": {"path": "a.gguf"}, "b": {"path": "b.gguf"}}
     name = write_manifest({"workload": "decode", "model": ["a", "b"]}, models=models)
     assert len(cells(name, model=given_model)) == 1
-    written = open_manifest(name).variant([], model=given_model).as_written()
+    written = read(Request(name, models=[given_model])).variant([]).as_written()
     assert list(written["models"].values()) == [source]
 
 

@@ -223,5 +223,5 @@ def test_a_mistake_gives_one_message_and_its_exit_code(model, words, code, messa
     ("name", "cells"), [("gemma-bakeoff", 2), ("engine-showdown", 4), ("modality-matrix", 48)]
 )
 def test_a_ready_manifest_takes_another_model(model, name, cells):
-    request = Request(name, hardware="cpu", runtime="native", model=str(model))
+    request = Request(name, hardware="cpu", runtime="native", models=[str(model)])
     assert len(plan_of(request).experiment.runnable) == cells

@@ -4,12 +4,12 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from benchlock.base.errors import BadInputError
 from benchlock.cli import options
@@ -126,8 +126,8 @@ def running(
         list[str] | None,
         Option(
             metavar="SOURCE",
-            help="installed, pinned, a path, llama.cpp@TAG, ollama@VERSION, git:URL#REF or"
-            " image:REF. Repeat it to compare engines.",
+            help="Measure this engine: installed, llama.cpp@latest, ollama@VERSION, git:URL#REF, "
+            "image:REF, pinned or a path. It may be repeated.",
         ),
     ] = None,
     label: Annotated[
@@ -217,16 +217,55 @@ def running(
     )
 
 
+def _numbers(about: str) -> object:
+    return Option(metavar="N,...", help=about)
+
+
+def _limit(about: str) -> object:
+    return Option(metavar="MS", help=about)
+
+
+def _axes(
+    *,
+    prompt_tokens: Annotated[list[str] | None, _numbers("The lengths of the prompts.")] = None,
+    output_tokens: Annotated[list[str] | None, _numbers("The lengths of the answers.")] = None,
+    depth: Annotated[
+        list[str] | None, _numbers("Tokens already in the context, such as 0,4k,16k.")
+    ] = None,
+    concurrency: Annotated[
+        list[str] | None, _numbers("Requests that a server gets at once.")
+    ] = None,
+    max_ttft_ms: Annotated[float | None, _limit("The longest wait for a first token.")] = None,
+    max_itl_ms: Annotated[float | None, _limit("The longest time between tokens.")] = None,
+    max_e2e_ms: Annotated[float | None, _limit("The longest time for a whole request.")] = None,
+) -> dict[str, Sequence[float]]:
+    lists = {
+        "concurrency": concurrency,
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
+        "depth": depth,
+    }
+    limits = {"max_ttft_ms": max_ttft_ms, "max_itl_ms": max_itl_ms, "max_e2e_ms": max_e2e_ms}
+    axes: dict[str, Sequence[float]] = {k: [ms] for k, ms in limits.items() if ms is not None}
+    return axes | {key: options.counts_of(key, texts) for key, texts in lists.items() if texts}
+
+
 @taking("request", running)
+@taking("axes", _axes)
 def choosing(
+    context: Context,
     manifest: Annotated[
         str,
         Argument(
-            metavar="MANIFEST",
+            metavar="WHAT...",
             envvar="BENCHLOCK_MANIFEST",
-            help="A file, or a built-in manifest such as quick or standard.",
+            show_envvar=False,
+            show_default=False,
+            help="GGUF files, a folder of them, hf:OWNER/NAME:QUANT, an Ollama NAME:TAG, a "
+            "server's URL, an earlier run's folder, or a manifest such as quick or standard.",
         ),
-    ],
+    ] = "",
+    further_words: Annotated[list[str] | None, Argument(metavar="", hidden=True)] = None,
     *,
     hardware: Annotated[
         str | None,
@@ -234,14 +273,54 @@ def choosing(
     ] = None,
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change the manifest for this run."),
+        Option("--set", metavar="KEY=VALUE", help="Set any key, as in --set ubatch=256,512."),
     ] = None,
     model: Annotated[
-        str | None,
-        Option(metavar="PATH|TAG", help="Run this model only; hf:OWNER/NAME:QUANT works too."),
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="One of the server's models, or a model to take the place of the manifest's. "
+            "It may be repeated.",
+        ),
+    ] = None,
+    axes: dict[str, Sequence[float]],
+    quality: Annotated[
+        bool, Option("--quality", help="Also measure what each quant loses, and recommend one.")
+    ] = False,
+    api_key_env: Annotated[
+        list[str] | None,
+        Option(metavar="[HOST=]NAME", help="The variable that holds the server's key."),
+    ] = None,
+    url: Annotated[list[str] | None, Option(hidden=True)] = None,
+    host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]HOST",
+            help="A server's URL. With `run`, also ssh://HOST, a Docker context, or local.",
+        ),
     ] = None,
     request: "Request",
 ) -> "Request":
+    command = context.command.name or "run"
+    hosts = host or []
+    words = [*(further_words or ()), *(url or ())]
+    # Only `run` of a manifest or of models has a fleet. Otherwise a host is just a server.
+    is_all_urls = all(text.lower().startswith(("http://", "https://")) for text in hosts)
+    if is_all_urls and (command != "run" or not manifest):
+        words += hosts
+        hosts = []
+    if hosts and command != "run":
+        raise BadInputError(f"--host: `{command}` takes only a server's URL. Fleets are for `run`.")
     return replace(
-        request, manifest=manifest, hardware=hardware, settings=settings or (), model=model
+        request,
+        command=command,
+        manifest=manifest,
+        further_words=words,
+        hardware=hardware,
+        settings=settings or (),
+        models=model or (),
+        axes=axes,
+        quality=quality,
+        key_variables=api_key_env or (),
+        hosts=hosts,
     )

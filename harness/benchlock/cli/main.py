@@ -33,7 +33,8 @@ QUESTIONS = {
 # belong to one command alone follow the first section.
 SECTIONS = {
     "What to measure": "manifest model engine prompt_tokens output_tokens depth concurrency"
-    " api_key_env",
+    " quality api_key_env",
+    "Limits for each request to a server": "max_ttft_ms max_itl_ms max_e2e_ms",
     "The result": "label require price_per_hour price_per_kwh out as_json key",
     "Before and after": "dry_run resume _verbose help",
     "To change a manifest": "settings only",
@@ -45,6 +46,10 @@ SECTIONS = {
 
 class _InSections(TyperCommand):
     """A command whose help is in sections if it measures, since it then has many options."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        # The words after the first WHAT are a second argument, which has no name of its own.
+        return [piece for piece in super().collect_usage_pieces(ctx) if piece != "[]..."]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         records = {param.name: param.get_help_record(ctx) for param in self.get_params(ctx)}

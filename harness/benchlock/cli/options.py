@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -33,3 +34,19 @@ def seconds_of(text: str) -> float:
             f"--budget {text}: expected a time with its unit, such as 20m or 1h30m."
         )
     return seconds
+
+
+def counts_of(key: str, texts: Iterable[str]) -> list[int]:
+    """Return the whole numbers in the lists that an option was given. 4k means 4096."""
+    counts = []
+    for text in texts:
+        items = text.strip("[]() ").replace(",", " ").split()
+        # A leading zero, as in 1,024, shows that the comma was not meant to make a list.
+        matches = [re.fullmatch(r"(?i)(0|[1-9]\d{0,8})(k?)", item) for item in items]
+        if not items or not all(matches):
+            raise BadInputError(
+                f"--{key.replace('_', '-')} {text}: expected whole numbers with commas between "
+                "them, such as 1,512,4k."
+            )
+        counts += [int(match[1]) * (1024 if match[2] else 1) for match in matches if match]
+    return list(dict.fromkeys(counts))

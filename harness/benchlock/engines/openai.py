@@ -81,7 +81,7 @@ def _wanted(params: Params) -> Dialect:
     if params.ignore_eos is not False:
         fields["ignore_eos"] = True
     keeps_history = params.workload == "conversation" and params.prompt_cache is not False
-    fields["cache_prompt"] = keeps_history or bool(params.shared_prefix_tokens)
+    fields["cache_prompt"] = keeps_history or bool(params.shared_prefix_tokens or params.depth)
     fields["stream_options.include_usage"] = True
     fields["stream_options.continuous_usage_stats"] = True
     return Dialect(fields)

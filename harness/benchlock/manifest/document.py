@@ -9,6 +9,7 @@ from typing import Any
 from benchlock.base.errors import BadInputError
 from benchlock.base.validation import parse
 from benchlock.manifest import overrides, quants, withheld
+from benchlock.manifest.fleet import Served, on_servers
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params
 from benchlock.manifest.prompts import datasets
@@ -25,6 +26,14 @@ class Document:
     manifest: Manifest
     cards: Mapping[str, str | None] = field(default_factory=dict)
     """The card or image that each `[hardware]` table means."""
+    models: overrides.ModelTables = field(default_factory=dict)
+    """The models of the command line, which take the place of the manifest's own."""
+    servers: Sequence[Served] = ()
+    """The servers of the command line, which take the place of its engines and its models."""
+    changes: Mapping[str, Sequence[overrides.Change]] = field(default_factory=dict)
+    """The changes that options such as `--depth` ask for, by the option."""
+    sides: Mapping[str, "Document"] = field(default_factory=dict)
+    """If an A/B names two models or two servers, the document of each one alone, by its name."""
 
     @property
     def lock_path(self) -> Path:
@@ -38,12 +47,13 @@ class Document:
         self,
         hardware: Sequence[str],
         settings: Sequence[str] = (),
-        model: str | None = None,
+        model: None = None,
         host: str | None = None,
     ) -> Manifest:
         """Return the manifest as it is to run, with its prompts read.
 
-        Later changes win: those for the hardware, those for the host, `--model`, then `--set`.
+        Later changes win: those for the hardware, those for the host, the command line's models
+        or servers, its other options, and last `--set`.
         """
         data = self.manifest.as_written()
         tables = {key: data.pop(key, {}) for key in ("hardware", "hosts")}
@@ -61,8 +71,14 @@ class Document:
         ]
         for source, changes in steps:
             data = parse(Manifest, overrides.changed(data, changes, source), source).as_written()
-        if model:
-            data = parse(Manifest, overrides.with_model(data, model), "--model").as_written()
+        if self.servers:
+            data = parse(Manifest, on_servers(data, self.servers), "The server").as_written()
+        elif self.models:
+            data = parse(Manifest, overrides.with_models(data, self.models), "--model").as_written()
+        for option, changes in self.changes.items():
+            data = parse(
+                Manifest, overrides.changed(data, changes, f"{option}, as"), option
+            ).as_written()
         changes = [_with_absolute_path(*overrides.parse_setting(setting)) for setting in settings]
         data = overrides.changed(data, changes, "--set")
         # Whoever names a number of launches gets that number.
@@ -143,7 +159,7 @@ def with_withheld_values(
 
 def _with_absolute_path(path: tuple[str, ...], value: object) -> overrides.Change:
     """Resolve a path in `--set` from the current folder, and not from the manifest's."""
-    is_path = path[2:] in (("path",), ("cwd",)) or path[::2] in _PROMPT_FILES
+    is_path = (path[2:] or path) in (("path",), ("cwd",)) or path[::2] in _PROMPT_FILES
     if is_path and isinstance(value, str) and value:
         return path, str(Path(value).expanduser().absolute())
     return path, value

@@ -1,7 +1,8 @@
-"""The hosts that one manifest runs on: from a fleet file, or from `--host`."""
+"""The hosts that one manifest runs on: those of a fleet, and external servers."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -17,7 +18,8 @@ from benchlock.manifest.benchmark import as_list
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.extras import ExtraBody, Headers, Variable
 from benchlock.manifest.manifest import Manifest
-from benchlock.manifest.params import lacked_by
+from benchlock.manifest.overrides import ModelTables, with_models
+from benchlock.manifest.params import applies, lacked_by
 
 Way = Literal["local", "docker", "server", "slurm"]
 # A host's name is also the name of its folder.
@@ -47,7 +49,7 @@ class Member(Allocation):
     hardware: Text | None = None
     gpu: Text | int | None = None
     image: Text | None = None
-    kind: Literal["ollama", "openai"] | None = None
+    kind: Literal["llama.cpp", "ollama", "openai"] | None = None
     models: dict[str, Text] = Field(default_factory=dict)
     """The server's name for each of the manifest's models."""
     api_key_env: Variable | None = None
@@ -65,8 +67,12 @@ class Member(Allocation):
     @property
     def engine(self) -> Engine:
         kind = self.kind or ("openai" if "/v1" in urlsplit(self.address).path else "ollama")
-        given = self.model_dump(include=_REQUEST_KEYS, exclude_defaults=True)
-        return Engine.model_validate({"kind": kind, "url": self.address} | given)
+        return Engine.model_validate({"kind": kind, "url": self.address} | self.request_keys)
+
+    @property
+    def request_keys(self) -> dict[str, Any]:
+        """The keys that say what each request to this host's server carries."""
+        return self.model_dump(include=_REQUEST_KEYS, exclude_defaults=True)
 
     @field_validator("address")
     @classmethod
@@ -103,19 +109,56 @@ class Member(Allocation):
                 raise BadInputError(f'{manifest.name} has no model "{name}" to tag. {hint}')
             family = manifest.models[name].model_dump(include={"family"}, exclude_none=True)
             data["models"][name] = {"served_as": tag} | family
-        data["benchmarks"] = [_for_server(table, kind) for table in data["benchmarks"]]
+        data["benchmarks"] = [_for_servers(table, [kind]) for table in data["benchmarks"]]
         return parse(Manifest, data, "the manifest, for a server")
 
 
-def _for_server(benchmark: dict[str, Any], kind: str) -> dict[str, Any]:
-    engine_keys = ("engine", "baseline", "args", *lacked_by(kind))
+@dataclass(frozen=True)
+class Served:
+    """An external server that takes the place of a manifest's engines and models."""
+
+    name: str
+    engine: dict[str, Any]
+    models: dict[str, str]
+    """The server's name for each model that is measured, by the name that the result gives it."""
+    needs_chat: bool
+
+
+def on_servers(data: dict[str, Any], servers: Sequence[Served]) -> dict[str, Any]:
+    """Return a manifest's data with each benchmark on these servers, and on their own models."""
+    tables: ModelTables = {}
+    names: dict[str, list[str]] = {server.name: [] for server in servers}
+    for server in servers:
+        for name, served_as in server.models.items():
+            table = {"served_as": served_as}
+            unique = name if tables.get(name, table) == table else f"{name}-{server.name}"
+            tables[unique] = table
+            names[server.name].append(unique)
+    data = with_models(data, tables)
+    kinds = [server.engine["kind"] for server in servers]
+    data["engines"] = {server.name: server.engine for server in servers}
+    data["benchmarks"] = [_for_servers(table, kinds) for table in data["benchmarks"]]
+    for benchmark in data["benchmarks"]:
+        for engine, own in names.items():
+            if others := [name for name in tables if name not in own]:
+                benchmark.setdefault("exclude", []).append({"engine": engine, "model": others})
+        # If one server needs a chat, all get one, so that they do the same work.
+        takes_chat = any(applies("chat", workload) for workload in as_list(benchmark["workload"]))
+        if takes_chat and any(server.needs_chat for server in servers):
+            benchmark["chat"] = True
+    return data
+
+
+def _for_servers(benchmark: dict[str, Any], kinds: Sequence[str]) -> dict[str, Any]:
+    lacked = set.intersection(*(set(lacked_by(kind)) for kind in kinds))
+    engine_keys = {"engine", "baseline", "args", "exclude", *lacked}
     kept = {k: v for k, v in benchmark.items() if k not in engine_keys}
     rules = benchmark.get("exclude", [])
     # A rule that spares some engine must not take the server's only cell.
     engines = set(as_list(benchmark.get("engine", [None])))
     rules = [r for r in rules if "engine" not in r or engines <= set(as_list(r["engine"]))]
     rules = [rest for rule in rules if (rest := {k: v for k, v in rule.items() if k != "engine"})]
-    return kept | {"device": "server", "exclude": rules}
+    return kept | {"device": "server"} | ({"exclude": rules} if rules else {})
 
 
 class Fleet(Typed):

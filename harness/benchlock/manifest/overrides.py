@@ -1,6 +1,7 @@
 """Changes to a manifest before it is validated: `[hardware.NAME]`, `--set` and `--model`."""
 
 import copy
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,13 +11,20 @@ from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.spelling import Spelling, folded, spelling_of
 from benchlock.base.toml_text import parse_toml
 from benchlock.manifest.benchmark import EXCLUSIVE_KEYS, Benchmark, as_list
+from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.model_source import SOURCES
-from benchlock.manifest.params import Params, applies
+from benchlock.manifest.params import PROTOCOL, Params, applies
+from benchlock.manifest.quants import quant_in
 
 Change = tuple[tuple[str, ...], Any]
+ModelTables = dict[str, dict[str, Any]]
+"""The data of `[models.NAME]` tables, by their names."""
 FILES = (".gguf", ".apr")
 _PROMPT_SOURCES = ("text", "file", "dataset", "tasks", "conversations")
+# A comma makes a list of these keys' values. In the others it may be part of one value.
+_AXES = Params.model_fields.keys() - {*PROTOCOL, "args", "tensor_split"}
+_ENGINE_KEYS = spelling_of(Engine).keys
 
 
 def parse_value(text: str) -> Any:
@@ -38,10 +46,17 @@ def parse_setting(setting: str) -> Change:
         raise BadInputError(f"--set {setting}: expected KEY=VALUE, such as --set repeats=10.")
     path, place = _canonical_path(path)
     value = value.strip() if key != key.rstrip() else value
-    if path[-1] == "flash_attention" and folded(value) in ("on", "off"):
-        return path, folded(value) == "on"  # llama.cpp spells it so.
-    parsed = parse_value(place.lowered(value))
-    is_variable = path[::2] == ("engines", "env") and len(path) == 4
+
+    def typed(text: str) -> Any:
+        if path[-1] == "flash_attention" and folded(text) in ("on", "off"):
+            return folded(text) == "on"  # llama.cpp spells it so.
+        return parse_value(place.lowered(text))
+
+    parsed = typed(value)
+    is_axis = path[-1] in _AXES and path[:-1][:1] in ((), ("benchmarks",))
+    if is_axis and "," in value and parsed == place.lowered(value):
+        return path, [typed(part.strip()) for part in value.split(",") if part.strip()]
+    is_variable = path[:-1] == ("env",) or (path[::2] == ("engines", "env") and len(path) == 4)
     return path, value if is_variable and not isinstance(parsed, str) else parsed
 
 
@@ -80,6 +95,8 @@ def changed(data: dict[str, Any], changes: Iterable[Change], source: str) -> dic
 
 
 def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+    if path[0] in _ENGINE_KEYS:
+        path = ("engines", _only_engine(data, path, value), *path)
     *parents, key = path
     if parents == ["benchmarks"] or (not parents and key not in Manifest.model_fields):
         _set_in_benchmarks(data["benchmarks"], key, value)
@@ -102,6 +119,17 @@ def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
     node[_index(node, key) if isinstance(node, list) else key] = value
 
 
+def _only_engine(data: dict[str, Any], path: tuple[str, ...], value: Any) -> str:
+    """Return the engine that a key of an engine's table means, if no engine is named with it."""
+    if path == ("path",) and str(value).lower().endswith(FILES):
+        raise ValueError(f"that is a model. Pass --model {value}.")
+    if len(data["engines"]) > 1:
+        keys = " or ".join(".".join(("engines", name, *path)) for name in data["engines"])
+        other = f", or pass --engine {value}" if path == ("path",) else ""
+        raise ValueError(f"this manifest has several engines. Write the key as {keys}{other}.")
+    return str(next(iter(data["engines"])))
+
+
 def _index(items: list[Any], part: str) -> int:
     if not part.isdecimal() or int(part) >= len(items):
         raise ValueError(f'there is no entry "{part}". Use a number from 0 to {len(items) - 1}.')
@@ -117,6 +145,12 @@ def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -
         if key not in Params.model_fields
         or any(applies(key, str(workload)) for workload in as_list(benchmark["workload"]))
     ]
+    if not affected and applies(key, "serve"):
+        # A load makes single requests to a server into a test of that server.
+        affected = [b for b in benchmarks if "generate" in as_list(b["workload"])]
+        for benchmark in affected:
+            workloads = as_list(benchmark["workload"])
+            benchmark["workload"] = ["serve" if w == "generate" else w for w in workloads]
     if not affected:
         raise ValueError(f'"{key}" has no effect on any workload of this manifest. Remove it.')
     for benchmark in affected:
@@ -137,54 +171,41 @@ def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
         model.pop("quant", None)
 
 
-def _parse_model_option(model: str) -> tuple[str, dict[str, Any]]:
-    """Return the name and the table for `--model`, which gives a repository, a path or a tag."""
-    path = Path(model).expanduser()
-    source: dict[str, Any]
-    scheme, colon, rest = model.partition(":")
-    if colon and folded(scheme) == "hf":
-        hub, _, choice = rest.partition(":")
-        key = "file" if choice.lower().endswith(FILES) else "quant"
-        name, source = hub.rpartition("/")[2], {"hub": hub}
-        if choice:
-            source[key] = choice.split(",") if key == "quant" and "," in choice else choice
-    elif path.exists() or model.startswith(("/", ".", "~")) or path.suffix.lower() in FILES:
-        name, source = path.name.removesuffix(".gguf"), {"path": str(path.absolute())}
-    else:
-        name, source = model, {"ollama": model}
-    return name, source
+def with_models(data: dict[str, Any], tables: ModelTables) -> dict[str, Any]:
+    """Return a manifest's data with these models in place of all its own, except the drafts.
 
-
-def with_model(data: dict[str, Any], model: str) -> dict[str, Any]:
-    """Return a manifest's data with one model in place of all its own, except the drafts.
-
-    The model takes over a list of quants, unless it names its own.
+    A repository, or a model that is named alone, takes over a list of quants unless it has one.
     """
     manifest = Manifest.model_validate(data)
-    name, source = _parse_model_option(model)
     old = manifest.measured_models[0]
     listed = manifest.models[old].quants
-    if isinstance(listed, list) and not source.keys() & {"quant", "file"}:
-        source["quant"] = listed
-    quants = source["quant"] if isinstance(source.get("quant"), list) else []
-    renamed = {f"{old}-{quant}".lower(): f"{name}-{quant}" for quant in quants}
+    # Where engines are sorted by the format that they read, the model is needed in each.
+    is_sorted = any("format" in rule for matrix in manifest.benchmarks for rule in matrix.exclude)
+    needs_both = is_sorted and any(m.format == "safetensors" for m in manifest.models.values())
+    models: ModelTables = {}
+    renamed: dict[str, list[str]] = {}
+    for name, table in tables.items():
+        models[name] = source = dict(table)
+        is_open = "hub" in source or (len(tables) == 1 and "served_as" not in source)
+        if isinstance(listed, list) and is_open and not source.keys() & {"quant", "file"}:
+            source["quant"] = listed
+        own = source["quant"] if isinstance(source.get("quant"), list) else None
+        for new in [f"{name}-{quant}" for quant in own] if own else [name]:
+            renamed.setdefault(f"{old}-{quant_in(new)}".lower(), []).append(new)
+        is_folder = source.keys() == {"path"} and Path(source["path"]).is_dir()
+        if needs_both and (source.keys() == {"hub"} or is_folder):
+            source["family"] = name
+            models[f"{name}-safetensors"] = source | {"format": "safetensors"}
     drafts = {
         key: data["models"][key]
         for key, draft in manifest.models.items()
         if manifest.drafts & {key, *draft.by_quant(key)}
     }
-    models = {name: source}
-    # Where engines are sorted by the format that they read, the model is needed in each.
-    is_sorted = any("format" in rule for matrix in manifest.benchmarks for rule in matrix.exclude)
-    is_folder = source.keys() == {"path"} and Path(source["path"]).is_dir()
-    is_source = source.keys() == {"hub"} or is_folder
-    if is_sorted and is_source and any(m.format == "safetensors" for m in manifest.models.values()):
-        models = {name: source | {"family": name}}
-        models[f"{name}-safetensors"] = models[name] | {"format": "safetensors"}
     data = copy.deepcopy(data) | {"models": drafts | models}
+    every_model = list(models) if len(models) > 1 else next(iter(models))
     for benchmark in data["benchmarks"]:
-        named = [renamed.get(given.lower()) for given in as_list(benchmark.get("model", ""))]
-        benchmark["model"] = named if all(named) else list(models) if len(models) > 1 else name
+        named = [renamed.get(given.lower(), []) for given in as_list(benchmark.get("model", ""))]
+        benchmark["model"] = list(itertools.chain(*named)) if all(named) else every_model
         benchmark.pop("reference", None)
         if "exclude" in benchmark:
             rules = benchmark["exclude"]

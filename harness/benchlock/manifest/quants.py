@@ -1,6 +1,7 @@
 """Quants: their names in files, lists of them, and the reference that each is scored against."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from benchlock.manifest.benchmark import as_list
@@ -60,13 +61,18 @@ def one_each(manifest: Manifest) -> dict[str, Any]:
         for new_name, quant in names[name].items():
             is_list = isinstance(source.quants, list)
             models[new_name] = data["models"][name] | ({"quant": quant} if is_list else {})
+    rename_in_benchmarks(data, {name: names[name] for name in names if name not in models})
+    return data | {"models": models}
+
+
+def rename_in_benchmarks(data: dict[str, Any], names: Mapping[str, Iterable[str]]) -> None:
+    """Replace each of these models with several, wherever a manifest's benchmarks name it."""
     for benchmark in data["benchmarks"]:
         for table in (benchmark, *benchmark.get("exclude", ())):
             for key in table.keys() & {"model", "draft_model", "reference"}:
                 listed = as_list(table[key])
-                if any(name in names and name not in models for name in listed):
+                if any(name in names for name in listed):
                     table[key] = [new for name in listed for new in names.get(name, [name])]
-    return data | {"models": models}
 
 
 def _identity(source: ModelSource) -> tuple[str | None, ...]:
@@ -77,7 +83,11 @@ def _identity(source: ModelSource) -> tuple[str | None, ...]:
         return source.hub.lower(), source.revision
     name = source.path or source.ollama or source.served_as or ""
     folder, _, file = name.rpartition("/")
-    return folder, " ".join(re.findall(r"[^\W_]+", _QUANT.sub("", file.lower()))), None
+    # A split model often has a folder of its own, which is named after its quant.
+    parent, _, last = folder.rpartition("/")
+    folder = parent if _QUANT.fullmatch(last) else folder
+    stem = re.sub(r"-\d{5}-of-\d{5}", "", _QUANT.sub("", file.lower()))
+    return folder, " ".join(re.findall(r"[^\W_]+", stem)), None
 
 
 def _bits(source: ModelSource) -> int:

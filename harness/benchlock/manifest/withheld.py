@@ -21,10 +21,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import write_whole
+from benchlock.base.files import sha256_of, write_whole
 from benchlock.manifest import known_settings, placeholders
 
 MARK = re.compile(r"<(withheld|number|folder):([0-9a-f]{8})>")
+SERVER_MARK = re.compile(r"server-[0-9a-f]{4}\.invalid")
 # These folders are the same on every machine, so a path in them says nothing about the user.
 SYSTEM_FOLDERS = frozenset(("usr", "bin", "sbin", "lib", "lib64", "etc", "dev", "sys", "proc"))
 _ASSIGNMENT = re.compile(r"(--[a-z][a-z0-9_.-]*|(?:-D)?[A-Z][A-Z0-9_]*(?::[A-Z]+)?)=([^=].*)", re.S)
@@ -179,6 +180,30 @@ class Withholder:
             with suppress(OSError):
                 if not record.exists():
                     write_whole(record, os.fsencode(folder))
+
+
+def server_mark(host: str) -> str:
+    """Return the name that stands for another machine in a stored URL.
+
+    It has enough of a hash for --resume to tell two servers apart, but not enough to name one.
+    """
+    return f"server-{sha256_of(host)[:4]}.invalid"
+
+
+def remember_server(host: str) -> None:
+    """Save a server's name in the account's state, so that its own runs can be repeated."""
+    with suppress(OSError):
+        record = _state_folder() / "private" / server_mark(host) / keyed_hash(host)
+        if not record.exists():
+            write_whole(record, host)
+
+
+def remembered_server(mark: str) -> str | None:
+    """Return the host that a mark stands for in a URL, if this account knows of exactly one."""
+    hosts = [record.read_text("utf-8") for record in _state_folder().glob(f"private/{mark}/[!.]*")]
+    if len(hosts) != 1:
+        return None
+    return f"[{hosts[0]}]" if ":" in hosts[0] else hosts[0]
 
 
 def map_leaves(data: Any, change: Callable[[Any], Any]) -> Any:

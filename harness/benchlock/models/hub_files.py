@@ -23,7 +23,7 @@ class NoSuchQuantError(BadInputError):
     """The repository has the model, but only in other quants."""
 
 
-def _is_companion(name: str) -> bool:
+def is_companion(name: str) -> bool:
     """Tell whether a file only accompanies a model, as a projector or a draft head does."""
     file = PurePosixPath(name).name
     # Models that were quantized with an importance matrix often say so, beside their quant.
@@ -32,7 +32,7 @@ def _is_companion(name: str) -> bool:
 
 
 def _models_among(ggufs: list[str]) -> list[str]:
-    models = [name for name in ggufs if not _is_companion(name)]
+    models = [name for name in ggufs if not is_companion(name)]
     for word in _DOUBTFUL:
         mark = re.compile(rf"(?i)(?<![a-z0-9]){word}(?![a-z0-9])[^/]*$")
         # Where every file has the word, it is part of the model's own name.

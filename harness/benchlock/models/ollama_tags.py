@@ -59,13 +59,22 @@ def _stored_manifests(store: Path, tag: str) -> list[Path]:
     return list(dict.fromkeys(filter(None, paths)))
 
 
+def _stores() -> list[Path]:
+    stores = [os.environ.get("OLLAMA_MODELS"), Path.home() / ".ollama/models", *SYSTEM_STORES]
+    return [Path(store) for store in stores if store]
+
+
+def is_pulled(tag: str) -> bool:
+    """Return whether the text is a tag that an Ollama on this machine has pulled."""
+    return bool(_TAG.fullmatch(tag)) and any(_stored_manifests(store, tag) for store in _stores())
+
+
 def locate(tags: list[str], models: Path, pinned: str | None = None) -> Origin:
     """Return whichever of the tags the user has, or else the first one from its registry.
 
     A tag can hold several GGUFs, in which case the one with the `pinned` hash is preferred.
     """
-    stores = [os.environ.get("OLLAMA_MODELS"), Path.home() / ".ollama/models", *SYSTEM_STORES]
-    for tag, store in itertools.product(tags, map(Path, filter(None, stores))):
+    for tag, store in itertools.product(tags, _stores()):
         if manifests := _stored_manifests(store, tag):
             return _choose(tag, manifests, store, None, pinned)
     tag = tags[0]

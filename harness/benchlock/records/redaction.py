@@ -15,9 +15,8 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import Field
 
-from benchlock.base.files import sha256_of
 from benchlock.base.pydantic_models import Record
-from benchlock.manifest import known_settings, placeholders
+from benchlock.manifest import known_settings, placeholders, withheld
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.overrides import parse_value
 from benchlock.manifest.params import Params
@@ -138,7 +137,9 @@ class Redactor(Record):
         echoes = {text for value in (*keys, *withholder.values) for text in _spellings(value)}
         # The manifest's names must survive a placeholder key such as "lm-studio".
         names = "\n".join([*manifest.engines, *manifest.models, *model_names])
-        hosts = (urlsplit(e.url).hostname for e in engines if e.url and e.outside == "remote")
+        hosts = [str(urlsplit(e.url).hostname) for e in engines if e.url and e.outside == "remote"]
+        for host in hosts:
+            withheld.remember_server(host)
         top_folders = {path.name for path in Path("/").glob("*/")} - SYSTEM_FOLDERS
         return machine.model_copy(
             update={
@@ -231,8 +232,7 @@ class Redactor(Record):
             text = re.sub(rf"(/[^/\s]+/){re.escape(self.user)}(?=/)", r"\1<user>", text)
         for server in self.servers:
             named = rf"(?i)(?<=://)\[?{re.escape(server)}]?(?![\w.-])"
-            # This is enough of a hash for --resume to tell two servers apart, but not to name one.
-            text = re.sub(named, f"server-{sha256_of(server)[:4]}.invalid", text)
+            text = re.sub(named, withheld.server_mark(server), text)
         for pattern, mark in _ALWAYS.items():
             text = re.sub(pattern, mark, text)
         return text

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from benchlock.analysis.cell_data import interface_of
 from benchlock.base.units import size_text
@@ -160,8 +161,14 @@ def tables(result: Result) -> Iterator[Table]:
     in_torch = [c for c in others if interface_of(builds.get(c.params.engine)) == "library"]
     whole = _means("itl_ms", "output_tok_s", "peak_memory_mib", interval=False)
     yield from table(in_torch, whole | _phases("prefill", "decode"), labelled=False)
-    load = _means("output_tok_s", "goodput_s") | {"succeeded": _requests}
+    load = {
+        "total tok/s": _of_metric("output_tok_s", partial(figure, interval=True)),
+        "tok/s per request": _of_metric("decode_tok_s", partial(figure, interval=False)),
+        **_means("ttft_ms", "itl_ms", interval=False),
+    }
     yield from table(served, load | status, labelled=True)
+    counts = {"succeeded": _requests} | _means("goodput_s")
+    yield from table(served, counts | _means("prefill_tok_s", interval=False), labelled=False)
     latencies = {TITLES[n]: _of_metric(n, _percentiles) for n in ("ttft_ms", "itl_ms", "e2e_ms")}
     yield from table(served, latencies, labelled=False)
     reuse = _means("cache_reuse_percent", interval=False)
@@ -186,5 +193,13 @@ def tables(result: Result) -> Iterator[Table]:
     yield from table(weighed, sizes, labelled=True)
     ratios = {TITLES[n]: _ratio(n) for n in TITLES if n.endswith("_tok_s")}
     yield from table(result.cells, {"ratio to": baseline} | ratios, labelled=False)
-    efficiency = _means("power_w", "energy_j", "mj_per_token", "mbu", "mfu", interval=False)
+    efficiency = _means(
+        "power_w",
+        "energy_j",
+        "mj_per_token",
+        "mbu",
+        "mfu",
+        "cost_per_million_tokens",
+        interval=False,
+    )
     yield from table(result.cells, efficiency, labelled=True)

@@ -13,12 +13,11 @@ from benchlock.models.hub_files import NoSuchQuantError
 from benchlock.models.model import Model
 from benchlock.records.plan import Further
 from benchlock.records.result import Result
+from benchlock.run.engine_options import declared_sources, with_engines
 from benchlock.run.experiment import Experiment, defaults_for, planned_cells
-from benchlock.run.read import open_manifest
+from benchlock.run.read import read
 from benchlock.run.request import Request
-from benchlock.sources import registry
-from benchlock.sources.pinned import Prebuilt
-from benchlock.sources.source import Context, Source
+from benchlock.sources.source import Context
 from benchlock.telemetry.survey import MachineInfo
 
 
@@ -35,19 +34,19 @@ class Design:
     """The command that is suggested for the run folder afterwards, with its options."""
 
     def read(self, request: Request) -> Document:
-        """Return the manifest that the request names."""
-        return open_manifest(request.manifest)
+        """Return the manifest that the request names, or one that is made for it."""
+        return read(request)
 
     def experiment(self, request: Request, document: Document, machine: MachineInfo) -> Experiment:
         """Return the cells that are to be measured on this machine."""
         target = request.target(machine)
-        manifest = _variant(request, document, target)
+        manifest = with_engines(request, _variant(request, document, target))
         defaults = defaults_for(target)
         cells = matrix.select(matrix.expand(manifest, defaults), request.only)
         baselines = matrix.baselines(manifest, defaults)
         manifest, filled = with_withheld_values(manifest, cells, document.path)
         context = Context(document, target, request.build)
-        sources = declared_sources(manifest, context, request.prebuilt)
+        sources = declared_sources(manifest, context)
         planned = planned_cells(manifest, filled, baselines)
         experiment = Experiment(document, manifest, target, planned, sources)
         if not (tolerance := manifest.tolerance_percent):
@@ -86,20 +85,7 @@ class Design:
 def _variant(request: Request, document: Document, target: Target) -> Manifest:
     """Return the manifest with the overrides of this card, this host and the command line."""
     host, member = request.host or (None, None)
-    settings = list(request.settings)
-    engines = document.manifest.engines
-    # A manifest may declare a prebuilt llama.cpp that it measures only on request.
-    prebuilt = [name for name, engine in engines.items() if engine.source == "prebuilt"]
-    if request.prebuilt and prebuilt:
-        settings.insert(0, f"engine={prebuilt[0]}")
-    manifest = document.variant(target.names, settings, request.model, host)
-    return member.served(manifest) if member and member.way == "server" else manifest
-
-
-def declared_sources(manifest: Manifest, context: Context, prebuilt: bool) -> dict[str, Source]:
-    """Return the source of each of the manifest's engines, as its table and `--prebuilt` say."""
-    sources = {}
-    for name, engine in manifest.engines.items():
-        is_prebuilt = prebuilt and engine.is_pinned and engine.kind == "llama.cpp"
-        sources[name] = Prebuilt() if is_prebuilt else registry.from_manifest(engine, context)
-    return sources
+    manifest = document.variant(target.names, request.settings, host=host)
+    if member and member.way == "server" and not document.servers:
+        return member.served(manifest)
+    return manifest

@@ -21,7 +21,7 @@ from benchlock.records.schemas import validate_result
 from benchlock.report import fleet as fleet_table
 from benchlock.report.preview import Preview
 from benchlock.report.text import formats, markdown, terminal
-from benchlock.run import destination, parallel, pipeline
+from benchlock.run import destination, parallel, pipeline, servers
 from benchlock.run.design import Design
 from benchlock.run.finish import Outcome, finish
 from benchlock.run.provide import provide
@@ -36,18 +36,23 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     """Run the manifest on every host, print one table, and return the exit code."""
     # Bad input shows here, before any host is reached.
     document = Design().read(request)
-    title = document.variant([], request.settings, request.model).name
+    title = document.variant([], request.settings).name
     if request.key:
         signing.check_key(request.key.expanduser())
     top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET_FILE)
+    urls = [member.address for member in members.values() if member.way == "server"]
+    variables = servers.key_variables(request.key_variables, urls) if urls else {}
     requests = {name: _host_request(request, name, members[name], top) for name in members}
+    documents = dict.fromkeys(members, document)
+    for name in (name for name, member in members.items() if member.way == "server"):
+        requests[name], documents[name] = _with_server(requests[name], document, variables)
     if request.dry_run:
         previews = parallel.call_all(
-            {n: partial(_preview, r, document) for n, r in requests.items()}
+            {name: partial(_preview, requests[name], documents[name]) for name in members}
         )
         return _show_previews(previews, request.as_json)
     folders = {name: RunFolder(top.path / name) for name in members}
-    tasks = {n: partial(_run_host, requests[n], document, folders[n]) for n in members}
+    tasks = {n: partial(_run_host, requests[n], documents[n], folders[n]) for n in members}
     with destination.claimed(top):
         _mark_folder(request, document, top)
         endings = parallel.call_all(tasks)
@@ -76,14 +81,45 @@ def _host_request(request: Request, name: str, member: Member, top: RunFolder) -
         return request
     # The host's server stands in for whichever engine is asked for.
     only = [rule for rule in request.only if not folded(rule).startswith(("engine=", "device="))]
-    return replace(request, hardware="cpu", gpus=(), image=None, runtime="native", only=only)
+    request = replace(request, engines=(), prebuilt=False, only=only)
+    return replace(request, hardware="cpu", gpus=(), image=None, runtime="native")
+
+
+def _with_server(
+    request: Request, document: Document, variables: Mapping[str, str]
+) -> tuple[Request, Document]:
+    """Return a host's request and manifest, completed with what its server says of itself."""
+    assert request.host
+    name, member = request.host
+    if variable := variables.get(member.address):
+        member = member.model_copy(update={"api_key_env": variable})
+    url = servers.plain_url(member.address)
+    manifest = document.variant([], request.settings, host=name)
+    usual = [name for model in manifest.models.values() for name in model.names]
+    is_named = member.models or any(model.served_as for model in manifest.models.values())
+    try:
+        server = servers.recognized(url, member.request_keys, has_model=bool(is_named or usual))
+    except BenchlockError:
+        if not (is_named or usual):
+            raise
+        # The host's launches meet the same trouble, which then costs no other host its run.
+        return replace(request, host=(name, member)), document
+    server = replace(server, kind=member.kind or server.kind)
+    if is_named or (usual and (server.kind if server.product else member.engine.kind) == "ollama"):
+        if server.product:
+            member = member.model_copy(update={"kind": server.kind, "address": server.url})
+    else:
+        wanted = usual if document.models else ()
+        served = servers.served([server], wanted, usual, may_generate=not request.dry_run)
+        document = replace(document, servers=served)
+    return replace(request, host=(name, member)), document
 
 
 def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
     """Store a hash of what all hosts are asked, by which `--resume` notices a change."""
-    plain = sha256_of(
-        [document.manifest.as_written(), request.settings, request.model, request.only]
-    )
+    model = ",".join([*request.further_words, *request.models]) or None
+    asked_for = [document.manifest.as_written(), request.settings, model, request.only]
+    plain = sha256_of([*asked_for, *request.axes.items()])
     # A short secret in --set could be guessed from a hash that has no key.
     asked = withheld.keyed_hash(plain)
     if request.resume:
@@ -156,6 +192,8 @@ def _outcome(
     sheet = fleet_table.sheet_of(results, errors, comparisons)
     write_whole(top.path / "comparison.md", markdown.render(sheet))
     answer = terminal.render(sheet)
+    if len(folders) == 1 and not errors:
+        answer = formats.FORMATS["table"](*results.values())
     if as_json:
         hosts = {
             name: {

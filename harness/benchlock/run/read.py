@@ -1,34 +1,195 @@
-"""The read step: find the manifest that the user named, and check it."""
+"""The read step: turn what the user named into a manifest, and check it."""
 
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
 from benchlock.base.spelling import fixed_word
 from benchlock.base.toml_text import read_toml
 from benchlock.base.validation import parse
+from benchlock.manifest import quants
 from benchlock.manifest.document import Document
+from benchlock.manifest.fleet import Served
 from benchlock.manifest.manifest import SCHEMA, Manifest
+from benchlock.manifest.overrides import Change
+from benchlock.models import ollama_tags
 from benchlock.recipes.card_names import card_name, image_spelled, suggestion
 from benchlock.recipes.catalog import catalog
+from benchlock.run import earlier, made, model_words, servers
+from benchlock.run.request import Request
+
+_WHAT_ELSE = (
+    "You can name GGUF files, a folder of them, hf:OWNER/NAME:QUANT, an Ollama NAME:TAG, a "
+    "server's URL, an earlier run's folder, a manifest's file, or a built-in manifest:"
+)
+
+
+@dataclass
+class _Named:
+    """The words that say what to measure, sorted by what they are."""
+
+    documents: list[Document] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+
+
+def read(request: Request) -> Document:
+    """Return the manifest that the request names or implies, with its models and its options."""
+    named = _sorted(request.what)
+    words = [*named.models, *request.models]
+    if named.documents[1:]:
+        paths = " and ".join(str(document.path) for document in named.documents)
+        raise BadInputError(f"{paths} cannot run in one command. Run each, then `compare` them.")
+    if not (named.documents or named.urls or words):
+        raise BadInputError(f"Name what to measure. {_WHAT_ELSE}{_built_in_list()}")
+    document = next(iter(named.documents), None)
+    if named.urls:
+        served = _served(request, named.urls, words, document)
+        document = replace(document or made.for_servers(request, served), servers=served)
+    else:
+        models = model_words.models_named(words)
+        document = replace(document or made.for_models(request, models), models=models)
+    if request.quality:
+        document = _with_quality(document)
+    document = replace(document, changes=_changes(request, document))
+    return replace(document, sides=_sides(document)) if request.command == "ab" else document
+
+
+def _sorted(words: Sequence[str]) -> _Named:
+    named = _Named()
+    for word in words:
+        path = Path(os.path.expanduser(word))  # noqa: PTH111  # pathlib raises on ~nobody
+        if model_words.is_hub_name(word):
+            named.models.append(word)
+        elif servers.is_url(word):
+            named.urls.append(servers.plain_url(word))
+        elif _built_in(word) and not path.is_file():
+            named.documents.append(open_manifest(word))
+        elif run := earlier.run_at(path):
+            named.documents.append(_checked(*earlier.manifest_of(run)))
+        elif path.is_dir() or model_words.is_weights_file(path) or model_words.is_pattern(path):
+            named.models.append(word)
+        elif path.exists() or path.suffix.lower() == ".toml" or word.startswith(("/", ".", "~")):
+            named.documents.append(open_manifest(word))
+        elif ":" in word or ollama_tags.is_pulled(word):
+            named.models.append(word)
+        else:
+            raise _unknown(word)
+    return named
+
+
+def _served(
+    request: Request, urls: Sequence[str], wanted: Sequence[str], document: Document | None
+) -> list[Served]:
+    variables = servers.key_variables(request.key_variables, urls)
+    keys = {url: {"api_key_env": variables[url]} if url in variables else {} for url in urls}
+    found = [servers.recognized(url, keys[url], bool(wanted)) for url in urls]
+    models = document.manifest.models.values() if document else ()
+    usual = [name for model in models for name in model.names]
+    return servers.served(found, wanted, usual, may_generate=not request.dry_run)
+
+
+def _with_quality(document: Document) -> Document:
+    data = document.manifest.as_written()
+    if not document.manifest.keys_set_for("quality"):
+        data["benchmarks"].append({"workload": "quality"})
+    document = replace(document, manifest=parse(Manifest, data, "--quality"))
+    manifest = document.variant([])
+    if document.servers or all(quants.reference_of(manifest, m) == m for m in manifest.models):
+        raise BadInputError(
+            "--quality compares the quants of one model with its most precise file. Name two or "
+            "more GGUF files whose names differ only in the quant, or hf:OWNER/NAME:QUANT."
+        )
+    return document
+
+
+def _changes(request: Request, document: Document) -> Mapping[str, Sequence[Change]]:
+    """Return the changes to the manifest that each option asks for."""
+    changes: dict[str, list[Change]] = {
+        f"--{key.replace('_', '-')}": [((key,), list(values))]
+        for key, values in request.axes.items()
+    }
+    if request.key_variables and not document.servers and not request.hosts:
+        urls = {
+            name: e.url
+            for name, e in document.variant([], request.settings).engines.items()
+            if e.url
+        }
+        variables = servers.key_variables(request.key_variables, list(urls.values()))
+        changes["--api-key-env"] = [
+            (("engines", name, "api_key_env"), variables[url])
+            for name, url in urls.items()
+            if url in variables
+        ]
+    return changes
+
+
+def _sides(document: Document) -> dict[str, Document]:
+    """Return a document for each of the two models or servers that are named, if there are two."""
+    if len(document.models) == 2:
+        models = document.models.items()
+        return {name: replace(document, models={"model": table}) for name, table in models}
+    pairs = [(server, name) for server in document.servers for name in server.models]
+    if len(pairs) != 2:
+        return {}
+    needs_chat = any(server.needs_chat for server in document.servers)
+    sides = {}
+    for server, name in pairs:
+        alone = Served("server", server.engine, {"model": server.models[name]}, needs_chat)
+        title = f"{name} on {server.name}" if document.servers[1:] else name
+        sides[title] = replace(document, servers=[alone])
+    return sides
+
+
+def _built_in_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped.MANIFESTS.glob("*.toml"))}
+
+
+def _built_in(name: str) -> Path | None:
+    paths = _built_in_paths()
+    return paths.get(fixed_word(name, paths))
+
+
+def _built_in_list() -> str:
+    paths = _built_in_paths()
+    width = max(map(len, paths))
+    descriptions = {name: read_toml(path).get("description", "") for name, path in paths.items()}
+    return "".join(f"\n  {name:{width}}  {text}" for name, text in descriptions.items())
+
+
+def _unknown(word: str) -> BadInputError:
+    missing = f'No file, folder or built-in manifest is named "{word}".'
+    if word.isdecimal():
+        return BadInputError(f"{missing} Join the numbers of a list with commas: --depth 0,{word}.")
+    if "/" in word:
+        return BadInputError(f"{missing} Check the path. For Hugging Face, write hf:{word}.")
+    if (hint := nearest(word, _built_in_paths())).endswith("?"):
+        return BadInputError(f"{missing} {hint}")
+    return BadInputError(f"{missing} {_WHAT_ELSE}{_built_in_list()}")
 
 
 def open_manifest(name: str) -> Document:
     """Return the manifest in the file `name`, or the built-in manifest of that name."""
-    built_in = {path.stem: path for path in shipped.MANIFESTS.glob("*.toml")}
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  # pathlib raises on ~nobody
     if not path.is_file() and not path.suffix and "/" not in name:
-        if (stem := fixed_word(name, built_in)) not in built_in:
-            raise BadInputError(
-                f'No file or built-in manifest is named "{name}". {nearest(name, built_in)}'
-            )
-        path = built_in[stem]
-    data = read_toml(path)
+        if not (built_in := _built_in(name)):
+            hint = nearest(name, _built_in_paths())
+            raise BadInputError(f'No file or built-in manifest is named "{name}". {hint}')
+        path = built_in
+    return _checked(path, read_toml(path))
+
+
+def _checked(path: Path, data: dict[str, Any]) -> Document:
     if isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise MissingRequirementError(
             f"{path}: schema {data['schema']} needs a later benchlock. Upgrade it."
         )
-    manifest = parse(Manifest, data, path)
+    manifest = _with_files_listed(parse(Manifest, data, path), path)
+    manifest = earlier.with_server_names(manifest)
     names = {table: card_name(table) or image_spelled(table) for table in manifest.hardware}
     document = Document(path, manifest, names)
     # A mistake in an override shows now, and not only on the card or host that it is for.
@@ -40,3 +201,22 @@ def open_manifest(name: str) -> Document:
     for host in manifest.hosts:
         document.variant([], host=host)
     return document
+
+
+def _with_files_listed(manifest: Manifest, path: Path) -> Manifest:
+    """Return the manifest with a model for each file, where a `path` is a pattern."""
+    data = manifest.as_written()
+    names = {}
+    for name, source in manifest.models.items():
+        pattern = path.parent / os.path.expanduser(source.path or "")  # noqa: PTH111
+        if "*" in (source.path or "") and model_words.is_pattern(pattern):
+            table = data["models"].pop(name)
+            files = model_words.models_named([str(pattern)])
+            names[name] = [new if new not in data["models"] else f"{name}-{new}" for new in files]
+            data["models"] |= {
+                n: table | f for n, f in zip(names[name], files.values(), strict=True)
+            }
+    if not names:
+        return manifest
+    quants.rename_in_benchmarks(data, names)
+    return parse(Manifest, data, path)

@@ -1,6 +1,6 @@
 """The options of a command that measures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +20,7 @@ class Request:
     """What the user asked for, on the command line or in a fleet file."""
 
     manifest: str = ""
+    """The first word that says what to measure: a manifest, a model, a URL or an earlier run."""
     hardware: str | None = None
     gpus: Sequence[str] = ()
     image: str | None = None
@@ -28,7 +29,17 @@ class Request:
     dry_run: bool = False
     as_json: bool = False
     settings: Sequence[str] = ()
-    model: str | None = None
+    command: str = "run"
+    further_words: Sequence[str] = ()
+    """The words after the first that say what to measure."""
+    models: Sequence[str] = ()
+    model = None
+    axes: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The values of the options that set a benchmark's key, such as `--depth`, by that key."""
+    quality: bool = False
+    key_variables: Sequence[str] = ()
+    """The values of `--api-key-env`."""
+    hosts: Sequence[str] = ()
     engines: Sequence[str] = ()
     """The engine sources that `--engine` names, as they were typed."""
     label: str | None = None
@@ -55,6 +66,11 @@ class Request:
             gpus=[fixed_word(selector, ["all"]) for selector in self.gpus],
             image=self.image and image_spelled(self.image),
         )
+
+    @property
+    def what(self) -> list[str]:
+        """All the words that say what to measure."""
+        return [word for word in (self.manifest, *self.further_words) if word]
 
     @property
     def allocation(self) -> Allocation | None:
