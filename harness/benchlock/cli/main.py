@@ -15,16 +15,15 @@ from typer.core import TyperCommand, TyperGroup
 from benchlock import __version__
 from benchlock.base import errors
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, machine, run, streams, studies
+from benchlock.cli import bundles, commands, comparisons, machine, run, streams
+from benchlock.records import study_kinds
 
 log = logging.getLogger("benchlock")
 # By the question that they answer, as in the README.
 QUESTIONS = {
     "Is my card normal? Which quant?": "run doctor cards import",
-    "Which flags?": "tune",
-    "How many users?": "capacity",
+    **{question: kind for kind, question in study_kinds.KINDS.items()},
     "Did my patch help?": "ab compare",
-    "Which commit?": "bisect",
     "Can I trust this figure?": "verify reproduce sign publish",
     "To read and share results": "show report site",
     "To prepare a run": "validate lock build push cache",
@@ -86,9 +85,6 @@ app = typer.Typer(
 for command in (
     run.run,
     comparisons.ab,
-    studies.tune,
-    studies.capacity,
-    studies.bisect,
     comparisons.reproduce,
     comparisons.compare,
     commands.build,
@@ -106,6 +102,8 @@ for command in (
     commands.cache,
 ):
     app.command(cls=_InSections)(command)
+for kind in study_kinds.KINDS:
+    app.command(kind, cls=_InSections)(study_kinds.module_of(kind, "command").command)
 app.command("import")(commands.import_)
 
 

@@ -31,7 +31,7 @@ def is_companion(name: str) -> bool:
     return is_matrix or bool(_COMPANION.search(name))
 
 
-def _models_among(ggufs: list[str]) -> list[str]:
+def models_among(ggufs: list[str]) -> list[str]:
     models = [name for name in ggufs if not is_companion(name)]
     for word in _DOUBTFUL:
         mark = re.compile(rf"(?i)(?<![a-z0-9]){word}(?![a-z0-9])[^/]*$")
@@ -86,7 +86,7 @@ def choose(source: ModelSource, sizes: Mapping[str, int], was_converted: bool) -
     if source.file:
         return _with_parts(source.hub, source.file, names)
     ggufs = [name for name in names if name.lower().endswith(".gguf") and name == parts_of(name)[0]]
-    models = _models_among(ggufs)
+    models = models_among(ggufs)
     safetensors = safetensors_among(names, False)
     if source.quant == BEST:
         fitting = _most_precise(models, sizes, bool(safetensors))
