@@ -221,7 +221,7 @@ def test_a_report_says_whether_it_is_normal_and_labels_a_prebuilt_binary(browser
     with opened(browser, report("a", "b"), viewport=PHONE) as page:
         pinned, ready = page.locator(".normal").all_inner_texts()
         assert "Is this normal? Yes" in pinned
-        assert "(build c76b420)" in pinned
-        assert "not compared with published figures" in ready
+        assert "#1 tg128: normal" in pinned
+        assert "Is this normal? Yes" in ready
         assert "conda-forge's prebuilt binary" in page.inner_text("header")
         assert "(prebuilt)" in page.locator("figure").first.text_content()

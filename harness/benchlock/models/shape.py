@@ -13,7 +13,7 @@ from benchlock.models.origin import Piece
 from benchlock.records.weights import Shape
 
 # Raise this when the computation changes, so that cached shapes are computed again.
-VERSION = 5
+VERSION = 6
 _NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|(token|position|value)_embd|\.nextn\.")
 _EXPERTS = re.compile(r"_(ch)?exps")
 _RECURRENT = re.compile(r"blk\.(\d+)\.(?:ssm_|shortconv|time_mix)")
@@ -93,6 +93,7 @@ def _kv_cache(
     if architecture == "falcon-h1":
         recurrent.clear()  # Each of its layers has attention beside the recurrent part.
     values = Counter[bool]()
+    queries = Counter[bool]()
     # The last layers of Gemma 3n and Gemma 4 read the cache of earlier ones.
     for layer in range(layers - int(attention.get("shared_kv_layers", 0))):
         if layer in recurrent or _at(attention.get("recurrent_layers"), layer):
@@ -104,8 +105,27 @@ def _kv_cache(
         sizes = {key: _at(value, layer) for key, value in attention.items()}
         if slides:
             sizes |= {key[:-4]: value for key, value in sizes.items() if key.endswith("_swa")}
-        values[slides] += _cached_values(sizes)
-    return {"kv_values": values[False], "window_kv_values": values[True], "window": window or None}
+        cached = _cached_values(sizes)
+        values[slides] += cached
+        queries[slides] += cached * _queries_per_key(sizes)
+    # The layers that attend to the whole context decide the cost at depth, if there are any.
+    deepest = not values[False]
+    return {
+        "kv_values": values[False],
+        "window_kv_values": values[True],
+        "window": window or None,
+        "queries_per_key": queries[deepest] / values[deepest] if values[deepest] else None,
+    }
+
+
+def _queries_per_key(sizes: dict[str, Any]) -> int:
+    heads = int(sizes.get("head_count", 0))
+    # Every head reads the whole of a latent vector, of which each cache is counted as one half.
+    return (
+        2 * heads
+        if sizes.get("kv_lora_rank")
+        else heads // (sizes.get("head_count_kv") or heads or 1)
+    )
 
 
 def _cached_values(sizes: dict[str, Any]) -> int:

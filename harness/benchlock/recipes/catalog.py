@@ -47,6 +47,7 @@ class Card(Typed):
     bandwidth_gb_s: float | None = None
     bandwidth_varies: bool = False
     peak_tflops: float | None = None
+    power_w: int | None = None
     sources: dict[str, str] = Field(default_factory=dict)
 
     @property

@@ -42,6 +42,8 @@ class Shape(Record):
     """The values that a token adds to each of the K and V caches in the sliding-window layers."""
     window: int | None = None
     """The number of tokens that a sliding-window layer keeps."""
+    queries_per_key: float | None = None
+    """The number of query heads that read each cached value, which attention's cost grows with."""
     has_unk: bool | None = None
     """Whether the vocabulary has the token <unk>."""
     has_all_bytes: bool | None = None

@@ -1,0 +1,181 @@
+"""The range of speeds to expect, from the fitted model and from a machine's earlier runs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
+
+from benchlock.base.pydantic_models import Typed
+from benchlock.base.toml_text import read_toml
+from benchlock.speed.devices import NoBasisError
+from benchlock.speed.model import Case, Phase, term_times
+
+Verdict = Literal["normal", "slow", "fast", "unknown"]
+Basis = Literal[
+    "other cards' figures", "this card's figures", "other models' runs", "this model's runs"
+]
+FITTED = Path(__file__).with_name("fitted.toml")
+# A model whose file is smaller than this measures the host's processor more than the GPU.
+SMALL_BYTES = 1e9
+# This build is of November 2025. One without a number is taken to lie between it and the newest.
+RECENT_BUILD = 7000
+# Past this many tokens of context, attention takes much of the time.
+_DEEP_TOKENS = 4608
+# Desktops have from two channels of DDR4-3200 to two of DDR5-6400, and PCIe 3 to 5. That is a
+# factor of about 1.4 in memory bandwidth, and of 2 in the link's, to either side of the model's.
+_HOST_SPREAD = {"host memory": math.log(1.4), "host arithmetic": math.log(2), "link": math.log(2)}
+# An earlier test below this share of the machine's best is taken to have had a fault.
+HEALTHY_SHARE = 0.7
+# Earlier tests count alike if their sizes and lengths are within a factor of 1.5 of the nearest's.
+_SIMILAR_DISTANCE = math.log(1.5)
+# A part of a run's surprise is its model's own, so only this power of it carries over to others.
+_CARRIED_OVER = 0.7
+
+
+@dataclass(frozen=True)
+class Range:
+    """The speeds, in tokens a second, between which a healthy machine's usually lies."""
+
+    low: float
+    typical: float
+    high: float
+
+    def verdict(self, measured: float) -> Verdict:
+        return "slow" if measured < self.low else "fast" if measured > self.high else "normal"
+
+
+class Observation(NamedTuple):
+    """A test and the speed that was measured in it."""
+
+    case: Case
+    tok_s: float
+
+
+class Spread(Typed):
+    """How far the speeds of held-out cards lay from their predictions, as ratios."""
+
+    low: float
+    high: float
+    rows: int
+    cards: int
+
+
+class Fitted(Typed):
+    """Everything that the fit yields: the factors of each phase, and each group's spread."""
+
+    factors: dict[Phase, dict[str, dict[str, float]]]
+    spreads: dict[str, Spread]
+    measured: list[str]
+    """The cards and backends of which the fit saw many figures from recent builds."""
+
+
+@cache
+def shipped_fit() -> Fitted:
+    return Fitted(**read_toml(FITTED))
+
+
+def typical_speed(case: Case, fit: Fitted) -> float:
+    """Return the speed that the model predicts for a machine of which it has seen no run."""
+    return 1 / sum(term_times(case, fit.factors[case.phase]).values())
+
+
+def pairing(case: Case) -> str | None:
+    """Name the case's card and backend, if its build is a recent one."""
+    is_recent = (case.build or RECENT_BUILD) >= RECENT_BUILD
+    return f"{case.device.name} on {case.backend}" if case.device and is_recent else None
+
+
+def groups(case: Case, basis: Basis) -> list[str]:
+    """Return the groups of published rows whose spread could apply, the most specific first."""
+    if not case.device:
+        kind = "CPU"
+    elif case.shape.tensor_bytes < SMALL_BYTES:
+        kind = "small"
+    elif case.device.count > 1:
+        kind = "several GPUs"
+    else:
+        kind = "experts" if case.shape.expert_bytes else "dense"
+    backend = "CUDA" if case.backend == "cuda" else "other backends"
+    context = "deep" if case.depth + case.tokens > _DEEP_TOKENS else "shallow"
+    parts = [f"{case.phase} from {basis}", kind, backend, context]
+    return [", ".join(parts[:length]) for length in range(len(parts), 0, -1)]
+
+
+def _is_evidence(earlier: Case, case: Case) -> bool:
+    """Tell whether an earlier test on the same machine has the same bottleneck as this one."""
+
+    def kind(one: Case) -> tuple[object, ...]:
+        if not one.device:
+            return (one.phase,)
+        is_small = one.shape.tensor_bytes < SMALL_BYTES
+        return one.phase, one.device, one.backend, one.is_partial, is_small
+
+    return kind(earlier) == kind(case)
+
+
+def is_same_model(one: Case, other: Case) -> bool:
+    sizes = {(case.shape.tensor_bytes, case.shape.parameters) for case in (one, other)}
+    return len(sizes) == 1
+
+
+def _distance(one: Case, other: Case) -> float:
+    ratios = (
+        one.shape.pass_bytes / other.shape.pass_bytes,
+        (one.depth + one.tokens + 512) / (other.depth + other.tokens + 512),
+        one.batch / other.batch,
+    )
+    return sum(abs(math.log(ratio)) for ratio in ratios) + abs(one.cpu_experts - other.cpu_experts)
+
+
+def machine_factor(
+    case: Case, earlier: Sequence[Observation], fit: Fitted
+) -> tuple[float, Basis] | None:
+    """Return how much faster than predicted this machine is, by its most similar earlier tests."""
+    evidence = [one for one in earlier if _is_evidence(one.case, case)]
+    of_this_model = [one for one in evidence if is_same_model(one.case, case)]
+    if not (evidence := of_this_model or evidence):
+        return None
+    limit = min(_distance(one.case, case) for one in evidence) + _SIMILAR_DISTANCE
+    similar = (one for one in evidence if _distance(one.case, case) <= limit)
+    ratios = [one.tok_s / typical_speed(one.case, fit) for one in similar]
+    factor = median(ratio for ratio in ratios if ratio >= HEALTHY_SHARE * max(ratios))
+    if of_this_model:
+        return factor, "this model's runs"
+    return factor ** (_CARRIED_OVER if case.device else 1), "other models' runs"
+
+
+def _spread(case: Case, basis: Basis, fit: Fitted) -> Spread:
+    if spread := next(filter(None, map(fit.spreads.get, groups(case, basis))), None):
+        return spread
+    raise NoBasisError("too few published figures are of such a test")
+
+
+def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None = None) -> Range:
+    """Return the range to expect, given this machine's `earlier` tests, or raise NoBasisError."""
+    fit = fit or shipped_fit()
+    times = term_times(case, fit.factors[case.phase])
+    typical = 1 / sum(times.values())
+    if narrowed := machine_factor(case, earlier, fit):
+        factor, basis = narrowed
+        spread = _spread(case, basis, fit)
+        typical *= factor
+        return Range(typical * spread.low, typical, typical * spread.high)
+    if not case.device:
+        raise NoBasisError(
+            "a CPU's range comes from its own earlier runs, and there is none like this one"
+        )
+    if case.device.is_rate_assumed and case.phase == "prefill":
+        raise NoBasisError("the GPU is not in benchlock's table, so its compute rate is unknown")
+    is_measured = case.phase == "prefill" and pairing(case) in fit.measured
+    spread = _spread(case, "this card's figures" if is_measured else "other cards' figures", fit)
+    host = typical * sum(times.get(term, 0) * width for term, width in _HOST_SPREAD.items())
+    age = 0.0
+    if case.build is None:
+        age = max(0, math.log(typical / typical_speed(replace(case, build=RECENT_BUILD), fit)))
+    # Independent uncertainties add in quadrature.
+    low = typical / math.exp(math.hypot(math.log(spread.low), host, age))
+    high = typical * math.exp(math.hypot(math.log(spread.high), host))
+    return Range(low, typical, high)
