@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from benchlock.analysis.compare import differences
 from benchlock.analysis.compare.clocks import Timed, main_metrics
 from benchlock.analysis.stats import repeatability
+from benchlock.analysis.stats.allowance import Run, change
 from benchlock.analysis.stats.estimates import percent
-from benchlock.analysis.stats.repeatability import LEVEL, MOST_ADVISED, Run, verdict
+from benchlock.analysis.stats.repeatability import LEVEL, MOST_ADVISED, verdict
 from benchlock.base.files import sha256_of
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.ab_plan import SideName
@@ -84,7 +85,7 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
     base, head = Run.of(before.launch_means), Run.of(after.launch_means)
     fewest = min(base.n, head.n)
     outcome = verdict(base, head, tolerance)
-    interval = repeatability.change(base, head).percents(LEVEL) if fewest > 1 else None
+    interval = change(base, head).percents(LEVEL) if fewest > 1 else None
     texts = set(original.texts.get(cell.id, ())), set(texts_of(cell))
     return RepeatedChange(
         cell=cell.id,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare import reproduction
 from benchlock.analysis.stats import repeatability
-from benchlock.analysis.stats.repeatability import Run
+from benchlock.analysis.stats.allowance import Run
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.plan import Plan
 from benchlock.records.result import Cell, Result
