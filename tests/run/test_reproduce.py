@@ -91,7 +91,7 @@ def test_it_finds_weights_by_hash_reproduces_and_can_be_signed_in_turn(published
 @pytest.mark.parametrize(
     ("setting", "verdict", "words"),
     [
-        ("engines.e.env.SPEED=85", "differs", "-15."),
+        ("engines.e.env.SPEED=85", "differs", "Likely causes: - what no run records"),
         (
             "launches=2",
             "inconclusive",
@@ -118,26 +118,29 @@ AGAIN = ("reproduce", "theirs.tar.gz", "--trust", "--out", "out")
 
 
 def test_launches_are_added_until_it_knows():
-    assert "A reproduction can confirm these figures to within 0." in noisy(0.003, 3)
-    printed = run(*AGAIN, "--set", "engines.e.env.JITTER=0.07").stdout
+    assert "A reproduction can confirm these figures to within 0." in noisy(0.0003, 3)
+    printed = run(*AGAIN, "--set", "engines.e.env.JITTER=0.02").stdout
     [change] = benchlock.load("out").comparison.cells
-    assert change.launches[0] == 3 < 8 < change.launches[1]
+    assert change.launches[0] == 3 < change.launches[1]
     assert change.within_percent == max(map(abs, change.ci_percent)) < 5
     assert printed.endswith("so it is reproduced.\n")
-    run(*AGAIN, "--set", "engines.e.env.JITTER=0.07", "--resume")
+    run(*AGAIN, "--set", "engines.e.env.JITTER=0.02", "--resume")
     assert benchlock.load("out").comparison.cells == [change]
 
 
 def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces():
-    said = noisy(0.07, 3)
+    said = noisy(0.012, 3)
     assert re.search(
         r"warning: A reproduction can confirm these figures to within \d+%. About \d+ launches",
         said,
     )
-    printed = " ".join(run(*AGAIN, "--set", "engines.e.env.JITTER=0", code=1).stdout.split())
-    assert printed.endswith("the publisher's three launches vary too much to confirm 5%.")
+    steady = ("--set", "engines.e.env.JITTER=0")
+    printed = " ".join(run(*AGAIN, *steady, "--tolerance=2", code=1).stdout.split())
+    assert printed.endswith("the publisher's three launches vary too much to confirm 2%.")
     # No launch of ours could have helped.
     assert benchlock.load("out").comparison.cells[0].launches == (3, 3)
+    run(*AGAIN[:-1], "claimed", *steady)
+    assert f"within {benchlock.load('claimed').comparison.tolerance_percent:g}%" in said
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def test_an_inconclusive_cell_is_put_down_to_its_main_cause(supported, drift, ca
 
 @pytest.mark.parametrize(("words", "adds"), [((), True), (("--set", "launches=3"), False)])
 def test_a_manifest_with_a_tolerance_takes_the_launches_for_it(words, adds):
-    said = noisy(0.05, 3, *words, tolerance_percent=5)
+    said = noisy(0.008, 3, *words, tolerance_percent=5)
     assert (len(benchlock.load("theirs").cells[0].launches) > 3) == adds
     assert ("warning: A reproduction can confirm" in said) != adds
 
@@ -214,6 +217,19 @@ def test_the_likeliest_cause_comes_first():
         *("card", "power limit", "throttling", "driver", "IOMMU", "governor", "PCIe link"),
         *("processor", "kernel"),
     ]
+
+
+def test_another_processor_behind_the_same_name_is_named_only_where_both_runs_recorded_it():
+    def machine(model):
+        return make_plan(make_params(), host={"cpu": "AMD EPYC", "cpu_model": model}).environment
+
+    milan = machine("family 25, model 1, stepping 1")
+    turin = machine("family 26, model 2, stepping 1")
+    [difference] = differences.between(milan, turin, (False, False), [])
+    assert (difference.what, difference.head) == ("processor model", turin.host.cpu_model)
+    assert not differences.is_same_device(milan, turin)
+    assert not differences.between(machine(None), turin, (False, False), [])
+    assert differences.is_same_device(machine(None), turin)
 
 
 @pytest.mark.parametrize("bundle", PUBLISHED, ids=lambda path: path.name)

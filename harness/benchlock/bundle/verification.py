@@ -1,12 +1,12 @@
 """Verifying a bundle, which checks its integrity separately from whether its signer is trusted."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from benchlock.base.files import sha256_of_file
 from benchlock.base.pydantic_models import Record
-from benchlock.bundle import archive, contents, corrections, signing, study_contents
+from benchlock.bundle import archive, contents, corrections, several_runs, signing, study_contents
 from benchlock.bundle.archive import DamageError, FlawError
 from benchlock.records.result import Check
 from benchlock.records.study import STUDY
@@ -104,13 +104,16 @@ def _take_steps(path: Path, allowed: str, progress: _Progress) -> Opened:
     progress.step(f"a valid result; cells: {len(result.cells)}")
 
     judged, progress.corrections = contents.examined(members, result)
+    others, of_others = several_runs.examined(members, judged.result)
+    progress.corrections += of_others
+    runs = f" of its {len(others) + 1} runs" if others else ""
     if progress.corrections:
-        progress.summary = corrections.summary(result, judged.result)
-        progress.step(
-            f"judged by method {result.method}, which the current method corrects", "warn"
-        )
+        progress.summary = corrections.summary(result, judged.result) + of_others
+        method = "an older method" if of_others else f"method {result.method}"
+        progress.step(f"judged by {method}, which the current method corrects", "warn")
     else:
-        progress.step("every figure and check follows from the samples")
+        progress.step(f"every figure and check follows from the samples{runs}")
+    judged = replace(judged, result=several_runs.combined(judged.result, others))
     return Opened(members, judged, sha256_of_file(path))
 
 

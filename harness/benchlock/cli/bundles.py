@@ -26,17 +26,20 @@ Name = Annotated[
 
 
 def sign(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    runs: Annotated[
+        list[Path],
+        Argument(metavar="RUN...", help="A run folder, or several runs of one benchmark."),
+    ],
     key: Annotated[Path, Option(metavar="SSH_KEY", help=options.KEY_HELP)],
     out: Annotated[
         Path | None, Option(metavar="BUNDLE.tar.gz", help="Default: beside the run folder.")
     ] = None,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Pack a run into a signed bundle, and print its path."""
+    """Pack a run, or its repetitions over time, into a signed bundle, and print its path."""
     from benchlock.report import bundles
 
-    print(bundles.sign(run, key, out))
+    print(bundles.sign_together(runs, key, out) if runs[1:] else bundles.sign(runs[0], key, out))
 
 
 def verify(

@@ -10,6 +10,8 @@ from benchlock.records.environment import Environment
 from benchlock.records.metric import Metric, Ratio
 
 Interval = tuple[float, float]
+# A reproduction has this tolerance, unless it is given one or the bundle claims a wider one.
+USUAL_PERCENT = 5
 
 
 class Difference(Record):
@@ -84,17 +86,33 @@ class Original(Record):
 
     provenance: Provenance
     tolerance_percent: float = Field(gt=0, lt=100)
+    is_tolerance_claimed: bool = False
+    """Whether the tolerance is the bundle's claim for its speeds, which a KLD does not need."""
     environment: Environment
     throttled: bool
     metrics: dict[str, dict[str, Metric]]
     """The rates of its ok cells, by the cell's id."""
     texts: dict[str, list[str]] = Field(default_factory=dict)
     """The hashes of its ok cells' greedy texts, by the cell's id."""
+    written_answers: list[str] = Field(default_factory=list)
+    """The ids of its conversations that never went on from the engine's own answers."""
     ab: Ab | None = None
 
 
+class RelativeChange(Record):
+    """How a cell's ratio to a similar cell of its run changed. Much of a machine cancels in it."""
+
+    reference: str
+    """The id of the similar cell."""
+    change_percent: float
+    ci_percent: Interval
+    """Welch's 90% interval, without an allowance for drift, which the cells of one run share."""
+    points_to: Literal["machine", "figure"] | None
+    """For a cell that differs: the machine if the ratio held, or the figure if it moved alone."""
+
+
 class RepeatedChange(Change):
-    """A reproduction's change, with Welch's 90% interval on the logs, widened by any drift."""
+    """A reproduction's change, with Welch's 90% interval on the logs and an allowance for drift."""
 
     verdict: Literal["reproduced", "differs", "inconclusive"] = "inconclusive"
     more_launches: dict[SideName, int] | None = None
@@ -104,7 +122,12 @@ class RepeatedChange(Change):
     supported_percent: float | None = None
     """The tolerance that the publisher's launches can support."""
     drift_percent: float | None = None
-    """The standard deviation of the slow drift, in the run that shows more."""
+    """The standard deviation of the drift that was seen, on the side that shows more."""
+    allowance_percent: float | None = None
+    """The standard deviation that is allowed for drift, on the side that is allowed more."""
+    runs_over_time: tuple[int, int] | None = None
+    """The number of runs that show the publisher's drift, and ours. With none, it is assumed."""
+    relative: RelativeChange | None = None
     launches: tuple[int, int] | None = None
     """The number of the publisher's launches, and of this run's."""
     same_text: bool | None = None

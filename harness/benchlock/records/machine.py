@@ -73,6 +73,8 @@ class Hardware(Record):
 
 class Host(Record):
     cpu: str | None = None
+    cpu_model: str | None = None
+    """The processor's family, model and stepping, which differ even where a host hides its name."""
     cpu_flags: list[str] = Field(default_factory=list)
     """The vector instructions that the processor has."""
     cores: int | None = None

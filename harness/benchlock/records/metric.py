@@ -1,8 +1,9 @@
 """The formula of every metric, and the records that summarize a metric's values."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field, PositiveFloat
 
 from benchlock.base.pydantic_models import Record
 from benchlock.manifest.workloads import WORKLOADS, MetricSpec
@@ -95,6 +96,13 @@ def with_formulas(schema: dict[str, Any]) -> None:
     }
 
 
+class DatedRun(Record):
+    """The launch means that one run of a cell gave for a rate."""
+
+    created_at: AwareDatetime
+    launch_means: list[PositiveFloat] = Field(min_length=1)
+
+
 class Metric(Record):
     """The summary of one metric's values in one cell."""
 
@@ -119,6 +127,11 @@ class Metric(Record):
     p99: float | None = None
     method: Literal["counter", "integrated"] | None = None
     scope: Scope | None = None
+    runs_over_time: list[DatedRun] = Field(default_factory=list)
+    """Runs of the same cell on the same machine, which show how far this rate drifts.
+
+    They are the machine's earlier runs, and the runs that were signed as one bundle.
+    """
 
     @property
     def typical(self) -> float:
@@ -134,3 +147,15 @@ class Ratio(Record):
     ci95: tuple[float, float] | None
     """Welch's 95% interval on the logarithms, or the paired interval for speculation."""
     interval_over: Literal["launches", "repeats"]
+
+
+def with_runs_over_time(
+    metrics: Mapping[str, Metric], runs: Mapping[str, Sequence[DatedRun]]
+) -> dict[str, Metric]:
+    """Return a cell's metrics with these runs added to the `runs_over_time` of each rate."""
+    extended = dict(metrics)
+    for name in metrics.keys() & runs.keys():
+        by_date = {run.created_at: run for run in (*metrics[name].runs_over_time, *runs[name])}
+        in_order = [by_date[date] for date in sorted(by_date)]
+        extended[name] = metrics[name].model_copy(update={"runs_over_time": in_order})
+    return extended

@@ -3,12 +3,13 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_text, write_whole
-from benchlock.bundle import archive, contents, signing, study_contents, verification
+from benchlock.bundle import archive, contents, several_runs, signing, study_contents, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.verification import Opened, Verification
 from benchlock.records.folder import RunFolder
@@ -30,40 +31,73 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
 
     With `anew`, an earlier bundle of the same run is replaced. No other file ever is.
     """
+    members, result = _checked_members(run)
+    out = out.expanduser() if out else default_path(run.expanduser().resolve())
+    _write_signed(members, key, out, anew)
+    if warn and result:
+        say_support(result)
+    return out
+
+
+def sign_together(runs: Sequence[Path], key: Path, out: Path | None) -> Path:
+    """Pack runs of one benchmark into a signed bundle, whose figures are those of the latest."""
+    read = []
+    for run in runs:
+        members, result = _checked_members(run)
+        if not result:
+            raise BadInputError(f"{run} is a study, which is signed alone. Leave it out.")
+        read.append((result, run, members))
+    *earlier, (latest, latest_run, members) = sorted(read, key=lambda row: row[0].created_at)
+    known = [latest]
+    for number, (result, run, files) in enumerate(earlier, 1):
+        if reason := several_runs.mismatch(result, known):
+            raise BadInputError(
+                f"{run} cannot be signed with {latest_run}: {reason}. Name only runs of one "
+                "benchmark on one machine."
+            )
+        known.append(result)
+        members |= several_runs.filed(number, files)
+    folder = latest_run.expanduser().resolve()
+    out = out.expanduser() if out else default_path(Path(f"{folder}-{len(runs)}-runs"))
+    _write_signed(members, key, out, anew=False)
+    log.info("The figures are those of the latest run, %s.", latest_run)
+    say_support(several_runs.combined(latest, known[1:]))
+    return out
+
+
+def _checked_members(run: Path) -> tuple[archive.Members, Result | None]:
+    """Return the files of a finished run with its result, or those of a study with None."""
     folder = RunFolder(run.expanduser().resolve())
-    key = key.expanduser()
-    out = out.expanduser() if out else default_path(folder.path)
     study = read_study(folder.path) if (folder.path / STUDY).is_file() else None
     is_finished = folder.result_file.is_file() and folder.plan_file.is_file()
     if not (study.status != "running" if study else is_finished):
         raise BadInputError(
             f"{run} holds no finished, measured run. Check the path, or --resume it."
         )
-    signing.check_key(key)
     members = study_contents.of_folder(folder.path) if study else contents.of_folder(folder)
-    result = None
     try:
         if study:
             study_contents.examined(members, study_contents.stated(members))
-        else:
-            result = contents.result_of(members)
-            contents.examined(members, result)
+            return members, None
+        return members, contents.examined(members, contents.result_of(members))[0].result
     except FlawError as flaw:
         if damaged := folder.damaged():
             raise BadInputError(
                 f"{damaged[0]} is damaged. Repeat its launch with --resume, and sign again."
             ) from flaw
         raise BadInputError(f"{run}: {flaw}. Sign a run as benchlock wrote it.") from flaw
+
+
+def _write_signed(members: archive.Members, key: Path, out: Path, anew: bool) -> None:
+    key = key.expanduser()
+    signing.check_key(key)
     members[signing.SUMS] = signing.text_for(members)
     members[signing.SIGNATURE] = signing.signature(members[signing.SUMS], key)
     if anew and _is_bundle_of_same_run(out, members):
         write_whole(out.resolve(), archive.packed(members))
     else:
-        advice = f"Sign {run} into another file with `benchlock sign --out`."
+        advice = "Sign into another file with `benchlock sign --out`."
         _write_new(out, archive.packed(members), advice)
-    if warn and result:
-        say_support(result)
-    return out
 
 
 def _is_bundle_of_same_run(path: Path, members: archive.Members) -> bool:
@@ -122,6 +156,8 @@ def publish(
     result = opened.judged.result
     title = str(result.manifest.get("name"))[:60]
     stem = re.sub(r"[^\w-]+", "-", f"{title}-{result.created_at:%Y%m%d}-{result.run_id[:8]}")
+    if others := several_runs.folders(opened.members):
+        stem += f"-{len(others) + 1}-runs"
     path = RESULTS / re.sub(r"[^\w-]+", "-", result.environment.hardware.name) / f"{stem}.tar.gz"
     _write_new(path, bundle.expanduser().read_bytes(), "This run has already been published.")
     return outcome, path

@@ -17,11 +17,10 @@ from benchlock.records.comparison import (
 from benchlock.records.result import Cell
 from benchlock.report.layout import Table, labels
 from benchlock.report.tables import number
+from benchlock.report.verdicts import FACT_TITLES
 
 GEOMETRIC = "Speeds that are compared are geometric means over the launches."
 _FIGURES = frozenset("#,base,head,theirs,yours,change,95% interval,90% interval".split(","))
-# Results store the names on the left.
-_FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
 
 
 def _shown(value: float | None, text: Callable[[float], str]) -> str:
@@ -157,7 +156,7 @@ def reproduction_table(reproduction: Reproduction, cells: Sequence[Cell]) -> Tab
 
 
 def differences_table(differences: Sequence[Difference], base: str, head: str) -> Iterator[Table]:
-    if rows := [[_FACT_TITLES.get(d.what, d.what), d.base, d.head] for d in differences]:
+    if rows := [[FACT_TITLES.get(d.what, d.what), d.base, d.head] for d in differences]:
         yield Table(["differs", base, head], rows)
 
 
@@ -167,12 +166,24 @@ def causes(differences: Sequence[Difference]) -> Iterator[str]:
     yield from (f"{d.what}: {CAUSES[d.what].effect}." for d in differences if d.what in CAUSES)
 
 
+def _allowance(changes: Sequence[RepeatedChange]) -> Iterator[str]:
+    """Say how much drift the widest interval allows for, and what that rests on."""
+    widest = max(changes, key=lambda change: change.allowance_percent or 0, default=None)
+    if not widest or not widest.ci_percent or not widest.allowance_percent:
+        return
+    sides = zip(widest.runs_over_time or (), ("the publisher's", "yours"), strict=False)
+    evidence = " and ".join(f"{count} runs of {whose}" for count, whose in sides if count)
+    basis = f"as {evidence} suggest" if evidence else "assumed from the noise between launches"
+    yield f"The intervals allow for a drift of up to {widest.allowance_percent:.1f}%, {basis}."
+
+
 def reproduction_legend(reproduction: Reproduction) -> Iterator[str]:
     changes = reproduction.cells
     if not reproduction.same_hardware:
         yield "This is other hardware, so it is a comparison and no reproduction."
     if any(change.metric for change in changes):
         yield f"{_units(changes)} Reproduced is within ±{reproduction.tolerance_percent:g}%."
+    yield from _allowance(changes)
     for wanted, words in ((True, "are identical to"), (False, "are not")):
         if names := [name for name, same in reproduction.same_binaries.items() if same == wanted]:
             yield f"The binaries of {' and '.join(names)} {words} the publisher's."

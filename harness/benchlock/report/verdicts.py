@@ -1,16 +1,24 @@
 """Sentences on what a reproduction found, and on how closely a run can be reproduced."""
 
-import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchlock.analysis.compare import support
-from benchlock.analysis.compare.support import USUAL_PERCENT
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
-from benchlock.records.comparison import RepeatedChange, Reproduction
+from benchlock.records.comparison import USUAL_PERCENT, RepeatedChange, Reproduction
 from benchlock.records.result import Result
 
 _COUNTS = "no one two three four five six seven eight nine".split()
+# The table above the verdicts lists every difference, so only the weightiest are named as causes.
+MOST_DIFFERENCES = 3
+# Results store the names on the left.
+FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
+_UNRECORDED_OF_GPU = "what no run records, such as the card's cooling or the host's memory speed"
+_UNRECORDED_OF_CPU = (
+    "what no run records, such as the memory's speed, a virtual machine's neighbours, or another "
+    "processor that its host shows under the same name"
+)
 
 
 def _launches(count: int) -> str:
@@ -19,8 +27,7 @@ def _launches(count: int) -> str:
 
 
 def _rounded_up(percent: float) -> str:
-    """Round a percentage up, so that it still holds as a tolerance."""
-    return f"{math.ceil(percent) if percent > 2 else math.ceil(10 * percent) / 10:g}%"
+    return f"{support.rounded_up(percent):g}%"
 
 
 def _gap(change: RepeatedChange) -> str:
@@ -54,7 +61,9 @@ def _agreement(change: RepeatedChange, tolerance: float) -> str:
         return f"{agree}; the publisher's {_launches(theirs)} vary too much to confirm {wanted}."
     if drift > tolerance / 4:
         return f"{agree}; the speed drifted by {_rounded_up(drift)}, too much for {wanted}."
-    if change.more_launches:
+    low, high = change.ci_percent or (0, 0)
+    # An interval that fills most of the tolerance leaves no room for any gap.
+    if change.more_launches or high - low > 1.5 * tolerance:
         return f"{agree}; your {_launches(ours)} vary too much to confirm {wanted}."
     return f"{agree}, and the gap is too near {wanted} to tell."
 
@@ -66,12 +75,44 @@ def _sentence(change: RepeatedChange, tolerance: float) -> str:
     return f"{_gap(change)}{text} {_agreement(change, tolerance)}"
 
 
+def _ratio_sentence(change: RepeatedChange, places: dict[str, int]) -> str:
+    """Say what the ratio to a similar test shows about a test that differs."""
+    if change.verdict != "differs" or not (relative := change.relative):
+        return ""
+    ratio = f" Its ratio to #{places[relative.reference]}"
+    moved = f"{relative.change_percent:+.0f}%"
+    if relative.points_to == "machine":
+        return f"{ratio} holds ({moved}), which points to another machine, not a wrong figure."
+    if relative.points_to == "figure":
+        return f"{ratio} moved too ({moved}), which points to this one figure, not the machine."
+    return f"{ratio} moved by {moved}, which does not tell the machine from the figure."
+
+
+def likely_causes(result: Result, reproduction: Reproduction) -> Iterator[str]:
+    """Yield what may explain the tests that differ, the likeliest first."""
+    differing = {change.cell for change in reproduction.cells if change.verdict == "differs"}
+    differences = reproduction.differences[:MOST_DIFFERENCES]
+    for fact in differences:
+        title = FACT_TITLES.get(fact.what, fact.what)
+        if fact.what == "processor model":
+            title = "another processor behind the same name"
+        yield f"{title} (theirs: {fact.base}; yours: {fact.head})"
+    checks = (check for cell in result.cells if cell.id in differing for check in cell.checks)
+    warnings = {check.name: check.detail for check in checks if check.outcome == "warn"}
+    yield from (f"on your machine, {detail}" for detail in warnings.values())
+    if not any(fact.what in ("card", "processor", "processor model") for fact in differences):
+        yield _UNRECORDED_OF_GPU if result.environment.hardware.gpus else _UNRECORDED_OF_CPU
+
+
 def of_reproduction(result: Result, reproduction: Reproduction) -> list[str]:
-    """Return the verdict on a whole reproduction, followed by that on each of its tests."""
+    """Return the verdict on a whole reproduction, that on each test, and the causes of a gap."""
     tolerance = reproduction.tolerance_percent
     changes = reproduction.cells
+    causes = []
+    if any(change.verdict == "differs" for change in changes):
+        causes = ["Likely causes:", *(f"- {c}" for c in likely_causes(result, reproduction))]
     if len(changes) < 2:
-        return [_sentence(change, tolerance) for change in changes]
+        return [*(_sentence(change, tolerance) for change in changes), *causes]
     places = {cell.id: place for place, cell in enumerate(result.cells, 1)}
     counts = Counter(change.verdict for change in changes)
     rest = [f"{counts[name]} {name}" for name in ("differs", "inconclusive") if counts[name]]
@@ -79,7 +120,11 @@ def of_reproduction(result: Result, reproduction: Reproduction) -> list[str]:
         f"{counts['reproduced']} of {len(changes)} tests are reproduced within {tolerance:g}%"
         + (f" ({', '.join(rest)})." if rest else ".")
     )
-    return [headline, *(f"#{places[c.cell]}: {_sentence(c, tolerance)}" for c in changes)]
+    tests = [
+        f"#{places[change.cell]}: {_sentence(change, tolerance)}{_ratio_sentence(change, places)}"
+        for change in changes
+    ]
+    return [headline, *tests, *causes]
 
 
 @dataclass(frozen=True)
@@ -96,7 +141,10 @@ def _advice(cells: list[support.Support]) -> str:
     needed = [cell.needed for cell in cells]
     which = f" The noisiest test is {describe(cells[0].cell.params)}." if cells[1:] else ""
     if None in needed:
-        return f"No number of launches would reach {usual}: the speed varies too much.{which}"
+        return (
+            f"No number of launches would reach {usual}: quieten the machine, or sign runs from "
+            f"several days as one bundle.{which}"
+        )
     most = max(filter(None, needed))
     return f"About {most} launches would reach {usual}: --set launches={most}.{which}"
 
@@ -106,9 +154,11 @@ def of_support(result: Result) -> Supported | None:
     if result.origin != "measured" or not (cells := support.of(result)):
         return None
     if (percent := cells[0].percent) is None:
-        few = _launches(cells[0].launches)
+        few = _launches(cells[0].run.n)
         return Supported(f"With {few}, run-to-run variation cannot be estimated.", _advice(cells))
     sentence = f"A reproduction can confirm these figures to within {_rounded_up(percent)}."
+    if runs := cells[0].run.runs:
+        sentence += f" That allows for the drift between {runs} runs."
     if percent >= 100:
         sentence = "The launches vary too much for a reproduction to confirm these figures."
     return Supported(sentence, _advice(cells) if percent > USUAL_PERCENT else None)

@@ -37,6 +37,8 @@ def of_cells(head: Conditions, base: Conditions) -> Iterator[str]:
     if is_streamed_batch(head.params) != is_streamed_batch(base.params):
         streams = f"{head.params.batch_size} served streams"
         yield " against ".join(streams if is_streamed_batch(s.params) else "a batch" for s in pair)
+    if (head.params.slots is None) != (base.params.slots is None):
+        # A benchmark program has neither, and takes just the context that it fills.
         ignored |= {"context", "slots"}
     for key in (key for key in SETTING_KEYS if key not in ignored):
         of_head, of_base = (_setting_text(side, key) for side in pair)
@@ -123,6 +125,7 @@ class Cause(NamedTuple):
 
 # The keys are names of the facts below.
 CAUSES = {
+    "processor model": Cause("the two processors have one name, but are different models"),
     "power limit": Cause("a lower limit lowers the clocks, in prefill most", _low_power_limit),
     "throttling": Cause("heat or a power brake lowers the clocks"),
     "IOMMU": Cause("address translation slows an integrated GPU's memory reads"),
@@ -136,13 +139,19 @@ def throttled(cells: Sequence[Cell]) -> bool:
     return any(check.name == "throttling" and check.outcome == "warn" for check in checks)
 
 
+def is_same_device(base: Environment, head: Environment) -> bool:
+    """Tell whether the same model of card or processor did the work of two runs."""
+    models = {side.host.cpu_model for side in (base, head)} - {None}
+    return device(base) == device(head) and (base.hardware.name != "cpu" or len(models) < 2)
+
+
 def device(environment: Environment) -> str:
     """Return the name of the processor or card that did the work."""
     hardware = environment.hardware
     return (environment.host.cpu or UNKNOWN) if hardware.name == "cpu" else hardware.title
 
 
-def _facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
+def machine_facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
     """Describe a machine, with the likeliest causes of a gap first. Results store these names."""
     host = environment.host
     stack = environment.stack
@@ -154,7 +163,12 @@ def _facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
     def listed(names: Iterable[str]) -> str:
         return ", ".join(names) or "none"
 
-    processor = {"processor": host.cpu, "cores": host.cores, "instructions": listed(host.cpu_flags)}
+    processor = {
+        "processor": host.cpu,
+        "processor model": host.cpu_model,
+        "cores": host.cores,
+        "instructions": listed(host.cpu_flags),
+    }
     return {
         "card": environment.hardware.title,
         **({} if gpus else processor),
@@ -181,7 +195,10 @@ def _facts(environment: Environment, was_throttled: bool) -> dict[str, object]:
     }
 
 
-def _of_engine(base: EngineBuild, head: EngineBuild) -> Iterator[Difference]:
+_facts = machine_facts
+
+
+def of_engine(base: EngineBuild, head: EngineBuild) -> Iterator[Difference]:
     if base.kind != head.kind:
         yield Difference(what="engine", base=base.kind, head=head.kind)
     elif base.version != head.version:
@@ -199,7 +216,11 @@ def between(
     builds: Iterable[tuple[EngineBuild | None, EngineBuild | None]],
 ) -> list[Difference]:
     """List what differs between two runs' machines and the given pairs of engine builds."""
-    before, after = _facts(base, throttling[0]), _facts(head, throttling[1])
+    before = machine_facts(base, throttling[0])
+    after = machine_facts(head, throttling[1])
+    if not (base.host.cpu_model and head.host.cpu_model) or base.host.cpu != head.host.cpu:
+        # Older runs did not record the model, and it adds nothing where the names differ.
+        del after["processor model"]
     if "unknown" in (base.runtime.name, head.runtime.name):
         # An imported run records nothing else about its machine.
         after = {key: after[key] for key in ("card", "processor") if before[key] and after[key]}
@@ -208,8 +229,8 @@ def between(
         for what in after
         if before[what] != after[what]
     ]
-    engines = dict.fromkeys(row for a, b in builds if a and b for row in _of_engine(a, b))
+    engines = dict.fromkeys(row for a, b in builds if a and b for row in of_engine(a, b))
     # Another engine or version outweighs all but the device. Another compile seldom matters.
     weighty = [row for row in engines if not row.what.endswith("binaries")]
-    devices = sum(row.what in ("card", "processor") for row in facts[:2])
+    devices = sum(row.what in ("card", "processor", "processor model") for row in facts[:2])
     return [*facts[:devices], *weighty, *facts[devices:], *(e for e in engines if e not in weighty)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from benchlock.analysis.compare import differences
+from benchlock.analysis.compare import differences, relative
 from benchlock.analysis.compare.clocks import Timed, main_metrics
 from benchlock.analysis.stats import repeatability
 from benchlock.analysis.stats.allowance import Run, change
@@ -12,7 +12,7 @@ from benchlock.analysis.stats.repeatability import LEVEL, MOST_ADVISED, verdict
 from benchlock.base.files import sha256_of
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.ab_plan import SideName
-from benchlock.records.comparison import Ab, Original, RepeatedChange, Reproduction
+from benchlock.records.comparison import USUAL_PERCENT, Ab, Original, RepeatedChange, Reproduction
 from benchlock.records.environment import Environment
 from benchlock.records.metric import Metric
 from benchlock.records.result import Cell
@@ -78,11 +78,12 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
     if cell.status != "ok":
         return RepeatedChange(cell=cell.id, reason=f"{cell.status}: {cell.reason}")
     if "kld" in theirs and "kld" in cell.metrics:
+        tolerance = USUAL_PERCENT if original.is_tolerance_claimed else tolerance
         return _of_quality(cell, theirs["kld"].mean, tolerance)
     if not (rates := rates_of(original, environment, cell)):
         return RepeatedChange(cell=cell.id, reason="the two runs timed no rate in the same way")
     name, before, after = rates
-    base, head = Run.of(before.launch_means), Run.of(after.launch_means)
+    base, head = map(Run.of_metric, (before, after))
     fewest = min(base.n, head.n)
     outcome = verdict(base, head, tolerance)
     interval = change(base, head).percents(LEVEL) if fewest > 1 else None
@@ -99,6 +100,8 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
         within_percent=max(map(abs, interval)) if interval and fewest >= FEWEST_LAUNCHES else None,
         supported_percent=repeatability.supported_percent(base),
         drift_percent=percent(math.sqrt(max(base.drift, head.drift))),
+        allowance_percent=percent(math.sqrt(max(base.allowance, head.allowance))),
+        runs_over_time=(base.runs, head.runs),
         launches=(base.n, head.n),
         same_text=bool(texts[0] & texts[1]) if all(texts) else None,
     )
@@ -110,14 +113,21 @@ def compare(
     """Judge each cell against the original's, and list what differs between the two machines."""
     theirs = original.environment
     builds = {name: (theirs.engines.get(name), own) for name, own in environment.engines.items()}
+    repeated = [cell for cell in cells if cell.id in original.metrics]
+    changes = [_change(original, environment, cell) for cell in repeated]
+    rates = {
+        cell.id: both[1:]
+        for cell in repeated
+        if cell.status == "ok" and (both := rates_of(original, environment, cell))
+    }
     return Reproduction(
         original=original.provenance,
         tolerance_percent=original.tolerance_percent,
-        same_hardware=differences.device(theirs) == differences.device(environment),
+        same_hardware=differences.is_same_device(theirs, environment),
         same_binaries={
             n: a.binaries == b.binaries for n, (a, b) in builds.items() if a and a.binaries
         },
-        cells=[_change(original, environment, c) for c in cells if c.id in original.metrics],
+        cells=relative.with_relative_changes(changes, rates, original.tolerance_percent),
         differences=differences.between(
             theirs, environment, (original.throttled, differences.throttled(cells)), builds.values()
         ),

@@ -16,7 +16,7 @@ EARLY_LEVEL = 0.98
 MOST_LAUNCHES = 30
 MOST_ADVISED = 200
 # A few launches may show far less noise than there is. A claim rests on this upper confidence
-# bound of it, which is 2.1 times the standard deviation of three launches and 1.14 times that of 30.
+# bound of it: 2.1 times the standard deviation of three launches, or 1.14 times that of 30.
 NOISE_CONFIDENCE = 0.8
 # A claim spans this many standard errors: the interval's half-width, and the gap that an equal
 # machine seldom passes. Simulation chose it for a power of 90% where the drift is largest.
@@ -24,7 +24,7 @@ CLAIM_ERRORS = 2.95
 
 
 def verdict_of(ratio: Estimate, tolerance_percent: float, level: float = LEVEL) -> Verdict:
-    """Say whether a log ratio's interval is inside the tolerance, outside it, or across its edge."""
+    """Say whether a log ratio's interval is inside the tolerance, outside it, or neither."""
     low, high = ratio.percents(level)
     if -tolerance_percent <= low and high <= tolerance_percent:
         return "reproduced"

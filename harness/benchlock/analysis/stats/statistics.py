@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from benchlock.analysis.cell_data import Series
+from benchlock.analysis.stats.allowance import Run, change
 from benchlock.analysis.stats.estimates import Estimate, Spread, student, welch
 from benchlock.records.metric import METRICS, Clock, Metric, Ratio
 
@@ -83,8 +84,11 @@ def ratio(one: Series, other: Series) -> Ratio:
 
 
 def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
+    """Return the ratio of two separate runs. Over launches, its interval allows for drift."""
     if min(len(one.launch_means), len(other.launch_means)) > 1:
-        return _ratio(Spread.of(one.launch_means), Spread.of(other.launch_means), True)
+        estimate = change(Run.of_metric(other), Run.of_metric(one))
+        low, high = map(math.exp, estimate.interval())
+        return Ratio(ratio=math.exp(estimate.value), ci95=(low, high), interval_over="launches")
 
     def spread(metric: Metric) -> Spread:
         """Centre both sides on the arithmetic mean, since a geometric mean is always lower."""
