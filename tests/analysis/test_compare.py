@@ -9,6 +9,7 @@ from scipy import stats
 
 from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
+from benchlock.analysis.stats.allowance import DRIFT_PER_NOISE
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
@@ -57,7 +58,9 @@ def test_cells_match_by_weights_and_work_whatever_their_names_and_order():
     logs = [
         np.log(cell.metrics["decode_tok_s"].launch_means) for cell in (head.cells[0], base.cells[1])
     ]
-    expected = np.exp(stats.ttest_ind(*logs, equal_var=False).confidence_interval())
+    # With four launches on each side, the allowance for drift scales Welch's interval.
+    welch = np.array(stats.ttest_ind(*logs, equal_var=False).confidence_interval())
+    expected = np.exp(welch.mean() + (welch - welch.mean()) * np.sqrt(1 + 4 * DRIFT_PER_NOISE**2))
     assert found.cells[0].ratios["decode_tok_s"].ci95 == pytest.approx(tuple(expected))
     assert [each.what for each in found.differences] == ["llama.cpp", "driver"]
 
