@@ -58,9 +58,9 @@ def test_cells_match_by_weights_and_work_whatever_their_names_and_order():
     logs = [
         np.log(cell.metrics["decode_tok_s"].launch_means) for cell in (head.cells[0], base.cells[1])
     ]
-    # With four launches on each side, the allowance for drift scales Welch's interval.
-    welch = np.array(stats.ttest_ind(*logs, equal_var=False).confidence_interval())
-    expected = np.exp(welch.mean() + (welch - welch.mean()) * np.sqrt(1 + 4 * DRIFT_PER_NOISE**2))
+    # The allowance for drift widens each side's spread, and the interval is then Welch's.
+    widened = [x.mean() + (x - x.mean()) * np.sqrt(1 + len(x) * DRIFT_PER_NOISE**2) for x in logs]
+    expected = np.exp(stats.ttest_ind(*widened, equal_var=False).confidence_interval())
     assert found.cells[0].ratios["decode_tok_s"].ci95 == pytest.approx(tuple(expected))
     assert [each.what for each in found.differences] == ["llama.cpp", "driver"]
 
