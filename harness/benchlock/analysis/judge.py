@@ -11,6 +11,7 @@ from benchlock.analysis.metrics import cost, energy, metrics, turns
 from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
+from benchlock.records.metric import with_runs_over_time
 from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.reasons import Code, code_of_cell
 from benchlock.records.result import Cell, Check, Result, Status
@@ -90,6 +91,7 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
         results = [check for check in results if check.name != "device_used"]
         results.append(Check(name="device_used", outcome="fail", detail=str(on_cpu[-1].error)))
     status, reason, code = _status(progress, cell, results)
+    earlier_runs = progress.plan.runs_over_time.get(cell.id, {})
     attempts = progress.attempts(cell.id)
     counted = set(map(id, progress.counted(cell.id)))
     judged = Cell(
@@ -107,7 +109,7 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
             for entry in attempts
             for sample in entry.samples
         ],
-        metrics=data.metrics if data else {},
+        metrics=with_runs_over_time(data.metrics, earlier_runs) if data else {},
         unknown=unknown,
         bounds=metrics.bounds(data) if data else {},
         requests=stream_checks.tally(attempts) if attempts and cell.params.slots else None,

@@ -24,7 +24,7 @@ class Progress:
     """A run's journal, sorted by cell. The runner and the judge both read it."""
 
     def __init__(self, plan: Plan, journal: Iterable[Entry]) -> None:
-        self._plan = plan
+        self.plan = plan
         self.builds = plan.environment.engines
         self.cells = {cell.id: cell for cell in plan.cells}
         pairings = plan.ab_plan.pairings if plan.ab_plan else []
@@ -77,7 +77,7 @@ class Progress:
         """Return the cell's data without its metrics, or None if no launch counts."""
         if not (entries := self.counted(cell)):
             return None
-        plan = self._plan
+        plan = self.plan
         params = self.cells[cell].params
         source = plan.manifest.get("models", {}).get(params.model)
         benchmarks = plan.manifest.get("benchmarks", ())

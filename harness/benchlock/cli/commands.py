@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Exit, Option
 
 from benchlock.base.advice import suggest
-from benchlock.base.errors import NOT_GOOD
+from benchlock.base.errors import NOT_GOOD, BadInputError
 from benchlock.cli import bundles, groups, options
 
 if TYPE_CHECKING:
@@ -95,23 +95,47 @@ def validate(
         print(f"{file}: a valid manifest; cells: {len(cells)}")
 
 
+_Format = Literal[
+    "table",
+    "md",
+    "scoreboard",
+    "csv",
+    "requests",
+    "json",
+    "bencher",
+    "github-benchmark",
+    "localmaxxing",
+    "llmfit",
+]
+
+
 def show(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder or a bundle.")],
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders or bundles.")],
     format_: Annotated[
-        Literal["table", "md", "scoreboard", "csv", "json", "bencher", "github-benchmark"],
-        Option("--format"),
+        _Format, Option("--format", help="requests is CSV with a row for each request.")
     ] = "table",
+    test: Annotated[
+        int | None, Option(metavar="N", min=1, help="The row to export for localmaxxing or llmfit.")
+    ] = None,
+    hf_id: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="The model's repository, for localmaxxing.")
+    ] = None,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Print a run's result, or a study's."""
-    from benchlock.bundle.results import opened
-    from benchlock.records.result import Result
-    from benchlock.report.text.formats import FORMATS, study
+    """Print the results of runs or studies, or export them."""
+    from benchlock.bundle.results import load, opened
+    from benchlock.report.text import formats, submissions
 
-    result = opened(run)
-    sys.stdout.write(
-        FORMATS[format_](result) if isinstance(result, Result) else study(result, format_)
-    )
+    if len(runs) > 1 and format_ not in ("table", "md", "scoreboard", "csv", "requests"):
+        raise BadInputError(f"--format {format_} holds one run. Name one, or use --format csv.")
+    if format_ == "localmaxxing":
+        sys.stdout.write(submissions.localmaxxing(load(runs[0]), test, hf_id))
+    elif hf_id or (test and format_ != "llmfit"):
+        raise BadInputError(f"{'--hf-id' if hf_id else '--test'} has no use in --format {format_}.")
+    elif format_ == "llmfit":
+        sys.stdout.write(submissions.llmfit(load(runs[0]), test))
+    else:
+        sys.stdout.write(formats.of_runs(list(map(opened, runs)), format_))
 
 
 def report(

@@ -1,6 +1,7 @@
-"""The commands that compare: `ab`, `reproduce` and `compare`."""
+"""The commands that compare: `ab`, `reproduce`, `compare` and `history`."""
 
 import json
+import logging
 import re
 import sys
 from dataclasses import replace
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Exit, Option
 
 from benchlock.base.errors import NOT_GOOD, BadInputError
+from benchlock.base.spelling import fixed_word
 from benchlock.cli import bundles, groups, options
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
 
+log = logging.getLogger(__name__)
 _SIDE = "REF, git:REF, git:URL#REF, image:NAME, dir:PATH or set:KEY=VALUE."
 
 Architecture = Annotated[
@@ -45,6 +48,11 @@ def _percent(about: str) -> object:
     return Option(metavar="PERCENT", callback=_checked_percent, help=about)
 
 
+FailOnRegression = Annotated[
+    float | None, _percent("Exit with 1 unless every test is shown to lose no more.")
+]
+
+
 # In this command --base names a side, so the base image is spelled only --base-image.
 @groups.taking("request", groups.choosing, base_image=groups.BaseImage)
 def ab(
@@ -59,9 +67,7 @@ def ab(
         Option(metavar="N", min=1, max=1000, help="Default: the manifest's launches, else 6."),
     ] = None,
     margin: Annotated[float, _percent("An interval within it is unchanged.")] = 1,
-    fail_on_regression: Annotated[
-        float | None, _percent("Exit with 1 unless every test is shown to lose no more.")
-    ] = None,
+    fail_on_regression: FailOnRegression = None,
     architecture: Architecture = None,
     host_compiler: HostCompiler = None,
     cmake: Cmake = None,
@@ -116,22 +122,67 @@ def reproduce(
 
 def compare(
     runs: Annotated[list[Path], Argument(metavar="RUN RUN...", help="Run folders or bundles.")],
+    fail_on_regression: FailOnRegression = None,
     format_: Annotated[Literal["table", "md"], Option("--format")] = "table",
     as_json: options.Json = False,
     _verbose: options.Verbose = False,
 ) -> None:
-    """Compare runs that were made apart, each with the first."""
+    """Compare runs that were made apart, each with the first, and say which is faster."""
     from benchlock.analysis.compare import matching
     from benchlock.bundle.results import load
+    from benchlock.report.comparison import regressions, verdict
     from benchlock.report.text import formats
 
     if len(runs) < 2:
         raise BadInputError("One run has nothing to be compared with. Name a second.")
-    base, *others = map(load, runs)
-    found = [matching.compare(base, each) for each in others]
+    base, *heads = map(load, runs)
+    pairs = [matching.compare(base, head) for head in heads]
     if as_json:
-        print(json.dumps({"comparisons": [each.model_dump() for each in found]}, indent=1))
+        data = [pair.model_dump() | {"verdict": verdict(pair)[0]} for pair in pairs]
+        print(json.dumps({"comparisons": data}, indent=1), flush=True)
     else:
-        sys.stdout.write(formats.comparisons(base, others, found, format_))
-    compared = all(any(match.ratios for match in each.cells) for each in found)
-    raise Exit(0 if compared else NOT_GOOD)
+        print(formats.comparisons(base, heads, pairs, format_), end="", flush=True)
+    is_good = all(any(match.ratios for match in pair.cells) for pair in pairs)
+    if fail_on_regression is not None:
+        for path, head, pair in zip(runs[1:], heads, pairs, strict=True):
+            for reason in regressions(base, head, pair, fail_on_regression):
+                log.warning("%s fails --fail-on-regression: %s", path, reason)
+                is_good = False
+    raise Exit(0 if is_good else NOT_GOOD)
+
+
+def history(
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[WORD...]", help="Parts of a machine, model, engine, test or label."),
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Such as ttft_ms. Default: each test's main rate.")
+    ] = None,
+    add: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="First add the runs in this folder.")
+    ] = None,
+    whole: Annotated[bool, Option("--all", help="List every test and every run.")] = False,
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """List your past runs of each test, and say when its speed changed."""
+    from benchlock.history.rebuilding import with_folders
+    from benchlock.history.series import series_of
+    from benchlock.report.history import sheets
+    from benchlock.report.text import terminal
+
+    runs = with_folders(add or ())
+    kept = {name for run in runs for test in run.tests for name in test.launch_means}
+    if metric and kept and (metric := fixed_word(metric, kept)) not in kept:
+        raise BadInputError(f"--metric {metric}: history has {', '.join(sorted(kept))}.")
+    everything = series_of(runs, metric)
+    chosen = [series for series in everything if all(map(series.mentions, words or ()))]
+    if as_json:
+        print(json.dumps({"series": [series.as_json() for series in chosen]}))
+    elif chosen:
+        sys.stdout.write("\n".join(map(terminal.render, sheets(chosen, whole))))
+    elif everything:
+        print(f"No past test matches {' and '.join(words or ())}. Leave out a word to list more.")
+    else:
+        print("There are no past runs yet. To add those in a folder, use --add DIR.")

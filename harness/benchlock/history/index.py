@@ -36,6 +36,8 @@ class PastTest:
     """The mean of each launch, by metric."""
     facts: dict[str, str]
     """What may differ between two runs of this test, such as the engine's version."""
+    setup: str | None = None
+    """A hash that also covers the engine's build and the machine's state, if those are known."""
 
 
 @dataclass(slots=True)

@@ -1,24 +1,33 @@
 """Turning a result into its line of the index, and finding the earlier runs of a test."""
 
 import logging
+import re
 from collections import Counter
-from datetime import UTC
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare import differences
-from benchlock.analysis.compare.differences import _facts as machine_facts
 from benchlock.analysis.compare.run_cell import RunCell, engine_versions
+from benchlock.analysis.stats.allowance import without_accidents
 from benchlock.base.files import sha256_of
 from benchlock.history import index
 from benchlock.history.index import PastRun, PastTest
-from benchlock.manifest.params import manner, short_name
+from benchlock.history.series import series_of
+from benchlock.manifest.params import Params, manner, short_name
 from benchlock.manifest.workloads import WORKLOADS
+from benchlock.records.metric import DatedRun
+from benchlock.records.plan import Plan
 from benchlock.records.result import Result
+from benchlock.records.same_work import CellKey
 
 log = logging.getLogger(__name__)
-FOLLOWED = ("decode_tok_s", "prefill_tok_s", "output_tok_s", "train_tok_s", "ttft_ms", "itl_ms")
+# Results store the names on the left.
+_FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
+# A new run stores at most so many earlier ones as evidence of how its machine drifts.
+MOST_OVER_TIME = 20
 
 
 def _server(run_cell: RunCell) -> str:
@@ -69,21 +78,35 @@ def series_keys(result: Result) -> dict[str, str]:
     }
 
 
-def _launch_means(run_cell: RunCell) -> dict[str, list[float]]:
-    metrics = run_cell.cell.metrics
-    sources = {name: name for name in FOLLOWED if name in metrics}
-    if run_cell.kind == "ollama":
+def _main_metric(run_cell: RunCell) -> str | None:
+    metric = main_metric(run_cell.cell.params.workload, run_cell.cell.metrics)
+    if metric and run_cell.kind == "ollama":
         # Versions of Ollama do not time themselves alike, so its series use the client's clock.
-        sources = {name: run_cell.timed.across_engines(name) or "" for name in sources}
-    means = {name: metrics[source].launch_means for name, source in sources.items() if source}
-    return {name: values for name, values in means.items() if values and min(values) > 0}
+        return run_cell.timed.across_engines(metric)
+    return metric
+
+
+def setup_of(run: Plan | Result, params: Params) -> str:
+    """Return a hash of all that is known of a test before it runs, with its engine's build."""
+    environment = run.environment
+    build = environment.engines.get(params.engine)
+    weights = run.models.get(params.model)
+    parts = [
+        CellKey.of(params).without("engine", "weights"),
+        weights.sha256 if weights else run.manifest.get("models", {}).get(params.model),
+        build and (build.kind, build.version, build.binaries),
+        run.manifest.get("engines", {}).get(params.engine),
+        [gpu.id for gpu in environment.hardware.gpus],
+        differences.machine_facts(environment, False),
+    ]
+    return sha256_of(parts)[:16]
 
 
 def _engine_facts(run_cell: RunCell, version: str | None) -> dict[str, str]:
     binaries = run_cell.build.binaries if run_cell.build else {}
     facts = {
-        "engine": version,
-        "engine's binaries": binaries and sha256_of(binaries)[:12],
+        "engine": version and re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version),
+        "binaries": binaries and sha256_of(binaries)[:12],
         "GPU library": run_cell.conditions.reported("gpu_library"),
         "address": urlsplit(_server(run_cell)).netloc,
     }
@@ -99,8 +122,12 @@ def past_run(result: Result, folder: Path) -> PastRun:
     tests = []
     for run_cell in (RunCell(result, cell) for cell in result.cells if cell.id in keys):
         params = run_cell.cell.params
-        means = _launch_means(run_cell)
-        if not (metric := main_metric(params.workload, means)):
+        means = {
+            name: metric.launch_means
+            for name, metric in run_cell.cell.metrics.items()
+            if name.endswith(("_tok_s", "ttft_ms", "itl_ms")) and min(metric.launch_means) > 0
+        }
+        if not (metric := _main_metric(run_cell)) or metric not in means:
             continue
         settings = [f"{key}={value}" for key, value in run_cell.key.settings if key != "args"]
         test = PastTest(
@@ -113,9 +140,10 @@ def past_run(result: Result, folder: Path) -> PastRun:
             metric=metric,
             launch_means=means,
             facts=_engine_facts(run_cell, versions.get(params.engine)),
+            setup=None if run_cell.is_external else setup_of(result, params),
         )
         tests.append(test)
-    facts = machine_facts(result.environment, differences.throttled(result.cells))
+    facts = differences.machine_facts(result.environment, differences.throttled(result.cells))
     facts["benchlock's method"] = result.method
     return PastRun(
         id=result.run_id,
@@ -124,7 +152,7 @@ def past_run(result: Result, folder: Path) -> PastRun:
         folder=str(folder.absolute()),
         hardware=result.environment.hardware.name,
         cpu=result.environment.host.cpu,
-        facts={name: str(value) for name, value in facts.items() if value},
+        facts={_FACT_TITLES.get(name, name): str(value) for name, value in facts.items() if value},
         tests=tests,
     )
 
@@ -151,3 +179,31 @@ def repetitions(result: Result) -> dict[str, list[tuple[PastRun, PastTest]]]:
             if test.key in cell_ids and run.id != result.run_id:
                 runs[cell_ids[test.key]].append((run, test))
     return runs
+
+
+def runs_over_time(plan: Plan) -> dict[str, dict[str, list[DatedRun]]]:
+    """Return, by cell and rate, the earlier runs that show how far this machine drifts.
+
+    They are the runs of the same setup since its last step. An external server has none, since
+    nothing tells whether the same thing is still behind its URL.
+    """
+    cell_ids = {setup_of(plan, cell.params): cell.id for cell in plan.cells if not cell.skipped}
+    earlier = [
+        replace(run, tests=[replace(test, key=cell_ids[test.setup])])
+        for run in index.past_runs()
+        for test in run.tests
+        if test.setup and test.setup in cell_ids and run.id != plan.run_id
+    ]
+    evidence: dict[str, dict[str, list[DatedRun]]] = {}
+    for series in series_of(earlier):
+        start = series.changes[-1].index if series.changes else 0
+        points = series.points[start:][-MOST_OVER_TIME:]
+        for rate in (name for name in series.test.launch_means if name.endswith("_tok_s")):
+            dated = [
+                DatedRun(created_at=datetime.fromisoformat(point.run.date), launch_means=means)
+                for point in points
+                if (means := point.test.launch_means.get(rate))
+            ]
+            if len(usual := without_accidents(dated)) > 1:
+                evidence.setdefault(series.test.key, {})[rate] = usual
+    return evidence

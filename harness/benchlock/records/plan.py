@@ -13,6 +13,7 @@ from benchlock.manifest.prompts.prompt import Prompt
 from benchlock.records.ab_plan import AbPlan, stored_origins
 from benchlock.records.comparison import Original
 from benchlock.records.environment import Environment
+from benchlock.records.metric import DatedRun
 from benchlock.records.redaction import Redactor
 from benchlock.records.weights import Weights
 
@@ -80,6 +81,8 @@ class Plan(Record):
     label: str | None = None
     """The user's own name for the run."""
     prices: Prices | None = None
+    runs_over_time: dict[str, dict[str, list[DatedRun]]] = Field(default_factory=dict)
+    """The machine's earlier runs, by cell id and rate, which show how far it drifts."""
 
     @property
     def recipe_files(self) -> dict[str, str]:

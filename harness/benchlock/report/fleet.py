@@ -9,7 +9,7 @@ from benchlock.records.comparison import Match, Unpaired
 from benchlock.records.result import Result
 from benchlock.records.same_work import MACHINE_SETTINGS
 from benchlock.report.changes import interval_remarks
-from benchlock.report.heading import engines_text, machine, prebuilt_remark
+from benchlock.report.heading import engines_text, machine, prebuilt_remark, which_run
 from benchlock.report.layout import Sheet, Table, labels, numbered_notes
 from benchlock.report.tables import figure, number, times
 
@@ -93,7 +93,10 @@ def sheet_of(
     head = ["#", *names.head, "host", "tok/s", "ratio to host", "TTFT ms", "mJ/token"]
     filled = [column for column in range(len(head)) if any(row[column] for row in rows)]
     shown_head, *shown_rows = ([row[column] for column in filled] for row in (head, *rows))
-    heading = [f"{name}: {machine(run)}, {engines_text(run)}" for name, run in runs.items()]
+    heading = [
+        f"{name}: {machine(run)}, {engines_text(run)}, {which_run(run)}"
+        for name, run in runs.items()
+    ]
     notes = ["tok/s is the test's main rate. ± and the brackets are 95% intervals."]
     notes += (f"{name} did not finish: {text}" for name, text in errors.items())
     tables = [Table(shown_head, shown_rows, _FIGURES)] if rows else []

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from benchlock.analysis.compare.run_cell import RunCell, engine_versions
+from benchlock.recipes.stack import EngineBuild
 from benchlock.records.ab_plan import StoredSide
 from benchlock.records.comparison import Reproduction
 from benchlock.records.result import Cell, Result
@@ -85,12 +86,19 @@ def which_run(result: Result) -> str:
     """Return the words that tell this run from others of the same manifest and machine."""
     if result.origin == "imported":
         return "imported and unverified"
-    return f"run {result.run_id[:8]} of {result.created_at:%Y-%m-%d}"
+    label = f' "{result.label}"' if result.label else ""
+    return f"run {result.run_id[:8]}{label} of {result.created_at:%Y-%m-%d}"
+
+
+def when(result: Result) -> str:
+    """Return a run's label and date as the end of a caption. An imported run has neither."""
+    parts = (result.label, f"{result.created_at:%Y-%m-%d}") if result.origin == "measured" else ()
+    return "".join(f", {part}" for part in parts if part)
 
 
 def heading(result: Result) -> Iterator[str]:
-    yield title(result)
     if result.origin == "imported":
+        yield title(result)
         yield "imported from llama-bench's output, and unverified"
         yield from filter(None, [left_out(result)])
         yield from result.environment.engines
@@ -99,6 +107,8 @@ def heading(result: Result) -> Iterator[str]:
         if len({tuple(cell.params.args) for cell in result.cells}) == 1:
             yield from (f"with {word}" for word in result.cells[0].params.args)
         return
+    yield title(result)
+    yield which_run(result)
     if isinstance(comparison := result.comparison, Reproduction):
         relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
         theirs = comparison.original
@@ -125,10 +135,21 @@ def stack_lines(result: Result) -> Iterator[str]:
                 f"at a URL on {'the same' if build.outside == 'loopback' else 'another'} machine"
             )
         elif not origin and not build.pinned:
-            origin = "not benchlock's pinned build" if build.version else "the user's own build"
+            origin = origin_text(build)
+        commit = (build.commit or "")[:7]
+        commit = "" if commit in text else f"commit {commit}"
         if name not in compiled:
-            yield ", ".join(filter(None, (f"{name}: {text}", origin)))
+            yield ", ".join(filter(None, (f"{name}: {text}", commit, origin)))
     yield from _weights_lines(result)
+
+
+def origin_text(build: EngineBuild) -> str:
+    """Say where an engine came from, if it is not the one that benchlock pins."""
+    if not (origin := build.origin):
+        return "not benchlock's pinned build" if build.version else "the user's own build"
+    if origin.revision:
+        return f"compiled from {origin.revision.repository or 'a private repository'}"
+    return "the user's own build" if origin.source == "local" else origin.name
 
 
 def _runtime(result: Result) -> str:

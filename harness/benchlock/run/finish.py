@@ -115,7 +115,8 @@ def _gpu_advice(plan: RunPlan, result: Result) -> list[str]:
         return []
     if machine.gpus:
         card = Identity.of(min(machine.gpus, key=lambda gpu: gpu.facts.integrated).facts)
-        command = command_line("run", plan.request.manifest, "--hardware", "gpu")
+        models = (f"--model={model}" for model in plan.request.models)
+        command = command_line("run", *plan.request.what, *models, "--hardware", "gpu")
         return [f"This measured the CPU. For the {card.title}, run: {command}"]
     return [
         f"This measured the CPU. {finding.detail}; see `benchlock doctor`."

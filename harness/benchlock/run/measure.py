@@ -10,14 +10,17 @@ from urllib.parse import urlsplit
 from benchlock.base import machine_lock
 from benchlock.base.files import sha256_of
 from benchlock.base.units import count_text, duration_text
+from benchlock.history import recording
 from benchlock.records.environment import Environment
 from benchlock.records.plan import HarnessRequest, Plan, Prices
 from benchlock.records.redaction import Redactor
+from benchlock.records.study import STUDY
 from benchlock.run import destination, resources
 from benchlock.run.experiment import Experiment
 from benchlock.run.provide import Provisions
 
 log = logging.getLogger(__name__)
+_AS_STORED = ("label", "prices", "runs_over_time")
 
 
 def measure(provisions: Provisions) -> None:
@@ -30,7 +33,6 @@ def measure(provisions: Provisions) -> None:
     with destination.claimed(folder):
         if run_plan.request.resume:
             stored = _with_new_terms(folder.plan(), redacted(plan, run_plan.redactor))
-            plan = plan.model_copy(update={"label": stored.label, "prices": stored.prices})
             plan = destination.with_stored_durations(plan, stored)
             destination.refuse_other_run(folder, stored, redacted(plan, run_plan.redactor))
             folder.set_aside_damaged()
@@ -38,6 +40,11 @@ def measure(provisions: Provisions) -> None:
         else:
             destination.refuse_used(folder)
             stored = redacted(plan, run_plan.redactor)
+            if not plan.ab_plan and not (folder.path.parent / STUDY).exists():
+                evidence = recording.runs_over_time(stored)
+                stored = stored.model_copy(update={"runs_over_time": evidence})
+        # The harness judges by its own copy of the plan, and `verify` by the stored one.
+        plan = plan.model_copy(update={key: getattr(stored, key) for key in _AS_STORED})
         recipes = {"recipe": provisions.stack.recipe, **provisions.experiment.stored_files}
         destination.fill(folder, stored, recipes)
         _announce_launches(plan, folder.path)

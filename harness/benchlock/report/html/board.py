@@ -14,7 +14,7 @@ from benchlock.records.comparison import Reproduction
 from benchlock.records.metric import Metric
 from benchlock.records.result import Result
 from benchlock.report.answer import full_name
-from benchlock.report.heading import PREBUILT, machine, prebuilt_remark, short_version
+from benchlock.report.heading import PREBUILT, machine, origin_text, prebuilt_remark, short_version
 from benchlock.report.html import template
 from benchlock.report.tables import TITLES, figure
 
@@ -104,9 +104,11 @@ def _setup(run_cell: RunCell, version: str | None, rate: str, metric: Metric) ->
     """List a row's engine version, and whatever is unusual in its settings and its timing."""
     params = run_cell.known
     threads = params.threads if params.device == "cpu" else None
+    build = run_cell.build
+    origin = origin_text(build) if build and build.repeatable else None
     words = (
         short_version(version),
-        "" if run_cell.build and run_cell.build.pinned else "not benchlock's build",
+        "" if build and build.pinned else origin or "not benchlock's build",
         prebuilt_remark(run_cell.run, [run_cell.cell]),
         run_cell.run.environment.stack.backend,
         {"True": "fa on", "False": "fa off"}.get(str(params.flash_attention)),

@@ -42,6 +42,8 @@ _SHADE = {"fill": COLOURS[3], "opacity": "0.25"}
 class Chart:
     title: str
     svg: str
+    values: frozenset[float] = frozenset()
+    """The lengths of a bar chart's bars, by which a chart of the same figures is known."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ def bars(title: str, subtitle: str, rows: Sequence[Bar], most: float) -> Chart:
         if bar.interval:
             drawing.whisker(x(bar.interval[0]), x(bar.interval[1]), drawing.y + 12)
         drawing.y += 22
-    return Chart(title, drawing.svg())
+    return Chart(title, drawing.svg(), frozenset(bar.value for bar in rows))
 
 
 def changes(title: str, subtitle: str, rows: Sequence[Bar], band: float) -> Chart:
@@ -208,9 +210,9 @@ def curves(
         drawing.box(x(start), y.end, max(2, x(end) - x(start)), PLOT_HEIGHT, **_SHADE)
     for row in rows:
         drawing.line(x.start, y(row), x.end, y(row), "rule")
-        drawing.label(x.start - 6, y(row) + 4, _tick_text(row), "end")
+        drawing.label(x.start - 6, y(row) + 4, tick_text(row), "end")
     for column in columns:
-        drawing.label(x(column), y.start + 17, _tick_text(column))
+        drawing.label(x(column), y.start + 17, tick_text(column))
     if limit:
         drawing.line(x.start, y(limit), x.end, y(limit), stroke_dasharray="5 4")
     drawing.y = y.start + 35
@@ -224,7 +226,7 @@ def curves(
     return Chart(title, drawing.svg())
 
 
-def _tick_text(value: float) -> str:
+def tick_text(value: float) -> str:
     return f"{value / 1000:.4g}k" if abs(value) >= 10_000 else f"{value:.4g}"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchlock.analysis.cell_data import main_metric
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.bundle.verification import Verification
+from benchlock.history.index import PastRun
 from benchlock.recipes.catalog import image_name
 from benchlock.records.comparison import Ab
 from benchlock.records.machine import Gpu
@@ -17,13 +18,15 @@ from benchlock.records.samples import Entry
 from benchlock.report import changes, heading, sheet, verdicts
 from benchlock.report import study as study_sheet
 from benchlock.report.heading import machine
-from benchlock.report.html import run_charts, template
+from benchlock.report.html import opening, over_time, run_charts, template
 from benchlock.report.html.charts import Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.layout import Answer, Sheet, labels
 from benchlock.report.tables import TITLES, figure
 
 MOST_FIGURES = 4
+MOST_CAPTIONS = 3
+GLANCE = "At a glance"
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,12 @@ class Shown:
             return study_sheet.sheet_of(self.study)
         plain = sheet.sheet_of(self.result)
         ab = self.result.comparison
-        return replace(plain, answers=[_ab_answer(ab)]) if isinstance(ab, Ab) else plain
+        if isinstance(ab, Ab):
+            return replace(plain, answers=[_ab_answer(ab)])
+        if ab and plain.closing:
+            # A reproduction's last word in the terminal is its first on a page.
+            return replace(plain, answers=[Answer(plain.closing[0], plain.closing[1:])], closing=[])
+        return plain
 
     @property
     def caption(self) -> str:
@@ -116,24 +124,53 @@ def _ab_answer(ab: Ab) -> Answer:
     return Answer(headline, list(changes.ab_legend(ab)))
 
 
-def sections(runs: Sequence[Shown]) -> dict[str, list[Chart]]:
-    """Return the page's charts under their headings."""
-    # A study has its own chart, since its answer may rest on more rounds than its last.
-    single = [run for run in runs if not run.study]
-    # An A/B is shown by its changes, and not by its speeds.
-    plain = [run for run in single if not isinstance(run.result.comparison, Ab)]
-    names = [run.public_name for run in plain]
+def _named(runs: Sequence[Shown]) -> list[tuple[str, Result]]:
+    """Return the runs that are shown by their speeds, under names that tell them apart."""
+    # A study has its own chart, and an A/B is shown by its changes.
+    plain = [run for run in runs if not run.study and not isinstance(run.result.comparison, Ab)]
+    names = [run.result.label or run.public_name for run in plain]
+    if len(set(names)) < len(names):
+        names = [run.public_name for run in plain]
     if len(set(names)) < len(names):
         names = [f"run {run.result.run_id[:8]}" for run in plain]
-    speeds = Speeds([(name, run.result) for name, run in zip(names, plain, strict=True)])
+    return [(name, run.result) for name, run in zip(names, plain, strict=True)]
+
+
+def _opening(runs: Sequence[Shown]) -> opening.Opening | None:
+    named = _named(runs)
+    return opening.of_runs(named) if 1 < len(named) == len(runs) else None
+
+
+def _at_a_glance(runs: Sequence[Shown], speeds: Speeds) -> list[Chart]:
+    """Return the main charts. The first is that of the answer with which the page opens."""
+    of_speeds = list(speeds.answer())
+    of_runs: list[Chart] = []
+    for run in runs:
+        if run.study:
+            of_runs += study_sheet.charts_of(run.study)
+        else:
+            of_runs += run_charts.verdicts(run.result)
+            of_runs += () if run.result.ab else run_charts.conversations(run.result)
+        of_runs += run_charts.frontiers(run.result)
+        if run is runs[0] and not of_runs:
+            for ranking in run_charts.ranking(run.result):
+                same = (chart for chart in of_speeds if chart.values == ranking.values)
+                of_runs.append(next(same, ranking))
+    first = [together[1]] if (together := _opening(runs)) else []
+    return list(dict.fromkeys([*first, *of_runs, *of_speeds]))
+
+
+def sections(runs: Sequence[Shown], past: Sequence[PastRun] = ()) -> dict[str, list[Chart]]:
+    """Return the page's charts under their headings. `past` has the user's other runs."""
+    named = _named(runs)
+    speeds = Speeds(named)
+    main = _at_a_glance(runs, speeds)
+    results = [result for _, result in named]
+    all_series = over_time.series_through(results, past) if past or named[1:] else []
+    histories = (over_time.chart(series, all_series) for series in all_series)
     drawn = {
-        "At a glance": [
-            *(chart for run in runs if run.study for chart in study_sheet.charts_of(run.study)),
-            *(chart for run in single for chart in run_charts.verdicts(run.result)),
-            *(chart for run in plain for chart in run_charts.conversations(run.result)),
-            *(chart for run in runs for chart in run_charts.frontiers(run.result)),
-            *speeds.answer(),
-        ],
+        GLANCE: main,
+        "Over time": [chart for chart in histories if chart not in main],
         "Quality": list(speeds.quality()),
         "Context and batch size": list(speeds.scaling()),
         "Latency against throughput": list(speeds.load()),
@@ -196,7 +233,7 @@ def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | 
     results = [run.result for run in runs]
     names = dict.fromkeys(str(result.manifest.get("name")) for result in results)
     subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
-    lead = [run.caption for run in runs]
+    lead = [run.caption for run in runs] if len(runs) <= MOST_CAPTIONS else []
     if warned := sum(c.outcome == "warn" for r in results for e in r.cells for c in e.checks):
         lead.append(f"Warnings on these figures: {warned}. They are under “All figures”.")
     if any(result.origin == "imported" for result in results):
@@ -207,12 +244,22 @@ def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | 
         for result in results
         if (remark := heading.prebuilt_remark(result, result.cells))
     )
+    sheets = [run.sheet for run in runs]
+    if together := _opening(runs):
+        answer: Answer | None = together[0]
+    else:
+        answer = next(iter(sheets[0].answers), None)
+        sheets[0] = replace(sheets[0], answers=sheets[0].answers[1:])
+    main = drawn.get(GLANCE, [])
     return template.fill(
         "report",
         title=f"{subject} on {', '.join(dict.fromkeys(map(machine, results)))}",
         lead=lead,
-        sections=drawn,
+        answer=answer,
+        is_of_all=bool(together),
+        first_chart=next(iter(main), None),
+        sections={name: charts for name, charts in (drawn | {GLANCE: main[1:]}).items() if charts},
         set_apart=list(_set_apart(runs)),
-        runs=[(run, run.sheet, _facts(run)) for run in runs],
+        runs=[(run, sheet, _facts(run)) for run, sheet in zip(runs, sheets, strict=True)],
         links=links,
     )

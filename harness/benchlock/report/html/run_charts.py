@@ -13,10 +13,10 @@ from benchlock.records.samples import Entry, Reading
 from benchlock.report.answer import MOST_CHOICES, full_name, names_of
 from benchlock.report.changes import signed
 from benchlock.report.choices import Choice, Row, choices
-from benchlock.report.heading import engines_text, machine, side_text
+from benchlock.report.heading import engines_text, machine, side_text, when
 from benchlock.report.html import charts
 from benchlock.report.html.charts import EDGE, WIDTH, Bar, Chart, Curve, Drawing, Scale
-from benchlock.report.html.speeds import INTERVALS, curve_charts
+from benchlock.report.html.speeds import INTERVALS, MOST_BARS, curve_charts
 from benchlock.report.layout import consecutive, labels
 from benchlock.report.tables import SMALLEST_KLD, figure
 
@@ -29,7 +29,7 @@ _SENSORS = {"power_w": "Power, W", "clock_mhz": "Clock, MHz", "temperature_c": "
 
 
 def _subject(result: Result) -> str:
-    return f"{engines_text(result)} on {machine(result)}"
+    return f"{engines_text(result)} on {machine(result)}{when(result)}"
 
 
 def _change_bars(result: Result, changes: Sequence[PairedChange | RepeatedChange]) -> list[Bar]:
@@ -144,6 +144,19 @@ def frontiers(result: Result) -> Iterator[Chart]:
     if any("kld" in cell.metrics for cell in result.cells):
         scored = [choice for choice in choices(result) if len(choice.scored) > 1]
         yield from (_frontier_chart(choice, _subject(result)) for choice in scored[:MOST_CHOICES])
+
+
+def ranking(result: Result) -> Iterator[Chart]:
+    """Draw the rows that a run's first answer ranks, whose weights may differ."""
+    for choice in choices(result)[:1]:
+        names = names_of(choice)
+        rows = [
+            Bar(names[r.number], r.speed.mean, r.speed.ci95, figure(r.speed, interval=True))
+            for r in choice.rows[:MOST_BARS]
+        ]
+        title = f"{choice.rate.removesuffix('_tok_s').capitalize()}, tok/s"
+        about = f"{full_name(choice.rows[0].cell.params)}, {_subject(result)}. {INTERVALS}"
+        yield charts.bars(title, about, rows, charts.reach_of(rows))
 
 
 def _readings(journal: Sequence[Entry]) -> dict[str, list[tuple[float, Reading]]]:

@@ -12,6 +12,7 @@ from benchlock.base.files import write_whole
 from benchlock.bundle import results
 from benchlock.bundle.archive import is_bundle
 from benchlock.bundle.study_contents import StudyResults
+from benchlock.history import index
 from benchlock.records.folder import RunFolder
 from benchlock.report import bundles
 from benchlock.report.html import report
@@ -98,7 +99,7 @@ def write_report(
         raise BadInputError(f"--out {out}: a report is one HTML file. End its name in .html.")
     refuse_to_overwrite([out.expanduser()], "--out")
     shown = [_shown(run, signers, name) for run in runs]
-    sections = report.sections(shown)
+    sections = report.sections(shown, index.past_runs())
     files = {}
     if charts:
         for number, chart in enumerate((c for section in sections.values() for c in section), 1):

@@ -10,7 +10,7 @@ from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.records.metric import Metric
 from benchlock.records.result import Result
 from benchlock.report.answer import full_name
-from benchlock.report.heading import machine, short_version
+from benchlock.report.heading import machine, short_version, when
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart, Curve
 from benchlock.report.layout import labels
@@ -84,10 +84,13 @@ class Speeds:
         self._run_names = {}
         for name, result in runs if len(runs) > 1 else ():
             where = machine(result)
-            which = f" ({name})" if machines[where] > 1 else ""
+            date = "" if result.origin == "imported" else f", {result.created_at:%Y-%m-%d}"
+            which = f" ({name}{date})" if machines[where] > 1 or result.label else ""
             origin = " (imported)" if result.origin == "imported" else ""
             self._run_names[id(result)] = where + which + origin
-        self._machine = f" on {machine(runs[0][1])}" if len(runs) == 1 else ""
+        self._caption = ""
+        if len(runs) == 1:
+            self._caption = f" on {machine(runs[0][1])}{when(runs[0][1])}"
         self._versions = {id(result): engine_versions(result) for _, result in runs}
         self._has_import = any(result.origin == "imported" for _, result in runs)
         self._all = [RunCell(run, c) for _, run in runs for c in run.cells if c.status == "ok"]
@@ -114,7 +117,7 @@ class Speeds:
             look = group[0].look
             name = group[0].cell.params.model
             what = f" ({look.name}, {look.size})" if look and look.size not in name else ""
-            yield f"{name}{what}{self._machine}.", group
+            yield f"{name}{what}{self._caption}.", group
 
     def _labels(self, group: Sequence[RunCell], without: Sequence[str] = ()) -> list[str]:
         """Label the cells of a chart by what they differ in, apart from the keys in `without`."""
@@ -197,7 +200,8 @@ class Speeds:
             return id(run_cell.run), work_of(run_cell.cell.params, {key, *_FOLLOWERS})
 
         def step(run_cell: RunCell) -> Any:
-            return getattr(run_cell.cell.params, key)
+            value = getattr(run_cell.cell.params, key)
+            return (value or 0) if key == "depth" else value
 
         def point(run_cell: RunCell, value: Metric) -> tuple[float, float, charts.Interval]:
             x = run_cell.cell.metrics[x_metric].mean if x_metric else step(run_cell)
@@ -208,7 +212,7 @@ class Speeds:
             ordered = sorted((c for c in placed if step(c) is not None), key=step)
             if series := [cells for cells in _grouped(ordered, curve_key) if len(cells) > 1]:
                 values, timing = _fair_values([c for cells in series for c in cells], metric)
-                names = self._labels([cells[0] for cells in series], [key, *_FOLLOWERS])
+                names = self._labels([cells[-1] for cells in series], [key, *_FOLLOWERS])
                 lines = [
                     Curve(name, [point(run_cell, values[id(run_cell)]) for run_cell in cells])
                     for name, cells in zip(names, series, strict=True)
@@ -218,6 +222,8 @@ class Speeds:
     def scaling(self) -> Iterator[Chart]:
         for (phase, metric, workloads), (by, key, across) in itertools.product(_PHASES[:2], _SIZES):
             yield from self._curves(f"{phase} by {by}, tok/s", metric, workloads, key, across)
+        title = "Under load by depth, tok/s"
+        yield from self._curves(title, "output_tok_s", ("serve",), *_SIZES[0][1:])
         title = "Decode by batch size, tok/s"
         yield from self._curves(title, "decode_tok_s", ("batch",), "batch_size", "sequences")
 

@@ -6,13 +6,21 @@ import json
 import logging
 import shlex
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from benchlock.analysis.cell_data import UnknownError
 from benchlock.analysis.compare.run_cell import RunCell, engine_versions
+from benchlock.analysis.metrics import speed
+from benchlock.base.units import MILLISECOND
+from benchlock.bundle.study_contents import StudyResults
 from benchlock.manifest.params import PROTOCOL, Params
 from benchlock.records.comparison import PairedChange, RepeatedChange
 from benchlock.records.metric import METRICS, Metric
 from benchlock.records.result import Cell, Requests, Result
+from benchlock.records.samples import Sample
+from benchlock.report.answer import full_name
 from benchlock.report.heading import left_out, prebuilt_remark
 from benchlock.report.layout import labels, shareable
 from benchlock.report.sheet import doubts
@@ -27,6 +35,24 @@ COLUMNS = [
     *("baseline", "ratio", "ratio_low", "ratio_high", "differs"),
     *("change_percent", "change_low", "change_high", "verdict"),
     *("origin", "caveats", "run", "date", "engine_version", "quant", "cpu"),
+    *("label", "test", "study", "round"),
+]
+_OF_REQUESTS = {
+    "ttft_ms": speed.ttft_ms,
+    "itl_ms": speed.itl_ms,
+    "e2e_ms": speed.e2e_ms,
+    "prefill_tok_s": speed.prefill_tok_s,
+    "decode_tok_s": speed.decode_tok_s,
+    "client_decode_tok_s": speed.client_decode_tok_s,
+}
+_SAMPLE_COLUMNS = [
+    *("launch", "repeat", "warmup", "turn", "prompt_tokens", "cached_tokens", "output_tokens"),
+    *("finish_reason", "error_code", "error"),
+]
+REQUEST_COLUMNS = [
+    *("run", "label", "date", "study", "round", "cell", "status", "test", "engine"),
+    *("engine_version", "model", "quant", "hardware", "cpu", "concurrency", "rate", "depth"),
+    *("start_ms", *_OF_REQUESTS, *_SAMPLE_COLUMNS),
 ]
 
 
@@ -64,12 +90,21 @@ def _cell_columns(run_cell: RunCell) -> dict[str, object]:
         "origin": result.origin,
         "caveats": "; ".join(filter(None, caveats)),
         "run": result.run_id,
+        "label": result.label,
+        "test": full_name(cell.params),
         "date": f"{result.created_at:%Y-%m-%d}",
         "quant": weights and weights.shape and weights.shape.quant,
         "cpu": result.environment.host.cpu,
     }
     columns |= dict.fromkeys(_unknown(run_cell))
     return columns | (cell.requests.model_dump() if cell.requests else {})
+
+
+def _cells(result: Result) -> Iterator[tuple[Cell, dict[str, object]]]:
+    versions = engine_versions(result)
+    for cell in result.cells:
+        shared = _cell_columns(RunCell(result, cell))
+        yield cell, shared | {"engine_version": versions.get(cell.params.engine)}
 
 
 def _ends(name: str, interval: tuple[float, float] | None) -> dict[str, object]:
@@ -90,19 +125,62 @@ def _figures(
     return row
 
 
-def spreadsheet(result: Result) -> str:
-    """Return CSV with one row for each cell and metric."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n", extrasaction="ignore")
-    writer.writeheader()
-    versions = engine_versions(result)
+def _metric_rows(result: Result) -> Iterator[dict[str, object]]:
     changes = {c.cell: c for c in result.comparison.cells} if result.comparison else {}
-    for cell in result.cells:
-        shared = _cell_columns(RunCell(result, cell))
-        shared["engine_version"] = versions.get(cell.params.engine)
+    for cell, shared in _cells(result):
         figures = [_figures(cell, name, changes.get(cell.id)) for name in cell.metrics]
-        for row in figures or [{}]:
-            writer.writerow({key: _inert(value) for key, value in (shared | row).items()})
+        yield from (shared | row for row in figures or [{}])
+
+
+def _request_figures(sample: Sample) -> Iterator[tuple[str, float]]:
+    for name, formula in _OF_REQUESTS.items():
+        with suppress(UnknownError):
+            yield name, formula(sample)
+
+
+def _request_rows(result: Result) -> Iterator[dict[str, object]]:
+    for cell, shared in _cells(result):
+        for sample in cell.samples:
+            # A figure that the test as a whole was refused is not true of its requests either.
+            figures = {} if sample.error else dict(_request_figures(sample))
+            row = {name: value for name, value in figures.items() if name in cell.metrics}
+            row |= {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
+            yield shared | row | {"start_ms": sample.start_ns / MILLISECOND}
+
+
+def _answer_rows(whole: StudyResults) -> Iterator[dict[str, object]]:
+    """Yield a row for each number in a study's answer."""
+    study = whole.study
+    last = [shared for result in whole.results[-1:] for _, shared in _cells(result)]
+    shared = {key: row[key] for row in last[-1:] for key in ("label", "date", "hardware", "cpu")}
+    shared |= {"cell": "answer", "status": study.status, "reason": study.reason}
+    answer = study.answer.model_dump() if study.answer else {}
+    numbers = {key: value for key, value in answer.items() if type(value) in (int, float)}
+    figures = [{"metric": key, "mean": value} for key, value in numbers.items()]
+    yield from (shared | row for row in figures or [{}])
+
+
+def spreadsheet(*runs: Result | StudyResults, by_request: bool = False) -> str:
+    """Return CSV with one row for each test and metric, or else for each request or repeat."""
+    text = io.StringIO()
+    columns, rows_of = (REQUEST_COLUMNS, _request_rows) if by_request else (COLUMNS, _metric_rows)
+    writer = csv.DictWriter(text, columns, lineterminator="\n", extrasaction="ignore")
+    writer.writeheader()
+
+    def write(rows: Iterator[dict[str, object]], **more: object) -> None:
+        for row in rows:
+            writer.writerow({key: _inert(value) for key, value in (row | more).items()})
+
+    for run in runs:
+        if isinstance(run, Result):
+            write(rows_of(run))
+            continue
+        # A study has no id, so that of its first round tells it from others of its name.
+        parts = [run.study.name, run.study.kind, *(first.run_id[:8] for first in run.results[:1])]
+        for name, result in zip(run.study.rounds, run.results, strict=False):
+            write(rows_of(result), study=" ".join(parts), round=name)
+        if not by_request:
+            write(_answer_rows(run), study=" ".join(parts))
     return text.getvalue()
 
 

@@ -43,6 +43,13 @@ def study(whole: StudyResults, form: str) -> str:
     raise BadInputError(f"--format {form} is for runs. Name one of the study's rounds.")
 
 
+def of_runs(runs: Sequence[Result | StudyResults], form: str) -> str:
+    """Return runs and studies in one format. Several of them make one CSV."""
+    if form in ("csv", "requests"):
+        return exports.spreadsheet(*runs, by_request=form == "requests")
+    return "\n".join(FORMATS[form](r) if isinstance(r, Result) else study(r, form) for r in runs)
+
+
 def comparisons(base: Result, runs: Sequence[Result], pairs: Sequence[Unpaired], form: str) -> str:
     render = markdown.render if form == "md" else terminal.render
     sheets = (comparison_sheet(base, *pair) for pair in zip(runs, pairs, strict=True))

@@ -1,0 +1,99 @@
+"""The sheets of `benchlock history`: each test's past runs, and what changed among them."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from benchlock.base.units import count_text
+from benchlock.history.series import Change, Series, changed_facts
+from benchlock.records.metric import METRICS
+from benchlock.report.layout import Sheet, Table
+from benchlock.report.tables import number
+
+# Without --all, only so many of the tests, of a test's runs and of its changes are listed.
+MOST_SERIES = 12
+MOST_RUNS = 8
+MOST_CHANGES = 3
+
+
+def unit_of(series: Series) -> str:
+    title = METRICS[series.metric.removeprefix("client_")].title or series.metric
+    return f"{title} at the client" if series.metric.startswith("client_") else title
+
+
+def title_of(series: Series, others: Sequence[Series] = ()) -> str:
+    """Name a series, with the settings that tell it from others of the same name."""
+
+    def name(one: Series) -> str:
+        test = one.test
+        return f"{test.model}, {test.name}, {test.engine} on {test.machine}"
+
+    alike = [set(other.test.settings.split()) for other in others if name(other) == name(series)]
+    apart = [word for word in series.test.settings.split() if any(word not in s for s in alike)]
+    return name(series) + (f" ({' '.join(apart)})" if apart else "")
+
+
+def _local_time(date: str) -> str:
+    return f"{datetime.fromisoformat(date).astimezone():%Y-%m-%d %H:%M}"
+
+
+def facts_text(facts: dict[str, tuple[str, str]]) -> str:
+    return "; ".join(f"{name} {old} to {new}" for name, (old, new) in facts.items())
+
+
+def _change_text(series: Series, change: Change) -> str:
+    run = series.points[change.index].run
+    since = _local_time(run.date) + (f" ({run.label})" if run.label else "")
+    levels = f"{number(change.before)} to {number(change.after)} {unit_of(series)}"
+    cause = "Nothing else on record changed then"
+    if change.also_changed:
+        cause = f"Also changed then: {facts_text(change.also_changed)}"
+    verdict = series.verdict(change).capitalize()
+    return f"{verdict} from {since}: {levels} ({change.percent:+.1f}%). {cause}."
+
+
+def findings(series: Series) -> Iterator[str]:
+    """Say what changed in a series, the latest change first."""
+    points = series.points
+    if len(points) == 1:
+        yield "One run so far. Run it again after an update to see what that changes."
+        return
+    yield from (_change_text(series, change) for change in reversed(series.changes))
+    # An update after which the speed stayed the same is an answer too.
+    start = series.changes[-1].index if series.changes else 0
+    variation = f"about {series.variation_percent:.1f}% from run to run"
+    if facts := changed_facts(points[start], points[-1]):
+        yield f"No change stands out from a variation of {variation} across: {facts_text(facts)}."
+    elif not series.changes:
+        yield f"No change in {len(points)} runs stands out from a variation of {variation}."
+
+
+def _sheet(series: Series, title: str, whole: bool) -> Sheet:
+    changes = {change.index: change for change in series.changes}
+    count = len(series.points)
+    places = set(range(0 if whole else max(0, count - MOST_RUNS), count))
+    places |= {at - back for at in list(changes)[-MOST_CHANGES:] for back in (0, 1)}
+    unit = unit_of(series)
+    rows = [["#", "date", "label", "version", unit, "change"]]
+    for place in sorted(places):
+        run, test, _, mean = series.points[place]
+        change = changes.get(place)
+        mark = f"{change.percent:+.1f}% {series.verdict(change)}" if change else ""
+        about = [_local_time(run.date), run.label or "", test.facts.get("engine", "")]
+        rows.append([str(place + 1), *about, number(mean), mark])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    head, *body = map(list, zip(*columns, strict=True))
+    notes = list(findings(series))
+    if not whole and (older := len(changes) - MOST_CHANGES) > 0:
+        notes[MOST_CHANGES : len(changes)] = [f"--all lists {count_text(older, 'older change')}."]
+    return Sheet([title], [Table(head, body, frozenset(("#", unit)))], notes)
+
+
+def sheets(all_series: Sequence[Series], whole: bool) -> Iterator[Sheet]:
+    """Yield a sheet for each series that ran lately, ordered by machine, model and test."""
+    by_date = sorted(all_series, key=lambda series: series.points[-1].run.date)
+    shown = by_date if whole else by_date[-MOST_SERIES:]
+    for series in sorted(shown, key=lambda one: (one.test.machine, one.test.model)):
+        yield _sheet(series, title_of(series, shown), whole)
+    if older := len(all_series) - len(shown):
+        advice = "Choose by a word, such as a model's name, or add --all."
+        yield Sheet([f"Not listed: {count_text(older, 'older test')}. {advice}"], [], [])
