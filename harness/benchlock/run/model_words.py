@@ -45,18 +45,19 @@ def is_pattern(path: Path) -> bool:
     return bool(re.search(r"[*?\[]", str(path))) and not path.exists()
 
 
-def models_named(words: Sequence[str]) -> ModelTables:
+def models_named(words: Sequence[str], prefer_ggufs: bool = False) -> ModelTables:
     """Return a manifest's table for each model that the words name, in their order.
 
     Where a folder, a pattern or the shell brings several files, those that are not whole models
-    are left out with a warning.
+    are left out with a warning. A folder of safetensors is one model, unless it also has GGUF
+    files and `prefer_ggufs` is set.
     """
     tables: list[tuple[str, dict[str, Any]]] = []
     for word in words:
         path = Path(os.path.expanduser(word))  # noqa: PTH111  # pathlib raises on ~nobody
         if is_hub_name(word):
             tables.append(_hub_table(word))
-        elif files := files_in(path):
+        elif files := _files_in(path, prefer_ggufs):
             tables += map(_file_table, _usable(files, word))
         elif path.exists() or word.startswith(("/", ".", "~")) or path.suffix.lower() in FILES:
             if len(words) == 1 or not path.is_file() or _is_model(path):
@@ -68,7 +69,7 @@ def models_named(words: Sequence[str]) -> ModelTables:
     return _by_unique_name(tables)
 
 
-def files_in(path: Path) -> list[Path] | None:
+def _files_in(path: Path, prefer_ggufs: bool) -> list[Path] | None:
     """Return the GGUF files that a pattern or a folder holds, or None if the path is one model."""
     if is_pattern(path):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -80,9 +81,13 @@ def files_in(path: Path) -> list[Path] | None:
         if not files:
             raise BadInputError(f"No file matches {path}. Check the pattern.")
         return files
-    if not path.is_dir() or safetensors_among([file.name for file in path.iterdir()], False):
+    if not path.is_dir():
         return None
-    if not (files := list(_ggufs_under(path))):
+    files = list(_ggufs_under(path))
+    is_model = safetensors_among([file.name for file in path.iterdir()], unconverted=False)
+    if is_model and not (files and prefer_ggufs):
+        return None
+    if not files:
         raise BadInputError(
             f"There is no GGUF file in the folder {path} or its subfolders, nor a config.json "
             "with model*.safetensors. Name a folder that has models."
@@ -152,10 +157,10 @@ def _hub_table(word: str) -> tuple[str, dict[str, Any]]:
 
 def _by_unique_name(tables: Sequence[tuple[str, dict[str, Any]]]) -> ModelTables:
     """Drop models that are named twice, and tell those of one name apart by folder or by quant."""
-    distinct: dict[str, tuple[str, dict[str, Any]]] = {}
+    distinct: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
     for name, table in tables:
         identity = os.path.realpath(table["path"]) if "path" in table else repr(table)
-        distinct.setdefault(identity, (name, table))
+        distinct.setdefault((name, identity), (name, table))
     names = [name for name, _ in distinct.values()]
     by_name: ModelTables = {}
     for name, table in distinct.values():

@@ -51,7 +51,7 @@ def read(request: Request) -> Document:
         served = _served(request, named.urls, words, document)
         document = replace(document or made.for_servers(request, served), servers=served)
     else:
-        models = model_words.models_named(words)
+        models = model_words.models_named(words, prefer_ggufs=not document)
         document = replace(document or made.for_models(request, models), models=models)
     if request.quality:
         document = _with_quality(document)
