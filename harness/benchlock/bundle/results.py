@@ -12,9 +12,17 @@ from benchlock import __version__
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_json
-from benchlock.bundle import archive, contents, corrections, lone_result, signing, study_contents
+from benchlock.bundle import (
+    archive,
+    contents,
+    corrections,
+    lone_result,
+    several_runs,
+    signing,
+    study_contents,
+)
 from benchlock.bundle.study_contents import StudyResults
-from benchlock.records.folder import RunFolder
+from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.result import Result
 from benchlock.records.schemas import validate_result
 from benchlock.records.study import STUDY
@@ -63,7 +71,8 @@ def _of_bundle(path: Path, strict: bool) -> Result | StudyResults:
     if STUDY in members:
         return study_contents.examined(members, study_contents.stated(members))[0]
     stated = contents.result_of(members)
-    return _reconciled(stated, contents.examined(members, stated)[0].result, path, strict)
+    result = _reconciled(stated, contents.examined(members, stated)[0].result, path, strict)
+    return several_runs.combined(result, several_runs.examined(members, result)[0])
 
 
 def _of_run(path: Path, strict: bool) -> Result:
@@ -74,7 +83,10 @@ def _of_run(path: Path, strict: bool) -> Result:
     if file.is_file():
         stated = validate_result(read_json(file), file)
         return _reconciled(stated, lone_result.recomputed(stated, file), file, strict)
-    if runs := sorted(str(plan.parent) for plan in path.glob("*/plan.json")):
+    runs = sorted(plan.parent for plan in path.glob("*/plan.json"))
+    if len(runs) == 1 and (path / FLEET).is_file():
+        return _of_run(runs[0], strict)
+    if runs:
         raise BadInputError(f"{path} is a folder of runs. Name one, such as {runs[-1]}.")
     raise BadInputError(f"{path} is not a run folder: it has no result.json. Check the path.")
 

@@ -23,7 +23,7 @@ log = logging.getLogger("benchlock")
 QUESTIONS = {
     "Is my card normal? Which quant?": "run doctor cards import",
     **{question: kind for kind, question in study_kinds.KINDS.items()},
-    "Did my patch help?": "ab compare",
+    "Did my patch help?": "ab compare history",
     "Can I trust this figure?": "verify reproduce sign publish",
     "To read and share results": "show report site",
     "To prepare a run": "validate lock build push cache",
@@ -87,6 +87,7 @@ for command in (
     comparisons.ab,
     comparisons.reproduce,
     comparisons.compare,
+    comparisons.history,
     commands.build,
     commands.push,
     commands.lock,

@@ -16,6 +16,8 @@ from benchlock.records.samples import Entry
 from benchlock.records.stored_names import OF_JOURNAL, OF_RUN, require_known
 
 log = logging.getLogger(__name__)
+# This file marks the folder that holds the run folders of a fleet's hosts.
+FLEET = "fleet.json"
 _SET_ASIDE = ".damaged"
 # This must not match a file manager's "000001 copy.json", which would count its launch twice.
 _NUMBERED = re.compile(rf"[0-9]+\.json(\{_SET_ASIDE})?")

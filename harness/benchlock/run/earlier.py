@@ -11,7 +11,7 @@ from benchlock.manifest.benchmark import as_list
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import PROTOCOL, Params
 from benchlock.records.ab_plan import SIDES
-from benchlock.records.folder import RunFolder
+from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.plan import Plan
 from benchlock.records.study import STUDY
 
@@ -25,7 +25,7 @@ def run_at(path: Path) -> RunFolder | None:
     if RunFolder(path).plan_file.is_file():
         return RunFolder(path)
     inner = sorted(plan.parent for plan in path.glob("*/plan.json"))
-    if inner and ((path / STUDY).is_file() or (path / "fleet.json").is_file()):
+    if inner and ((path / STUDY).is_file() or (path / FLEET).is_file()):
         if (path / STUDY).is_file() or len(inner) == 1:
             return RunFolder(inner[0])
         raise BadInputError(f"{path} is a folder of runs. Name one, such as {inner[-1]}.")

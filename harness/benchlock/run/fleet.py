@@ -16,7 +16,7 @@ from benchlock.bundle.results import load
 from benchlock.manifest import withheld
 from benchlock.manifest.document import Document
 from benchlock.manifest.fleet import Member
-from benchlock.records.folder import RunFolder
+from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.schemas import validate_result
 from benchlock.report import fleet as fleet_table
 from benchlock.report.preview import Preview
@@ -29,7 +29,6 @@ from benchlock.run.request import Request
 from benchlock.runtimes import remote
 
 log = logging.getLogger(__name__)
-FLEET_FILE = "fleet.json"
 
 
 def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
@@ -39,7 +38,7 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     title = document.variant([], request.settings).name
     if request.key:
         signing.check_key(request.key.expanduser())
-    top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET_FILE)
+    top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET)
     urls = [member.address for member in members.values() if member.way == "server"]
     variables = servers.key_variables(request.key_variables, urls) if urls else {}
     requests = {name: _host_request(request, name, members[name], top) for name in members}
@@ -58,7 +57,7 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
         endings = parallel.call_all(tasks)
         if not request.resume and not any(run.plan_file.exists() for run in folders.values()):
             # No host began, so the command can be corrected and repeated with the same --out.
-            (top.path / FLEET_FILE).unlink()
+            (top.path / FLEET).unlink()
             return _exit_code(endings.values())
     return finish(request, _outcome(top, folders, endings, request.as_json))
 
@@ -123,11 +122,11 @@ def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
     # A short secret in --set could be guessed from a hash that has no key.
     asked = withheld.keyed_hash(plain)
     if request.resume:
-        before = read_json(top.path / FLEET_FILE)["asked_sha256"]
+        before = read_json(top.path / FLEET)["asked_sha256"]
         # Release 0.1 stored the plain hash.
         if before != plain:
             destination.refuse_changed(top, "manifest or choice of tests", before, asked)
-    write_whole(top.path / FLEET_FILE, json.dumps({"schema": 1, "asked_sha256": asked}) + "\n")
+    write_whole(top.path / FLEET, json.dumps({"schema": 1, "asked_sha256": asked}) + "\n")
 
 
 def _preview(request: Request, document: Document) -> Preview:
