@@ -99,6 +99,10 @@ def _plan(result: Result) -> Plan:
     shared = ("run_id", "created_at", "salt", "manifest", "environment", "models")
     ab_plan = _ab_plan(result.ab, result) if result.ab else None
     fields = {name: getattr(result, name) for name in (*shared, "label", "prices")}
+    fields["runs_over_time"] = {
+        cell.id: {name: metric.runs_over_time for name, metric in cell.metrics.items()}
+        for cell in result.cells
+    }
     return Plan(schema=1, **fields, cells=cells, schedule=[], duel=ab_plan)
 
 

@@ -71,7 +71,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "mbu": (
         "share",
         "higher",
-        "Decode passes a second x bytes of weights that a pass reads / the cards' bandwidth.",
+        "Decode passes a second x the weights and KV cache that one reads / the cards' bandwidth.",
         "mbu",
     ),
     "mfu": (

@@ -195,9 +195,6 @@ def machine_facts(environment: Environment, was_throttled: bool) -> dict[str, ob
     }
 
 
-_facts = machine_facts
-
-
 def of_engine(base: EngineBuild, head: EngineBuild) -> Iterator[Difference]:
     if base.kind != head.kind:
         yield Difference(what="engine", base=base.kind, head=head.kind)
