@@ -12,11 +12,11 @@ from pathlib import Path
 
 from benchlock.base.errors import BadInputError, MissingRequirementError, OwnBuildError
 from benchlock.builds import steps
+from benchlock.builds.programs import Programs
 from benchlock.cache import cache
 from benchlock.manifest import placeholders
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.withheld import Withholder
 from benchlock.recipes.stack import EngineBuild, binaries_in
 from benchlock.records.plan import EngineSite
@@ -81,17 +81,17 @@ class OwnBuild:
         engine = self.engine
         if not engine.command:
             cwd = self._folder if engine.cwd else None
-            return EngineSite(engine=engine, programs=self._programs(), cwd=cwd)
+            return EngineSite(engine=engine, programs=self._programs().folder, cwd=cwd)
         command = [str(self._program(engine.command[0])), *engine.command[1:]]
         return EngineSite(engine=engine.model_copy(update={"command": command}), cwd=self._folder)
 
-    def _programs(self) -> Path:
+    def _programs(self) -> Programs:
         path = self.document.resolve(str(self.engine.path))
         names = self.engine.can.programs
-        if path.is_file() and path.name not in names:
+        if programs := Programs.at(path, self.engine.kind):
+            return programs
+        if path.is_file():
             raise self._wrong(f"{path} is not called {names[0]}. Name a file or link that is.")
-        if folder := programs_folder(path, self.engine.kind):
-            return folder
         raise self._wrong(f"{path} holds no {names[0]}. Name the folder that does.")
 
     def _program(self, word: str) -> Path:
@@ -108,28 +108,25 @@ class OwnBuild:
         return Path(found).absolute()
 
     def record(self, site: EngineSite) -> EngineBuild:
+        version = commit = None
         if site.programs:
+            programs = self._programs()
             files = binaries_in(site.programs)
+            if programs.is_compiled or programs.is_single:
+                version = programs.version
+                commit = programs.commit
         else:
             # A script is as much the engine as the program that reads it.
             paths = (self._folder / word for word in site.engine.command or ())
             files = {path.name: path for path in paths if _is_program(path)}
         return EngineBuild(
             kind=self.engine.kind,
-            version=None,
+            version=version,
+            commit=commit,
             pinned=False,
             binaries={name: cache.sha256(path) for name, path in files.items()},
             instrumented=signs_in(files.values()),
         )
-
-
-def programs_folder(path: Path, kind: str) -> Path | None:
-    """Return the folder of an engine's programs, given one of them, that folder or its parent."""
-    names = KINDS[kind].programs
-    if path.is_file():
-        return path.parent if path.name in names else None
-    folders = (path, path / "bin", path.parent) if path.exists() else ()
-    return next((at for at in folders if any((at / name).is_file() for name in names)), None)
 
 
 def _is_program(path: Path) -> bool:

@@ -165,6 +165,11 @@ def _fetched(url: str, name: str) -> tuple[Repository, str]:
     return mirror, commit
 
 
+def repository_at(where: str, commit: str) -> Repository:
+    """Return the checkout in a folder, or a mirror of a URL that has the commit."""
+    return _fetched(where, commit)[0] if is_url(where) else checkout(Path(where))
+
+
 def _published(repository: Repository, commit: str) -> tuple[str, str | None]:
     """Return the newest ancestor that others can fetch, and the URL to fetch it from."""
     urls = {
@@ -248,8 +253,8 @@ class Tree:
         missing = "uncommitted changes on" if revision.uncommitted else "the unpushed commit"
         raise BadInputError(
             f"The bundle was measured with {missing} {revision.commit[:12]}, and does not hold "
-            "that source. Name a checkout that has it with --repo, or ask the publisher to run the "
-            "A/B again with --share-source."
+            "that source. Name a checkout that has it with --repo, or ask the publisher to "
+            "push the commit, or to run an A/B with --share-source."
         )
 
     def _export(self, folder: Path) -> None:

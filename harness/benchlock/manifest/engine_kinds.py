@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Literal
 
 Group = Literal["any", "inference", "library"]
-_SERVED = ("generate", "serve", "batch", "conversation")
+_SERVED = ("prefill", "decode", "generate", "serve", "batch", "conversation")
 _ANY_FORMAT = ("gguf", "safetensors", "apr")
 _AT_URL = ("url", "api_key_env", "headers", "extra_body")
 _EVERY_GPU = ("cuda", "hip", "vulkan")
@@ -62,17 +62,22 @@ def _paiml_kind(program: str) -> EngineKind:
 KINDS = {
     "llama.cpp": EngineKind(
         "llama_cpp.llama_bench",
-        workloads=("prefill", "decode", "quality", *_SERVED),
+        workloads=("quality", *_SERVED),
         times_itself=("prefill", "decode", "batch", "quality"),
         programs=("llama-bench", "llama-server", "llama-batched-bench"),
-        binaries=("llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*"),
+        binaries=("llama", "llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*"),
         stage="llama-cpp",
         uses_ggml=True,
     ),
     "ollama": EngineKind(
         "ollama.ollama",
         programs=("ollama",),
-        binaries=("ollama", "ollama/**/libggml*.so*"),
+        binaries=(
+            "ollama",
+            "ollama/**/libggml*.so*",
+            "ollama/**/llama-server",
+            "ollama/**/libllama*.so*",
+        ),
         stage="ollama",
         lock="ollama",
         native_gpus=(),

@@ -1,7 +1,7 @@
 """The plan of an A/B: its two sides, and the cells that run in pairs."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -19,6 +19,11 @@ class StoredSide(EngineOrigin):
     settings: list[str] = Field(default_factory=list)
     engines: list[str] = Field(default_factory=list)
     """The names of the engines that use the side's build."""
+
+    @classmethod
+    def of(cls, origin: EngineOrigin, **fields: object) -> Self:
+        """Return a side with this origin and these further fields."""
+        return cls.model_validate(dict(origin) | fields)
 
 
 class Pairing(Record):

@@ -37,6 +37,12 @@ def _setting(spelling: str | None) -> str | None:
     return setting
 
 
+def _as_side(engine: str) -> str:
+    """Return a spelling of `--engine` as that of a side, where a bare word is a git reference."""
+    keys = registry.engine_table(engine)[1]
+    return f"dir:{keys['path']}" if "path" in keys else str(keys.get("source", engine))
+
+
 @dataclass(frozen=True)
 class AbDesign(Design):
     """The design of `benchlock ab`. Each side is an engine's source, or a setting."""
@@ -56,10 +62,34 @@ class AbDesign(Design):
     def experiment(self, request: Request, document: Document, machine: MachineInfo) -> Experiment:
         target = request.target(machine)
         context = Context(
-            document, target, request.build, self.repo, self.toolchain, self.share_source
+            document,
+            target,
+            request.build,
+            self.repo,
+            self.toolchain,
+            self.share_source,
+            runtime=request.runtime,
         )
         spellings: dict[SideName, str | None] = {"base": self.base, "head": self.head}
-        if not any(map(_setting, spellings.values())):
+        if len(request.engines) > 1:
+            if any(spellings.values()) or len(request.engines) > len(SIDES):
+                raise BadInputError(
+                    "An A/B has two sides. Pass --engine twice, or else --base and --head."
+                )
+            spellings = dict(zip(SIDES, map(_as_side, request.engines), strict=True))
+            request = replace(request, engines=())
+        documents = dict.fromkeys(SIDES, ("the manifest as it is", document))
+        if document.sides and not any(spellings.values()):
+            documents = dict(zip(SIDES, document.sides.items(), strict=True))
+        elif (document.servers or len(document.models) > 1) and not any(spellings.values()):
+            raise BadInputError(
+                "An A/B has two sides. Name two models or two URLs, or pass --base and --head."
+            )
+        elif not any(map(_setting, spellings.values())):
+            if request.engines:
+                raise BadInputError(
+                    "--engine: the sides are this A/B's engines. Name them with --base and --head."
+                )
             spellings = {"base": self.base or "HEAD~1", "head": self.head or "HEAD"}
         sources = self._sources(spellings, context)
         defaults = replace(defaults_for(target), launches=DEFAULT_PAIRS)
@@ -67,7 +97,8 @@ class AbDesign(Design):
         sides = {}
         for side, spelling in spellings.items():
             settings = list(filter(None, [_setting(spelling)]))
-            manifest = document.variant(target.names, [*shared, *settings], request.model)
+            title, side_document = documents[side]
+            manifest = side_document.variant(target.names, [*shared, *settings])
             manifest = with_engines(request, manifest)
             cells = matrix.select(matrix.expand(manifest, defaults), request.only)
             controls = matrix.controls(manifest, defaults)
@@ -77,9 +108,9 @@ class AbDesign(Design):
             experiment = Experiment(document, manifest, target, planned, declared)
             # A setting is to be the only difference, so its side takes the other side's build.
             source = next(iter(sources.values()), None) if settings else sources.get(side)
-            identity = source.stored() if source else StoredSide(name="the manifest as it is")
+            identity = source.stored() if source else StoredSide(name=title)
             if settings:
-                identity = StoredSide(**dict(identity) | {"name": spelling, "settings": settings})
+                identity = StoredSide.of(identity, name=spelling, settings=settings)
             sides[side] = Side(experiment, identity, source, controls)
         return paired(sides, self.margin_percent)
 

@@ -39,7 +39,9 @@ def with_engines(request: Request, manifest: Manifest) -> Manifest:
         replaced = _replaced_by(keys, measured)
         for name in replaced:
             kept = measured[name].without_own_build().model_dump(exclude_defaults=True)
-            replacements.setdefault(name, []).append((label, kept | keys))
+            # A source may suggest how to start its server, but the user's own way comes first.
+            own = {key: kept[key] for key in ("command", "health") if key in kept}
+            replacements.setdefault(name, []).append((label, kept | keys | own))
         if not replaced:
             additions.append((label, {"kind": "llama.cpp"} | keys))
 

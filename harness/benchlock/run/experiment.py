@@ -70,6 +70,10 @@ class Experiment:
     """Further fields of the stored plan, which tell the harness what to compare."""
     stored_files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Further texts for the run folder, by subfolder and name."""
+    notes: Sequence[str] = ()
+    """Sentences for the user on how the engines were chosen."""
+    is_untrusted: bool = False
+    """True in a dry run of a stranger's bundle, whose programs and addresses stay untouched."""
 
     def with_cells(self, cells: Sequence[Params], manifest: Manifest | None = None) -> Self:
         """Return an experiment on the same engines and target that measures only these cells."""

@@ -54,7 +54,7 @@ def paired(
             data["engines"][own_name] = (adapted or engine).model_dump(exclude_defaults=True)
             if adapted and side.source and side.source.is_locked:
                 supplied.append(own_name)
-        identities[name] = StoredSide(**dict(side.identity) | {"engines": supplied})
+        identities[name] = StoredSide.of(side.identity, engines=supplied)
         models = _model_names(name, sides)
         for model_name, model in side.experiment.manifest.models.items():
             data["models"][models[model_name]] = model.model_dump(exclude_unset=True)

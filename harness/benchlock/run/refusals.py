@@ -5,7 +5,7 @@ the machine, then the runtime, then the models' metadata, and last the weights t
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 
 from benchlock.base.units import MIB, size_text
 from benchlock.engines.pytorch.torch_worker import choices
@@ -26,6 +26,7 @@ from benchlock.records.reasons import Code
 from benchlock.records.weights import Shape
 from benchlock.run.experiment import Experiment
 from benchlock.runtimes.runtime import CellNeeds, Runtime
+from benchlock.sources.source import Source
 
 
 def on_this_machine(experiment: Experiment) -> Experiment:
@@ -70,10 +71,40 @@ def with_files(
             return f"{engine.kind} cannot load a split GGUF; merge it with llama-gguf-split"
         return None
 
-    experiment = experiment.skipping(reason)
+    experiment = by_engines(experiment.skipping(reason), models)
     ready = (name for name in experiment.needed_models if models[name].is_ready_made)
     sizes = {name: models[name].shape() or models[name].origin.size for name in ready}
     return _with_shapes(experiment, sizes)
+
+
+def by_engines(experiment: Experiment, models: Mapping[str, Model]) -> Experiment:
+    """Skip the cells whose engine cannot load their model, as far as its source knows by now."""
+
+    @cache
+    def reason_for(engine_name: str, model_name: str) -> str | None:
+        engine, source = experiment.programs[engine_name]
+        reason = cannot_load(source, engine, models[model_name])
+        return reason and f"{reason}; try --engine {engine.kind}@latest, or another build"
+
+    def reason(params: Params) -> str | None:
+        engine, source = experiment.programs[params.engine]
+        if lack := source.cannot_run(engine, params):
+            return lack
+        names = (name for name in models_of(params) if name in models)
+        return next(filter(None, (reason_for(params.engine, name) for name in names)), None)
+
+    return experiment.skipping(reason)
+
+
+def cannot_load(source: Source, engine: Engine, model: Model) -> str | None:
+    """Return why a source's engine is certain to reject a model, going by the model's header."""
+    if engine.outside or not engine.can.uses_ggml:
+        return None
+    if engine.kind == "ollama" and (reason := model.needs_newer_ollama(source.version("ollama"))):
+        return reason.partition(";")[0]
+    # Ollama's own tags name architectures that only its Go code knows, and say what they need.
+    shape = None if engine.kind == "ollama" and model.source.ollama else model.shape()
+    return source.cannot_load(engine, shape) if shape else None
 
 
 def with_weights(experiment: Experiment, fetched: Mapping[str, Fetched]) -> Experiment:
@@ -229,6 +260,13 @@ def _size_reasons(params: Params, engine: Engine) -> Iterator[str]:
         yield "a cold start has no arrival rate and no cache to share"
     if params.ignore_eos is False and engine.can.interface != "server":
         yield "only a server can be told to end its answers by itself"
+    if params.depth and engine.can.interface == "library":
+        yield f"{engine.kind} is not measured at a depth; add the tokens to prompt_tokens"
+    for key in ("prompt", "rate", "spread_percent", "shared_prefix_tokens") if params.depth else ():
+        if getattr(params, key):
+            yield f'a test at a depth takes no "{key}"; remove one of the two'
+    if params.depth and params.start == "cold":
+        yield "a cold start has no cache to hold a depth"
     if (params.requests or 0) < (params.concurrency or 0):
         yield f"{params.requests} requests cannot fill {params.concurrency} streams"
 

@@ -1,13 +1,13 @@
 """The reproduction: a bundle's cells, on its engines and weights, on this machine."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from benchlock.analysis.cell_data import PRIMARY
-from benchlock.analysis.compare import differences
+from benchlock.analysis.compare import differences, support
 from benchlock.analysis.compare.reproduction import texts_of
 from benchlock.base.errors import (
     BadInputError,
@@ -29,22 +29,23 @@ from benchlock.manifest.params import Params, models_of
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.models.by_hash import Search
 from benchlock.models.model import Model
-from benchlock.recipes.build_inputs import BuildInputs
+from benchlock.recipes.build_inputs import TODAY, BuildInputs
 from benchlock.recipes.catalog import catalog
 from benchlock.records.ab_plan import AbPlan, StoredSide
-from benchlock.records.comparison import Original, Provenance
+from benchlock.records.comparison import USUAL_PERCENT, Original, Provenance
 from benchlock.records.plan import BUDGET_S, Further, Plan
 from benchlock.records.result import Result
 from benchlock.records.stored_names import OF_MANIFEST, require_known
 from benchlock.report import bundles, verdicts
 from benchlock.run.design import Design
-from benchlock.run.engine_options import declared_sources
+from benchlock.run.engine_options import with_engines
 from benchlock.run.experiment import Experiment, planned_cells
 from benchlock.run.pairing import in_pairs
 from benchlock.run.request import Request
+from benchlock.run.stored_engines import StoredEngines
 from benchlock.sources import registry
-from benchlock.sources.pinned import Prebuilt
-from benchlock.sources.source import Context
+from benchlock.sources.pinned import Pinned
+from benchlock.sources.source import Context, Source
 from benchlock.telemetry.survey import MachineInfo
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ class ReproductionDesign(Design):
     bundle: Path
     signers: Path | None = None
     signer_name: str | None = None
-    tolerance_percent: float = 5
+    tolerance_percent: float | None = None
+    """None takes the tolerance that the bundle claims."""
     trust: bool = False
     repo: Path | None = None
     budget_s: float = BUDGET_S
@@ -84,6 +86,10 @@ class ReproductionDesign(Design):
     def _result(self) -> Result:
         return self._verified[1].judged.result
 
+    @cached_property
+    def _tolerance(self) -> float:
+        return self.tolerance_percent or support.default_tolerance(self._result)
+
     def read(self, request: Request) -> Document:
         verification = self._verified[0]
         if verification.signer:
@@ -93,22 +99,39 @@ class ReproductionDesign(Design):
             log.warning(text, verification.verdict)
         for correction in verification.summary:
             log.info("Today's method corrects it: %s", correction)
-        if support := verdicts.of_support(self._result):
-            log.info("%s", support.sentence)
+        if claim := verdicts.of_support(self._result):
+            log.info("%s", claim.sentence)
+        if not self.tolerance_percent:
+            log.info("The tolerance is %g%%. --tolerance sets another.", self._tolerance)
         require_known(self._plan.manifest, OF_MANIFEST, self.bundle)
         return Document(self.bundle, parse(Manifest, self._plan.manifest, self.bundle))
 
     def experiment(self, request: Request, document: Document, machine: MachineInfo) -> Experiment:
         plan = self._plan
         cell_changes = _allowed_changes(document, request.settings)
+        engines = StoredEngines(document, plan, self._verified[1].members)
         manifest = document.variant([], request.settings)
+        manifest = engines.without_absent_builds(_with_other_engine(request, manifest))
         cells = _cells_with_figures(plan, self._result, request.only, cell_changes)
         if not all(_belongs_to(manifest, params) for params in cells.values()):
             raise BadInputError(
                 f"{self.bundle} has a test that its manifest lacks. Ask its publisher."
             )
-        self._require_trust(request, manifest, list(cells.values()))
-        manifest, filled = with_withheld_values(manifest, cells, document.path)
+        used = {params.engine: manifest.engines[params.engine] for params in cells.values()}
+        replaced = engines.replaced_by_user(manifest)
+        origins = {
+            name: engines.origins[name] for name in used.keys() - replaced & engines.origins.keys()
+        }
+        actions = [
+            *risks.of_cells(manifest, list(cells.values())),
+            *risks.of_origins(origins, manifest),
+        ]
+        if not request.names_built_image:
+            actions += risks.of_stack(plan.environment.stack)
+        is_trusted = self._check_trust(request, actions)
+        filled: Mapping[str, Params] = cells
+        if is_trusted:
+            manifest, filled = with_withheld_values(manifest, cells, document.path)
         target = _similar_target(plan, request, machine)
         threads = max(params.threads or 0 for params in cells.values())
         if 0 < (cores := machine.host.threads or 0) < threads:
@@ -117,15 +140,27 @@ class ReproductionDesign(Design):
         stack = plan.environment.stack
         members = self._verified[1].members
         recipe = BuildInputs(contents.texts(members, "recipe", stack.files), stack.arguments)
-        context = Context(document, target, request.build, str(self.repo) if self.repo else None)
+        if not is_trusted:
+            recipe = TODAY.with_prebuilt(recipe.prebuilt)
+        repo = str(self.repo) if self.repo else None
+        context = Context(document, target, request.build, repo, runtime=request.runtime)
+        sources: dict[str, Source] = dict.fromkeys(manifest.engines, Pinned(recipe))
+        notes = []
+        for name in used:
+            engine = manifest.engines[name]
+            if name in replaced:
+                source = registry.from_manifest(engine, context)
+                note: str | None = f"{name}: {source.describe()}, which you named."
+            else:
+                described = None if is_trusted else engines.described(name, engine, context)
+                source, note = described or engines.source(name, engine, recipe, context)
+            sources[name] = source
+            notes += [note] if note else []
+        kept = {name: sources[name] for name in origins}
+        is_trusted &= self._check_trust(request, list(engines.changed_releases(kept)))
         fields: dict[str, object] = {"original": self._original()}
         if self.budget_s and not cell_changes and not plan.ab_plan:
-            tolerance = self.tolerance_percent
-            fields["further"] = Further(tolerance_percent=tolerance, budget_s=self.budget_s)
-        sources = declared_sources(manifest, context)
-        for name, engine in manifest.engines.items():
-            if recipe.prebuilt and engine.is_pinned and engine.kind == "llama.cpp":
-                sources[name] = Prebuilt()
+            fields["further"] = Further(tolerance_percent=self._tolerance, budget_s=self.budget_s)
         experiment = Experiment(
             document,
             manifest,
@@ -134,23 +169,25 @@ class ReproductionDesign(Design):
             sources,
             recipe=recipe if stack.backend == target.backend else recipe.pins_only(),
             stored_fields=fields,
+            notes=notes,
+            is_untrusted=not is_trusted,
         )
-        return self._with_sides(experiment, plan.ab_plan, context) if plan.ab_plan else experiment
+        return _with_sides(experiment, plan.ab_plan) if plan.ab_plan else experiment
 
-    def _require_trust(self, request: Request, manifest: Manifest, cells: Sequence[Params]) -> None:
-        actions = list(risks.of_cells(manifest, cells))
-        if self._plan.ab_plan:
-            actions += risks.of_sides(self._plan.ab_plan)
-        if not request.names_built_image:
-            actions += risks.of_stack(self._plan.environment.stack)
+    def _check_trust(self, request: Request, actions: Sequence[str]) -> bool:
+        """List what needs trust, and return whether it has it. Only a dry run goes on without."""
         if actions:
             log.info("To repeat it, this would be run or contacted:")
         for action in actions:
             log.info("  %s", action.replace("\n", "\\n"))
-        if actions and not self.trust:
+        if not actions or self.trust:
+            return True
+        if not request.dry_run:
             raise NotTrustedError(
                 f"Nothing was run. If you trust all that of {self.bundle}, add --trust."
             )
+        log.info("The run itself will need --trust.")
+        return False
 
     def _original(self) -> Original:
         """Return the publisher's figures, with which the harness compares its own."""
@@ -164,31 +201,19 @@ class ReproductionDesign(Design):
                 bundle_sha256=opened.sha256,
                 fingerprint=verification.fingerprint,
             ),
-            tolerance_percent=self.tolerance_percent,
+            tolerance_percent=self._tolerance,
+            is_tolerance_claimed=not self.tolerance_percent and self._tolerance > USUAL_PERCENT,
             environment=result.environment,
             throttled=differences.throttled(result.cells),
             metrics={c.id: {n: m for n, m in c.metrics.items() if n in rates} for c in sound},
             texts={cell.id: texts_of(cell) for cell in sound},
+            written_answers=[
+                cell.id
+                for cell in sound
+                if cell.by_turn and not any(sample.follows_own_answer for sample in cell.samples)
+            ],
             ab=result.ab,
         )
-
-    def _with_sides(self, experiment: Experiment, ab_plan: AbPlan, context: Context) -> Experiment:
-        """Return the experiment with the sides of the bundle's A/B, built again."""
-        side_sources = {}
-        sides = dict(ab_plan.sides)
-        sources = dict(experiment.sources)
-        for name, side in ab_plan.sides.items():
-            files = contents.texts(self._verified[1].members, f"sides/{name}", side.files)
-            kinds = [e.kind for own, e in experiment.engines.items() if own in side.engines]
-            side_sources[name] = source = registry.from_bundle(side, files, kinds, context)
-            if source:
-                kept = side.model_dump(include={"engines", "settings"})
-                sides[name] = StoredSide(**dict(source.stored()) | kept)
-                sources |= dict.fromkeys(side.engines, source)
-        ids = {cell.id for cell in experiment.cells}
-        pairings = [pairing for pairing in ab_plan.pairings if pairing.head in ids]
-        ab_plan = ab_plan.model_copy(update={"sides": sides, "pairings": pairings})
-        return in_pairs(replace(experiment, sources=sources), ab_plan, side_sources)
 
     def preferred_runtime(self) -> str | None:
         return self._plan.environment.runtime.name
@@ -198,19 +223,48 @@ class ReproductionDesign(Design):
     ) -> Model:
         if not (weights := self._plan.models.get(name)):
             raise BadInputError(f"{self.bundle} has no hash of {name}. Ask its publisher.")
+        source = experiment.manifest.models[name]
+        if experiment.is_untrusted and risks.is_from_other_registry(source):
+            raise BadInputError(f"{name} is looked up in its registry only with --trust")
         folder = request.models_folder
         places = [*request.search, *([folder] if request.models_dir and folder.exists() else [])]
         chats = any(params.chat for params in experiment.runnable if params.model == name)
         origin = Search(places).origin(weights, needs_companions=chats)
-        source = experiment.manifest.models[name]
         return Model.again(experiment.document, name, source, weights, origin, folder)
 
     def runs_without(self, experiment: Experiment, name: str, error: BenchlockError) -> bool:
-        return False
+        return experiment.is_untrusted
 
     def failures(self, result: Result) -> Iterator[str]:
         if not self._verified[0].signer and not self.trust:
             yield "The bundle's signer is not trusted, so the exit code is 1."
+
+
+def _with_other_engine(request: Request, manifest: Manifest) -> Manifest:
+    """Return the manifest with the source that `--engine` names in place of the publisher's."""
+    changed = with_engines(replace(request, prebuilt=False), manifest)
+    if changed.engines.keys() != manifest.engines.keys():
+        raise BadInputError(
+            "--engine: a reproduction takes one source for each kind of engine that its bundle "
+            "has. For anything else, run the bundle's manifest and use `benchlock compare`."
+        )
+    return changed
+
+
+def _with_sides(experiment: Experiment, ab_plan: AbPlan) -> Experiment:
+    """Return the experiment as the bundle's A/B, whose sides are the builds that were restored."""
+    side_sources = {}
+    sides = dict(ab_plan.sides)
+    for name, side in ab_plan.sides.items():
+        sources = (experiment.sources[own] for own in side.engines if own in experiment.engines)
+        side_sources[name] = source = next(sources, None)
+        if source:
+            kept = side.model_dump(include={"name", "engines", "settings"})
+            sides[name] = StoredSide.of(source.stored(), **kept)
+    ids = {cell.id for cell in experiment.cells}
+    pairings = [pairing for pairing in ab_plan.pairings if pairing.head in ids]
+    ab_plan = ab_plan.model_copy(update={"sides": sides, "pairings": pairings})
+    return in_pairs(experiment, ab_plan, side_sources)
 
 
 def _allowed_changes(document: Document, settings: Sequence[str]) -> dict[str, object]:

@@ -14,7 +14,7 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
 from benchlock.records.registry import CONTAINERS
 from benchlock.report.preview import Preview
-from benchlock.run import destination, refusals, resources
+from benchlock.run import default_engines, destination, refusals, resources
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment
 from benchlock.run.request import Request
@@ -22,6 +22,7 @@ from benchlock.run.runtime_choice import choose_runtime
 from benchlock.run.survey import Machine
 from benchlock.runtimes.runtime import Runtime
 from benchlock.sources import pinned
+from benchlock.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class RunPlan:
     redactor: Redactor
     secrets: dict[str, dict[str, str]] = field(repr=False)
     """The values of each engine's secret variables."""
+    defaults: dict[str, Source] = field(default_factory=dict)
+    """The source that was chosen for each kind of engine that asked for a default."""
 
     @cached_property
     def model_downloads(self) -> list[Work]:
@@ -64,11 +67,13 @@ class RunPlan:
         experiment = self.experiment
         target = experiment.target
         sources = [source for _, source in experiment.programs.values()]
-        notes = [note for source in sources for note in source.notes(target)]
+        notes = [*experiment.notes]
+        notes += [note for source in sources for note in source.notes(target)]
         if target.absent:
             notes.insert(0, f"The {target.hardware.title} is absent, so this is only a plan.")
         compiles = any(work.what.startswith("llama.cpp for ") for work in self.todo)
-        if compiles and "llama.cpp" in experiment.stack_engines and not experiment.recipe.files:
+        was_chosen = experiment.recipe.files or self.defaults
+        if compiles and "llama.cpp" in experiment.stack_engines and not was_chosen:
             notes += pinned.prebuilt_offer(target)
         return list(dict.fromkeys(notes)) + resources.logits_notes(experiment.runnable)
 
@@ -110,6 +115,16 @@ def resolve(
         destination.refuse_other_manifest(folder, begun, redactor.data(manifest.as_stored()))
 
     preferred = begun.environment.runtime.name if begun else design.preferred_runtime()
+    resumed = destination.lock_of(begun) if begun else Lock(schema=1)
+    known = earlier.models if earlier else {}
+    defaults = earlier.defaults if earlier else {}
+    if begun:
+        wanted = default_engines.as_begun(request, wanted, begun)
+    if default_engines.are_needed(wanted):
+        known = known | _locate_models(request, design, wanted, resumed, known)[0]
+        wanted, defaults = default_engines.chosen(request, machine, wanted, known, defaults)
+        preferred = preferred or default_engines.preferred_runtime(wanted, defaults)
+    wanted = default_engines.on_backend_of_engines(wanted)
     runtime = earlier.runtime if earlier else choose_runtime(request, machine, wanted, preferred)
     experiment = refusals.in_runtime(wanted, runtime)
     if request.key:
@@ -118,16 +133,17 @@ def resolve(
     if not request.allocations and not machine.remote:
         for name, (engine, source) in experiment.programs.items():
             source.check(name, engine)
-    secrets = {n: own_build.secrets(document, n, e) for n, e in experiment.engines.items()}
+    keyed = {} if experiment.is_untrusted else experiment.engines
+    secrets = {name: own_build.secrets(document, name, engine) for name, engine in keyed.items()}
 
-    resumed = destination.lock_of(begun) if begun else Lock(schema=1)
-    known = earlier.models if earlier else {}
     models, missing = _locate_models(request, design, experiment, resumed, known)
     experiment = refusals.with_files(experiment, models, missing)
     design.check_plan(wanted, experiment)
     experiment = experiment.with_recipes_stored()
     models = {name: models[name] for name in experiment.needed_models}
-    return RunPlan(request, design, machine, experiment, runtime, models, folder, redactor, secrets)
+    return RunPlan(
+        request, design, machine, experiment, runtime, models, folder, redactor, secrets, defaults
+    )
 
 
 def _locate_models(

@@ -14,6 +14,8 @@ from benchlock.runtimes.docker_runtime import DockerRuntime
 from benchlock.runtimes.remote import RemoteRuntime
 from benchlock.runtimes.runtime import Runtime, RuntimeSetup
 from benchlock.sources import pinned
+from benchlock.sources.cached_build import CachedBuild
+from benchlock.sources.installed import OnPath
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,22 @@ def choose_runtime(
 ) -> Runtime:
     """Return the runtime. `preferred` is that of the run which is being resumed or reproduced."""
     _check_prebuilt(request, experiment)
+    sources = [source for _, source in experiment.programs.values()]
     if machine.remote:
+        if source := next((s for s in sources if isinstance(s, CachedBuild | OnPath)), None):
+            raise BadInputError(
+                f"A remote Docker host cannot run {source.describe()}, which stays here. "
+                "Use --engine pinned, or run benchlock on that host."
+            )
         return RemoteRuntime(machine.remote, _setup(request, experiment, in_container=True))
     name = _runtime_name(request, experiment, preferred)
     if name in CONTAINERS:
         if container := _container_runtime(request, machine, experiment):
             return container
         name = "native"
+    reason = next(filter(None, (source.needs_container() for source in sources)), None)
+    if reason and name == "native" and not request.allocations:
+        raise MissingRequirementError(f"{reason} Use Docker or Podman, or another --engine.")
     runtime: type[Runtime] = pkgutil.resolve_name(
         f"benchlock.runtimes.{RUNTIMES[name].runtime_class}"
     )
@@ -38,6 +49,8 @@ def choose_runtime(
 
 def _runtime_name(request: Request, experiment: Experiment, preferred: str | None) -> str:
     sources = [source for _, source in experiment.programs.values()]
+    if any(source.starts_containers for source in sources) and not request.names_built_image:
+        return "native"
     needs_host = next(filter(None, (source.needs_host() for source in sources)), None)
     if needs_host and (request.runtime in CONTAINERS or request.names_built_image):
         raise BadInputError(f"{needs_host} Drop --runtime and --image, or pass --runtime native.")
@@ -55,7 +68,8 @@ def _runtime_name(request: Request, experiment: Experiment, preferred: str | Non
     if not is_open:
         return "native" if request.allocations else request.runtime
     suits_container = any(source.prefers_container for source in sources) and not needs_host
-    stays_native = preferred == "native" and not request.image
+    needs_container = any(source.needs_container() for source in sources)
+    stays_native = preferred == "native" and not request.image and not needs_container
     is_contained = request.names_built_image or (suits_container and not stays_native)
     return "container" if is_contained else "native"
 

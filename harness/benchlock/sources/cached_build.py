@@ -5,8 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from benchlock.base import system
+from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
-from benchlock.recipes.catalog import catalog
+from benchlock.recipes.catalog import Backend, catalog
 from benchlock.recipes.pins import pins
 from benchlock.runtimes.runtime import RuntimeSetup
 from benchlock.sources.source import Source
@@ -27,6 +28,9 @@ class CachedBuild(Source):
     def adapt(self, engine: Engine) -> Engine | None:
         is_held = engine.kind in self.kinds() and not engine.outside
         return engine.without_own_build() if is_held else None
+
+    def backend(self, target: Target) -> Backend:
+        return target.backend
 
     def check(self, name: str, engine: Engine) -> None:
         system.require_linux(f'Starting the engine "{name}"', True)

@@ -20,7 +20,9 @@ from benchlock.recipes.origin import PATCH, EngineOrigin
 from benchlock.recipes.stack import EngineBuild, binaries_in, hash_binaries
 from benchlock.records.plan import EngineSite
 from benchlock.records.redaction import Redactor
+from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack
+from benchlock.sources import model_support
 from benchlock.sources.cached_build import CachedBuild
 from benchlock.sources.source import Context
 
@@ -50,6 +52,8 @@ class GitRevision(CachedBuild):
         repository, reference = context.repo or ".", argument
         if revisions.is_url(argument) or re.match(r"\.{0,2}/|~|.*#", argument):
             repository, _, reference = argument.partition("#")
+            if not revisions.is_url(repository):
+                repository = str(context.folder / Path(repository).expanduser())
         reference = reference or "HEAD"
         tree = Tree.find(repository, reference, context.with_uncommitted and reference == "HEAD")
         patch = Redactor.for_this_machine().data(tree.patch) if context.share_source else ""
@@ -68,7 +72,9 @@ class GitRevision(CachedBuild):
     ) -> Self | None:
         if not origin.revision:
             return None
-        repository = revisions.checkout(Path(context.repo)) if context.repo else None
+        repository = (
+            revisions.repository_at(context.repo, origin.revision.start) if context.repo else None
+        )
         tree = Tree(origin.revision, files.get(PATCH, ""), repository)
         if origin.lacks_source:
             tree = Tree.without_patch(origin.revision, repository)
@@ -80,7 +86,12 @@ class GitRevision(CachedBuild):
 
     @classmethod
     def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
-        return {"kind": "llama.cpp", "source": spelling}
+        if not revisions.is_url(argument):
+            location, _, reference = argument.partition("#")
+            if not reference and not Path(location).expanduser().is_dir():
+                location, reference = ".", location
+            argument = f"{Path(location).expanduser().resolve()}#{reference or 'HEAD'}"
+        return {"kind": "llama.cpp", "source": f"git:{argument}"}
 
     def describe(self) -> str:
         return self.reference
@@ -108,6 +119,17 @@ class GitRevision(CachedBuild):
     def needs_host(self) -> str | None:
         reason = "--host-compiler names a program of this machine."
         return reason if self.uses_host_compiler else None
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        if not self.tree.repository:
+            return None
+        try:
+            name = f"{self.tree.revision.tree}:src/llama-arch.cpp"
+            return model_support.of_source_text(
+                self.tree.repository.ask("cat-file", "blob", name), shape
+            )
+        except revisions.GitError:
+            return None
 
     def todo(self) -> list[Work]:
         return LlamaBuild(self.recipe).todo()

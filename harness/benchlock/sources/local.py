@@ -6,11 +6,14 @@ from typing import Any, Self
 
 from benchlock.base import system
 from benchlock.base.errors import BadInputError
-from benchlock.builds.own_build import OwnBuild, programs_folder
+from benchlock.builds.own_build import OwnBuild
+from benchlock.builds.programs import Programs
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
+from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack
+from benchlock.sources import model_support
 from benchlock.sources.source import Context, Source
 
 
@@ -39,7 +42,7 @@ class LocalBuild(Source):
     @classmethod
     def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
         path = _existing(argument)
-        kind = next((kind for kind in KINDS if programs_folder(path, kind)), None)
+        kind = next((kind for kind in KINDS if Programs.at(path, kind)), None)
         return {"path": str(path)} | ({"kind": kind} if kind else {})
 
     def describe(self) -> str:
@@ -49,7 +52,7 @@ class LocalBuild(Source):
         if not self.spelled_folder:
             return engine
         folder = Path(self.spelled_folder).expanduser().absolute()
-        if engine.outside or not (engine.command or programs_folder(folder, engine.kind)):
+        if engine.outside or not (engine.command or Programs.at(folder, engine.kind)):
             return None
         return engine.model_copy(update={"path": str(folder), "build": None, "source": None})
 
@@ -60,6 +63,20 @@ class LocalBuild(Source):
         system.require_linux(f'Starting the engine "{name}"', False)
         if not engine.build:
             OwnBuild(self.document, name, engine).site()
+
+    def _programs(self, engine: Engine) -> Programs | None:
+        """Return the programs if they are there already, and no `build` is about to change them."""
+        if not engine.path or engine.build or engine.kind not in ("llama.cpp", "ollama"):
+            return None
+        return Programs.at(self.document.resolve(engine.path), engine.kind)
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        programs = self._programs(engine)
+        return (
+            model_support.of_programs(programs, shape)
+            if programs and programs.is_compiled
+            else None
+        )
 
     def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
         own_build = OwnBuild(self.document, name, engine)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from benchlock.base import system
@@ -11,10 +11,13 @@ from benchlock.hardware.doctor import driver_branch
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
-from benchlock.recipes.build_inputs import flash_layers
+from benchlock.recipes.build_inputs import TODAY, BuildInputs, flash_layers
+from benchlock.recipes.catalog import Backend
 from benchlock.recipes.pins import PrebuiltPin, pins
 from benchlock.records.plan import EngineSite
+from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+from benchlock.sources import model_support
 from benchlock.sources.source import Context, Source
 
 
@@ -24,6 +27,9 @@ class Pinned(Source):
 
     word = "pinned"
     prefers_container = True
+
+    recipe: BuildInputs = field(default=TODAY, compare=False)
+    """The build steps and locks, which in a reproduction are the bundle's."""
 
     @classmethod
     def resolve(cls, argument: str, context: Context) -> Self:
@@ -37,6 +43,19 @@ class Pinned(Source):
 
     def check(self, name: str, engine: Engine) -> None:
         system.require_linux(f'Starting the engine "{name}"', True)
+
+    def version(self, kind: str) -> str | None:
+        return self.recipe.version(kind) if kind in ("llama.cpp", "ollama") else None
+
+    def backend(self, target: Target) -> Backend:
+        return target.backend
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        version = self.version(engine.kind) or ""
+        if version == pins().llama_cpp.commit:
+            return model_support.of_pinned_commit(shape)
+        is_release = re.fullmatch(r"b\d+|\d+\.\d+\.\d+", version)
+        return model_support.of_version(engine.kind, version, shape) if is_release else None
 
     def stack_engines(self, engine: Engine, cells: Collection[Params]) -> set[str]:
         return {engine.kind, *flash_layers({str(params.attention) for params in cells})}
@@ -55,6 +74,16 @@ class Prebuilt(Pinned):
 
     word = "prebuilt"
 
+    lock: str | None = None
+    """The name of the build's conda lock, or None if no build suits the card."""
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        return cls(lock=best_lock(context.target))
+
+    def version(self, kind: str) -> str | None:
+        return self.recipe.with_prebuilt(self.lock).version(kind) if self.lock else None
+
     @classmethod
     def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
         return {"kind": "llama.cpp", "source": cls.word}
@@ -71,7 +100,7 @@ class Prebuilt(Pinned):
         return replace(setup, recipe=setup.recipe.with_prebuilt(lock))
 
     def notes(self, target: Target) -> list[str]:
-        lock = _best_lock(target)
+        lock = best_lock(target)
         if not lock or not _needs_ptx(pins().prebuilt[lock], target):
             return []
         return ["The driver compiles this build's kernels for the card first, which takes minutes."]
@@ -96,7 +125,7 @@ def fits(lock: str, target: Target) -> bool:
     return all(driver_branch(gpu) >= driver for gpu in gpus if gpu.driver)
 
 
-def _best_lock(target: Target) -> str | None:
+def best_lock(target: Target) -> str | None:
     """Prefer machine code to PTX, which the driver would compile again in every container."""
     locks = [lock for lock in pins().prebuilt if fits(lock, target)]
     return min(locks, key=lambda lock: _needs_ptx(pins().prebuilt[lock], target), default=None)
@@ -104,17 +133,19 @@ def _best_lock(target: Target) -> str | None:
 
 def lock_for(target: Target) -> str:
     """Return the name of the prebuilt llama.cpp's lock for this target."""
-    if lock := _best_lock(target):
+    if lock := best_lock(target):
         return lock
     why = "and its driver" if target.backend == "cuda" else "(they are for CPUs and NVIDIA's cards)"
     raise MissingRequirementError(
         f"No prebuilt llama.cpp fits the {target.hardware.title} {why}. "
-        "Drop --prebuilt to compile the pinned one."
+        "Take --engine llama.cpp@latest, or compile one with --engine pinned."
     )
 
 
 def prebuilt_offer(target: Target) -> list[str]:
     """Return the advice for a user who is about to compile llama.cpp and need not."""
-    how = "much slower" if target.backend == "cpu" else "older"
-    offer = f"--prebuilt gives a first figure with no compile, from a build that is {how}."
-    return [offer] if _best_lock(target) else []
+    offer = "--engine llama.cpp@latest needs no compile"
+    if best_lock(target):
+        how = "much slower" if target.backend == "cpu" else "older"
+        offer += f", and nor does --prebuilt, whose build is {how}"
+    return [f"{offer}."]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ from benchlock.builds import revisions
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.recipes.origin import EngineOrigin
-from benchlock.sources import git, image, local, pinned, server
+from benchlock.sources import default, git, image, installed, local, pinned, release, server
 from benchlock.sources.source import Context, Source
 
 # Each source has a spelling: a word, or a prefix and the name of what follows it.
 SOURCES: dict[str, type[Source]] = {
+    "auto": default.Default,
+    "installed": installed.OnPath,
+    "llama.cpp@VERSION": release.LlamaRelease,
+    "ollama@VERSION": release.OllamaRelease,
     "pinned": pinned.Pinned,
     "prebuilt": pinned.Prebuilt,
     "dir:PATH": local.LocalBuild,
@@ -35,6 +40,8 @@ def _lookup(text: str) -> tuple[type[Source], str] | None:
     word, separator, argument = _split(text)
     if re.match(r"\.{0,2}/|~", text):
         return local.LocalBuild, text
+    if word in KINDS and separator == "@" and folded(argument) in SOURCES:
+        return SOURCES[folded(argument)], ""
     for spelling, source in SOURCES.items():
         if _split(spelling)[:2] == (word, separator) and not revisions.is_url(text):
             if separator and not argument:
@@ -91,7 +98,7 @@ def from_manifest(engine: Engine, context: Context) -> Source:
     source, argument = known
     if source is local.LocalBuild:
         raise BadInputError(f'{where}: name your own build with the key "path" instead.')
-    return source.resolve(argument, context)
+    return source.resolve(argument, replace(context, folder=context.document.path.parent))
 
 
 def from_bundle(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from benchlock.builds.llama_build import Toolchain
@@ -12,6 +13,7 @@ from benchlock.hardware.target import Target
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
+from benchlock.recipes.catalog import Backend
 from benchlock.recipes.origin import EngineOrigin
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.weights import Shape
@@ -32,6 +34,10 @@ class Context:
     """True if unpushed and uncommitted changes may be stored with the run."""
     with_uncommitted: bool = False
     """True if HEAD stands for the working tree, and not for its last commit."""
+    folder: Path = Path()
+    """The folder in which a relative path starts."""
+    runtime: str = "auto"
+    """The runtime that the user asked for."""
 
 
 class Source(ABC):
@@ -46,6 +52,8 @@ class Source(ABC):
     """The name of this kind of source in a stored origin."""
     prefers_container = False
     """True if `--runtime auto` should choose a container for this source."""
+    starts_containers = False
+    """True if the native harness starts this engine in a container of its own."""
 
     @classmethod
     @abstractmethod
@@ -104,6 +112,18 @@ class Source(ABC):
 
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
         """Return why the engine is certain to reject a model, as far as is known by now."""
+        return None
+
+    def cannot_run(self, engine: Engine, params: Params) -> str | None:
+        """Return why the fetched engine cannot run a cell, such as for lack of a program."""
+        return None
+
+    def version(self, kind: str) -> str | None:
+        """Return the engine's version, if it is known before the engine is provided."""
+        return None
+
+    def backend(self, target: Target) -> Backend | None:
+        """Return the GPU backend that the runtime must be set up for, if the build has one."""
         return None
 
     def fetch(self) -> None:  # noqa: B027

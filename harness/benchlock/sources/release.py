@@ -1,0 +1,293 @@
+"""An official release of llama.cpp or Ollama, downloaded from GitHub and checked by its hash."""
+
+import ctypes.util
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from benchlock.base import system
+from benchlock.base.errors import BadInputError, MissingRequirementError, StepError
+from benchlock.base.files import sha256_of
+from benchlock.builds import steps, work
+from benchlock.builds.programs import Programs
+from benchlock.cache import cache
+from benchlock.hardware.target import Target
+from benchlock.manifest.engine import Engine
+from benchlock.manifest.engine_kinds import KINDS
+from benchlock.models import download
+from benchlock.recipes.catalog import Backend
+from benchlock.recipes.origin import PLAIN_NAME, Asset, EngineOrigin, Release
+from benchlock.recipes.pins import pins
+from benchlock.recipes.stack import EngineBuild, hash_binaries
+from benchlock.records.plan import EngineSite
+from benchlock.records.weights import Shape
+from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+from benchlock.sources import assets, github, model_support
+from benchlock.sources.assets import NoSuitableAssetError
+from benchlock.sources.cached_build import CachedBuild
+from benchlock.sources.github import ListedRelease, NoSuchReleaseError
+from benchlock.sources.source import Context
+
+# The newest releases may still be uploading their archives, so `latest` looks at this many.
+RECENT_RELEASES = 10
+# This lock has the OpenMP library, which upstream's llama.cpp needs and slim systems lack.
+_OPENMP_LOCK = "libraries-cpu"
+
+
+@dataclass(frozen=True)
+class UpstreamRelease(CachedBuild):
+    """The archives of one release that suit the target."""
+
+    kind: ClassVar[str]
+    repository: ClassVar[str]
+    word = "release"
+    prefers_container = system.runs_pinned_engines()
+
+    listed: ListedRelease
+    choice: assets.Choice
+    archives: tuple[Asset, ...]
+    host_lacks: str | None
+    """What this machine's own system lacks to run the build, if anything."""
+
+    @classmethod
+    def _candidates(cls, version: str) -> list[ListedRelease]:
+        """Return the releases that a version may mean, with the best first."""
+        raise NotImplementedError
+
+    @classmethod
+    def for_target(cls, version: str, target: Target) -> Self:
+        """Look the version up. An error's message is a clause about the release."""
+        if not re.fullmatch(PLAIN_NAME, version):
+            raise NoSuchReleaseError("that is no name of a release.")
+        problems = []
+        for listed in cls._candidates(version.lower()):
+            try:
+                choice = assets.choose(cls.kind, listed.files, target)
+                archives = tuple(_locked(listed, name) for name in choice.names)
+            except NoSuitableAssetError as error:
+                problems.append(error)
+            else:
+                return cls(listed, choice, archives, None if target.absent else choice.host_lacks())
+        raise problems[0] if problems else NoSuchReleaseError("GitHub lists no release of it.")
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        spelling = f"{cls.kind}@{argument}"
+        try:
+            return cls.for_target(argument, context.target)
+        except NoSuchReleaseError as error:
+            raise BadInputError(
+                f"{spelling}: {error} See https://github.com/{cls.repository}/releases, or take "
+                f"{cls.kind}@latest."
+            ) from error
+        except NoSuitableAssetError as error:
+            advice = "Try another release"
+            if cls.kind == "llama.cpp":
+                tag = "master" if argument == "latest" else argument
+                advice += f", or compile it: --engine git:https://github.com/{cls.repository}#{tag}"
+            raise MissingRequirementError(f"{spelling} does not suit: {error}. {advice}") from error
+        except github.UnreachableError as error:
+            raise MissingRequirementError(f"{spelling}: {error}") from error
+
+    @classmethod
+    def restore(
+        cls, origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
+    ) -> Self | None:
+        # Only the tag is taken from the bundle. The addresses and hashes are upstream's own.
+        if not origin.release or origin.release.repository != cls.repository:
+            return None
+        return cls.for_target(origin.release.tag, context.target)
+
+    @classmethod
+    def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
+        return {"kind": cls.kind, "source": f"{cls.kind}@{argument}"}
+
+    def describe(self) -> str:
+        return f"upstream's release {self.listed.tag_name}"
+
+    def version(self, kind: str) -> str:
+        return self.listed.tag_name.removeprefix("v")
+
+    def stored(self) -> EngineOrigin:
+        tag = self.listed.tag_name
+        release = Release(repository=self.repository, tag=tag, assets=list(self.archives))
+        return EngineOrigin(name=self.describe(), source=self.word, release=release)
+
+    def kinds(self) -> Collection[str]:
+        return [self.kind]
+
+    def backend(self, target: Target) -> Backend:
+        return self.choice.backend
+
+    def check(self, name: str, engine: Engine) -> None:
+        system.require_linux(f'Starting the engine "{name}"', False)
+
+    def needs_host(self) -> str | None:
+        return "Upstream's ROCm build uses this machine's ROCm." if self.choice.needs_rocm else None
+
+    def needs_container(self) -> str | None:
+        reason = f"{self.kind} {self.listed.tag_name} cannot run natively: {self.host_lacks}."
+        return reason if self.host_lacks else None
+
+    def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
+        if "BASE" in setup.recipe.arguments or self.kind == "ollama":
+            return setup
+        # The usual base has too old a glibc for the CUDA builds, and no OpenSSL.
+        arguments = {"BASE": pins().images["debian_mesa"].reference, **setup.options.arguments}
+        return replace(setup, options=replace(setup.options, arguments=arguments))
+
+    def notes(self, target: Target) -> list[str]:
+        if self.choice.needs_ptx:
+            return ["The driver compiles this build's kernels for the card first, which is slow."]
+        if self.choice.backend != "vulkan" or self.kind != "llama.cpp":
+            return []
+        is_amd = any(gpu.vendor == "amd" for gpu in target.hardware.gpus)
+        return ["This is the Vulkan build. For ROCm, pass --engine pinned."] if is_amd else []
+
+    @property
+    def _prefix(self) -> Path:
+        key = sha256_of([archive.sha256 for archive in self.archives])[:12]
+        return cache.root() / "prefixes" / f"{self.kind}-{self.listed.tag_name}-{key}"
+
+    def todo(self) -> list[work.Work]:
+        if cache.is_made(self._prefix):
+            return []
+        return [
+            work.downloading(
+                asset.name, asset.size - download.bytes_done(github.archive_path(asset))
+            )
+            for asset in self.archives
+        ]
+
+    def fetch(self) -> None:
+        if cache.is_made(self._prefix):
+            return
+        size = sum(archive.size for archive in self.archives)
+        cache.require_space(self._prefix, work.UNPACKED * size, self.describe())
+        # Every hash is checked before anything is unpacked.
+        urls = {name: asset.browser_download_url for name, asset in self.listed.files.items()}
+        paths = [github.fetch(archive, urls[archive.name]) for archive in self.archives]
+        cache.made(self._prefix, partial(self._unpack, paths))
+        for path in paths:
+            path.unlink(missing_ok=True)
+
+    def _unpack(self, archives: Sequence[Path], prefix: Path) -> None:
+        """Unpack the archives so that the programs are in the prefix's bin/."""
+        for archive in archives:
+            github.unpack(archive, prefix)
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        if cache.is_made(self._prefix) and self.kind == "llama.cpp":
+            return model_support.of_programs(Programs(self.kind, self._prefix / "bin"), shape)
+        return model_support.of_version(self.kind, self.version(self.kind), shape)
+
+    def _programs(self, stack: ReadyStack) -> Path:
+        return self._prefix / "bin"
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        self.fetch()
+        programs = self._programs(stack)
+        build = EngineBuild(
+            kind=self.kind,
+            version=self.version(self.kind),
+            commit=self.listed.commit,
+            pinned=False,
+            binaries=hash_binaries(programs, cache.sha256),
+        )
+        return Installed(EngineSite(engine=engine, programs=programs), self.identified(build, True))
+
+
+def _locked(listed: ListedRelease, name: str) -> Asset:
+    if not (sha256 := listed.sha256(name)):
+        raise NoSuitableAssetError(f"upstream publishes no SHA-256 of {name}")
+    return Asset(name=name, size=listed.files[name].size, sha256=sha256)
+
+
+class OllamaRelease(UpstreamRelease):
+    """A release of Ollama, whose archives hold bin/ and lib/."""
+
+    kind = "ollama"
+    repository = "ollama/ollama"
+
+    @classmethod
+    def _candidates(cls, version: str) -> list[ListedRelease]:
+        route = "/latest" if version == "latest" else f"/tags/v{version.removeprefix('v')}"
+        return github.releases(cls.repository, route)
+
+
+class LlamaRelease(UpstreamRelease):
+    """A release of llama.cpp, whose archives each hold one flat folder."""
+
+    kind = "llama.cpp"
+    repository = "ggml-org/llama.cpp"
+
+    @classmethod
+    def _candidates(cls, version: str) -> list[ListedRelease]:
+        if version == "latest":
+            # The builds are prereleases, so GitHub's own "latest" is a release with no programs.
+            recent = github.releases(cls.repository, f"?per_page={RECENT_RELEASES}")
+            builds = [listed for listed in recent if re.fullmatch(r"b\d+", listed.tag_name)]
+            return sorted(builds, key=lambda listed: int(listed.tag_name[1:]), reverse=True)
+        if re.fullmatch(r"b?\d+", version):
+            return github.releases(cls.repository, f"/tags/b{version.removeprefix('b')}")
+        # A stable release only names the build that it stands for.
+        stable = github.releases(cls.repository, f"/tags/v{version.removeprefix('v')}")
+        pointer = stable[0].files.get("nightly-tag.txt") if stable else None
+        build = re.search(r"b\d+", pointer.text()) if pointer else None
+        return cls._candidates(build[0]) if build else stable
+
+    def _unpack(self, archives: Sequence[Path], prefix: Path) -> None:
+        # The programs look for their libraries, CUDA's included, in their own folder.
+        (prefix / "bin").mkdir()
+        for archive in archives:
+            with tempfile.TemporaryDirectory(dir=prefix) as scratch:
+                github.unpack(archive, Path(scratch))
+                for path in list(_content_folder(Path(scratch)).iterdir()):
+                    path.replace(prefix / "bin" / path.name)
+        if not Programs.at(prefix / "bin", self.kind):
+            raise MissingRequirementError(
+                f"{self.archives[0].name} holds none of llama.cpp's tools. Try another release."
+            )
+
+    def _programs(self, stack: ReadyStack) -> Path:
+        programs = self._prefix / "bin"
+        is_native = stack.info.name == "native"
+        has_openmp = is_native and ctypes.util.find_library("gomp")
+        if not has_openmp and not (programs / "libgomp.so.1").exists():
+            prefix = self._prefix.with_name(f"{self._prefix.name}-openmp")
+            fill = partial(_with_openmp, programs, steps.installed(_OPENMP_LOCK))
+            programs = cache.made(prefix, fill) / "bin"
+        if not is_native:
+            self._require_start(programs, stack)
+        return programs
+
+    def _require_start(self, programs: Path, stack: ReadyStack) -> None:
+        """Start a tool once, since an older release needs libraries that the base image lacks."""
+        tool = next(filter(Path.exists, (programs / name for name in KINDS[self.kind].programs)))
+        with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
+            purpose = f"Starting {self.describe()} in the container"
+            try:
+                stack.call(
+                    steps.Command([tool, "--help"], purpose, Path(scratch), [programs.parent])
+                )
+            except StepError as error:
+                raise MissingRequirementError(f"{error}\nPass --runtime native.") from error
+
+
+def _content_folder(unpacked: Path) -> Path:
+    """Return the folder of an unpacked archive that has its tools, or else its libraries."""
+    patterns = (*KINDS["llama.cpp"].programs, "*.so*")
+    files = (path for pattern in patterns for path in unpacked.rglob(pattern))
+    return next((path.parent for path in files), unpacked)
+
+
+def _with_openmp(programs: Path, libraries: Path, prefix: Path) -> None:
+    """Make a second folder of the programs, with hard links, that also has the OpenMP library."""
+    shutil.copytree(programs, prefix / "bin", symlinks=True, copy_function=os.link)
+    shutil.copy(libraries / "lib/libgomp.so.1", prefix / "bin")
