@@ -111,6 +111,8 @@ def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
             _clear_source(node, key, str(value))
         if key in (*SOURCES, "revision") and not isinstance(value, list | dict):
             value = str(value)
+    if len(parents) == 2 and parents[0] == "engines" and key in ("path", "url", "command"):
+        node.pop("source", None)
     if len(parents) == 2 and parents[0] == "prompts" and key in _PROMPT_SOURCES:
         for stale in _PROMPT_SOURCES:
             node.pop(stale, None)

@@ -45,7 +45,7 @@ class Design:
         cells = matrix.select(matrix.expand(manifest, defaults), request.only)
         baselines = matrix.baselines(manifest, defaults)
         manifest, filled = with_withheld_values(manifest, cells, document.path)
-        context = Context(document, target, request.build)
+        context = Context(document, target, request.build, runtime=request.runtime)
         sources = declared_sources(manifest, context)
         planned = planned_cells(manifest, filled, baselines)
         experiment = Experiment(document, manifest, target, planned, sources)

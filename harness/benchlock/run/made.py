@@ -28,7 +28,7 @@ _TUNED_CONTEXT = 4096
 def for_models(request: Request, models: ModelTables) -> Document:
     """Return a manifest that runs the models on llama.cpp, or on Ollama if all are its tags."""
     is_ollama = all("ollama" in table for table in models.values()) and not request.quality
-    engines = {"ollama": {"kind": "ollama"}} if is_ollama else {"llama": {"kind": "llama.cpp"}}
+    name, kind = ("ollama", "ollama") if is_ollama else ("llama", "llama.cpp")
     keys = _keys_set_by(request)
     benchmark: dict[str, Any]
     if request.command == "capacity":
@@ -39,12 +39,12 @@ def for_models(request: Request, models: ModelTables) -> Document:
         benchmark = {"workload": "generate", "repeats": 2}
         if not keys & {"prompt_tokens", "output_tokens", "depth"}:
             benchmark["context"] = _TUNED_CONTEXT
-    elif is_ollama or not all(applies(key, "prefill") or applies(key, "decode") for key in keys):
+    elif not all(applies(key, "prefill") or applies(key, "decode") for key in keys):
         benchmark = {"workload": "generate"}
     else:
         # These are llama-bench's own two tests, whose figures people already know.
         benchmark = {"workload": ["prefill", "decode"]}
-    return _document(models, engines, benchmark)
+    return _document(models, {name: {"kind": kind, "source": "auto"}}, benchmark)
 
 
 def for_servers(request: Request, servers: Sequence[Served]) -> Document:
@@ -58,9 +58,7 @@ def _keys_set_by(request: Request) -> set[str]:
     """Return the benchmark's keys that the options set, which decide the workload."""
     paths = (parse_setting(setting)[0] for setting in request.settings)
     keys = {*request.axes, *(path[0] for path in paths)}
-    return {
-        key for key in keys if applies(key, "generate") or applies(key, "serve") or key == "depth"
-    }
+    return {key for key in keys if applies(key, "generate") or applies(key, "serve")}
 
 
 def _under_load(request: Request) -> dict[str, Any]:
