@@ -13,7 +13,7 @@ from benchlock.models.origin import Piece
 from benchlock.records.weights import Shape
 
 # Raise this when the computation changes, so that cached shapes are computed again.
-VERSION = 6
+VERSION = 7
 _NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|(token|position|value)_embd|\.nextn\.")
 _EXPERTS = re.compile(r"_(ch)?exps")
 _RECURRENT = re.compile(r"blk\.(\d+)\.(?:ssm_|shortconv|time_mix)")
@@ -38,6 +38,10 @@ _FULL_ATTENTION_PERIODS = {
     "plamo3": 8,
 }
 _LLAMA4_WINDOW = 8192
+# Ollama's own GGUFs have these names for architectures, or hold their projector or MTP head under
+# these prefixes: see its llama/compat/README.md.
+_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite", "qwen25vl", "deepseekocr", "glmocr")
+_OLLAMA_PREFIXES = ("v.", "mm.", "a.", "mtp.")
 
 
 def usually_adds_bos(tokenizer: object, pre_tokenizer: object) -> bool:
@@ -45,29 +49,30 @@ def usually_adds_bos(tokenizer: object, pre_tokenizer: object) -> bool:
     return tokenizer == "llama" or pre_tokenizer == "llama-bpe"
 
 
-def shape_of(pieces: Sequence[Piece]) -> Shape:
+def shape_of(pieces: Sequence[Piece], is_draft: bool = False) -> Shape:
     """Return the shape of a GGUF, given all of its parts, whether or not they are downloaded.
 
-    Only the headers are read, and the answer is cached.
+    Only the headers are read, and the answer is cached. Only a draft may be a draft head.
     """
 
     def compute() -> str:
         headers = [piece.gguf_header() for piece in pieces]
         try:
-            return _shape(pieces[0].place, headers).model_dump_json()
+            return _shape(pieces[0].place, headers, is_draft).model_dump_json()
         except (TypeError, ValueError, IndexError) as error:
             raise BadInputError(
                 f"{pieces[0].place} has invalid dimensions in its header. "
                 "Download or convert it again."
             ) from error
 
-    key = sha256_of([VERSION, *(piece.identity for piece in pieces)])
+    key = sha256_of([VERSION, is_draft, *(piece.identity for piece in pieces)])
     return Shape.model_validate_json(cache.remembered("shapes", key, compute))
 
 
-def _architecture(place: str, metadata: dict[str, Any]) -> str:
+def _architecture(place: str, metadata: dict[str, Any], is_draft: bool) -> str:
     architecture = str(metadata.get("general.architecture", ""))
-    if what := _NOT_MODELS.get(str(metadata.get("general.type"))) or _NOT_MODELS.get(architecture):
+    what = _NOT_MODELS.get(str(metadata.get("general.type"))) or _NOT_MODELS.get(architecture)
+    if what and not (is_draft and what == "a draft head"):
         raise BadInputError(f"{place} is {what}, not a model. Name the model's own GGUF.")
     if not architecture:
         raise BadInputError(f"{place} names no architecture. Name a model's GGUF.")
@@ -114,6 +119,7 @@ def _kv_cache(
         "kv_values": values[False],
         "window_kv_values": values[True],
         "window": window or None,
+        "recurrent_layers": len(recurrent),
         "queries_per_key": queries[deepest] / values[deepest] if values[deepest] else None,
     }
 
@@ -167,9 +173,20 @@ def _tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _shape(place: str, headers: Sequence[Header]) -> Shape:
+def _is_in_ollama_format(
+    architecture: str, keys: dict[str, Any], tensors: Sequence[Tensor]
+) -> bool:
+    # llama.cpp wants four of these for Qwen3.5, and Ollama writes the config's three.
+    sections = keys.get("rope.dimension_sections")
+    if architecture.startswith("qwen35") and isinstance(sections, list) and len(sections) == 3:
+        return True
+    has_projector = any(tensor.name.startswith(_OLLAMA_PREFIXES) for tensor in tensors)
+    return has_projector or architecture in _OLLAMA_ARCHITECTURES
+
+
+def _shape(place: str, headers: Sequence[Header], is_draft: bool) -> Shape:
     metadata = headers[0].metadata
-    architecture = _architecture(place, metadata)
+    architecture = _architecture(place, metadata, is_draft)
     prefix = f"{architecture}."
     keys = {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
     tensors = [tensor for header in headers for tensor in header.tensors]
@@ -202,6 +219,7 @@ def _shape(place: str, headers: Sequence[Header]) -> Shape:
         tensor_types=sorted({tensor.type for tensor in tensors}),
         layers=layers,
         mtp_layers=mtp_layers,
+        in_ollama_format=_is_in_ollama_format(architecture, keys, tensors),
         trained_context=keys.get("context_length"),
         parameters=sum(sizes.values()),
         tensor_bytes=tensor_bytes,

@@ -44,6 +44,8 @@ class Shape(Record):
     """The number of tokens that a sliding-window layer keeps."""
     queries_per_key: float | None = None
     """The number of query heads that read each cached value, which attention's cost grows with."""
+    recurrent_layers: int | None = None
+    """The number of the `layers` that keep a recurrent state in place of a KV cache."""
     has_unk: bool | None = None
     """Whether the vocabulary has the token <unk>."""
     has_all_bytes: bool | None = None
@@ -55,6 +57,8 @@ class Shape(Record):
     """The number of a layer's experts that one token goes through."""
     mtp_layers: int | None = None
     """The number of the `layers` that serve only for multi-token prediction."""
+    in_ollama_format: bool | None = None
+    """Whether the file is in Ollama's own layout, which only its patched llama.cpp reads."""
     trained_context: int | None = None
     tensor_types: list[str] | None = None
     """The names that ggml gives the types in the file, with "type N" for an unknown one."""
