@@ -30,7 +30,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
                 shown += data
     bars, _, end = shown.decode().partition("mine on CPU")
     assert all(each in bars for each in ("Measuring", "0:00:0", "left", "\x1b[?25h"))
-    assert "[1/4]" not in bars
+    assert "tok/s" in bars
     assert "\x1b" not in end
 
 

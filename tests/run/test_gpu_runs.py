@@ -56,11 +56,11 @@ def test_what_the_card_did_not_do_is_never_ok(nvidia, standin_llama):
     nvidia("3090ti")
     expected = {
         "hot": ("ok", "throttling"),
-        "no device": ("invalid", "device_used"),
         "flat memory": ("invalid", "device_used"),
         "spill": ("invalid", "offload"),
         "lost": ("invalid", "gpu_present"),
         "after the loss": ("invalid", "gpu_present"),
+        "no device": ("invalid", "device_used"),
     }
     write_manifest(
         BRIEF, engines={name: standin_llama(FAULT=name, REPEAT_S=0.04) for name in expected}

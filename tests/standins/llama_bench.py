@@ -42,7 +42,10 @@ if (once := os.environ.get("FAULT_WHILE")) and not Path(once).exists():
     fault = None
 pause, step = float(os.environ.get("PAUSE_S", "0")), float(os.environ.get("REPEAT_S", "0.02"))
 
-if fault == "no device":
+if fault == "slow on the CPU":
+    say("ggml_cuda_init: failed to initialize CUDA: unknown error")
+    time.sleep(600)
+elif fault == "no device":
     say("ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected")
 elif flag("-ngl"):
     say(

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,11 +21,13 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.builds import podman
 from benchlock.cache import cache
 from benchlock.recipes.stack import RECORD, ImageRecord
+from benchlock.telemetry.sensor import system_path, text_of
 
 # Committing a layer of several gigabytes can take minutes without any response.
 TIMEOUT_S = 1800
 ANSWER_S = 20
 LABEL = "benchlock.run"
+SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,26 @@ class DockerEngine:
         return self.has_security_option("rootless") or bool(self.info.get("Rootless"))
 
     @property
+    def is_snap(self) -> bool:
+        return str(self.info.get("DockerRootDir")).startswith("/var/snap/")
+
+    @property
     def store(self) -> Path:
+        """The folder that the engine keeps its images in.
+
+        Docker 29 leaves them to the system's containerd, whatever its own `data-root` is:
+        https://github.com/docker/cli/issues/6645
+        """
+        address = (self.info.get("Containerd") or {}).get("Address", SYSTEM_CONTAINERD)
+        is_shared = address == SYSTEM_CONTAINERD and not (self.is_rootless or self.is_snap)
+        if self.keeps_compressed_layers and is_shared:
+            return _containerd_root()
         return Path(self.info.get("DockerRootDir", "/"))
+
+    @property
+    def keeps_compressed_layers(self) -> bool:
+        """True for containerd's image store, which has each layer both packed and unpacked."""
+        return "io.containerd.snapshotter" in str(self.info.get("DriverStatus"))
 
     def has_security_option(self, name: str) -> bool:
         return any(name in option for option in self.info.get("SecurityOptions") or [])
@@ -140,6 +161,14 @@ class DockerEngine:
 
         key = str(self.client.images.get(image).id).replace(":", "-")
         return ImageRecord.model_validate_json(cache.remembered("images", key, read))
+
+
+def _containerd_root() -> Path:
+    with suppress(tomllib.TOMLDecodeError):
+        config = tomllib.loads(text_of(system_path("/etc/containerd/config.toml")) or "")
+        if root := config.get("root"):
+            return Path(root)
+    return Path("/var/lib/containerd")
 
 
 def short_name(reference: str) -> str:

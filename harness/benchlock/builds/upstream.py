@@ -71,7 +71,7 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
     """Make sure that the image is here, and return its name. `argument` can name another one."""
     reference = obtainable(engine, reference)
     if not (name := local_name(engine, reference)):
-        problem = _pull(engine, reference)
+        problem = pull(engine, reference)
         suite = debian_suite(reference)
         if problem and suite and _can_bootstrap(reference):
             log.warning(
@@ -97,7 +97,7 @@ def _say_unpinned(name: str) -> None:
 
 
 @meter.ending()
-def _pull(engine: DockerEngine, reference: str) -> str | None:
+def pull(engine: DockerEngine, reference: str) -> str | None:
     """Pull an image, and return any error. The SDK does not raise those inside the stream."""
     log.info("Pulling %s", reference.partition("@")[0])
     layers: dict[str, tuple[int, int]] = {}

@@ -48,12 +48,12 @@ def _diagnose() -> "Diagnosis":
     from benchlock.builds.docker_engine import DockerEngine
     from benchlock.cache import cache
     from benchlock.cache.cache import models_folder
-    from benchlock.hardware import doctor, target
+    from benchlock.hardware import cuda_trial, doctor, target
     from benchlock.hardware.doctor import Diagnosis, Finding, ListedGpu
     from benchlock.recipes.build_inputs import TODAY
     from benchlock.recipes.recipe import ENGINE_STAGES
     from benchlock.records.cards import Identity
-    from benchlock.runtimes import passthrough
+    from benchlock.runtimes import passthrough, trial
     from benchlock.telemetry.survey import MachineInfo
 
     machine = MachineInfo.take()
@@ -83,8 +83,13 @@ def _diagnose() -> "Diagnosis":
             checks.append(doctor.judged("card", False, gpu.facts.name, str(error)))
         else:
             checks += doctor.for_target(chosen, {k: TODAY.version(k) for k in ENGINE_STAGES})
-            checks += passthrough.findings(chosen, docker)
+            checks += cuda_trial.findings(chosen, in_container=False)
+            checks += (
+                trial.findings(docker, chosen) if docker else passthrough.findings(chosen, None)
+            )
             backend = max(backend, chosen.backend, key=doctor.BUILD_GIB.__getitem__)
+    if docker and not machine.gpus:
+        checks += trial.findings(docker, target.resolve("cpu", [], None, machine))
     store = docker.store if docker else cache.root()
     build_bytes = doctor.BUILD_GIB[backend] * GIB
     checks += doctor.resources(machine, models_folder(None), store, 0, build_bytes)

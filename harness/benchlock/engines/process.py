@@ -17,6 +17,7 @@ import psutil
 from benchlock.base.errors import LaunchError
 from benchlock.base.limits import OUTPUT_BYTES
 from benchlock.base.units import size_text
+from benchlock.engines import fallback
 from benchlock.engines.adapter import Task, environment
 from benchlock.records.reasons import Code, CodedError
 
@@ -30,6 +31,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|requires more system memory",
     re.IGNORECASE,
 )
+_TELLS_DEVICE = re.compile(f"{fallback.CUDA_FAILED}|{fallback.WEIGHTS_PLACED}".encode())
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
 
 
@@ -132,6 +134,8 @@ def run(task: Task, command: Sequence[str]) -> Output:
                 if data := os.read(key.fd, 1 << 16):
                     chunks.append((now, key.data, data))
                     size += len(data)
+                    if task.gpus and _TELLS_DEVICE.search(data):
+                        _raise_if_on_cpu(task, chunks)
                 else:
                     selector.unregister(key.fileobj)
             if size > OUTPUT_BYTES:
@@ -149,6 +153,15 @@ def run(task: Task, command: Sequence[str]) -> Output:
         raise failure(f"{name} {describe_exit(code)}", stderr, Code.CRASHED)
     writes = [(at_ns, data.decode(errors="replace")) for at_ns, stdout, data in chunks if stdout]
     return Output(lines, writes)
+
+
+def _raise_if_on_cpu(task: Task, chunks: list[tuple[int, bool, bytes]]) -> None:
+    log = [line.text for line in _lines(chunks)]
+    try:
+        fallback.raise_if_shown(task, "\n".join(log))
+    except LaunchError:
+        task.log += log
+        raise
 
 
 def _lines(chunks: list[tuple[int, bool, bytes]]) -> Iterator[Line]:

@@ -16,6 +16,8 @@ from benchlock.telemetry.survey import MachineInfo
 
 # CUDA 12 compiles for nothing older.
 OLDEST_CUDA = 50
+# A container has the driver's cache of compiled kernels at this path.
+CUDA_CACHE = "/tmp/cuda"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Target:
             # An engine that ships PTX would otherwise compile it again in every launch:
             # https://github.com/dogkeeper886/ollama37/pull/27
             is_apart = in_container or self.machine.scheduler
-            env["CUDA_CACHE_PATH"] = "/tmp/cuda" if is_apart else str(cache.tool_folder("cuda"))
+            env["CUDA_CACHE_PATH"] = CUDA_CACHE if is_apart else str(cache.tool_folder("cuda"))
         elif self.backend == "hip" and not in_container:
             env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.runtime_index) for gpu in self.gpus)
         elif len(self.gpus) == 1 and not in_container:
@@ -83,6 +85,12 @@ class Target:
 def goes_by(gpu: Gpu, name: str) -> bool:
     """Return whether `name` is the GPU's own name, its architecture, or a MIG slice's card."""
     return name in Identity.of(gpu, name).names
+
+
+def _named(machine: MachineInfo, name: str) -> list[FoundGpu]:
+    """Return the GPUs of this name or, if there are none, its SXM2 modules, as of the V100."""
+    exact = [gpu for gpu in machine.gpus if name == "gpu" or goes_by(gpu.facts, name)]
+    return exact or [gpu for gpu in machine.gpus if goes_by(gpu.facts, f"{name}-sxm2")]
 
 
 def _recipe_for(gpu: Gpu, requested: str | None = None) -> tuple[str, str | None]:
@@ -137,8 +145,7 @@ def resolve(
         if selectors:
             raise BadInputError("--gpu names a GPU, but this run is for the CPU. Drop one of them.")
         return _cpu(image, machine)
-    is_here = any(goes_by(gpu.facts, hardware or "") for gpu in machine.gpus)
-    if absent_ok and hardware and hardware in catalog().cards and not is_here:
+    if absent_ok and hardware and hardware in catalog().cards and not _named(machine, hardware):
         gpu = FoundGpu(cards.imagined(hardware), address="absent")
         return replace(_for_gpus([gpu], hardware, image, machine), absent=True)
     if gpus := _select(machine, selectors, hardware):
@@ -162,8 +169,7 @@ def _cpu(image: str | None, machine: MachineInfo) -> Target:
 
 
 def _select(machine: MachineInfo, selectors: Sequence[str], hardware: str | None) -> list[FoundGpu]:
-    name = hardware or "gpu"
-    wanted = [gpu for gpu in machine.gpus if name == "gpu" or goes_by(gpu.facts, name)]
+    wanted = _named(machine, hardware or "gpu")
     words = [word.strip() for selector in selectors for word in selector.split(",")]
     if words == ["all"]:
         return wanted

@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from benchlock.analysis.cell_data import main_metric
+from benchlock.analysis.checks.gpu_checks import SOFTWARE_DEVICE, claimed_bytes
 from benchlock.analysis.compare import support
 from benchlock.analysis.judge import judge, judge_cell
 from benchlock.analysis.metrics import energy
@@ -17,6 +19,7 @@ from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import write_whole
 from benchlock.base.units import count_text
+from benchlock.engines import fallback
 from benchlock.manifest.labels import labels_of
 from benchlock.manifest.params import Params
 from benchlock.measure.launch import launch
@@ -75,15 +78,24 @@ class Runner:
     def run(self) -> None:
         schedule = self._request.plan.schedule
         for position, step in enumerate(schedule, 1):
-            if self._is_due(step):
-                self._tell(Event(text=self._take(step), done=position, total=len(schedule)))
+            if self._is_due(step) and not self._has_fallen_back:
+                text = self._take(step)
+                # With no total, the line says nothing of the time that is left.
+                total = 0 if self._has_fallen_back else len(schedule)
+                self._tell(Event(text=text, done=position, total=total))
         shutil.rmtree(self._folder.logits, ignore_errors=True)
         if further := self._request.plan.further:
             self._run_extra_launches(further.budget_s)
+        if self._has_fallen_back:
+            self._tell(Event(text="The run ends here, since it would go on measuring the CPU."))
         self._write_result()
 
+    @property
+    def _has_fallen_back(self) -> bool:
+        return bool(self._last and self._last.error_code == Code.CPU_FALLBACK)
+
     def _take(self, step: Step) -> str:
-        """Run one step, and return a progress line. It has no figure, since none is judged yet."""
+        """Run one step, and return its line of progress."""
         if not self._last:
             self._folder.result_file.unlink(missing_ok=True)
             self._read_idle_sensors()
@@ -92,7 +104,28 @@ class Runner:
         if entry.error:
             hopeless = entry.evidence.lacks or entry.error_code == Code.OUT_OF_MEMORY
             self._failures[self._progress.group(cell.id)] += MAX_FAILURES if hopeless else 1
-        return f"{self._names[cell.id]}: {_outcome(entry)}"
+        return f"{self._names[cell.id]}: {self._figure(cell, entry)}{_outcome(entry)}"
+
+    def _figure(self, cell: PlannedCell, entry: Entry) -> str:
+        """Return the start of a progress line: the launch's main figure, if it passes the checks.
+
+        A pair's figures wait for its second launch, so that nothing delays that one.
+        """
+        if not counts(entry):
+            return ""
+        pairing = self._progress.pairings.get(cell.id)
+        latest = Progress(
+            self._request.plan, self._progress.shared(cell.id)[-2 if pairing else -1 :]
+        )
+        cells = {"base ": pairing.base, "head ": pairing.head} if pairing else {"": cell.id}
+        figures = ""
+        for side, cell_id in cells.items():
+            judged, _ = judge_cell(latest, latest.cells[cell_id])
+            name = main_metric(cell.params.workload, judged.metrics)
+            if name and all(check.outcome != "fail" for check in judged.checks):
+                metric = judged.metrics[name]
+                figures += f"{side}{metric.mean:,.{1 if metric.mean >= 10 else 3}f} {metric.unit}, "
+        return figures
 
     def _extra_steps(self) -> list[Step]:
         """Return a step for each cell that needs more launches, or whose last extra one failed."""
@@ -115,7 +148,7 @@ class Runner:
         earlier = [e for e in entries if e.launch >= progress.wanted(e.cell) and not e.error]
         deadline = time.monotonic() + budget_s - len(earlier) * _launch_s(earlier)
         launch_s = _launch_s(entries)
-        while steps := self._extra_steps():
+        while not self._has_fallen_back and (steps := self._extra_steps()):
             round_s = launch_s * len(steps)
             left_s = deadline - time.monotonic()
             if round_s > left_s:
@@ -129,6 +162,8 @@ class Runner:
             began = time.monotonic()
             for step in steps:
                 self._tell(Event(text=f"Further launch {step.launch + 1}, {self._take(step)}"))
+                if self._has_fallen_back:
+                    return
             launch_s = (time.monotonic() - began) / len(steps)
 
     def _is_due(self, step: Step) -> bool:
@@ -179,6 +214,8 @@ class Runner:
             entry, log = launch(
                 self._request, cell, step, repeats, self._number, self._sources, previous, show
             )
+            if not is_external and not entry.error and self._ran_on_cpu(cell.params, entry):
+                entry = entry.model_copy(update=fallback.error(log.splitlines()).fields)
             again = (
                 not is_paired
                 and not entry.error
@@ -201,6 +238,19 @@ class Runner:
                 show(f"{entry.error}; waiting for it")
             elif not again:
                 return entry
+
+    def _ran_on_cpu(self, params: Params, entry: Entry) -> bool:
+        """Return whether a launch that was to use a GPU has used the CPU instead."""
+        if params.device != "gpu" or params.gpu_layers == 0:
+            return False
+        devices = entry.evidence.devices
+        if self._request.plan.environment.hardware.gpus and any(
+            map(SOFTWARE_DEVICE.search, devices)
+        ):
+            return True
+        # An engine that chooses its layers itself may have found the card too full for any.
+        has_chosen = params.gpu_layers is None and bool(devices)
+        return claimed_bytes(entry) == 0 and not has_chosen
 
     def _write_result(self) -> None:
         # The result is judged from the files, so that anyone with the folder gets the same.

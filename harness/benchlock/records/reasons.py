@@ -35,6 +35,8 @@ class Code(StrEnum):
     TIMEOUT = "timeout"
     CRASHED = "crashed"
     """The engine's process ended with an error or by a signal."""
+    CPU_FALLBACK = "cpu_fallback"
+    """The engine was to use a GPU, and ran on the CPU. This ends the run."""
     OPEN_FILES = "open_files"
     """benchlock itself ran out of open files, which says nothing about the server."""
     OTHER_SIDE_FAILED = "other_side_failed"

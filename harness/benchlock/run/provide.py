@@ -10,11 +10,12 @@ from functools import partial
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
 from benchlock.cache import cache
-from benchlock.hardware import doctor
+from benchlock.hardware import cuda_trial, doctor
 from benchlock.manifest.model_source import BEST
 from benchlock.models import apr_files
 from benchlock.models.model import Fetched
 from benchlock.recipes.build_inputs import BuildInputs
+from benchlock.records.registry import CONTAINERS
 from benchlock.run import refusals
 from benchlock.run.experiment import Experiment
 from benchlock.run.resolve import RunPlan
@@ -58,6 +59,11 @@ def _check_machine(plan: RunPlan) -> None:
     recipe = plan.runtime.setup.recipe | BuildInputs(arguments=plan.request.build.arguments)
     versions = {kind: recipe.version(kind) for kind in plan.experiment.stack_engines}
     _enforce(doctor.for_target(plan.experiment.target, versions))
+    engines = plan.experiment.engines
+    on_gpu = [params for params in plan.experiment.runnable if params.device == "gpu"]
+    if not plan.machine.remote and any(not engines[params.engine].outside for params in on_gpu):
+        in_container = plan.runtime.name in CONTAINERS
+        _enforce(cuda_trial.findings(plan.experiment.target, in_container))
     _enforce(plan.runtime.findings())
 
 
@@ -68,6 +74,7 @@ def _announce(plan: RunPlan) -> None:
     engine_bytes = sum(work.disk_bytes for work in plan.todo if work not in plan.model_downloads)
     if any(work.kind == "compile" for work in plan.todo):
         engine_bytes = max(engine_bytes, doctor.BUILD_GIB[target.backend] * GIB)
+    engine_bytes = round(engine_bytes * plan.runtime.disk_factor)
     folders = plan.request.models_folder, plan.runtime.store
     _enforce(doctor.resources(target.machine, *folders, model_bytes, engine_bytes))
     for work in plan.todo:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.builds.docker_engine import DockerEngine
+from benchlock.hardware.target import Target
 from benchlock.records.registry import CONTAINERS
 from benchlock.run.request import Request
-from benchlock.runtimes import remote, slurm_jobs
+from benchlock.runtimes import remote, slurm_jobs, trial
 from benchlock.runtimes.remote import Remote
 from benchlock.telemetry.survey import MachineInfo
 
@@ -22,6 +23,16 @@ class Machine:
     no_container_reason: str = ""
     """The error that says why no container engine answers, and what to do about it."""
     remote: Remote | None = None
+
+    def container_fault(self, target: Target, may_pull: bool) -> str | None:
+        """Try the target in a small container, and return what is wrong and its fix, if anything.
+
+        The trial is made only on request, since many runs need no container.
+        """
+        if not self.container_engine or target.absent:
+            return None
+        findings = trial.findings(self.container_engine, target, may_pull)
+        return next((f"{f.detail}. {f.fix}" for f in findings if f.outcome == "fail"), None)
 
 
 @contextmanager

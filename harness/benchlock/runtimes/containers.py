@@ -94,11 +94,10 @@ def _passthrough_errors() -> Iterator[None]:
     try:
         yield
     except APIError as error:
-        for words, fix in passthrough.START_FAILURES.items():
-            if words in str(error.explanation):
-                raise MissingRequirementError(
-                    f"The container cannot get the GPU: {error.explanation}. {fix}."
-                ) from error
+        if fix := passthrough.known_fix(str(error.explanation)):
+            raise MissingRequirementError(
+                f"The container cannot get the GPU: {error.explanation}. {fix}."
+            ) from error
         raise
 
 

@@ -15,12 +15,14 @@ from benchlock.builds.image import ImageBuild
 from benchlock.builds.stages import Stages
 from benchlock.builds.steps import Command
 from benchlock.builds.work import Work, pulling
+from benchlock.cache import cache
 from benchlock.hardware.doctor import Finding
+from benchlock.hardware.target import CUDA_CACHE
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.recipe import Recipe
 from benchlock.records.environment import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
-from benchlock.runtimes import containers, passthrough
+from benchlock.runtimes import containers, passthrough, trial
 from benchlock.runtimes.runtime import (
     OUT,
     ReadyStack,
@@ -53,8 +55,13 @@ class DockerRuntime(Runtime):
     def store(self) -> Path:
         return self._engine.store
 
+    @property
+    def disk_factor(self) -> float:
+        # A compressed layer has about half of its unpacked size.
+        return 1.5 if self._engine.keeps_compressed_layers else 1
+
     def findings(self) -> Iterable[Finding]:
-        return passthrough.findings(self.setup.target, self._engine)
+        return trial.findings(self._engine, self.setup.target)
 
     def _build(self, engines: set[str]) -> ImageBuild:
         target = self.setup.target
@@ -137,6 +144,8 @@ class DockerRuntime(Runtime):
             settings["environment"]["SSL_CERT_FILE"] = CERTIFICATES
         mounts = [Mount(str(OUT), str(request.folder), "bind")]
         mounts += (Mount(str(at), str(p), "bind", read_only=True) for at, p in readable.items())
+        if self.setup.target.gpus and self.setup.target.backend == "cuda":
+            mounts.append(Mount(CUDA_CACHE, str(cache.tool_folder("cuda")), "bind"))
         # If benchlock is killed, stdin closes, the harness ends and the container goes.
         with (
             containers.created(self._engine, **settings, mounts=mounts, auto_remove=True) as made,

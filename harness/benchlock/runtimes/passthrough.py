@@ -18,10 +18,16 @@ WRITE_SPEC = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
 NO_CGROUPS = "sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place"
 # This table gives the fix for each error of Docker's or Podman's. On missing CDI specs, see
 # https://github.com/NVIDIA/nvidia-container-toolkit/issues/434
-START_FAILURES = {
-    "unresolvable CDI devices": f"Write the CDI spec: {WRITE_SPEC}",
-    "failed to stat CDI host device": f"The CDI spec is stale. Write it again: {WRITE_SPEC}",
-    "could not select device driver": "Install the NVIDIA Container Toolkit and restart Docker",
+_STALE_SPEC = f"The CDI spec is stale. Write it again: {WRITE_SPEC}"
+_UNRESOLVABLE = "unresolvable CDI devices"
+_START_FAILURES = {
+    _UNRESOLVABLE: f"Write the CDI spec: {WRITE_SPEC}",
+    r"failed to stat CDI host device|nvidia-uvm is device": _STALE_SPEC,
+    # A spec names the libraries of the driver that was installed when it was written.
+    r"(?i)lib[\w-]*(nvidia|cuda|nvcuvid|nvoptix)[\w-]*\.so\.\d+\.\d.*no such file": _STALE_SPEC,
+    r"could not select device driver|no known GPU vendor": (
+        "Install the NVIDIA Container Toolkit, and run: sudo systemctl restart docker"
+    ),
     "BPF_CGROUP_DEVICE": f"A rootless Docker may not set up cgroups. Run: {NO_CGROUPS}",
 }
 PODMAN_SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi")
@@ -31,6 +37,36 @@ def _cdi_specs(engine: DockerEngine) -> str:
     folders = PODMAN_SPEC_FOLDERS if engine.is_podman else engine.info.get("CDISpecDirs") or ()
     paths = (path for folder in folders for path in system_path(folder).glob("*"))
     return "".join(text for path in paths if "nvidia.com/gpu" in (text := text_of(path) or ""))
+
+
+def known_fix(problem: str) -> str | None:
+    """Return the fix for a container's failure to start, if the failure is one about a GPU."""
+    fixes = (fix for pattern, fix in _START_FAILURES.items() if re.search(pattern, problem))
+    return next(fixes, None)
+
+
+def fix_for(problem: str, engine: DockerEngine, target: Target) -> str:
+    """Return the fix for any failure of a container that was to get the target's GPUs."""
+    is_nvidia = bool(target.gpus) and target.backend == "cuda"
+    versions = re.findall(r"cdiVersion\W+([\d.]+)", _cdi_specs(engine))
+    if _UNRESOLVABLE in problem and versions and _are_in_specs(engine, target):
+        # See https://github.com/NVIDIA/nvidia-container-toolkit/issues/1940.
+        return (
+            f"The CDI spec names the card, but {engine.name.title()} "
+            f"{engine.info.get('ServerVersion')} cannot read it (its cdiVersion is "
+            f"{max(versions)}). Upgrade {engine.name.title()}, or write the "
+            "spec with an older NVIDIA Container Toolkit."
+        )
+    if fix := known_fix(problem):
+        return f"{fix}."
+    if is_nvidia and nvidia_route(engine, target) == "cdi":
+        return f"Run `sudo modprobe nvidia_uvm`, and write the CDI spec again: {WRITE_SPEC}."
+    if is_nvidia:
+        return (
+            "Run `sudo modprobe nvidia_uvm`, update the NVIDIA Container Toolkit and restart "
+            f"Docker. If `nvidia-ctk cdi list` shows a spec, write it again: {WRITE_SPEC}."
+        )
+    return f"Check that `{engine.name} run` works, and that you may open the card's device nodes."
 
 
 def _are_in_specs(engine: DockerEngine, target: Target) -> bool:
@@ -119,8 +155,9 @@ def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
         )
     else:
         setup = f"sudo {configure} && sudo systemctl restart docker"
-    if not route and target.machine.host.wsl and not docker.is_podman:
-        route = "WSL"
+    # Docker Desktop brings its own toolkit, which cannot be seen from the distribution.
+    if not route and "Docker Desktop" in str(docker.info.get("OperatingSystem")):
+        route = "Docker Desktop"
     yield judged(
         "toolkit",
         bool(route),

@@ -2,6 +2,7 @@
 
 import logging
 import subprocess
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from benchlock.base import machine_lock, meter
 from benchlock.base.errors import MissingRequirementError, error_for
+from benchlock.base.units import duration_text
 from benchlock.builds.stages import BuildOptions
 from benchlock.builds.steps import Command
 from benchlock.builds.work import Work
@@ -27,6 +29,7 @@ from benchlock.runtimes import passthrough
 
 log = logging.getLogger(__name__)
 STOP_WITHIN_S = 20
+WORTH_SAYING_S = 10
 # A container has the run folder, the weights and the machine's lock at these paths.
 OUT, MODELS, MACHINE_LOCK = Path("/out"), Path("/models"), Path("/machine-lock")
 
@@ -91,6 +94,11 @@ class Runtime(ABC):
         """The folder in which the runtime keeps the engines."""
         return cache.root()
 
+    @property
+    def disk_factor(self) -> float:
+        """The room that the store takes for each byte of an unpacked engine."""
+        return 1
+
     def findings(self) -> Iterable[Finding]:
         """Return the checks of whether an engine in this runtime can reach the target's GPUs."""
         return passthrough.findings(self.setup.target, None)
@@ -137,6 +145,8 @@ class Runtime(ABC):
 def follow(lines: Iterable[bytes], folder: Path) -> None:
     """Show the harness's progress, and raise what it reports."""
     stray = ""
+    began = time.monotonic()
+    finished = 0
     meter.tick("Measuring")
     for line in lines:
         try:
@@ -149,8 +159,10 @@ def follow(lines: Iterable[bytes], folder: Path) -> None:
             log.info("%s", event.text)
         elif event.exit_code is None:
             meter.tick("Measuring", event.done, event.total)
-            kept = None if "failed" in event.text else meter.LINE
-            log.info("[%d/%d] %s", event.done, event.total, event.text, extra=kept)
+            finished += 1
+            left_s = (time.monotonic() - began) / finished * (event.total - event.done)
+            left = f" (about {duration_text(left_s)} left)" if left_s >= WORTH_SAYING_S else ""
+            log.info("[%d/%d] %s%s", event.done, event.total, event.text, left)
         elif event.exit_code == 0:
             return
         else:

@@ -68,6 +68,11 @@ def _iommu() -> str | None:
     return ", ".join(sorted({IOMMU_MODES.get(kind, kind) for kind in kinds})) or "off"
 
 
+def is_wsl() -> bool:
+    kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
+    return "microsoft" in kernel.lower() or system_path("/dev/dxg").exists()
+
+
 def host_facts() -> Host:
     cpuinfo = _text("/proc/cpuinfo")
     kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
@@ -89,6 +94,6 @@ def host_facts() -> Host:
         memory_mib=system.memory_bytes() // MIB,
         kernel=kernel,
         kernel_options=list(filter(KERNEL_OPTIONS.fullmatch, options)),
-        wsl="microsoft" in kernel.lower() or system_path("/dev/dxg").exists(),
+        wsl=is_wsl(),
         unknown={key: "the kernel does not show it" for key, value in facts.items() if not value},
     )

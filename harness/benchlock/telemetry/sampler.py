@@ -13,7 +13,7 @@ from types import ModuleType
 from benchlock.records.machine import Gpu
 from benchlock.records.registry import PLATFORMS
 from benchlock.records.samples import Activity, Reading, Trace
-from benchlock.telemetry import rest
+from benchlock.telemetry import facts, rest
 from benchlock.telemetry.cpu import CpuWatch, OwnProcesses, RaplSensor
 from benchlock.telemetry.rest import GpuWatch
 from benchlock.telemetry.sensor import Sensor, SensorError, competing, for_storing
@@ -122,9 +122,12 @@ class _Recorder:
                 self.rest = self.source.baseline = self.readings[0]
 
     def _used_mib(self) -> float | None:
-        """Return None for an APU, whose memory is the system's: a desktop may take any amount."""
+        """Return the GPU's memory in use, or None where a desktop may hold any amount unlisted.
+
+        An APU's memory is the system's, and WSL does not list Windows' own programs.
+        """
         is_apu = self.source.gpu and self.source.gpu.integrated
-        return None if is_apu else self.readings[-1].memory_mib
+        return None if is_apu or facts.is_wsl() else self.readings[-1].memory_mib
 
     def watch(self, own: OwnProcesses, cpu: Activity | None, start_ns: int, end_ns: int) -> None:
         if not self.source.gpu:
