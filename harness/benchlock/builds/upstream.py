@@ -71,7 +71,7 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
     """Make sure that the image is here, and return its name. `argument` can name another one."""
     reference = obtainable(engine, reference)
     if not (name := local_name(engine, reference)):
-        problem = pull(engine, reference)
+        problem = _pull(engine, reference)
         suite = debian_suite(reference)
         if problem and suite and _can_bootstrap(reference):
             log.warning(
@@ -91,13 +91,18 @@ def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:
     return name
 
 
+def pull_if_absent(engine: DockerEngine, reference: str) -> str | None:
+    """Pull an image unless it is here, and return the error if that fails."""
+    return None if local_name(engine, reference) else _pull(engine, reference)
+
+
 @cache
 def _say_unpinned(name: str) -> None:
     log.warning("The base is %s, not the pinned image. The result records that.", name)
 
 
 @meter.ending()
-def pull(engine: DockerEngine, reference: str) -> str | None:
+def _pull(engine: DockerEngine, reference: str) -> str | None:
     """Pull an image, and return any error. The SDK does not raise those inside the stream."""
     log.info("Pulling %s", reference.partition("@")[0])
     layers: dict[str, tuple[int, int]] = {}

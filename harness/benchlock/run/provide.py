@@ -13,7 +13,7 @@ from benchlock.cache import cache
 from benchlock.hardware import cuda_trial, doctor
 from benchlock.manifest.model_source import BEST
 from benchlock.models import apr_files
-from benchlock.models.model import Fetched
+from benchlock.models.model import Fetched, Model
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.records.registry import CONTAINERS
 from benchlock.run import refusals
@@ -96,8 +96,12 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
     # An image that cannot be had should show before the weights are downloaded.
     if plan.experiment.runnable and not earlier:
         plan.runtime.pull(plan.experiment.stack_engines)
-    weights = _fetch_weights(plan, earlier.weights if earlier else {})
-    experiment = refusals.with_weights(plan.experiment, weights)
+    for _, source in plan.experiment.programs.values():
+        source.fetch()
+    experiment = refusals.by_engines(plan.experiment, plan.models)
+    models = {name: plan.models[name] for name in experiment.needed_models}
+    weights = _fetch_weights(models, earlier.weights if earlier else {})
+    experiment = refusals.with_weights(experiment, weights)
     stack = _stack(plan, experiment, earlier)
     engines = {}
     for name, (engine, source) in experiment.programs.items():
@@ -119,8 +123,7 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
     return Provisions(plan, experiment, stack, weights, engines)
 
 
-def _fetch_weights(plan: RunPlan, known: dict[str, Fetched]) -> dict[str, Fetched]:
-    models = plan.models
+def _fetch_weights(models: dict[str, Model], known: dict[str, Fetched]) -> dict[str, Fetched]:
     # Unquantized weights come first, since the quants are made from them.
     order = sorted(models, key=lambda name: models[name].source.quant not in (None, BEST, "F16"))
     fetched = {name: known.get(name) or models[name].fetch() for name in order}

@@ -88,6 +88,13 @@ def _container_runtime(
     runtime = DockerRuntime(machine.container_engine, _setup(request, experiment, True))
     if is_required or experiment.target.absent:
         return runtime
+    sources = [source for _, source in experiment.programs.values()]
+    # A pinned build for a GPU is no quicker natively, so a fault stops that run instead.
+    is_pinned = experiment.target.gpus and pinned.Pinned in map(type, sources)
+    may_fall_back = not is_pinned and not any(source.needs_container() for source in sources)
+    if may_fall_back and (fault := machine.container_fault(experiment.target, not request.dry_run)):
+        log.warning("The engines run natively, since %s", fault)
+        return None
     if image := runtime.unobtainable_image(experiment.stack_engines):
         log.warning("The registry of %s cannot be reached, so the engines run natively.", image)
         return None

@@ -67,8 +67,8 @@ def findings(engine: DockerEngine, target: Target, may_pull: bool = True) -> Ite
 def _small_image(engine: DockerEngine, may_pull: bool) -> str | None:
     """Return the Debian base of about 30 MB that most runs need anyway, if it can be had."""
     reference = pins().images["debian"].reference
-    if may_pull and not upstream.local_name(engine, reference):
-        log.debug("%s", upstream.pull(engine, reference) or "The image for the trial is pulled.")
+    if may_pull and (problem := upstream.pull_if_absent(engine, reference)):
+        log.debug("No container is tried: %s", problem)
     return upstream.local_name(engine, reference)
 
 

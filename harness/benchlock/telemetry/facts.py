@@ -18,6 +18,13 @@ KERNEL_OPTIONS = re.compile(
     r"(amd_iommu|intel_iommu|iommu|amdgpu|amdttm|ttm|nvidia|mitigations|amd_pstate|intel_pstate"
     r"|pcie_aspm|transparent_hugepage|numa_balancing)(\.\w+)?(=[\w,-]+)?"
 )
+CPU_MODEL_FIELDS = {
+    "cpu family": "family",
+    "model": "model",
+    "stepping": "stepping",
+    "CPU implementer": "implementer",
+    "CPU part": "part",
+}
 IOMMU_MODES = {"identity": "passthrough", "DMA": "translated", "DMA-FQ": "translated"}
 
 
@@ -73,6 +80,12 @@ def is_wsl() -> bool:
     return "microsoft" in kernel.lower() or system_path("/dev/dxg").exists()
 
 
+def _cpu_model(cpuinfo: str | None) -> str | None:
+    """Return the numbers that identify an x86 or an Arm processor."""
+    numbers = {title: _field(cpuinfo, field) for field, title in CPU_MODEL_FIELDS.items()}
+    return ", ".join(f"{title} {number}" for title, number in numbers.items() if number) or None
+
+
 def host_facts() -> Host:
     cpuinfo = _text("/proc/cpuinfo")
     kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
@@ -90,6 +103,7 @@ def host_facts() -> Host:
     }
     return Host(
         **facts,
+        cpu_model=_cpu_model(cpuinfo),
         cpu_flags=sorted(filter(VECTOR_FLAGS.fullmatch, (_field(cpuinfo, "flags") or "").split())),
         memory_mib=system.memory_bytes() // MIB,
         kernel=kernel,
