@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _own_machine_lock(tmp_path_factory):
     """Keep the tests apart from this machine's own benchmarks and from the user's history."""
+    # No connection can be made to port 0, so no test asks the real GitHub for a release.
+    os.environ["GITHUB_API_URL"] = "http://127.0.0.1:0"
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["BENCHLOCK_HOST_LOCK"] = str(tmp_path_factory.mktemp("turn") / "lock")
 

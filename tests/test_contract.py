@@ -36,7 +36,8 @@ def commands():
     for name, each in {"benchlock": COMMANDS, **COMMANDS.commands}.items():
         arguments = [one for one in each.params if one.param_type_name == "argument"]
         needed = sorted(one.opts[0] for one in each.params if one.required and one not in arguments)
-        yield f"{name} needs {sum(one.required for one in arguments)} arguments and {needed}"
+        for count in range(sum(one.required for one in arguments), len(arguments) + 1):
+            yield f"{name} needs {count} arguments and {needed}"
         for one in each.params:
             words = [f"argument {arguments.index(one)}"] if one in arguments else one.opts
             usage, _ = one.get_help_record(typer.Context(each)) or ("", "")

@@ -48,6 +48,17 @@ CORRECTIONS = {
         f"reproduction: comparison.cells.*.{name}*": ...
         for name in ("within_percent", "supported_percent", "drift_percent", "launches")
     },
+    # A reproduction's interval allows for drift that its runs cannot show, and it compares ratios.
+    "reproduction: comparison.cells.3.verdict": "inconclusive",
+    "method-3/repeated: comparison.cells.0.verdict": "inconclusive",
+    **{
+        f"reproduction: comparison.cells.*.{name}*": ...
+        for name in ("ci_percent", "more_launches", "allowance", "runs_over_time", "relative")
+    },
+    **{
+        f"method-3/repeated: comparison.cells.0.{name}*": ...
+        for name in ("ci_percent", "within", "supported", "allowance", "runs_over_time")
+    },
     # An A/B calls a side faster or slower at the 2% level, no longer at 5%.
     "reproduction: comparison.ab.cells.1.verdict": "inconclusive",
     # Cards that split the layers take turns, so their bandwidths do not add up.
