@@ -28,6 +28,9 @@ MARK = re.compile(r"<(withheld|number|folder):([0-9a-f]{8})>")
 SERVER_MARK = re.compile(r"server-[0-9a-f]{4}\.invalid")
 # These folders are the same on every machine, so a path in them says nothing about the user.
 SYSTEM_FOLDERS = frozenset(("usr", "bin", "sbin", "lib", "lib64", "etc", "dev", "sys", "proc"))
+_PUBLIC_PLACE = re.compile(
+    r"https://(github\.com|gitlab\.com|codeberg\.org)/[\w./-]+|(docker|ghcr|quay|nvcr)\.io|[\w./-]+/[\w./-]*"
+)
 _ASSIGNMENT = re.compile(r"(--[a-z][a-z0-9_.-]*|(?:-D)?[A-Z][A-Z0-9_]*(?::[A-Z]+)?)=([^=].*)", re.S)
 
 
@@ -158,6 +161,19 @@ class Withholder:
         )
         self._noted(text, text.removesuffix(path) + "/".join(parts))
 
+    def _source(self, text: str) -> None:
+        """Withhold a repository or an image registry, unless it is a well-known public one."""
+        if match := re.fullmatch(r"(git:)([^#]+)(.*)|(image:)([^/]*[.:][^/]*)(/.*)", text, re.I):
+            prefix, place, rest = (part for part in match.groups() if part is not None)
+            if place.startswith("/"):
+                self._noted(text, prefix + self.path(place) + rest)
+            elif (
+                re.search(r"[.:]\w|://", place)
+                and not _PUBLIC_PLACE.fullmatch(place)
+                and not MARK.search(place)
+            ):
+                self._noted(text, prefix + self._mark("source", place) + rest)
+
     def engine(self, table: dict[str, Any]) -> None:
         """Note all that is to be withheld of an engine's table."""
         for key, value in table.items():
@@ -166,6 +182,8 @@ class Withholder:
             elif key in ("command", "build"):
                 self.path(value[0])
                 self.arguments(key, value[1:])
+            elif key == "source" and key not in self._public:
+                self._source(value)
             elif key in ("url", "health"):
                 self._route(key, value)
             elif key in ("env", "headers", "extra_body"):
