@@ -12,6 +12,7 @@ from benchlock.manifest.params import SPECULATION, Params, manner, short_name, w
 from benchlock.records.metric import Ratio
 from benchlock.records.result import Cell, Result
 from benchlock.report.choices import Choice, Costs, Row, choices
+from benchlock.report.heading import short_version
 from benchlock.report.layout import Answer, labels
 from benchlock.report.tables import figure, number, times
 
@@ -22,7 +23,16 @@ USUAL_QUANT = "Q4_K_M"
 # Further choices and rows than these are left to the tables.
 MOST_CHOICES = 4
 MOST_NAMED = 6
-_SPECULATION_NAMES = {"ngram": "N-gram speculation", "draft": "A draft model"}
+_SPECULATION_NAMES = {
+    "ngram": "N-gram speculation",
+    "draft": "A draft model",
+    "mtp": "Multi-token prediction",
+    "eagle3": "An EAGLE-3 head",
+    "dflash": "A DFlash head",
+    "dflash2": "A DFlash2 head",
+    "dspark": "A DSpark head",
+    "lilicorr": "A LiliCorr head",
+}
 
 
 def full_name(params: Params) -> str:
@@ -62,6 +72,10 @@ def _with_command(headline: str, details: list[str], row: Row, locate: Locate) -
     lines = commands.lines_for(row.run_cell, locate)
     tested = row.cell.params.context
     intro = f"To use #{row.number}"
+    build = row.run_cell.build
+    if build and build.kind == "llama.cpp" and build.version:
+        # Flags change between builds.
+        intro += f" on llama.cpp {short_version(build.version)}"
     if tested and (context := commands.usable_context(row.run_cell)) > tested:
         intro += f", with room for {context} tokens (the test's {tested} took less memory)"
     if mark := withheld.MARK.search(" ".join(lines)):
