@@ -95,9 +95,9 @@ def test_private_changes_are_stored_only_on_request_and_found_again_in_a_checkou
     revision = private.stored().revision
     with pytest.raises(BadInputError, match="--share-source"):
         Tree.without_patch(revision, None)
-    assert Tree.without_patch(revision, private.build.tree.repository).revision == revision
+    assert Tree.without_patch(revision, private.tree.repository).revision == revision
     git(repo, "commit", "-am", "third")
-    found = Tree.without_patch(revision, private.build.tree.repository)
+    found = Tree.without_patch(revision, private.tree.repository)
     assert "500000" in (found.exported() / KERNEL).read_text()
 
 

@@ -126,7 +126,7 @@ def no_images(standin_docker, monkeypatch):
 
 
 def test_a_full_disk_stops_a_run_that_compiles_nothing(no_images, monkeypatch):
-    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker"))
+    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker", engines=["ollama"]))
     monkeypatch.setattr(registry, "download_bytes", lambda _: 3 * GIB)
     monkeypatch.setattr(cache, "free_bytes", lambda _: 5 * GIB)
     assert "compile" not in {each.kind for each in prepared.todo}
@@ -137,7 +137,7 @@ def test_a_full_disk_stops_a_run_that_compiles_nothing(no_images, monkeypatch):
 
 
 def test_a_base_that_cannot_be_pulled_shows_before_any_download(no_images, empty_cache):
-    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker"))
+    prepared = plan_of(Request("quick", hardware="cpu", runtime="docker", engines=["ollama"]))
     with pytest.raises(MissingRequirementError, match="manifest unknown"):
         measured(prepared)
     assert not list(empty_cache.rglob("*.safetensors*"))
@@ -197,7 +197,7 @@ def test_prebuilt_is_offered_before_a_compile_and_is_a_stack_of_its_own(model, t
     other_flags = {"BENCHLOCK_CMAKE_OPTIONS": "-DNEVER_COMPILED=ON"}
     words = ["--runtime=native", "--hardware=cpu"]
     offer = run("run", write_manifest(), *words, "--dry-run", "--json", env=other_flags).stdout
-    assert "--prebuilt gives a first figure" in json.loads(offer)["notes"][0]
+    assert "nor does --prebuilt" in json.loads(offer)["notes"][0]
 
     result, table = run_in(
         tmp_path,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchlock.base.errors import BadInputError, MissingRequirementError, OwnBuildError
+from benchlock.base.files import sha256_of
 from benchlock.builds import steps
 from benchlock.builds.programs import Programs
 from benchlock.cache import cache
@@ -142,7 +143,15 @@ def _signs(path: Path) -> list[str]:
     with path.open("rb") as file:
         if file.read(4) != b"\x7fELF":
             return []
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            signs = [s for s, marks in _MARKS.items() if any(content.find(m) >= 0 for m in marks)]
+
+        def search() -> str:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return "\n".join(
+                    s for s, marks in _MARKS.items() if any(content.find(m) >= 0 for m in marks)
+                )
+
+        # A build for a GPU has hundreds of megabytes, which every run would search again.
+        key = sha256_of([cache.sha256(path), repr(_MARKS)])
+        signs = cache.remembered("instruments", key, search).splitlines()
     # Cargo's folder for a build without optimization.
     return [*signs, "debug build"] if path.resolve().parent.name == "debug" else signs

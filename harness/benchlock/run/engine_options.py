@@ -54,6 +54,10 @@ def with_engines(request: Request, manifest: Manifest) -> Manifest:
         else:
             prefix = f"{name}-" if len(replacements) > 1 else ""
             new_names[name] = [_declare(tables, prefix + label, table) for label, table in choices]
+    for label, table in additions:
+        if label in tables and label not in measured and tables[label]["kind"] == table["kind"]:
+            # The manifest declares this engine for just such a request.
+            table.update(tables.pop(label) | table)
     added = [_declare(tables, label, table) for label, table in additions]
     for benchmark, model in zip(data["benchmarks"], manifest.benchmarks, strict=True):
         names = model.axes().get("engine", list(measured))

@@ -130,6 +130,13 @@ def _with_shapes(experiment: Experiment, shapes: Mapping[str, Shape | int]) -> E
             return None
         if engine.is_pinned and (reason := ADAPTERS[engine.kind].cannot_load(engine.kind, shape)):
             return reason
+        if engine.kind == "llama.cpp" and shape.in_ollama_format:
+            return (
+                "llama.cpp cannot load a GGUF in Ollama's own layout; use one from Hugging Face, "
+                "or --engine ollama"
+            )
+        if params.speculation == "mtp" and not (params.draft_model or shape.mtp_layers):
+            return 'this file has no MTP head; name the file of one in "draft_model"'
         if params.cpu_moe_layers and shape.expert_bytes == 0:
             return "this model has no experts for cpu_moe_layers to keep on the CPU"
         reference = shapes.get(params.reference or "")

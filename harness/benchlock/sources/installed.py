@@ -44,9 +44,11 @@ class OnPath(Source):
 
     def _required(self, kind: str) -> Programs:
         if not (programs := self.programs(kind)):
+            others = filter(self.programs, INSTALLABLE_KINDS)
+            offer = "".join(f" --engine {other}@installed takes your {other}." for other in others)
             raise MissingRequirementError(
                 f"No {kind} is installed: none of its programs is on the PATH. Name its folder "
-                f"with --engine, or take upstream's with --engine {kind}@latest."
+                f"with --engine, or take upstream's with --engine {kind}@latest.{offer}"
             )
         return programs
 
