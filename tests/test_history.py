@@ -122,4 +122,4 @@ def test_a_report_draws_the_series_and_opens_with_its_change():
     assert "Over time" not in report.sections(shown[-1:])
     drawn = report.sections(shown)
     assert drawn["At a glance"][0] == chart
-    assert "<b>Slower from" in report.render(shown, drawn)
+    assert "<b>Slower since" in report.render(shown, drawn)

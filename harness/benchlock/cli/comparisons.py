@@ -90,7 +90,10 @@ def reproduce(
     *,
     signers: bundles.Signers = None,
     name: bundles.Name = None,
-    tolerance: Annotated[float, _percent("How near counts as reproduced.")] = 5,
+    tolerance: Annotated[
+        float | None,
+        _percent("How near counts as reproduced. Default: what the bundle claims, from 5 to 25."),
+    ] = None,
     budget: Annotated[
         str, Option(metavar="TIME", help="For launches that are added to decide a test, or 0.")
     ] = "5m",
@@ -113,7 +116,7 @@ def reproduce(
     from benchlock.run import pipeline
     from benchlock.run.reproduction import ReproductionDesign
 
-    if not tolerance:
+    if tolerance == 0:
         raise BadInputError("--tolerance 0: no two runs agree exactly. Give more.")
     seconds = 0 if re.fullmatch(r"0+ ?[hms]?", budget.strip()) else options.seconds_of(budget)
     design = ReproductionDesign(bundle, signers, name, tolerance, trust, repo, seconds)

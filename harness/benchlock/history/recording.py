@@ -53,7 +53,9 @@ def _model(run_cell: RunCell) -> str:
     if not (weights := run_cell.run.models.get(model)):
         return model
     quant = (weights.shape and weights.shape.quant) or ""
-    return weights.name if quant.lower() in weights.name.lower() else f"{weights.name} {quant}"
+    return (
+        weights.name if quant.lower() in weights.name.lower() else f"{weights.name} {quant}".strip()
+    )
 
 
 def series_keys(result: Result) -> dict[str, str]:

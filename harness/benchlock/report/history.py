@@ -40,7 +40,7 @@ def facts_text(facts: dict[str, tuple[str, str]]) -> str:
     return "; ".join(f"{name} {old} to {new}" for name, (old, new) in facts.items())
 
 
-def _change_text(series: Series, change: Change) -> str:
+def _change_text(series: Series, change: Change) -> list[str]:
     run = series.points[change.index].run
     since = _local_time(run.date) + (f" ({run.label})" if run.label else "")
     levels = f"{number(change.before)} to {number(change.after)} {unit_of(series)}"
@@ -48,23 +48,25 @@ def _change_text(series: Series, change: Change) -> str:
     if change.also_changed:
         cause = f"Also changed then: {facts_text(change.also_changed)}"
     verdict = series.verdict(change).capitalize()
-    return f"{verdict} from {since}: {levels} ({change.percent:+.1f}%). {cause}."
+    return [f"{verdict} since {since}: {levels} ({change.percent:+.1f}%).", f"{cause}."]
 
 
-def findings(series: Series) -> Iterator[str]:
-    """Say what changed in a series, the latest change first."""
+def findings(series: Series) -> Iterator[list[str]]:
+    """Yield the sentences about each change in a series, the latest change first."""
     points = series.points
     if len(points) == 1:
-        yield "One run so far. Run it again after an update to see what that changes."
+        yield ["One run so far.", "Run it again after an update to see what that changes."]
         return
     yield from (_change_text(series, change) for change in reversed(series.changes))
     # An update after which the speed stayed the same is an answer too.
     start = series.changes[-1].index if series.changes else 0
-    variation = f"about {series.variation_percent:.1f}% from run to run"
-    if facts := changed_facts(points[start], points[-1]):
-        yield f"No change stands out from a variation of {variation} across: {facts_text(facts)}."
-    elif not series.changes:
-        yield f"No change in {len(points)} runs stands out from a variation of {variation}."
+    facts = changed_facts(points[start], points[-1])
+    if facts or not series.changes:
+        yield [
+            f"No clear change in the last {len(points) - start} runs.",
+            f"A variation of {series.variation_percent:.1f}% between runs is allowed for.",
+            *([f"Changed meanwhile: {facts_text(facts)}."] if facts else ()),
+        ]
 
 
 def _sheet(series: Series, title: str, whole: bool) -> Sheet:
@@ -82,7 +84,7 @@ def _sheet(series: Series, title: str, whole: bool) -> Sheet:
         rows.append([str(place + 1), *about, number(mean), mark])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     head, *body = map(list, zip(*columns, strict=True))
-    notes = list(findings(series))
+    notes = list(map(" ".join, findings(series)))
     if not whole and (older := len(changes) - MOST_CHANGES) > 0:
         notes[MOST_CHANGES : len(changes)] = [f"--all lists {count_text(older, 'older change')}."]
     return Sheet([title], [Table(head, body, frozenset(("#", unit)))], notes)

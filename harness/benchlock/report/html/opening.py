@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from benchlock.analysis.compare import matching
 from benchlock.records.result import Result
 from benchlock.report import comparison, history
+from benchlock.report.changes import differences_table
 from benchlock.report.html import charts, over_time
 from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.html.speeds import INTERVALS, MOST_BARS
@@ -22,9 +23,10 @@ def _as_series(results: Sequence[Result]) -> Opening | None:
     if not (whole := [series for series in all_series if len(series.points) == len(results)]):
         return None
     series = whole[0]
-    first, *rest = history.findings(series)
-    details = [f"The test is {history.title_of(series, all_series)}.", *rest]
-    return Answer(first, details[:MOST_DETAILS]), over_time.chart(series, all_series)
+    (headline, *causes), *earlier = history.findings(series)
+    details = [*causes, f"The test is {history.title_of(series, all_series)}."]
+    details += map(" ".join, earlier)
+    return Answer(headline, details[:MOST_DETAILS]), over_time.chart(series, all_series)
 
 
 def _against_first(runs: Sequence[tuple[str, Result]]) -> Opening | None:
@@ -38,6 +40,11 @@ def _against_first(runs: Sequence[tuple[str, Result]]) -> Opening | None:
         tests = {cell.id: " · ".join(row) for cell, row in zip(head.cells, names, strict=True)}
         if compared := [match for match in pair.cells if match.ratios]:
             verdicts.append(comparison.verdict(pair, base_name, name)[0])
+        if len(heads) == 1:
+            rows = (
+                row for table in differences_table(pair.differences, "", "") for row in table.rows
+            )
+            verdicts += [f"{what}: from {old} to {new}" for what, old, new in rows][:MOST_DETAILS]
         for match in compared:
             for rate, ratio in match.ratios.items():
                 parts = [name if heads[1:] else "", tests[match.cell]]

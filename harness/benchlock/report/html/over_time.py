@@ -35,6 +35,7 @@ def chart(series: Series, others: Sequence[Series]) -> Chart:
     title = f"Over time, {unit_of(series)}"
     about = f"{title_of(series, others)}. A point is a run. The axis does not start at 0."
     drawing = Drawing(title, about)
+    drawing.y += 8
     means = [point.mean for point in points[first:]]
     rows = charts.ticks(0.97 * min(means), 1.03 * max(means))
     x = Scale(first - 0.5, len(points) - 0.5, 50, WIDTH - EDGE)
