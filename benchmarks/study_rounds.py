@@ -41,9 +41,14 @@ class Cost(NamedTuple):
 
 
 def study(
-    program: Sequence[str], kind: str, folder: Path, engine: object, test: dict[str, Any], model: str
-) -> tuple[int, float]:
-    """Run a study, and return the number of its rounds and its CPU seconds."""
+    program: Sequence[str],
+    kind: str,
+    folder: Path,
+    engine: object,
+    test: dict[str, Any],
+    model: str,
+) -> tuple[list[dict[str, Any]], float]:
+    """Run a study, and return its rounds and its CPU seconds."""
     manifest = {
         "schema": 1,
         "name": "rounds",
@@ -57,27 +62,31 @@ def study(
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run([*program, *words], cwd=folder, env=env, capture_output=True, check=False)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    if done.returncode:
+    if done.returncode > 1:
         sys.exit(f"{program[0]} {kind} failed: {(done.stderr + done.stdout).decode()[-2000:]}")
     cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return len(json.loads(done.stdout)["rounds"]), cpu_s
+    return json.loads(done.stdout)["asked"], cpu_s
 
 
-def cost_of(rounds: int, cpu_s: float, spans: Spans) -> Cost:
-    """Add up the gaps between the spans in which the engine worked."""
-    idle_s = 0.0
+def cost_of(rounds: list[dict[str, Any]], cpu_s: float, spans: Spans) -> Cost:
+    """Add up the gaps between the spans in which the engine worked, less the pauses after faults."""
+    if len(rounds) < 3:
+        sys.exit("A study ended at once. Is the machine busy?")
+    idle_s = -sum(step.get("wait_s", 0) for step in rounds)
     busy_until = min(spans)[0]
     for start, end in sorted(spans):
         idle_s += max(0, start - busy_until)
         busy_until = max(busy_until, end)
-    return Cost(idle_s / (rounds - 1), cpu_s / rounds)
+    return Cost(idle_s / (len(rounds) - 1), cpu_s / len(rounds))
 
 
 def capacity(program: Sequence[str], folder: Path) -> Cost:
     test = {"workload": "serve", "output_tokens": 4, "max_e2e_ms": 5000}
     with reference("") as url:
         engine = {"kind": "openai", "url": url}
-        usage = study(program, "capacity", folder, engine, test, "slots=6,no_queue,first=40,step=1")
+        usage = study(
+            program, "capacity", folder, engine, test, "slots=6,no_queue,first=150,step=1"
+        )
         log = requests.get(f"{url}/log", timeout=60).json()
     return cost_of(*usage, [(entry["received"], entry["last"]) for entry in log])
 

@@ -2,9 +2,11 @@
 
 It reads a HarnessRequest from stdin and writes Events to stdout. When stdin closes, the host has
 gone or was interrupted, so the harness stops its engine and ends, unless it is detached.
+With `--again`, it waits for another request after each, which saves a study a start in every round.
 """
 
 import os
+import queue
 import signal
 import sys
 import threading
@@ -14,16 +16,29 @@ from benchlock.base import allowances, errors, machine_lock
 from benchlock.measure.runner import Runner
 from benchlock.records.plan import Event, HarnessRequest
 
+_DONE = Event(text="", exit_code=0)
+
 
 def _tell(event: Event) -> None:
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), f"{event.model_dump_json()}\n".encode())
 
 
-def _stop_with_host(main_thread: int) -> None:
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
+def _listen(requests: queue.SimpleQueue[bytes], main_thread: int) -> None:
+    """Pass on the host's further requests, and stop the harness when the host has gone."""
+    with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
+        for line in lines:
+            requests.put(line)
     signal.pthread_kill(main_thread, signal.SIGTERM)
+
+
+def _measure(request: HarnessRequest) -> None:
+    waiting = Event(text="Waiting for another benchmark or build on the machine to end")
+    with ExitStack() as locks:
+        # The second lock keeps out the harness of a killed run, which may still be stopping.
+        for folder in filter(None, (request.machine_lock, request.folder / "logs")):
+            locks.enter_context(machine_lock.held(folder, lambda: _tell(waiting)))
+        Runner(request, _tell).run()
 
 
 def _run() -> Event:
@@ -34,21 +49,20 @@ def _run() -> Event:
                 "Start it with: benchlock run MANIFEST --image IMAGE"
             )
         request = HarnessRequest.model_validate_json(line)
+        requests = queue.SimpleQueue[bytes]()
         if not request.detached:
-            ident = threading.get_ident()
-            threading.Thread(target=_stop_with_host, args=[ident], daemon=True).start()
+            arguments = requests, threading.get_ident()
+            threading.Thread(target=_listen, args=arguments, daemon=True).start()
         # Engines inherit the limit, and they too need a file for each stream.
         allowances.raise_open_files()
-        waiting = Event(text="Waiting for another benchmark or build on the machine to end")
-        with ExitStack() as locks:
-            # The second lock keeps out the harness of a killed run, which may still be stopping.
-            for folder in filter(None, (request.machine_lock, request.folder / "logs")):
-                locks.enter_context(machine_lock.held(folder, lambda: _tell(waiting)))
-            Runner(request, _tell).run()
+        _measure(request)
+        while "--again" in sys.argv:
+            _tell(_DONE)
+            _measure(HarnessRequest.model_validate_json(requests.get()))
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001
         code, text = errors.ending_of(error)
         return Event(text=text, exit_code=code)
-    return Event(text="", exit_code=0)
+    return _DONE
 
 
 def interrupt_on_sigterm() -> None:
