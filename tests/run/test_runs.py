@@ -31,7 +31,7 @@ BRIEFLY = [f"--set={key}={value}" for key, value in BRIEF.items()]
 def quick(tmp_path_factory):
     out = tmp_path_factory.mktemp("quick") / "a run é"
     shorter = ["--set=output_tokens=8", "--set=launches=2"]
-    return out, run("run", "quick", *NATIVE, "--out", out, *BRIEFLY, *shorter)
+    return out, run("run", "quick", "--engine=ollama@pinned", *NATIVE, "--out", out, *BRIEFLY, *shorter)
 
 
 def test_quick_converts_the_real_model_and_records_both_hashes(quick):
@@ -170,7 +170,7 @@ def test_a_tag_from_the_users_store_runs_cold_and_the_store_is_untouched(smol, m
     monkeypatch.setenv("OLLAMA_MODELS", str(Path("home/models").absolute()))
     before = {path: path.stat().st_mtime_ns for path in Path("home").rglob("*")}
     cold = ["--set=start=cold", "--set=output_tokens=4", "--only=prompt_tokens=32"]
-    run("run", "quick", "--model", "mine", *NATIVE, *BRIEFLY, *cold)
+    run("run", "quick", "--engine=ollama@pinned", "--model", "mine", *NATIVE, *BRIEFLY, *cold)
     [cell] = benchlock.load("out").cells
     assert all(s.first_token_ns - s.start_ns > s.load_ns > s.prefill_ns / 10 for s in cell.samples)
     assert before == {path: path.stat().st_mtime_ns for path in Path("home").rglob("*")}

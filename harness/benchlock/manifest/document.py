@@ -47,7 +47,6 @@ class Document:
         self,
         hardware: Sequence[str],
         settings: Sequence[str] = (),
-        model: None = None,
         host: str | None = None,
     ) -> Manifest:
         """Return the manifest as it is to run, with its prompts read.

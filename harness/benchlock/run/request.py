@@ -33,7 +33,6 @@ class Request:
     further_words: Sequence[str] = ()
     """The words after the first that say what to measure."""
     models: Sequence[str] = ()
-    model = None
     axes: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """The values of the options that set a benchmark's key, such as `--depth`, by that key."""
     quality: bool = False
