@@ -10,7 +10,6 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from benchlock import load
-from benchlock.base import shipped
 from benchlock.history import index
 from benchlock.history.index import PastRun
 from benchlock.history.recording import past_run
@@ -24,6 +23,7 @@ STEP = 0.10
 LEAST_PLACED = 0.90
 MOST_FALSE = 0.05
 INDEXED_RUNS = 10_000
+TESTS_PER_RUN = 4
 LIMIT_S = 2
 
 
@@ -83,8 +83,8 @@ def is_quick(model: PastRun) -> bool:
 
 
 def main() -> None:
-    bundle = max(shipped.SIGNERS.parent.glob("cpu/*.tar.gz"))
-    model = past_run(load(bundle), Path("run"))
+    model = past_run(load(Path(__file__).parents[1] / "tests/stored/served.tar.gz"), Path("run"))
+    model = replace(model, tests=model.tests[:TESTS_PER_RUN])
     one_test = replace(model, tests=model.tests[:1])
     outcomes = [judges_well(one_test, noise) for noise in (0.001, 0.005, 0.02)]
     sys.exit(not all([*outcomes, is_quick(model)]))

@@ -1,7 +1,6 @@
 """The index of past runs: a file in the user's state folder, with one line of JSON for each run.
 
-It holds the figures themselves, so history outlives both the cache and the run folders. Reading it
-imports nothing heavy, since an index may list ten thousand runs.
+It holds the figures themselves, so history outlives both the cache and the run folders.
 """
 
 import fcntl
@@ -10,9 +9,11 @@ import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import platformdirs
+from pydantic import TypeAdapter
+
+from benchlock.base.units import count_text
 
 log = logging.getLogger(__name__)
 
@@ -63,27 +64,23 @@ def index_file() -> Path:
     return platformdirs.user_state_path("benchlock") / "history-1.jsonl"
 
 
-def _parsed(fields: dict[str, Any]) -> PastRun:
-    fields["tests"] = [PastTest(**test) for test in fields["tests"]]
-    return PastRun(**fields)
-
-
 def past_runs() -> list[PastRun]:
     """Return the indexed runs, the oldest first. For a resumed run, its last line counts."""
     path = index_file()
     if not path.is_file():
         return []
+    parse = TypeAdapter(PastRun).validate_json
     runs = {}
     damaged = 0
     with path.open("rb") as lines:
         for line in filter(bytes.strip, lines):
             try:
-                run = _parsed(json.loads(line))
+                run = parse(line)
                 runs[run.id] = run
-            except (ValueError, TypeError, KeyError):
+            except ValueError:
                 damaged += 1
     if damaged:
-        log.warning("%s: damaged lines are left out: %d. Delete them.", path, damaged)
+        log.warning("%s has %s, left out here.", path, count_text(damaged, "damaged line"))
     return sorted(runs.values(), key=lambda run: run.date)
 
 

@@ -35,13 +35,12 @@ def _p_value(t: float, degrees_of_freedom: float) -> float:
     return math.erfc(z / math.sqrt(2))
 
 
-def _windows(start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Yield the stretch and ever shorter windows of it that overlap by half, with their level."""
-    for level in range(LEVELS):
-        width = (end - start) / 2**level
-        for place in range(2 ** (level + 1) - 1) if width >= 2 else ():
-            left = start + place * width / 2
-            yield math.floor(left), math.ceil(left + width), level
+def _windows(start: int, end: int, level: int) -> Iterator[tuple[int, int]]:
+    """Yield the windows of a stretch that is halved `level` times. They overlap by half."""
+    width = (end - start) / 2**level
+    for place in range(2 ** (level + 1) - 1) if width >= 2 else ():
+        left = start + place * width / 2
+        yield math.floor(left), math.ceil(left + width)
 
 
 class Segmenter:
@@ -72,14 +71,14 @@ class Segmenter:
             return seen, max(weight, ASSUMPTION_WEIGHT)
         return pooled, ASSUMPTION_WEIGHT + weight
 
-    def _best_split(self, start: int, end: int, level: int) -> tuple[float, int]:
+    def _best_split(self, start: int, end: int) -> tuple[float, int]:
         """Return the p-value and the place of the split that explains most of a window."""
         sums = self._sums
         count = end - start
         mean = (sums[end] - sums[start]) / count
         before = sums[start]
         gains = [
-            (total - before - left * mean) ** 2 / (left * (count - left))
+            (gap := total - before - left * mean) * gap / (left * (count - left))
             for left, total in enumerate(sums[start + 1 : end], 1)
         ]
         left = 1 + gains.index(max(gains))
@@ -92,8 +91,7 @@ class Segmenter:
             # A slow wander moves neighbours together, so it shows as scatter beyond their
             # differences. This is the long-run variance of an AR(1) process with that scatter.
             variance *= excess * min(2 * excess - 1, left, count - left)
-        p_value = _p_value(math.sqrt(explained / variance), degrees_of_freedom)
-        return p_value * STRICTER**level, start + left
+        return _p_value(math.sqrt(explained / variance), degrees_of_freedom), start + left
 
     def steps(self) -> list[int]:
         """Return the index of each run with which a new level begins."""
@@ -102,10 +100,12 @@ class Segmenter:
         stretches = [(0, runs)]
         while stretches:
             start, end = stretches.pop()
-            splits = itertools.starmap(self._best_split, _windows(start, end))
-            p_value, at = min(splits, default=(1, 0))
-            # This is Bonferroni's correction, for all the places at which a step could be.
-            if p_value * (runs - 1) < FALSE_ALARMS and end - start > 1:
-                steps.append(at)
-                stretches += (start, at), (at, end)
+            for level in range(LEVELS):
+                splits = (self._best_split(*window) for window in _windows(start, end, level))
+                p_value, at = min(splits, default=(1, 0))
+                # This is Bonferroni's correction, for all the places at which a step could be.
+                if at and p_value * STRICTER**level * (runs - 1) < FALSE_ALARMS:
+                    steps.append(at)
+                    stretches += (start, at), (at, end)
+                    break
         return sorted(steps)

@@ -7,6 +7,7 @@ from benchlock.analysis import commands
 from benchlock.analysis.cell_data import PRIMARY
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Ab, PairedChange, Reproduction
+from benchlock.records.metric import COST
 from benchlock.records.result import Cell, Check, Result
 from benchlock.report import answer, changes, normal, verdicts
 from benchlock.report.heading import heading, is_external
@@ -23,6 +24,7 @@ _METRIC_NAMES = {
     "power_w": "power",
     "energy_j": "energy",
     "mj_per_token": "energy per token",
+    COST: "cost",
     "mbu": "share of memory bandwidth (mbu)",
     "mfu": "share of peak FLOP/s (mfu)",
     "peak_memory_mib": "peak memory",
@@ -92,6 +94,10 @@ def _legend(result: Result) -> Iterator[str]:
         yield changes.GEOMETRIC
     if any("mbu" in cell.metrics or "mfu" in cell.metrics for cell in sound):
         yield "mbu is the share of the GPU's memory bandwidth in use, and mfu that of its FLOP/s."
+    if (prices := result.prices) and any(COST in cell.metrics for cell in sound):
+        rates = ((prices.per_hour, "an hour"), (prices.per_kwh, "a kWh of the measured power"))
+        paid = " plus ".join(f"{price:g} {unit}" for price, unit in rates if price is not None)
+        yield f"The cost is for a million output tokens (prompt tokens in prefill), at {paid}."
     if sources := sorted({f"{m.scope} ({m.method})" for m in metrics if m.scope}):
         yield f"Power is that of the {', '.join(sources)}. J is the energy of one repeat."
         if idle := [f"{device} {watts:.0f} W" for device, watts in result.idle_power_w.items()]:
