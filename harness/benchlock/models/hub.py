@@ -18,7 +18,7 @@ from benchlock.manifest.lock import Locked
 from benchlock.manifest.model_source import ModelSource
 from benchlock.models import hub_files
 from benchlock.models.download import REFUSALS, is_whole, with_rate_limit
-from benchlock.models.origin import Origin, Piece, side_files
+from benchlock.models.origin import Origin, Piece, parts_of, side_files
 
 log = logging.getLogger(__name__)
 TIMEOUT_S = 30
@@ -45,13 +45,35 @@ def locate(
     source: ModelSource, repository: str, revision: str, models: Path, locked: Locked | None = None
 ) -> Origin:
     """Return a repository's files for a model. A GGUF with the locked hash wins over any name."""
-    folder = models / "hub" / repository.replace("/", "--")
+    folder = _folder(repository, models)
     listing = _listing(repository, revision, folder)
-    masked = listing.masked
     sizes = {name: size for name, (size, _) in listing.files.items()}
     chosen = [name for name in sizes if locked and listing.files[name][1] == locked.sha256]
     if len(chosen) != 1 or not chosen[0].lower().endswith(".gguf"):
         chosen = hub_files.choose(source, sizes, bool(locked and locked.source_sha256))
+
+    others = side_files(sizes) if source.format == "safetensors" and not source.config_only else []
+    return _origin(repository, listing, folder, chosen, others)
+
+
+def every_gguf(repository: str, revision: str, models: Path) -> list[Origin]:
+    """Return the files of each model that a repository has as a GGUF, which is one for a quant."""
+    folder = _folder(repository, models)
+    listing = _listing(repository, revision, folder)
+    ggufs = [name for name in sorted(listing.files) if name.lower().endswith(".gguf")]
+    firsts = hub_files.models_among([name for name in ggufs if name == parts_of(name)[0]])
+    wholes = (parts for parts in map(parts_of, firsts) if listing.files.keys() >= set(parts))
+    return [_origin(repository, listing, folder, parts, []) for parts in wholes]
+
+
+def _folder(repository: str, models: Path) -> Path:
+    return models / "hub" / repository.replace("/", "--")
+
+
+def _origin(
+    repository: str, listing: Listing, folder: Path, names: list[str], companions: list[str]
+) -> Origin:
+    masked = listing.masked
 
     def piece(name: str) -> Piece:
         size, sha256 = listing.files[name]
@@ -65,8 +87,7 @@ def locate(
         path = folder / listing.commit / name
         return Piece(Path(name).name, size, path, sha256, url, build_hf_headers())
 
-    others = side_files(sizes) if source.format == "safetensors" and not source.config_only else []
-    return Origin(list(map(piece, chosen)), listing.commit, list(map(piece, others)))
+    return Origin(list(map(piece, names)), listing.commit, list(map(piece, companions)))
 
 
 def _gated_error(repository: str) -> BadInputError:

@@ -35,7 +35,8 @@ _UNSET = ("", "0", "none", "false")
 
 
 def _share(layers: int | str | None, of_layers: int) -> float:
-    return 1 if layers == "all" else min(1, int(layers or 0) / max(1, of_layers))
+    """Return the share of the layers that a setting names. A word, such as all, names them all."""
+    return 1 if isinstance(layers, str) else min(1, (layers or 0) / max(1, of_layers))
 
 
 def case_of(params: Params, phase: Phase, shape: Shape, device: Device | None) -> Case:
@@ -126,7 +127,7 @@ def _build(run_cell: RunCell, row: Mapping[str, Any]) -> int | None:
 def _as_imported(case: Case, imported: Imported) -> Case:
     """Add the settings that only an imported row has, and refuse one whose placement is unclear."""
     if (layers := str(imported.row.get("n_cpu_moe") or imported.row.get("ncmoe"))).isdecimal():
-        share = _share(layers[:6], case.shape.layers)
+        share = _share(int(layers[:6]), case.shape.layers)
         case = replace(case, cpu_experts=max(case.cpu_experts, share))
     card = case.device and catalog().cards.get(case.device.name)
     if case.device and card and card.memory_mib and not case.is_partial:
