@@ -14,7 +14,7 @@ from benchlock.recipes.stack import binaries_in
 
 # Upstream's installer gives one program, which has each tool as a subcommand (app/llama.cpp).
 SINGLE_PROGRAM = "llama"
-_SUBCOMMANDS = {
+SUBCOMMANDS = {
     "llama-server": "serve",
     "llama-bench": "bench",
     "llama-batched-bench": "batched-bench",
@@ -22,7 +22,7 @@ _SUBCOMMANDS = {
 }
 PROBE_TIMEOUT_S = 30
 # llama.cpp prints "version: 9222 (3c585b3)", or since 1.0 "version: 1.0.0 (build 9, commit 3c5)".
-_LLAMA_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
+LLAMA_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
 _GPU_DEVICE = re.compile(r"^\s+(?:CUDA|ROCm|Vulkan|SYCL|MUSA)\d+:", re.MULTILINE)
 
 
@@ -97,7 +97,7 @@ class Programs:
 
     def _ask(self, tool: str, option: str) -> str:
         if self.is_single:
-            subcommand = [] if option == "--version" else [_SUBCOMMANDS[tool]]
+            subcommand = [] if option == "--version" else [SUBCOMMANDS[tool]]
             return _output(self.folder / SINGLE_PROGRAM, *subcommand, option)
         return _output(self.folder / tool, option)
 
@@ -106,7 +106,7 @@ class Programs:
         # llama-bench alone has no --version.
         tools = filter(self.has, ("llama-server", "llama-batched-bench", "llama-cli"))
         tool = next(tools, None) if self.kind == "llama.cpp" else None
-        return _LLAMA_VERSION.search(self._ask(tool, "--version")) if tool else None
+        return LLAMA_VERSION.search(self._ask(tool, "--version")) if tool else None
 
     @cached_property
     def version(self) -> str | None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from benchlock.builds.llama_build import Toolchain
 from benchlock.builds.stages import BuildOptions
@@ -57,7 +57,7 @@ class Source(ABC):
 
     @classmethod
     @abstractmethod
-    def resolve(cls, argument: str, context: Context) -> Self:
+    def resolve(cls, argument: str, context: Context) -> "Source":
         """Return the source that `argument`, the text after its prefix, names today."""
 
     @abstractmethod
@@ -71,7 +71,7 @@ class Source(ABC):
     @classmethod
     def restore(
         cls, origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
-    ) -> Self | None:
+    ) -> "Source | None":
         """Return the source that a bundle stored, or None if it stored another kind of source."""
         return None
 
