@@ -69,7 +69,7 @@ def study(
 
 
 def cost_of(rounds: list[dict[str, Any]], cpu_s: float, spans: Spans) -> Cost:
-    """Add up the gaps between the spans in which the engine worked, less the pauses after faults."""
+    """Add up the gaps in the engine's work, less the pauses that wait for a fault to pass."""
     if len(rounds) < 3:
         sys.exit("A study ended at once. Is the machine busy?")
     idle_s = -sum(step.get("wait_s", 0) for step in rounds)

@@ -63,7 +63,10 @@ def test_what_needs_more_than_a_failure_cannot_fit_and_less_than_a_success_must(
     [
         ({}, set()),
         ({"tensor_bytes": 1 << 37}, {"gpu_layers"}),
-        ({"tensor_bytes": 1 << 37, "expert_bytes": 1 << 36}, {"gpu_layers", "cpu_moe_layers"}),
+        (
+            {"tensor_bytes": 1 << 37, "expert_bytes": 1 << 36},
+            {"gpu_layers", "cpu_moe_layers", "mmap"},
+        ),
     ],
 )
 def test_layers_and_experts_are_searched_only_where_memory_is_tight(sysroot, shape, placed):

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Exit, Option
 
 from benchlock.cli import options
-from benchlock.records.study_kinds import module_of
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
@@ -22,11 +21,3 @@ def run(request: "Request", make_rounds: "MakeRounds", budget: str | None) -> No
     raise Exit(
         run_study(request, make_rounds, None if budget is None else options.seconds_of(budget))
     )
-
-
-def __getattr__(kind: str) -> object:
-    if kind not in ("tune", "capacity", "bisect"):
-        raise AttributeError(kind)
-    command = module_of(kind, "command").command
-    command.__name__ = kind
-    return command

@@ -11,7 +11,7 @@ from benchlock.records.result import Result
 from benchlock.records.study import Study
 from benchlock.records.study_kinds import module_of
 from benchlock.report.changes import with_span
-from benchlock.report.heading import machine, stack_lines
+from benchlock.report.heading import machine, stack_lines, which_run
 from benchlock.report.layout import Answer, Sheet, Table
 from benchlock.report.sheet import check_text
 
@@ -76,7 +76,11 @@ def sheet_of(whole: StudyResults, locate: Locate = nowhere) -> Sheet:
         answers = [Answer(f"Inconclusive: {study.reason}.")] if study.reason else []
     heading = [f"{study.kind} {study.name}"]
     if results:
-        heading = [f"{heading[0]} on {machine(results[-1])}", *stack_lines(results[-1])]
+        heading = [
+            f"{heading[0]} on {machine(results[-1])}",
+            which_run(results[-1]),
+            *stack_lines(results[-1]),
+        ]
     budget = f" of {_time_text(study.budget_s)}" if study.budget_s else ""
     spent = f"{count_text(study.launches, 'launch')} took {_time_text(study.spent_s)}{budget}."
     part: Sheet = module_of(study.kind, "report").sheet_of(study, results, locate is not nowhere)

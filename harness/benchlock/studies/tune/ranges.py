@@ -60,6 +60,8 @@ def _axes(params: Params, target: Target, shape: Shape | None, lossy: bool) -> I
         # In a mixture of experts, the experts are the cheapest part to leave on the CPU.
         if shape.expert_bytes:
             yield [{"gpu_layers": "all", "cpu_moe_layers": layers} for layers in (0, *steps)]
+            # Unmapped weights are pinned, and reach the GPU faster (llama.cpp#27742).
+            yield _axis("mmap", (True, False))
         yield _axis("gpu_layers", ("all", *steps))
 
 
