@@ -14,7 +14,7 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
 from benchlock.records.registry import CONTAINERS
 from benchlock.report.preview import Preview
-from benchlock.run import default_engines, destination, refusals, resources
+from benchlock.run import default_engines, destination, duration, refusals, resources
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment
 from benchlock.run.request import Request
@@ -84,6 +84,7 @@ class RunPlan:
 
     def preview(self) -> Preview:
         target = self.experiment.target
+        measuring = duration.predict(self.experiment, self.models)
         return Preview(
             title=f"{self.experiment.manifest.name} on {target.hardware.title}",
             hardware=target.hardware.name,
@@ -91,7 +92,8 @@ class RunPlan:
             runtime="slurm" if self.request.allocations else self.runtime.name,
             cells=self.redactor.data([cell.model_dump() for cell in self.experiment.cells]),
             work=self.todo,
-            notes=[*self.notes(), *self.shortfalls()],
+            notes=[*self.notes(), *self.shortfalls(), *measuring.notes()],
+            measuring_s=measuring,
         )
 
 
