@@ -93,6 +93,7 @@ def create(client: DockerClient, settings: Mapping[str, Any]) -> Container:
     """
     cdi = [name for wanted in settings.get("device_requests", ()) for name in wanted["DeviceIDs"]]
     groups = settings.get("group_add", [])
+    network = settings["network_mode"]
     spec = {
         **{key: settings.get(key) for key in ("image", "user", "hostname", "cap_drop", "labels")},
         "entrypoint": settings.get("entrypoint"),
@@ -102,7 +103,13 @@ def create(client: DockerClient, settings: Mapping[str, Any]) -> Container:
         "mounts": _mounts(settings),
         "shm_size": parse_bytes(settings["shm_size"]),
         "read_only_filesystem": settings["read_only"],
-        "netns": {"nsmode": settings["network_mode"]},
+        # Podman's default is a bridge for root, and a network in user space for anyone else.
+        "netns": {} if network == "bridge" else {"nsmode": network},
+        "portmappings": [
+            {"host_ip": address, "host_port": int(port), "container_port": int(port)}
+            for address, port in settings.get("ports", {}).values()
+        ],
+        "healthconfig": settings.get("healthcheck"),
         "no_new_privileges": "no-new-privileges" in settings["security_opt"],
         "selinux_opts": ["disable"] if "label=disable" in settings["security_opt"] else [],
         "stdin": settings.get("stdin_open", False),

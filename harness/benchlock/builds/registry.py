@@ -1,8 +1,8 @@
-"""Asks an image's registry how much a pull would download."""
+"""Asks an image's registry for its digest, and how much a pull would download."""
 
+import hashlib
 import logging
 from functools import cache
-from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import parse_http_list, parse_keqv_list
 
@@ -31,7 +31,8 @@ def _manifests_url(repository: str) -> str:
     return f"{scheme}://{host}/v2/{name}/manifests"
 
 
-def _manifest(session: requests.Session, url: str) -> Any:
+def _manifest(session: requests.Session, url: str) -> requests.Response:
+    session.headers["Accept"] = ", ".join(MANIFEST_TYPES)
     answer = session.get(url, timeout=TIMEOUT_S)
     scheme, _, challenge = answer.headers.get("WWW-Authenticate", "").partition(" ")
     if scheme == "Bearer":
@@ -41,7 +42,19 @@ def _manifest(session: requests.Session, url: str) -> Any:
         session.headers["Authorization"] = f"Bearer {token['token']}"
         answer = session.get(url, timeout=TIMEOUT_S)
     answer.raise_for_status()
-    return answer.json()
+    return answer
+
+
+def digest_of(reference: str) -> str | None:
+    """Return the digest that a tag stands for now, or None if the registry does not say."""
+    repository, tag = parse_repository_tag(reference)
+    try:
+        with requests.Session() as session:
+            answer = _manifest(session, f"{_manifests_url(repository)}/{tag or 'latest'}")
+    except (requests.RequestException, InvalidRepository, KeyError) as error:
+        log.debug("No digest for %s: %s", reference, error)
+        return None
+    return f"sha256:{hashlib.sha256(answer.content).hexdigest()}"
 
 
 @cache
@@ -51,12 +64,11 @@ def download_bytes(reference: str) -> int | None:
     repository, tag = parse_repository_tag(tagged)
     try:
         with requests.Session() as session:
-            session.headers["Accept"] = ", ".join(MANIFEST_TYPES)
             url = _manifests_url(repository)
-            manifest = _manifest(session, f"{url}/{digest or tag or 'latest'}")
+            manifest = _manifest(session, f"{url}/{digest or tag or 'latest'}").json()
             for variant in manifest.get("manifests", ()):
                 if variant["platform"]["architecture"] == "amd64":
-                    manifest = _manifest(session, f"{url}/{variant['digest']}")
+                    manifest = _manifest(session, f"{url}/{variant['digest']}").json()
                     break
             return sum(int(layer["size"]) for layer in manifest["layers"])
     except (requests.RequestException, InvalidRepository, KeyError) as error:

@@ -54,6 +54,7 @@ def _diagnose() -> "Diagnosis":
     from benchlock.recipes.recipe import ENGINE_STAGES
     from benchlock.records.cards import Identity
     from benchlock.runtimes import passthrough, trial
+    from benchlock.sources import installed
     from benchlock.telemetry.survey import MachineInfo
 
     machine = MachineInfo.take()
@@ -71,6 +72,7 @@ def _diagnose() -> "Diagnosis":
     except MissingRequirementError as error:
         detail = "engines will run natively"
         checks.append(Finding(name="docker", outcome="warn", detail=detail, fix=str(error)))
+    checks += installed.findings()
     gpus = []
     backend = "cpu"
     for index, gpu in enumerate(machine.gpus):

@@ -21,6 +21,10 @@ from benchlock.engines import fallback
 from benchlock.engines.adapter import Task, environment
 from benchlock.records.reasons import Code, CodedError
 
+# An engine in a container image is started through a launcher; see runtimes/launcher.py. The
+# harness then has the first variable, and the second tells a server's launcher its port.
+LAUNCHERS = "BENCHLOCK_LAUNCHERS"
+PORT = "BENCHLOCK_PORT"
 _PR_SET_PDEATHSIG = 1
 # A process that is told to stop has this long to write out a trace.
 _GRACE_S = 10
@@ -103,8 +107,22 @@ def _peak_bytes(pid: int) -> int:
     return 0
 
 
+def container_pid_file(folder: Path, launcher_pid: int) -> Path:
+    """Return the file in which the host notes the first process of a launcher's container."""
+    return folder / f"container-of-{launcher_pid}"
+
+
+def _container_pid(pid: int) -> int | None:
+    """Return the first process of this launcher's container, or None if it is no launcher."""
+    with suppress(KeyError, FileNotFoundError):
+        return int(container_pid_file(Path(os.environ[LAUNCHERS]), pid).read_bytes())
+    return None
+
+
 def peak_bytes(pid: int) -> int:
-    """Return the summed peak resident memory of a process and its descendants."""
+    """Return the summed peak resident memory of a process and its descendants, or its container."""
+    if (container_pid := _container_pid(pid)) is not None:
+        pid = container_pid
     with suppress(psutil.Error):
         children = psutil.Process(pid).children(recursive=True)
         return sum(map(_peak_bytes, [pid, *(child.pid for child in children)]))
@@ -127,7 +145,8 @@ def run(task: Task, command: Sequence[str]) -> Output:
             selector.register(pipe, selectors.EVENT_READ, pipe is process.stdout)
         while selector.get_map() and (ready := selector.select(limit)):
             now = task.clock()
-            peak = _peak_bytes(process.pid) if reads_memory else 0
+            read_peak = _peak_bytes if _container_pid(process.pid) is None else peak_bytes
+            peak = read_peak(process.pid) if reads_memory else 0
             if peak > (task.evidence.peak_bytes or 0):
                 task.note(peak_bytes=peak)
             for key, _ in ready:

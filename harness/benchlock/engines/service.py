@@ -1,11 +1,14 @@
 """A server process that benchlock starts, waits for and stops."""
 
+import os
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from http.client import HTTP_PORT
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from benchlock.base.errors import LaunchError
 from benchlock.engines import fallback, process
@@ -44,8 +47,11 @@ class Service:
         if self.endpoint.status(self.health) is not None:
             raise LaunchError(f"another server answers at {self.endpoint.url}; stop it first")
         self._running = ExitStack()
+        env = dict(self.env)
+        if process.LAUNCHERS in os.environ:
+            env[process.PORT] = str(urlsplit(self.endpoint.url).port or HTTP_PORT)
         with (self.home / "log").open("ab") as log:
-            started = process.started(self.command, self.home, self.env, log, self.cwd)
+            started = process.started(self.command, self.home, env, log, self.cwd)
             self._child = self._running.enter_context(started)
         self.endpoint.wait(self.health, lambda _status: self.raise_if_ended())
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from benchlock.base.errors import MissingRequirementError
+from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import GIB
 from benchlock.cache import cache
 from benchlock.hardware import cuda_trial, doctor
@@ -19,8 +19,10 @@ from benchlock.records.registry import CONTAINERS
 from benchlock.run import refusals
 from benchlock.run.experiment import Experiment
 from benchlock.run.resolve import RunPlan
+from benchlock.runtimes import trial
 from benchlock.runtimes.native import NativeRuntime
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+from benchlock.sources.container import ContainerImage
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +54,31 @@ def provide(plan: RunPlan, earlier: Provisions | None = None) -> Iterator[Provis
         yield _fetch_and_build(plan, earlier)
 
 
+def _images(plan: RunPlan) -> list[ContainerImage]:
+    sources = (source for _, source in plan.experiment.programs.values())
+    return [source for source in sources if isinstance(source, ContainerImage)]
+
+
 def _check_machine(plan: RunPlan) -> None:
     """Stop at a fault of the driver or the container engine, before any long download or build."""
+    images = _images(plan)
+    if images and (plan.request.allocations or plan.machine.remote):
+        raise BadInputError(
+            f"{images[0].describe()} runs only in this machine's Docker or Podman. Run benchlock "
+            "on that host, or start the image there and name its server's URL."
+        )
     if plan.request.allocations:
         return  # The job checks the node that it gets.
     recipe = plan.runtime.setup.recipe | BuildInputs(arguments=plan.request.build.arguments)
     versions = {kind: recipe.version(kind) for kind in plan.experiment.stack_engines}
-    _enforce(doctor.for_target(plan.experiment.target, versions))
+    target = plan.experiment.target
+    _enforce(doctor.for_target(target, versions))
     engines = plan.experiment.engines
     on_gpu = [params for params in plan.experiment.runnable if params.device == "gpu"]
     if not plan.machine.remote and any(not engines[params.engine].outside for params in on_gpu):
-        in_container = plan.runtime.name in CONTAINERS
-        _enforce(cuda_trial.findings(plan.experiment.target, in_container))
-    _enforce(plan.runtime.findings())
+        in_container = plan.runtime.name in CONTAINERS or bool(images)
+        _enforce(cuda_trial.findings(target, in_container))
+    _enforce(trial.findings(images[0].docker, target) if images else plan.runtime.findings())
 
 
 def _announce(plan: RunPlan) -> None:
@@ -75,7 +89,8 @@ def _announce(plan: RunPlan) -> None:
     if any(work.kind == "compile" for work in plan.todo):
         engine_bytes = max(engine_bytes, doctor.BUILD_GIB[target.backend] * GIB)
     engine_bytes = round(engine_bytes * plan.runtime.disk_factor)
-    folders = plan.request.models_folder, plan.runtime.store
+    stores = (image.docker.store for image in _images(plan) if image.todo())
+    folders = plan.request.models_folder, next(stores, plan.runtime.store)
     _enforce(doctor.resources(target.machine, *folders, model_bytes, engine_bytes))
     for work in plan.todo:
         log.info("To do: %s", work)

@@ -73,20 +73,33 @@ def lines_of(frames: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
 
 
 @contextmanager
-def started(
-    container: Container, request: HarnessRequest | None = None
-) -> Iterator[Iterator[bytes]]:
-    """Start a container with the request on its stdin, and give the lines that it prints."""
+def attached(container: Container) -> Iterator[tuple[socket.socket, Iterator[tuple[int, bytes]]]]:
+    """Start a container, and give its stdin and its output, as frames of stream 1 or 2."""
     streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-    with closing(container.attach_socket(params=streams)) as attached:
-        wire: socket.socket = attached._sock  # type: ignore[union-attr]  # noqa: SLF001
+    with closing(container.attach_socket(params=streams)) as connection:
+        wire: socket.socket = connection._sock  # type: ignore[union-attr]  # noqa: SLF001
         wire.settimeout(None)
         with closing(wire):
             with _passthrough_errors():
                 container.start()
-            if request:
-                wire.sendall(f"{request.model_dump_json()}\n".encode())
-            yield lines_of(frames_iter(attached, tty=False))  # type: ignore[no-untyped-call]
+            yield wire, frames_iter(connection, tty=False)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def started(
+    container: Container, request: HarnessRequest | None = None
+) -> Iterator[Iterator[bytes]]:
+    """Start a container with the request on its stdin, and give the lines that it prints."""
+    with attached(container) as (stdin, frames):
+        if request:
+            stdin.sendall(f"{request.model_dump_json()}\n".encode())
+        yield lines_of(frames)
+
+
+def output(engine: DockerEngine, **settings: Any) -> list[str]:
+    """Run a short-lived container, and return the lines that it prints."""
+    with created(engine, **settings, auto_remove=True) as container, started(container) as lines:
+        return [line.decode(errors="replace").strip() for line in lines]
 
 
 @contextmanager

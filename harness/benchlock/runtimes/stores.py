@@ -31,7 +31,10 @@ _MADE_IN: dict[str, Kind] = {
     **dict.fromkeys(("compiled", "sources", "mirrors", "recipes"), "builds"),
 }
 # Other programs fill these, each of which is or lies in a `cache.tool_folder`.
-_OF_TOOLS: dict[str, Kind] = {"packages/pkgs": "tools", "ccache": "builds", "cuda": "builds"}
+_OF_TOOLS: dict[str, Kind] = {
+    **dict.fromkeys(("packages/pkgs", "archives", "launchers"), "tools"),
+    **dict.fromkeys(("ccache", "cuda", "image-homes"), "builds"),
+}
 _REPOSITORIES: dict[str, Kind] = {"benchlock": "images", "benchlock-stage": "stages"}
 
 

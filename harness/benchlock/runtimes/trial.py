@@ -34,7 +34,7 @@ given=$((0x$(stat -L -c %t /dev/nvidia-uvm)))
 [ "${loaded:-$given}" = "$given" ] || { echo "nvidia-uvm is device $given, not $loaded"; exit; }
 """
 # See https://bugs.launchpad.net/snapd/+bug/1908448.
-_LEAVE_SNAP = (
+LEAVE_SNAP = (
     "Ubuntu's snap of Docker cannot start a container that gives up its privileges. Install Docker "
     "from apt instead (sudo snap remove docker && sudo apt install docker.io), or Podman."
 )
@@ -51,7 +51,7 @@ def findings(engine: DockerEngine, target: Target, may_pull: bool = True) -> Ite
     subject = f"a {engine.name.title()} container"
     if not (image := _small_image(engine, may_pull)):
         if engine.is_snap:
-            yield judged("container", False, "Docker is a snap", _LEAVE_SNAP)
+            yield judged("container", False, "Docker is a snap", LEAVE_SNAP)
         return
     if not (problem := _problem(engine, target, image)):
         detail = f"{subject} can open the card" if target.gpus else f"{subject} starts"
@@ -59,7 +59,7 @@ def findings(engine: DockerEngine, target: Target, may_pull: bool = True) -> Ite
         return
     fix = passthrough.fix_for(problem, engine, target)
     if engine.is_snap and "not permitted" in problem:
-        fix = _LEAVE_SNAP
+        fix = LEAVE_SNAP
     yield judged("container", False, f"{subject} fails: {problem}", fix)
 
 
@@ -88,11 +88,7 @@ def _problem(engine: DockerEngine, target: Target, image: str) -> str | None:
     settings = containers.confined(engine, image) | passthrough.settings(engine, target)
     settings |= {"entrypoint": ["sh", *_script(target)], "labels": {LABEL: "trial"}}
     try:
-        with (
-            containers.created(engine, **settings, mounts=[], auto_remove=True) as container,
-            containers.started(container) as lines,
-        ):
-            printed = [line.decode(errors="replace").strip() for line in lines]
+        printed = containers.output(engine, **settings, mounts=[])
     except (DockerException, requests.RequestException, MissingRequirementError) as error:
         cause = error.__cause__ if isinstance(error, MissingRequirementError) else error
         return str(getattr(cause, "explanation", None) or error).strip()

@@ -12,7 +12,7 @@ from benchlock.builds import revisions
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.recipes.origin import EngineOrigin
-from benchlock.sources import default, git, image, installed, local, pinned, release, server
+from benchlock.sources import container, default, git, installed, local, pinned, release, server
 from benchlock.sources.source import Context, Source
 
 # Each source has a spelling: a word, or a prefix and the name of what follows it.
@@ -25,7 +25,7 @@ SOURCES: dict[str, type[Source]] = {
     "prebuilt": pinned.Prebuilt,
     "dir:PATH": local.LocalBuild,
     "git:URL#REF": git.GitRevision,
-    "image:NAME": image.ImageCopy,
+    "image:REF": container.ContainerImage,
 }
 
 
