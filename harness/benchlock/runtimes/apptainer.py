@@ -26,7 +26,7 @@ from benchlock.runtimes.runtime import (
     RuntimeSetup,
     binds,
     contained,
-    run_harness,
+    harness_process,
 )
 
 _SOURCE = re.compile(r"(docker|oras)://|(docker-archive|docker-daemon|oci-archive):")
@@ -103,5 +103,8 @@ class ApptainerRuntime(Runtime):
     def execute(self, request: HarnessRequest) -> None:
         code = {PREFIX / "harness/benchlock": shipped.PACKAGE, PREFIX / "schemas": shipped.SCHEMAS}
         flags = [_GPU_FLAGS[self.setup.target.backend]] if self.setup.target.gpus else []
-        with self._inside(binds(request) | code, {OUT: request.folder}, *flags) as words:
-            run_harness([*words, "python"], contained(request), request.folder)
+        with (
+            self._inside(binds(request) | code, {OUT: request.folder}, *flags) as words,
+            harness_process([*words, "python"]) as run,
+        ):
+            run(contained(request), request.folder)

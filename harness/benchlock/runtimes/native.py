@@ -1,6 +1,8 @@
 """The native runtime: the images' locks and build steps, run into the cache folder."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +17,16 @@ from benchlock.recipes.pins import pins
 from benchlock.recipes.stack import Stack, hash_binaries
 from benchlock.records.environment import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
-from benchlock.runtimes.runtime import CellNeeds, ReadyStack, Runtime, RuntimeSetup, run_harness
+from benchlock.runtimes.runtime import (
+    CellNeeds,
+    ReadyStack,
+    RunHarness,
+    Runtime,
+    RuntimeSetup,
+    harness_process,
+)
+
+_PYTHON = (sys.executable, "-P")
 
 
 class NativeRuntime(Runtime):
@@ -27,6 +38,7 @@ class NativeRuntime(Runtime):
         super().__init__(setup)
         self._recipe = NativeRecipe(setup.target.image, setup.target.architecture, setup.recipe)
         self._inputs = setup.recipe
+        self._kept_harness: RunHarness | None = None
 
     def refusal(self, needs: CellNeeds) -> str | None:
         kind = needs.engine.kind
@@ -85,8 +97,19 @@ class NativeRuntime(Runtime):
     def call(self, command: Command, image: str | None) -> None:
         _run(command)
 
+    @contextmanager
+    def keeping_harness(self) -> Iterator[None]:
+        with harness_process(_PYTHON, "--again") as run:
+            self._kept_harness = run
+            try:
+                yield
+            finally:
+                self._kept_harness = None
+
     def execute(self, request: HarnessRequest) -> None:
-        run_harness([sys.executable, "-P"], request, request.folder)
+        kept = self._kept_harness
+        with nullcontext(kept) if kept else harness_process(_PYTHON) as run:
+            run(request, request.folder)
 
 
 def _run(command: Command) -> None:

@@ -4,8 +4,8 @@ import logging
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -126,6 +126,10 @@ class Runtime(ABC):
     def execute(self, request: HarnessRequest) -> None:
         """Run the harness to its end."""
 
+    def keeping_harness(self) -> AbstractContextManager[object]:
+        """Let one harness serve every `execute` in the block, if this runtime can."""
+        return nullcontext()
+
     @abstractmethod
     def call(self, command: Command, image: str | None) -> None:
         """Run a program in this runtime, and in this image if the runtime has several."""
@@ -191,22 +195,30 @@ def binds(request: HarnessRequest) -> dict[Path, Path]:
     return readable
 
 
-def run_harness(python: Sequence[str | Path], request: HarnessRequest, folder: Path) -> None:
-    """Start the harness with this Python command, and follow it to its end."""
+RunHarness = Callable[[HarnessRequest, Path], None]
+
+
+@contextmanager
+def harness_process(python: Sequence[str | Path], *options: str) -> Iterator[RunHarness]:
+    """Start the harness with this Python command, and yield a function that has it run a plan."""
+
+    def run(request: HarnessRequest, folder: Path) -> None:
+        assert harness.stdin and harness.stdout  # noqa: PT018
+        with suppress(BrokenPipeError):
+            harness.stdin.write(f"{request.model_dump_json()}\n".encode())
+            harness.stdin.flush()
+        follow(harness.stdout, folder)
+
     with subprocess.Popen(
-        [*python, "-m", "benchlock.measure"],
+        [*python, "-m", "benchlock.measure", *options],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         # Ctrl-C reaches the harness one way only: its stdin closes.
         start_new_session=True,
     ) as harness:
-        assert harness.stdin and harness.stdout  # noqa: PT018
         try:
-            with suppress(BrokenPipeError):
-                harness.stdin.write(f"{request.model_dump_json()}\n".encode())
-                harness.stdin.flush()
-            follow(harness.stdout, folder)
+            yield run
         finally:
             with suppress(subprocess.TimeoutExpired):
                 harness.communicate(timeout=STOP_WITHIN_S)
