@@ -17,6 +17,7 @@ from benchlock.recipes.pins import pins
 from benchlock.recipes.stack import Stack, hash_binaries
 from benchlock.records.environment import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
+from benchlock.runtimes import engine_containers
 from benchlock.runtimes.runtime import (
     CellNeeds,
     ReadyStack,
@@ -107,9 +108,11 @@ class NativeRuntime(Runtime):
                 self._kept_harness = None
 
     def execute(self, request: HarnessRequest) -> None:
-        kept = self._kept_harness
-        with nullcontext(kept) if kept else harness_process(_PYTHON) as run:
-            run(request, request.folder)
+        with engine_containers.served(request) as (served, env):
+            # A harness that starts containers needs variables which a kept one lacks.
+            kept = None if env else self._kept_harness
+            with nullcontext(kept) if kept else harness_process(_PYTHON, env=env) as run:
+                run(served, request.folder)
 
 
 def _run(command: Command) -> None:

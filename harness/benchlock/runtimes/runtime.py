@@ -1,10 +1,11 @@
 """The interface of a runtime, which installs the pinned engines and starts the harness."""
 
 import logging
+import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -199,7 +200,9 @@ RunHarness = Callable[[HarnessRequest, Path], None]
 
 
 @contextmanager
-def harness_process(python: Sequence[str | Path], *options: str) -> Iterator[RunHarness]:
+def harness_process(
+    python: Sequence[str | Path], *options: str, env: Mapping[str, str] = {}
+) -> Iterator[RunHarness]:
     """Start the harness with this Python command, and yield a function that has it run a plan."""
 
     def run(request: HarnessRequest, folder: Path) -> None:
@@ -211,6 +214,7 @@ def harness_process(python: Sequence[str | Path], *options: str) -> Iterator[Run
 
     with subprocess.Popen(
         [*python, "-m", "benchlock.measure", *options],
+        env={**os.environ, **env},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
