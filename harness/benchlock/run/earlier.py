@@ -1,5 +1,6 @@
 """An earlier run as the thing to measure: its manifest, made ready to run again."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from benchlock.records.ab_plan import SIDES
 from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.plan import Plan
 from benchlock.records.study import STUDY
+
+log = logging.getLogger(__name__)
+_TABLES = ("engines", "models")
 
 
 def run_at(path: Path) -> RunFolder | None:
@@ -37,7 +41,9 @@ def manifest_of(run: RunFolder) -> tuple[Path, dict[str, Any]]:
     plan = run.plan()
     data = dict(plan.manifest)
     if plan.ab_plan:
-        data |= {key: _without_sides(data[key]) for key in ("engines", "models")}
+        names = " with ".join(f'"{side.name}"' for side in plan.ab_plan.sides.values())
+        log.info("%s is an A/B, which compared %s. `run` measures the second.", run.path, names)
+        data |= {key: _without_sides(data[key]) for key in _TABLES}
     elif not (run.path.parent / STUDY).is_file():
         data["benchmarks"] = [_as_chosen(table, data, plan) for table in data["benchmarks"]]
     # A relative path started at the manifest's first folder, which the run did not store.
@@ -51,6 +57,25 @@ def manifest_of(run: RunFolder) -> tuple[Path, dict[str, Any]]:
         relative = (key for key in ("path", "cwd") if _is_relative(engine.get(key)))
         engine |= {key: str(Path(engine[key]).absolute()) for key in relative}
     return run.path / "manifest.toml", data
+
+
+def sides_of(run: RunFolder, data: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the manifest's data for each side of an A/B whose engines or models made its sides."""
+    plan = run.plan()
+    stored = plan.ab_plan.sides if plan.ab_plan else {}
+    if any(side.settings or side.revision or side.image for side in stored.values()):
+        return {}
+    sides = {}
+    for suffix, side in stored.items():
+        sides[side.name] = data | {
+            key: {
+                name: plan.manifest[key].get(f"{name}-{suffix}", table)
+                for name, table in data[key].items()
+            }
+            for key in _TABLES
+        }
+    tables = list(sides.values())
+    return sides if len(tables) == len(SIDES) and tables[0] != tables[1] else {}
 
 
 def _is_relative(path: str | None) -> bool:

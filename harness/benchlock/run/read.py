@@ -19,6 +19,7 @@ from benchlock.manifest.overrides import Change
 from benchlock.models import ollama_tags
 from benchlock.recipes.card_names import card_name, image_spelled, suggestion
 from benchlock.recipes.catalog import catalog
+from benchlock.records.folder import RunFolder
 from benchlock.run import earlier, made, model_words, servers
 from benchlock.run.request import Request
 
@@ -70,7 +71,7 @@ def _sorted(words: Sequence[str]) -> _Named:
         elif _built_in(word) and not path.is_file():
             named.documents.append(open_manifest(word))
         elif run := earlier.run_at(path):
-            named.documents.append(_checked(*earlier.manifest_of(run)))
+            named.documents.append(_of_run(run))
         elif path.is_dir() or model_words.is_weights_file(path) or model_words.is_pattern(path):
             named.models.append(word)
         elif path.exists() or path.suffix.lower() == ".toml" or word.startswith(("/", ".", "~")):
@@ -80,6 +81,12 @@ def _sorted(words: Sequence[str]) -> _Named:
         else:
             raise _unknown(word)
     return named
+
+
+def _of_run(run: RunFolder) -> Document:
+    path, data = earlier.manifest_of(run)
+    sides = {name: _checked(path, side) for name, side in earlier.sides_of(run, data).items()}
+    return replace(_checked(path, data), sides=sides)
 
 
 def _served(
@@ -130,6 +137,9 @@ def _changes(request: Request, document: Document) -> Mapping[str, Sequence[Chan
 
 def _sides(document: Document) -> dict[str, Document]:
     """Return a document for each of the two models or servers that are named, if there are two."""
+    if not document.models and not document.servers:
+        sides = document.sides.items()
+        return {name: replace(side, changes=document.changes) for name, side in sides}
     if len(document.models) == 2:
         models = document.models.items()
         return {name: replace(document, models={"model": table}) for name, table in models}
@@ -137,12 +147,12 @@ def _sides(document: Document) -> dict[str, Document]:
     if len(pairs) != 2:
         return {}
     needs_chat = any(server.needs_chat for server in document.servers)
-    sides = {}
+    by_title = {}
     for server, name in pairs:
         alone = Served("server", server.engine, {"model": server.models[name]}, needs_chat)
         title = f"{name} on {server.name}" if document.servers[1:] else name
-        sides[title] = replace(document, servers=[alone])
-    return sides
+        by_title[title] = replace(document, servers=[alone])
+    return by_title
 
 
 def _built_in_paths() -> dict[str, Path]:
