@@ -15,13 +15,13 @@ from typer.core import TyperCommand, TyperGroup
 from benchlock import __version__
 from benchlock.base import errors
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, machine, run, streams
+from benchlock.cli import bundles, commands, comparisons, estimate, machine, run, streams
 from benchlock.records import study_kinds
 
 log = logging.getLogger("benchlock")
 # By the question that they answer, as in the README.
 QUESTIONS = {
-    "Is my card normal? Which quant?": "run doctor cards import",
+    "Is my card normal? Which quant?": "run estimate doctor cards import",
     **{question: kind for kind, question in study_kinds.KINDS.items()},
     "Did my patch help?": "ab compare history",
     "Can I trust this figure?": "verify reproduce sign publish",
@@ -98,6 +98,7 @@ for command in (
     bundles.sign,
     bundles.verify,
     bundles.publish,
+    estimate.estimate,
     machine.doctor,
     machine.cards,
     commands.cache,
