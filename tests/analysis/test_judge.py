@@ -4,6 +4,9 @@ from scipy import stats
 from benchlock.analysis.stats.statistics import summarize
 from support import decodes, judged, make_entry, make_params, make_trace, outcomes
 
+# A token adds this much to the f16 K and V caches of Llama 2 7B.
+KV_BYTES = 512 * 1024
+
 
 def test_the_interval_rests_on_launch_means():
     metric = summarize("decode_tok_s", "engine", [[[10], [12]], [[20], [22]], [[33], [35]]])
@@ -72,7 +75,9 @@ def test_physics_counts_passes_and_not_tokens():
     [sample] = decodes(1, tokens=16 * 128)
     batch = make_entry([sample.model_copy(update={"prompt_tokens": 16 * 128, "prefill_ns": 1})])
     cell = judged(batch, params=make_params("batch", batch_size=16))
-    assert (outcomes(cell)["physics"], cell.metrics["mbu"].mean) == ("pass", 0.48)
+    assert outcomes(cell)["physics"] == "pass"
+    caches = 16 * (128 + 64) * KV_BYTES
+    assert cell.metrics["mbu"].mean == pytest.approx(128 * (3.75e9 + caches) / 1e12)
 
 
 def test_physics_counts_only_active_experts_and_offloaded_weights():
@@ -96,8 +101,33 @@ def test_physics_is_unknown_where_it_does_not_bind(data):
 
 def test_shares_of_the_cards_limits():
     metrics = judged(make_entry(decodes(1.28))).metrics
-    assert metrics["mbu"].mean == pytest.approx(100 * 3.75e9 / 1e12)
+    assert metrics["mbu"].mean == pytest.approx(100 * (3.75e9 + 64 * KV_BYTES) / 1e12)
     assert metrics["mfu"].mean == pytest.approx(100 * 2 * 6.6e9 / 1e14)
+
+
+@pytest.mark.parametrize(("cache_type", "share"), [("f16", 1), ("q8_0", 34 / 64)])
+def test_the_share_of_bandwidth_counts_the_cache_at_a_depth(cache_type, share):
+    params = make_params(depth=8000, cache_type_k=cache_type, cache_type_v=cache_type)
+    mbu = judged(make_entry(decodes(2.56)), params=params).metrics["mbu"].mean
+    assert mbu == pytest.approx(50 * (3.75e9 + 8064 * KV_BYTES * share) / 1e12)
+
+
+def test_the_share_of_bandwidth_counts_the_experts_of_a_whole_batch():
+    # Of 3.2 GB of experts, a token takes a quarter, and two tokens take 7 in 16 on average.
+    shape = {"expert_bytes": 3_200_000_000, "pass_bytes": 1_350_000_000, "kv_values": 0}
+    entry = make_entry(decodes(1, tokens=2 * 128))
+    cell = judged(entry, params=make_params("batch", batch_size=2), shape=shape)
+    assert cell.metrics["mbu"].mean == pytest.approx(128 * (0.55e9 + 1.4e9) / 1e12)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"args": ["-ot", "exps=CPU"]}, {"args": ["-ncffn", "8"]}, {"gpu_layers": "auto"}]
+)
+def test_tensors_on_the_cpu_leave_no_share_of_the_gpus_limits(settings):
+    entry = make_entry(decodes(2), evidence={"gpu_weight_bytes": 3_000_000_000})
+    cell = judged(entry, params=make_params(**settings))
+    assert cell.status == "ok"
+    assert cell.unknown["mbu"] == cell.unknown["mfu"] == "only a part of the model is on the GPU"
 
 
 def ramp(at):

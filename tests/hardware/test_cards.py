@@ -222,7 +222,7 @@ def on_two_cards(cards, gb_s, *, grown=(2000, 2000), kind="llama.cpp", **params)
         )
         for n, mib in enumerate(grown)
     ]
-    samples = decodes(*[128 * SHAPE["pass_bytes"] / gb_s / 1e9] * 3)
+    samples = decodes(*[128 * (SHAPE["pass_bytes"] + 64 * 4 * SHAPE["kv_values"]) / gb_s / 1e9] * 3)
     entry = make_entry(samples, traces=traces)
     [cell] = judge(plan, [entry]).cells
     share = cell.metrics.get("mbu")

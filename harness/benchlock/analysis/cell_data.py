@@ -94,7 +94,8 @@ class CellData:
     @property
     def speculates(self) -> bool:
         """Whether the engine drafted tokens, because of the cell's key or the user's arguments."""
-        return speculates(self.params) or any(sample.drafted_tokens for sample in self.samples)
+        is_told = speculates(self.params) or any(e.evidence.draft_tokens for e in self.entries)
+        return is_told or any(sample.drafted_tokens for sample in self.samples)
 
     @property
     def shape(self) -> Shape:

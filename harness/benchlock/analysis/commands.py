@@ -71,7 +71,9 @@ def _llama_server(run_cell: RunCell, locate: Locate) -> list[str]:
         # llama-server divides its context among its slots.
         slots = params.slots or params.batch_size or 1
         words[place] = str(max(int(words[place]), slots * usable_context(run_cell)))
-    return [_shell_line([*_environment(run_cell), "llama-server", *words])]
+    is_single = any(launch.evidence.command[:1] == ["llama"] for launch in run_cell.cell.launches)
+    program = ["llama", "serve"] if is_single else ["llama-server"]
+    return [_shell_line([*_environment(run_cell), *program, *words])]
 
 
 def _modelfile(run_cell: RunCell, locate: Locate) -> list[str]:
@@ -81,6 +83,9 @@ def _modelfile(run_cell: RunCell, locate: Locate) -> list[str]:
     source = run_cell.manifest_table("model")
     tag = source.get("served_as") or (not source.get("quant") and source.get("ollama"))
     settings = {name: value_text(value) for name, value in spelled(params, "ollama").items()}
+    if any(map(run_cell.conditions.reported, ("own_draft_tokens", "draft_tokens"))):
+        # A Modelfile would otherwise inherit its tag's speculation.
+        settings["draft_num_predict"] = str(run_cell.conditions.reported("draft_tokens") or 0)
     lines = ["# Modelfile", f"FROM {tag or _file(run_cell, params.model, locate)}"]
     lines += (f"PARAMETER {name} {value}" for name, value in settings.items() if name.islower())
     if variables := {n: value for n, value in settings.items() if n.isupper() and value != "auto"}:

@@ -67,6 +67,10 @@ class Task:
     """Whether the external server has already responded in this run."""
     warn: Callable[[str], None] = lambda _: None
     """A function that shows the user an error at once, while the launch goes on."""
+    say: Callable[[str], None] = lambda _: None
+    """A function that tells the user once what the launch is waiting for."""
+    written_answers: bool = False
+    """Whether conversations keep their written answers, as those of a reproduced run did."""
     log: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
     samples: list[Sample] = field(default_factory=list)

@@ -7,6 +7,14 @@ from benchlock.base.units import GIB, MIB
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)"
 UNITS = {"B": 1, "KiB": 1024, "MiB": MIB, "GiB": GIB}
+# From 0.30, Ollama runs llama-server: see startLlamaServer in its llm/llama_server.go.
+_RUNNER_COMMAND = r'msg="starting llama-server" cmd=(.*)'
+# Before that, LoadCacheSlot in its runner/*/cache.go logs this line.
+_CACHE_SLOT = re.compile(r'msg="loading cache slot" .* prompt=(\d{1,9}) used=(\d{1,9})')
+_SLOT_LINE = re.compile(
+    r"\| task (\d{1,9}) \| "
+    r"(?:new prompt, .* task\.n_tokens = (\d{1,9})|cached n_tokens = (\d{1,9}))"
+)
 
 
 def last(pattern: str, log: str) -> re.Match[str] | None:
@@ -56,6 +64,29 @@ def _library(log: str, backend: str) -> str | None:
     return backend.lower() if folder in ("ollama", "lib") else folder
 
 
+def runners_started(log: str) -> int:
+    """Return how often Ollama has started llama-server."""
+    return len(re.findall(_RUNNER_COMMAND, log))
+
+
+def reads_directly(log: str) -> bool:
+    """Return whether Ollama chose direct I/O, as it does on an integrated GPU whatever is set."""
+    return bool(last(rf"{_RUNNER_COMMAND}(--load-mode dio|--direct-io)", log))
+
+
+def cached_tokens(log: str) -> list[tuple[int, int]]:
+    """Return the length of each prompt in Ollama's log, with the tokens that were cached of it."""
+    counts = [(int(length), int(cached)) for length, cached in _CACHE_SLOT.findall(log)]
+    lengths = {}
+    for request, length, cached in _SLOT_LINE.findall(log):
+        if length:
+            lengths[request] = int(length)
+        elif request in lengths:
+            # llama-server repeats the line for each further batch of the prompt.
+            counts.append((lengths.pop(request), int(cached)))
+    return counts
+
+
 def read_ollama(log: str) -> dict[str, Any]:
     """Return the fields of an Evidence from Ollama's log, whose own runner has its own lines."""
     facts: dict[str, Any] = {}
@@ -72,8 +103,11 @@ def read_ollama(log: str) -> dict[str, Any]:
     facts["gpu_library"] = "+".join(libraries) or None
     if asked := last(r"FlashAttention:(Enabled|Disabled)", log):
         facts["flash_attention"] = asked[1] == "Enabled"
-    if slots := last(r"Parallel:(\d{1,9})", log):
+    if slots := last(r"(?:Parallel:|n_slots = |starting llama-server.* -np )(\d{1,9})", log):
         facts["slots"] = int(slots[1])
+    if command := last(_RUNNER_COMMAND, log):
+        drafts = re.search(r"--spec-draft-n-max (\d{1,9})", command[1])
+        facts["draft_tokens"] = drafts and int(drafts[1])
     if features := re.findall(r" CPU\.\d\.(\w+)=1", log):
         facts["cpu_features"] = list(dict.fromkeys(features))
     return facts | read(log)

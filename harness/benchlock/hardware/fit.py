@@ -2,18 +2,18 @@
 
 from benchlock.base.units import MIB, size_text
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.params import Params, context_tokens
+from benchlock.manifest.params import (
+    BYTES_PER_VALUE,
+    PLACEMENT_FLAGS,
+    Params,
+    context_tokens,
+    layer_count,
+)
 from benchlock.records.machine import Gpu, Hardware
 from benchlock.records.reasons import LARGER_THAN_THE_GPU
 from benchlock.records.weights import Shape
 
-BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
-FEWEST_BYTES_PER_VALUE = 18 / 32
-# These keep tensors or the cache in system memory, by amounts that only the engine knows.
-PLACEMENT_FLAGS = {
-    *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"),
-    *("-nkvo", "--no-kv-offload", "-fitt", "--fit-target", "-ncffn", "--n-cpu-ffn"),
-}
+FEWEST_BYTES_PER_VALUE = min(BYTES_PER_VALUE.values())
 # Before its header can be read, this much of a file is taken for tables that stay off the card.
 LOOKUP_ALLOWANCE = 0.25
 
@@ -34,7 +34,7 @@ def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape |
     is_known = memories and None not in memories and PLACEMENT_FLAGS.isdisjoint(params.args)
     is_library = engine.can.interface == "library"
     # Without `gpu_layers`, an engine offloads only as many layers as fit.
-    if params.device != "gpu" or not is_known or (params.gpu_layers is None and not is_library):
+    if params.device != "gpu" or not is_known or (layer_count(params) is None and not is_library):
         return None
     if isinstance(model, int):
         if params.gpu_layers not in ("all", None) or params.cpu_moe_layers:

@@ -15,7 +15,7 @@ from benchlock.manifest.params import (
     applies,
 )
 from benchlock.manifest.prompts.prompt import SAMPLE, TASKS
-from benchlock.manifest.workloads import WORKLOADS
+from benchlock.manifest.workloads import DRAFT_KINDS, WORKLOADS
 
 # A benchmark may set only one key of each of these pairs.
 EXCLUSIVE_KEYS = (
@@ -103,8 +103,11 @@ class Benchmark(Axes):
     @model_validator(mode="after")
     def _has_its_draft(self) -> Self:
         axes = self.axes()
-        if "draft" in axes.get("speculation", ()) and "draft_model" not in axes:
-            raise ValueError('speculation = "draft" needs "draft_model". Name one of the models')
+        for way in axes.get("speculation", ()):
+            if way in DRAFT_KINDS - {"mtp"} and "draft_model" not in axes:
+                raise ValueError(
+                    f'speculation = "{way}" needs "draft_model". Name one of the models'
+                )
         for key in axes.keys() & {"draft_model", "draft_tokens"}:
             if "speculation" not in axes:
                 raise ValueError(f'"{key}" goes with "speculation". Set that too')

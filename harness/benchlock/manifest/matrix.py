@@ -27,7 +27,7 @@ from benchlock.manifest.params import (
 )
 from benchlock.manifest.prompts import sizes
 from benchlock.manifest.withheld import Withholder
-from benchlock.manifest.workloads import WORKLOADS
+from benchlock.manifest.workloads import DRAFT_KINDS, WORKLOADS
 
 # Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
 FIRST_STAGE = 5
@@ -84,6 +84,8 @@ def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, 
     for benchmark, axes in _matrices(manifest):
         for values in itertools.product(*axes.values()):
             given = dict(zip(axes, values, strict=True))
+            if given.get("speculation") == "mtp" and len(DRAFT_KINDS & {*axes["speculation"]}) > 1:
+                given.pop("draft_model", None)  # It is the other kind's, which needs one.
             params = Params.model_validate(_resolved(given, manifest, machine))
             resolved = params.used()
             if any(_matches(resolved, rule) for rule in benchmark.exclude):

@@ -17,6 +17,9 @@ Format = Literal["gguf", "safetensors", "apr"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Attention = Literal["auto", "eager", "sdpa", "flash_attention_2", "flash_attention_3"]
+Speculation = Literal[
+    "none", "ngram", "draft", "mtp", "eagle3", "dflash", "dflash2", "dspark", "lilicorr"
+]
 Shares = Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9})?(/\d{1,9}(\.\d{1,9})?){0,15}$")]
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 Positive = Annotated[int, Field(ge=1, le=1 << 24)]
@@ -31,6 +34,13 @@ FEWEST_LAUNCHES = 3
 DECODE_PROMPT_TOKENS = 20
 # No model has this many layers.
 ALL_LAYERS = 999
+# These keep tensors or the cache in system memory, by amounts that only the engine knows.
+PLACEMENT_FLAGS = {
+    *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"),
+    *("-nkvo", "--no-kv-offload", "-fitt", "--fit-target", "-ncffn", "--n-cpu-ffn"),
+}
+BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
+BYTES_PER_VALUE |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
 # These fill in the other engines, for a setting that only ggml, llama.cpp or PyTorch has.
 _GGML_ONLY: dict[str, Any] = {"pytorch": NO_SUCH, "apr": ITS_OWN, "realizar": ITS_OWN}
 _LLAMA_ONLY: dict[str, Any] = _GGML_ONLY | {"ollama": NO_SUCH}
@@ -111,10 +121,11 @@ class Params(Record):
                 apr="RAYON_NUM_THREADS", realizar="RAYON_NUM_THREADS"),
     ] = None
     gpu_layers: Annotated[
-        Count | Literal["all"] | None,
+        Count | Literal["all", "auto"] | None,
         Setting("inference", "all", "ngl", llama_cpp="-ngl --n-gpu-layers --gpu-layers",
                 ollama="num_gpu", pytorch=NO_SUCH, apr="--gpu-layers", realizar="--gpu"),
     ] = None
+    """The layers on the GPU. With `auto`, the engine fits the model to the GPU as it sees best."""
     flash_attention: Annotated[
         bool | Literal["auto"] | None,
         Setting("inference", "auto", "fa", llama_cpp="-fa --flash-attn",
@@ -161,12 +172,12 @@ class Params(Record):
                 ollama="use_mmap", **_GGML_ONLY),
     ] = None
     speculation: Annotated[
-        Literal["none", "ngram", "draft"] | None,
+        Speculation | None,
         Setting(None, None, llama_cpp="--spec-type --spec-default -md --model-draft "
                 "--spec-draft-model -hfd --hf-repo-draft --spec-draft-hf", **_LLAMA_ONLY),
     ] = None
     draft_model: str | None = None
-    """The name of one of the manifest's models."""
+    """The name of the draft model or draft head among the manifest's models."""
     draft_tokens: Annotated[
         Annotated[int, Field(ge=1, le=1024)] | None,
         Setting(None, None, "draft", llama_cpp="--spec-draft-n-max --draft-max --draft",
@@ -317,6 +328,9 @@ def streams_of(params: Params) -> int:
 
 
 def layer_count(params: Params) -> int | None:
+    """Return the number of layers for the GPU, or None if the engine is to choose."""
+    if params.gpu_layers == "auto":
+        return None
     return ALL_LAYERS if params.gpu_layers == "all" else params.gpu_layers
 
 

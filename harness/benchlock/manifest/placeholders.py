@@ -20,7 +20,7 @@ def used(words: Iterable[str]) -> set[str]:
 def of_params(params: Params) -> dict[str, str]:
     """Return the text of each placeholder that a cell's parameters give."""
     values = {name: getattr(params, name) for name in OF_PARAMS}
-    values["gpu_layers"] = layer_count(params)
+    values["gpu_layers"] = "auto" if params.gpu_layers == "auto" else layer_count(params)
     return {name: str(value).lower() for name, value in values.items() if value is not None}
 
 

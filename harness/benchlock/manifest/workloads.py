@@ -14,8 +14,12 @@ RATE_REPEAT_S = 5
 RATE_FEWEST_REQUESTS = 8
 MIXED_REQUESTS = 4
 TURNS = 8
-# These are the pinned llama-server's defaults, which other builds may not share.
-DRAFT_TOKENS = {"ngram": 48, "draft": 3}
+# These are the pinned llama-server's defaults, which other builds may not share. For the heads that
+# draft a whole block at once, they are those of the examples in its docs/speculative.md.
+DRAFT_TOKENS = {"ngram": 48, "dflash": 15, "dflash2": 7, "dspark": 7}
+DRAFT_TOKENS |= dict.fromkeys(("draft", "mtp", "eagle3", "lilicorr"), 3)
+# These kinds of speculation draft with weights. Only an MTP head may be in the model's own file.
+DRAFT_KINDS = DRAFT_TOKENS.keys() - {"ngram"}
 Values = dict[str, Any]
 """The parameters of one cell, by their keys."""
 
@@ -106,7 +110,7 @@ def _complete_generate(values: Values, kind: EngineKind, _times_itself: bool) ->
         "slots": 1,
         "depth": values["depth"] or None,
         "batch_size": None if values["batch_size"] == 1 else values["batch_size"],
-        "draft_model": values["draft_model"] if way == "draft" else None,
+        "draft_model": values["draft_model"] if way in DRAFT_KINDS else None,
         "draft_tokens": values["draft_tokens"] or DRAFT_TOKENS[way]
         if way in DRAFT_TOKENS
         else None,

@@ -45,7 +45,8 @@ def marked(chat: Chat, mark: str) -> Chat:
     return Chat(messages, tools)
 
 
-def _load(params: Params, chats: Sequence[Chat], marks: Prompts, most: int | None) -> traffic.Load:
+def _load(task: Task, chats: Sequence[Chat], marks: Prompts, most: int | None) -> traffic.Load:
+    params = task.params
     turns = [chat.turns[:most] for chat in chats]
     places = [(n, turn) for n, lengths in enumerate(turns) for turn in range(len(lengths))]
     is_cached = params.prompt_cache is not False
@@ -71,7 +72,7 @@ def _load(params: Params, chats: Sequence[Chat], marks: Prompts, most: int | Non
         turns=list(map(len, turns)),
         pause_ns=round((params.pause_s or 0) * SECOND),
         is_load=True,
-        on_answer=on_answer if is_cached and not params.prompt else None,
+        on_answer=on_answer if is_cached and not (params.prompt or task.written_answers) else None,
     )
 
     def fields(place: int, replies: Sequence[Reply]) -> dict[str, Any]:
@@ -109,8 +110,8 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
 
     def load_of(index: int) -> traffic.Load:
         if index < params.warmup:
-            return _load(params, chats[: streams_of(params)], marks, WARM_UP_TURNS)
-        return _load(params, chats, marks, None)
+            return _load(task, chats[: streams_of(params)], marks, WARM_UP_TURNS)
+        return _load(task, chats, marks, None)
 
     traffic.send_repeats(task, generator, load_of, common)
     generator.after(marks.fresh(1))

@@ -10,7 +10,7 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Generator, Pace, Prompt, Reply, Task
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, streams_of
-from benchlock.manifest.prompts.conversation import Chat
+from benchlock.manifest.prompts.conversation import TURN_TOKENS, Chat
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure import traffic
 from benchlock.measure.prompts import Prompts, Ruler, Series
@@ -22,49 +22,48 @@ _ONE_WORD = "a"
 
 
 def _joined(context: str, new: str, chat: bool) -> Prompt:
-    """Return the prompt of a context and new text, or the one that only caches the context.
+    """Return the prompt of a context and new text, which begins with that of the context alone.
 
-    In a chat the context is an earlier turn, since llama-server saves the state of a recurrent
-    or sliding-window model where the user's last message begins.
+    So a server can go on from its cache even if it cannot take tokens back out of it.
     """
     if not chat:
         return context + new
-    turns = (("user", context), ("assistant", "OK."), ("user", new or _ONE_WORD))
+    turns = [("user", context), *([("assistant", "OK."), ("user", new)] if new else [])]
     return Chat([{"role": role, "content": text} for role, text in turns])
 
 
-def _fit(setup: Setup, prompts: Prompts) -> tuple[int, int, int]:
-    """Return the words of a context and of a new prompt, and the tokens that end a chat."""
+def _fit(setup: Setup, prompts: Prompts) -> tuple[int, int]:
+    """Return the number of words in a context, and in the new text of a request."""
     params = setup.task.params
     chat = bool(params.chat)
 
     def count(context: str, new: str) -> int:
         return setup.prompt_tokens(_joined(context, new, chat), chat) or 0
 
+    ruler_tokens = min(params.depth or 0, RULER_TOKENS)
+    context_words = Ruler.of(lambda text: count(text, ""), ruler_tokens, chat).words(params.depth)
+    if not params.prompt_tokens:
+        return context_words, DECODE_PROMPT_TOKENS
     bare = count(_ONE_WORD, "")
-    # A second turn holds the template's end, and about as much again around the answer.
-    ending = max(0, bare - (setup.prompt_tokens(_ONE_WORD, chat) or bare)) // 2 if chat else 0
-    depth = params.depth or 0
-    ruler = Ruler.of(lambda text: count(text, ""), min(depth, RULER_TOKENS), chat=False)
-    words = DECODE_PROMPT_TOKENS
-    if params.prompt_tokens:
-        words = prompts.words_for(
-            params.prompt_tokens, lambda text: bare and count(_ONE_WORD, text) - bare + ending
-        )
-    return ruler.words(depth + ending), words, ending
+    words = prompts.words_for(
+        params.prompt_tokens,
+        lambda text: bare and count(_ONE_WORD, text) - bare,
+        TURN_TOKENS * chat,
+    )
+    return context_words, words
 
 
 def measure(task: Task, generator: Generator, salt: str) -> None:
     params = task.params
     setup = Setup(task, generator)
     chat = bool(params.chat)
-    trial = _joined(_ONE_WORD, "", chat)
+    trial = _joined(_ONE_WORD, _ONE_WORD, chat)
     if isinstance(trial, Chat) and (lack := generator.refusal(trial)):
         task.note(lacks=lack)
         raise LaunchError(lack)
-    fresh_contexts = Prompts(f"{salt}/context")
+    fresh_contexts = Prompts(f"{salt}/context", chat=chat)
     prompts = Prompts(salt, chat=chat)
-    context_words, words, ending = _fit(setup, prompts)
+    context_words, words = _fit(setup, prompts)
     if params.probe:
         setup.probe(chat)
     streams = streams_of(params)
@@ -86,8 +85,8 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
         return {"depth_tokens": depths[owners[place]]}
 
     def load_of(_: int) -> traffic.Load:
-        counts = [reply.measured.prompt_tokens for reply in send_unmeasured(contexts, "")]
-        depths[:] = depths or [count and max(0, count - ending) for count in counts]
+        cached = send_unmeasured(contexts, "")
+        depths[:] = depths or [reply.measured.prompt_tokens for reply in cached]
         new = prompts.series(words, len(owners))
         joined = Series(lambda n: _joined(contexts[owners[n]], new[n], chat), range(len(owners)))
         return traffic.Load(joined, params.output_tokens or 1, pace, fields)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ def launch(
         task = _task(request, cell, step.launch, repeats, Path(scratch))
         task.answered_before = bool(previous and previous.error_code != Code.SERVER_ABSENT)
         task.warn = warn
+        task.say = cache(show)
         if previous and previous.error_code in (Code.SERVER_ERROR, Code.TIMEOUT):
             warn("trying the server again after its error")
         adapter = ADAPTERS[task.engine.kind]
@@ -190,6 +192,8 @@ def _task(
         models=request.plan.models,
         logits=RunFolder(request.folder).logits,
     )
+    original = request.plan.original
+    task.written_answers = bool(original and cell.id in original.written_answers)
     if params.prompt:
         prompt = request.texts[params.prompt]
         every_task = prompt.every_task if params.workload == "serve" and not params.task else []

@@ -18,6 +18,8 @@ from benchlock.manifest.model_source import BEST
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
 from benchlock.records.weights import File
 
+# Ollama dropped its converter in 0.34.1, so this version stays when the engine's pin is raised.
+CONVERTER = {"ollama": "0.24.0"}
 # This maps the name of each tool's lock to the package in it that does the work.
 PACKAGES = {"ollama": "ollama", "quantizer": "llama.cpp"}
 FOLDER = shipped.IMAGES / "converters"
@@ -45,6 +47,7 @@ def todays_copies() -> dict[Path, str]:
 
 def of_versions(tools: Mapping[str, str]) -> BuildInputs:
     """Return the locks of these versions of the tools, as far as a release has shipped them."""
+    tools = {**CONVERTER, **tools}
     kept = {path.name: path for path in FOLDER.iterdir()}
     paths = {n: kept.get(f"{n}-{tools.get(package)}.json") for n, package in PACKAGES.items()}
     return BuildInputs({lock_file(n): p.read_text(encoding="utf-8") for n, p in paths.items() if p})

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -23,7 +23,7 @@ from benchlock.models import chat_template, convert, ollama_tags
 from benchlock.models.download import UnreachableError
 from benchlock.models.origin import Origin, Piece, config_at, weights_at
 from benchlock.models.shape import shape_of
-from benchlock.recipes.build_inputs import TODAY, BuildInputs
+from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.records.weights import Conversion, File, Shape, Weights, joint_sha256
 
 log = logging.getLogger(__name__)
@@ -84,8 +84,10 @@ class Model:
     folder: Path
     """The folder for downloads and conversions."""
     locked_by: str = "the lock"
-    tools: BuildInputs = TODAY
+    tools: BuildInputs = field(default_factory=lambda: convert.of_versions({}))
     needs_chat_format: bool = False
+    is_draft: bool = False
+    """Whether it only drafts for other models, and so may be a draft head."""
 
     @classmethod
     def locate(
@@ -93,9 +95,10 @@ class Model:
     ) -> Self:
         """Find a model's files, and refuse it now if it is already clear that `fetch` would."""
         where = _where(document, name)
+        is_draft = name not in document.manifest.measured_models
         with _errors_at(where):
             origin = _origin(document, source, locked, folder)
-            return cls(where, source, origin, locked, folder).checked()
+            return cls(where, source, origin, locked, folder, is_draft=is_draft).checked()
 
     @classmethod
     def again(
@@ -122,7 +125,8 @@ class Model:
             )
         with _errors_at(where):
             origin = origin or _origin(document, source, locked, folder)
-            return cls(where, source, origin, locked, folder, "the bundle", tools).checked()
+            model = cls(where, source, origin, locked, folder, "the bundle", tools)
+            return replace(model, is_draft=name not in document.manifest.measured_models).checked()
 
     @property
     def is_ready_made(self) -> bool:
@@ -152,7 +156,7 @@ class Model:
     def _shape(self) -> Shape | None:
         if not self._is_unconverted and not self.origin.is_safetensors:
             with suppress(UnreachableError):
-                return shape_of(self.origin.pieces)
+                return shape_of(self.origin.pieces, self.is_draft)
         return None
 
     def needs_newer_ollama(self, version: str | None) -> str | None:
@@ -230,7 +234,7 @@ class Model:
             files, conversion = self._converted({p.fetch(): p.path for p in self.origin.pieces})
             sha256 = joint_sha256([file.sha256 for file in files])
             pieces = [Piece.local(file.name, path) for file, path in files.items()]
-            shape = None if self._is_unconverted else shape_of(pieces)
+            shape = None if self._is_unconverted else shape_of(pieces, self.is_draft)
             self._expect_weights(sha256)
             companions = {piece.fetch(): piece.path for piece in self.origin.companions}
             weights = Weights(

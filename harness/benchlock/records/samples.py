@@ -213,6 +213,11 @@ class Evidence(Record):
     waited_ns: Natural | None = None
     """The time spent waiting for an external server that had answered earlier in the run."""
     weights_sha256: str | None = None
+    """The hash of an external server's weights, or of the copy into which Ollama converted ours."""
+    draft_tokens: Natural | None = None
+    """The tokens that Ollama was told to draft, or told its runner to. It counts no drafts."""
+    own_draft_tokens: Natural | None = None
+    """The tokens that an Ollama tag drafts unless a request says otherwise."""
     parameters: Natural | None = None
     other_models: list[str] = Field(default_factory=list)
     """The other models that an external server had loaded."""

@@ -9,6 +9,7 @@ import unicodedata
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics.speed import Repeat
 from benchlock.manifest.params import sends_tasks
+from benchlock.manifest.workloads import DRAFT_KINDS
 
 # The probe is long enough to use the kernels for prompts, which differ from those for one token.
 COUNTING = "".join(f"{number}, " for number in range(1, 25)).rstrip()
@@ -74,8 +75,16 @@ def real_drafts(data: CellData) -> Finding:
     evidence = data.entries[0].evidence
     if flag := next(filter(_SYNTHETIC.search, [*evidence.command, *evidence.env]), None):
         return "fail", f"{flag} accepts drafts by chance, so the text is not the model's"
-    if data.params.speculation == "draft" and not any(s.drafted_tokens for s in data.samples):
-        return "fail", "the draft model drafted nothing; its vocabulary must be the model's"
+    way = data.params.speculation
+    if way in DRAFT_KINDS and not any(sample.drafted_tokens for sample in data.samples):
+        if way == "draft":
+            return "fail", "the draft model drafted nothing; its vocabulary must be the model's"
+        return "fail", f"nothing was drafted; the head must be of the kind {way}, for this model"
+    if evidence.own_draft_tokens and not data.speculates:
+        return "warn", (
+            "this tag speculates by default, and was measured without; to keep that, set the "
+            f"engine's extra_body.options.draft_num_predict = {evidence.own_draft_tokens}"
+        )
     if data.speculates and not data.params.prompt:
         return "warn", "the server speculated on generated filler; real prompts gain otherwise"
     return None
@@ -108,6 +117,6 @@ def looping(data: CellData) -> Finding:
     if not (looped := [sample for sample in data.samples if sample.looped]):
         return None
     detail = f"{len(looped)} of {len(data.samples)} answers repeat themselves up to their limit"
-    if any(sample.accepted_tokens for sample in looped):
+    if any(s.accepted_tokens for s in looped) or data.entries[0].evidence.draft_tokens:
         return "fail", f"{detail}, which is easy to draft; use a better model or other tasks"
     return "warn", detail

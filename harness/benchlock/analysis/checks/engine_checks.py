@@ -81,9 +81,14 @@ def request_fields(data: CellData) -> Finding:
 
 
 def served_model(data: CellData) -> Finding:
-    if data.weights:
-        return None
     evidence = data.entries[0].evidence
+    if data.weights:
+        if not (copy := evidence.weights_sha256):
+            return None
+        return (
+            "warn",
+            f"Ollama converted the weights, and ran its copy with the SHA-256 {copy[:12]}",
+        )
     source = data.source
     hashes = {entry.evidence.weights_sha256 for entry in data.entries}
     if len(hashes) > 1:

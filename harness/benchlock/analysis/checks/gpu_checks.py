@@ -115,7 +115,7 @@ def offload(data: CellData) -> Finding:
         return None
     limit = data.params.gpu_layers
     detail = None
-    if limit is None and not data.is_library:
+    if limit in (None, "auto") and not data.is_library:
         return "pass", "the engine chose how many layers to put on the GPU"
     for entry in data.entries:
         offloaded = entry.evidence.gpu_layers

@@ -6,7 +6,7 @@ from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, Params
 from benchlock.records.samples import Sample
 
-# A cache keeps whole blocks, and loses a chat template's end. A request may compute this many
+# A cache keeps whole blocks, and may lose a chat template's end. A request may compute this many
 # tokens of its context again, or this share of its new tokens.
 LOST_TOKENS = 32
 LOST_SHARE = 0.10

@@ -1,6 +1,7 @@
 """The metrics of efficiency: energy, memory, and the share of the GPU's limits that was used."""
 
 import re
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,12 +9,16 @@ from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
 from benchlock.analysis.metrics import energy, torch_metrics
 from benchlock.base.units import MIB
 from benchlock.manifest.engine_kinds import KINDS
+from benchlock.manifest.params import BYTES_PER_VALUE, PLACEMENT_FLAGS, layer_count
 from benchlock.records import cards
 from benchlock.records.metric import Clock
 from benchlock.records.samples import Entry, Sample
+from benchlock.records.weights import Shape
 
 # In these split modes all GPUs work at once. The other modes, and Ollama, give each whole layers.
 _AT_ONCE = re.compile(r"(?:-sm|--split[-_]mode|LLAMA_ARG_SPLIT_MODE)[ =]\S*(?:row|tensor)")
+# A log rounds the sizes of its buffers, and an engine may leave a few small tensors on the CPU.
+NEARLY_WHOLE = 0.98
 
 
 def formulas(data: CellData) -> Iterator[tuple[str, Clock, PerLaunch]]:
@@ -109,12 +114,21 @@ def _of_each_rate(
     return [[formula(data, entry, rate) for rate in rates] for rates in repeats]
 
 
+def _is_split(data: CellData, entry: Entry) -> bool:
+    """Return whether weights stayed on the CPU. Fitting a model may move single tensors there."""
+    evidence = entry.evidence
+    whole = data.shape.tensor_bytes - data.shape.lookup_bytes
+    is_fitted = layer_count(data.params) is None and not data.is_library
+    lacks_tensors = is_fitted and (evidence.gpu_weight_bytes or whole) < NEARLY_WHOLE * whole
+    return lacks_tensors or evidence.gpu_layers != evidence.layers
+
+
 def _limit(data: CellData, value: float | None) -> float:
     """Return the GPU's limit, if the cell's rate can be a share of it."""
     if value is None:
         raise UnknownError("the hardware table has no peak FLOP/s for the card")
-    is_split = any(entry.evidence.gpu_layers != entry.evidence.layers for entry in data.entries)
-    if is_split or data.params.cpu_moe_layers:
+    is_placed = data.params.cpu_moe_layers or not PLACEMENT_FLAGS.isdisjoint(data.params.args)
+    if is_placed or any(_is_split(data, entry) for entry in data.entries):
         raise UnknownError("only a part of the model is on the GPU")
     if data.speculates:
         raise UnknownError("with speculation, one pass makes several tokens")
@@ -134,9 +148,33 @@ def most_passes_a_second(data: CellData) -> float:
     return _passes_a_second(data, (rate.clock == "engine" and rate.max) or rate.typical)
 
 
+def _further_expert_bytes(shape: Shape, sequences: int) -> float:
+    """Return the bytes of the experts that a batch reads beyond one token's, if routing is even."""
+    if not shape.expert_bytes:
+        return 0
+    idle_share = (shape.tensor_bytes - shape.lookup_bytes - shape.pass_bytes) / shape.expert_bytes
+    return shape.expert_bytes * (idle_share - idle_share**sequences)
+
+
+def _cache_bytes(data: CellData, entry: Entry) -> float:
+    """Return the bytes of one sequence's KV cache halfway through its answer."""
+    params = data.params
+    prompt = (params.depth or 0) + (params.prompt_tokens or 0)
+    output = params.output_tokens or 0
+    if data.sends_requests:
+        samples = [sample for sample in entry.measured if not sample.error]
+        prompt = round(statistics.fmean(sample.prompt_tokens or prompt for sample in samples))
+        output = round(statistics.fmean(sample.output_tokens or output for sample in samples))
+    usual = "f32" if entry.evidence.dtype == "float32" else "f16"
+    types = (params.cache_type_k or usual, params.cache_type_v or usual)
+    return data.shape.cached_values(prompt + output // 2) * sum(BYTES_PER_VALUE[t] for t in types)
+
+
 def _mbu(data: CellData, entry: Entry, rate: float) -> float:
     limit = _limit(data, usable_gb_s(data, entry)) * 1e9
-    return _passes_a_second(data, rate) * data.shape.pass_bytes / limit
+    sequences = data.params.batch_size or 1
+    weights = data.shape.pass_bytes + _further_expert_bytes(data.shape, sequences)
+    return _passes_a_second(data, rate) * (weights + sequences * _cache_bytes(data, entry)) / limit
 
 
 def _mfu(data: CellData, _entry: Entry, rate: float) -> float:

@@ -81,7 +81,7 @@ def pooled(rate: Callable[[Sample], float], repeat: Repeat) -> float:
 
 def draft_acceptance_percent(repeat: Repeat) -> float:
     if not (drafted := sum(sample.drafted_tokens or 0 for sample in repeat)):
-        raise UnknownError("nothing was drafted")
+        raise UnknownError("the engine counted no drafts")
     return 100 * sum(sample.accepted_tokens or 0 for sample in repeat) / drafted
 
 

@@ -18,6 +18,8 @@ from benchlock.manifest.params import Params
 MAX_SEQUENCES = 256
 # llama-perplexity gives no totals for under 100 scored tokens, and scores half of each chunk.
 SHORTEST_CHUNK = 128
+# llama-server leaves this much of a GPU free when it fits a model. llama-bench has to be told.
+FIT_MARGIN_MIB = 1024
 
 
 def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
@@ -41,7 +43,7 @@ def _run(
 ) -> tuple[list[process.Line], list[process.Line]]:
     """Run a benchmark program, and return its rows of JSON and all its lines."""
     settings = llama_flags.settings(task, llama_flags.usage(task, name))
-    command = [str(task.program(name)), *settings, *words, *task.params.args]
+    command = [*llama_flags.program(task, name), *settings, *words, *task.params.args]
     task.note_command(command)
     try:
         lines = process.run(task, command).lines
@@ -72,6 +74,8 @@ def prefill_or_decode(task: Task) -> None:
     sizes = ["-p", params.prompt_tokens or 0, "-n", params.output_tokens or 0, "-d", params.depth]
     # Warm-ups run as ordinary repeats, so that they are recorded. -v names the device in use.
     words = [*map(str, sizes), "-r", str(total), "--no-warmup", "-o", "jsonl", "--progress", "-v"]
+    if params.gpu_layers == "auto" and not {"-fitt", "--fit-target"} & set(params.args):
+        words += ["--fit-target", str(FIT_MARGIN_MIB)]
     [result], lines = _run(task, "llama-bench", words, rows=1)
     row = _row(result, "samples_ns", "n_prompt", "n_gen")
     task.note(report=row, version=row.get("build_commit"))

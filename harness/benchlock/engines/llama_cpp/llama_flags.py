@@ -8,6 +8,7 @@ from pathlib import Path
 from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Task, environment
 from benchlock.manifest.params import ALL_LAYERS, OPTIONAL, SETTINGS, Params, speculates
+from benchlock.manifest.workloads import DRAFT_KINDS
 
 KIND = "llama.cpp"
 LOGICAL_BATCH = 2048
@@ -35,25 +36,40 @@ def clash(params: Params) -> str | None:
     return None
 
 
+def program(task: Task, name: str) -> list[str]:
+    """Return the words that start one of llama.cpp's tools, which the single `llama` also holds."""
+    single = task.program("llama")
+    if single.is_file() and not task.program(name).exists():
+        return [str(single), "serve" if name == "llama-server" else name.removeprefix("llama-")]
+    return [str(task.program(name))]
+
+
+def lack(task: Task, what: str) -> LaunchError:
+    """Record that the build lacks something, so that the cell is skipped, and return the error."""
+    task.note(lacks=f"this build of llama.cpp has no {what}")
+    return LaunchError(task.evidence.lacks)
+
+
 def usage(task: Task, name: str) -> str:
     """Return the program's `--help`, since flags change between builds."""
     env = {name: value for name, value in task.env.items() if str(task.artifacts) not in value}
-    return _usage(task.program(name), tuple(env.items()))
+    return _usage(tuple(program(task, name)), tuple(env.items()))
 
 
 @cache
-def _usage(program: Path, env: tuple[tuple[str, str], ...]) -> str:
+def _usage(words: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> str:
+    path = Path(words[0])
     try:
         done = subprocess.run(
-            [program, "--help"],
-            env=environment(program.parent, dict(env)),
+            [*words, "--help"],
+            env=environment(path.parent, dict(env)),
             capture_output=True,
             check=False,
             timeout=120,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = getattr(error, "strerror", "it hangs")
-        raise LaunchError(f"{program.name} cannot be started: {reason}") from error
+        raise LaunchError(f"{path.name} cannot be started: {reason}") from error
     return (done.stdout + done.stderr).decode(errors="replace")
 
 
@@ -79,6 +95,8 @@ def settings(task: Task, usage: str) -> list[str]:
             switches.append("-fa")
     if not {"-b", "--batch-size"} & set(params.args):
         flags.setdefault("-b", max(LOGICAL_BATCH, params.ubatch or 0))
+    if params.gpu_layers == "auto" and "--fit-target" not in usage:
+        raise lack(task, 'fitting to the GPU, for gpu_layers = "auto"')
     if params.device == "cpu" and "--device" in usage:
         flags["-dev"] = "none"
     given = {"-lm", "--load-mode", "-mmp", "--mmap", "--no-mmap"} & set(params.args)
@@ -98,10 +116,15 @@ def _speculation(task: Task, usage: str) -> dict[str, object]:
     params = task.params
     tokens = params.draft_tokens or 1
     flags: dict[str, object] = {}
-    if params.draft_model:
-        flags = {"--spec-type": "draft-simple"} if "draft-simple" in usage else {}
-        flags["-md"] = task.linked(task.models[params.draft_model], "draft")
-        flags |= {"-devd": "none"} if params.device == "cpu" else {"-ngld": ALL_LAYERS}
+    if params.speculation in DRAFT_KINDS:
+        kind = "draft-simple" if params.speculation == "draft" else f"draft-{params.speculation}"
+        if re.search(rf"{kind}\b", usage):
+            flags["--spec-type"] = kind
+        elif params.speculation != "draft":
+            raise lack(task, f"speculation of the kind {params.speculation}")
+        if params.draft_model:
+            flags["-md"] = task.linked(task.models[params.draft_model], "draft")
+            flags |= {"-devd": "none"} if params.device == "cpu" else {"-ngld": ALL_LAYERS}
         # Older builds end a draft at the first token of under 0.75, and the pinned one does not.
         if not {"--draft-p-min", "--spec-draft-p-min"} & set(params.args):
             flags["--draft-p-min"] = 0
@@ -110,8 +133,7 @@ def _speculation(task: Task, usage: str) -> dict[str, object]:
         flags = {"--spec-type": "ngram-simple", f"{stem}-size-n": min(NGRAM_TOKENS, tokens)}
         flags[f"{stem}-size-m"] = tokens
     else:
-        task.note(lacks="this build of llama.cpp has no n-gram speculation")
-        raise LaunchError(task.evidence.lacks)
+        raise lack(task, "n-gram speculation")
     flags["--spec-draft-n-max" if "--spec-draft-n-max" in usage else "--draft-max"] = tokens
     return flags
 

@@ -35,9 +35,10 @@ def _run(task: Task, words: list[str]) -> str:
     context = task.params.context
     # The program computes one chunk at a time, which also keeps the memory for the logits small.
     plain = replace(task, params=task.params.model_copy(update={"logical_batch": context}))
-    wanted = ["--fit", "off", *(["-lv", "4"] if "3: info" in usage else []), *task.params.args]
+    fit = [] if task.params.gpu_layers == "auto" else ["--fit", "off"]
+    wanted = [*fit, *(["-lv", "4"] if "3: info" in usage else []), *task.params.args]
     settings = [*llama_flags.settings(plain, usage), *llama_flags.known_to(usage, wanted)]
-    command = [str(task.program(PROGRAM)), *settings, "-b", str(context), *words]
+    command = [*llama_flags.program(task, PROGRAM), *settings, "-b", str(context), *words]
     task.note_command(command)
     lines = process.run(task, command).lines
     # The log on stderr may cut into a row on stdout, so the two are kept apart.
@@ -140,7 +141,7 @@ def _perplexity(task: Task, ubatch: int) -> float:
     text.write_bytes(3 * (resources.files(__package__) / "perplexity.txt").read_bytes())
     settings = {"ubatch": ubatch, "context": None, "slots": None, "args": ["-b", str(CONTEXT)]}
     trial = replace(task, params=task.params.model_copy(update=settings))
-    command = [str(task.program(PROGRAM)), *llama_flags.settings(trial, usage)]
+    command = [*llama_flags.program(task, PROGRAM), *llama_flags.settings(trial, usage)]
     command += llama_flags.known_to(usage, task.params.args)
     command += ["-f", str(text), "-c", str(CONTEXT), "--chunks", "1", *trial.params.args]
     for _ in range(TRIES):

@@ -9,6 +9,7 @@ from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
 from benchlock.engines.llama_cpp import llama_flags
 from benchlock.engines.openai import OpenAi
+from benchlock.manifest.params import layer_count
 
 PROGRAM = "llama-server"
 # These flags are passed to every build that knows them.
@@ -30,7 +31,7 @@ def _command(task: Task, port: int) -> list[str]:
         for flag, value in _WHERE_KNOWN.items()
         if llama_flags.known_to(usage, [flag]) and flag not in params.args
     }
-    if params.gpu_layers is None:
+    if layer_count(params) is None:
         flags.pop("--fit", None)
     # With more conversations than slots, that cache keeps the ones that have no slot.
     if params.workload == "conversation" and (params.concurrency or 1) > (params.slots or 1):
@@ -39,15 +40,20 @@ def _command(task: Task, port: int) -> list[str]:
     if "3: info" in usage:
         flags["-lv"] = 4
     words = [str(word) for pair in flags.items() for word in pair]
-    return [str(task.program(PROGRAM)), *llama_flags.settings(task, usage), *words, *params.args]
+    settings = llama_flags.settings(task, usage)
+    return [*llama_flags.program(task, PROGRAM), *settings, *words, *params.args]
 
 
 def note_args(task: Task) -> None:
     """Record the arguments with which a user can serve the model with the cell's settings."""
     usage = llama_flags.usage(task, PROGRAM)
-    is_fixed = "--fit" not in task.params.args and task.params.gpu_layers is not None
+    is_fixed = "--fit" not in task.params.args and layer_count(task.params) is not None
     fixed = llama_flags.known_to(usage, ["--fit", "off"] if is_fixed else [])
+    if task.params.chat and "--reasoning" not in task.params.args:
+        fixed += llama_flags.known_to(usage, ["--reasoning", "off"])
     words = [*llama_flags.settings(task, usage), *fixed, *task.params.args]
+    # Later builds listen on 9931 by default, and most clients expect the port of earlier ones.
+    words += ["--port", "8080"]
     task.note(server_args=[word.replace(f"{task.scratch}/", "") for word in words])
 
 

@@ -13,8 +13,9 @@ from benchlock.engines import ggml_log
 from benchlock.engines.adapter import Adapter, Generator, Lengths, Pace, Prompt, Reply, Task
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
-from benchlock.engines.client.server import Server
+from benchlock.engines.client.server import TRIAL_PROMPT, Server
 from benchlock.engines.client.transcript import Chunk, Transcript
+from benchlock.engines.ollama import conversion
 from benchlock.engines.ollama.ollama_server import MODEL, install, serving
 from benchlock.engines.service import Service
 from benchlock.manifest.engine import Engine
@@ -32,11 +33,11 @@ _MARK = "@prompt@"
 _HEALTH = "/api/version"
 # Ollama outlives the process that has the model, and starts another for the next request.
 _RUNNER_DIED = re.compile(
-    r"runner has unexpectedly stopped|runner process (has terminated|no longer running)"
+    r"runner has unexpectedly stopped|(runner|llama-server) process (has terminated|no longer)"
     r"|encountered while running the model|error reading llm response"
 )
-# LoadCacheSlot logs this line, in runner/llamarunner/cache.go and runner/ollamarunner/cache.go.
-_CACHE_SLOT = re.compile(r'msg="loading cache slot" .* prompt=(\d{1,9}) used=(\d{1,9})')
+# A tag with a draft layer drafts this many tokens: see DefaultOptions in api/types.go.
+_DEFAULT_DRAFT_TOKENS = 4
 
 
 def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
@@ -59,6 +60,14 @@ def _is_forwarded(about: dict[str, Any]) -> bool:
     return bool(about.get("remote_host") or about.get("remote_model"))
 
 
+def _own_draft_tokens(shown: dict[str, Any]) -> int | None:
+    """Return how many tokens a tag drafts by itself, from an answer of /api/show."""
+    if stated := re.search(r"(?m)^draft_num_predict +(\d{1,9})", str(shown.get("parameters"))):
+        return int(stated[1]) or None
+    has_layer = re.search(r"(?m)^DRAFT ", str(shown.get("modelfile")))
+    return _DEFAULT_DRAFT_TOKENS if has_layer else None
+
+
 def _message(message: Message) -> Message:
     """Return a message as Ollama takes it, with the arguments of tool calls as objects."""
     calls = []
@@ -71,8 +80,8 @@ def _message(message: Message) -> Message:
 def _note_cached(replies: list[Reply], log: str) -> None:
     """Read the cached tokens from the log, matching lines by prompt length and then by order."""
     logged = defaultdict(list)
-    for length, cached in _CACHE_SLOT.findall(log):
-        logged[int(length)].append(int(cached))
+    for length, cached in ggml_log.cached_tokens(log):
+        logged[length].append(cached)
     by_length = defaultdict(list)
     for reply in sorted(replies, key=lambda reply: reply.measured.first_token_ns or 0):
         if reply.measured.cached_tokens is None and reply.measured.prompt_tokens:
@@ -90,12 +99,33 @@ class Ollama(Server):
         super().__init__(task, endpoint, _HEALTH, service)
         self._tag = tag
         self._loaded = False
+        self._runners = 0
         weights = task.weights
         # A tag has a template of its own. With a format, a chat goes as a finished prompt.
         self._format = weights.chat if weights and not weights.companions else None
         task.note(load_clock="engine")
         if version := endpoint.ask("/api/version").get("version"):
             task.note(version=str(version))
+
+    def prepare(self) -> None:
+        """Let Ollama finish converting the weights, and record what it will run."""
+        task = self.task
+        log = self.service.log if self.service else None
+        conversion.settle(task, self.endpoint, self._tag, self._load_once, log)
+        shown = self.endpoint.ask("/api/show", {"model": self._tag})
+        sha256 = conversion.weights_in(shown)
+        drafts = self.request("", 1, chat=False)["options"]["draft_num_predict"]
+        task.note(
+            weights_sha256=None if task.weights and sha256 == task.weights.sha256 else sha256,
+            own_draft_tokens=_own_draft_tokens(shown),
+            draft_tokens=natural(drafts) or None,
+        )
+
+    def _load_once(self) -> None:
+        # Once the tag names the converted weights, no request could unload the old ones.
+        body = self.request(TRIAL_PROMPT, 1, chat=False) | {"keep_alive": 0, "stream": False}
+        self.endpoint.call("/api/generate", body)
+        self._wait_until_unloaded()
 
     def route(self, chat: bool) -> str:
         return "/api/chat" if chat and not self._format else "/api/generate"
@@ -109,6 +139,8 @@ class Ollama(Server):
             "repeat_penalty": 1,
             "presence_penalty": 0,
             "stop": [],
+            # Some tags speculate by default, and Ollama's answers would not show it.
+            "draft_num_predict": 0,
         }
         # On a known GPU the layers are set, or Ollama would silently spill some to the CPU.
         if (params.device, params.gpu_layers) == ("server", "all"):
@@ -178,6 +210,7 @@ class Ollama(Server):
             _note_cached(replies, self.service.log()[logged:])
         if not self._loaded and not replies[0].error:
             self._loaded = True
+            self._runners = ggml_log.runners_started(self.service.log()) if self.service else 0
             for later in replies[pace.streams :]:
                 later.set(queue_ns=later.measured.load_ns, load_ns=None)
             if self.task.evidence.load_ns is None:
@@ -210,9 +243,20 @@ class Ollama(Server):
 
     def after(self, prompt: str) -> None:
         # A death between requests fails none of them, but the next one's latency holds a loading.
-        if self.service and "runner process no longer running" in self.service.log():
+        log = self.service.log() if self.service else ""
+        is_restarted = ggml_log.runners_started(log) > self._runners
+        if is_restarted or "runner process no longer running" in log:
             raise CodedError(
                 "Ollama's runner died between requests; was memory short?", Code.CRASHED
+            )
+        before = self.task.evidence.weights_sha256 or (
+            self.task.weights and self.task.weights.sha256
+        )
+        after = conversion.weights_in(self.endpoint.ask("/api/show", {"model": self._tag}))
+        if before and after and before != after:
+            raise LaunchError(
+                "Ollama replaced the model's weights during the test, as it does once to convert "
+                "an older tag; run the test again"
             )
         resident = self._resident()
         report = resident.pop(_full_tag(self._tag), {})
@@ -222,6 +266,9 @@ class Ollama(Server):
     def unload(self) -> None:
         """Unload the measured model only, since an external server may hold other users' too."""
         self.endpoint.ask("/api/generate", {"model": self._tag, "keep_alive": 0, "stream": False})
+        self._wait_until_unloaded()
+
+    def _wait_until_unloaded(self) -> None:
         deadline = time.monotonic() + min(_UNLOAD_S, self.task.params.timeout_s)
         while _full_tag(self._tag) in self._resident():
             if time.monotonic() > deadline:
@@ -244,12 +291,12 @@ def _external(task: Task) -> Iterator[Ollama]:
         hint = nearest(names[0], tags)
         raise LaunchError(f'the server has no "{names[0]}"; run `ollama pull` there. {hint}')
     shown = endpoint.ask("/api/show", {"model": tag})
-    blob = re.search(r"^FROM .*sha256[-:]([0-9a-f]{64})", str(shown.get("modelfile")), re.MULTILINE)
     size = natural((shown.get("model_info") or {}).get("general.parameter_count"))
     forwarded = _is_forwarded(shown) or _is_forwarded(tags.get(_full_tag(tag), {}))
-    task.note(model=tag, weights_sha256=blob and blob[1], parameters=size, forwarded=forwarded)
+    task.note(model=tag, parameters=size, forwarded=forwarded)
     server = Ollama(task, endpoint, tag, None)
     server.unload()
+    server.prepare()
     try:
         yield server
     finally:
@@ -267,15 +314,23 @@ def _private(task: Task) -> Iterator[Ollama]:
     task.note(command=["ollama", "serve"])
     program = task.program("ollama")
     try:
-        with serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running:
+        with (
+            conversion.kept_store(task) as is_installed,
+            serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running,
+        ):
             assert task.weights
-            install(running, task.weights, task.files, bool(params.chat))
-            yield Ollama(task, running.endpoint, MODEL, running.service)
+            if not is_installed:
+                install(running, task.weights, task.files, bool(params.chat))
+            server = Ollama(task, running.endpoint, MODEL, running.service)
+            server.prepare()
+            yield server
             running.service.note_peak(task)
     finally:
         log = (task.scratch / "log").read_text(encoding="utf-8", errors="replace")
         task.log += log.splitlines()
         task.note(**ggml_log.read_ollama(log))
+        if params.mmap is not None and ggml_log.reads_directly(log):
+            task.note(unset=[*task.evidence.unset, "mmap"])
 
 
 def generator(task: Task) -> AbstractContextManager[Generator]:
