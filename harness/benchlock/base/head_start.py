@@ -1,0 +1,54 @@
+"""Starting the harness's process, which a native run does while the host is still planning.
+
+The harness takes about as long to load as the host does, so loading both at once halves the wait
+for a first figure. This module imports nothing else of benchlock, so that it can be used first.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+NATIVE_PYTHON = (sys.executable, "-P")
+# This holds the harness that was started early, with its environment, until a run takes it.
+_waiting: list[tuple["subprocess.Popen[bytes]", dict[str, str]]] = []
+
+
+def harness(
+    python: Sequence[str | Path], options: Sequence[str], env: Mapping[str, str]
+) -> "subprocess.Popen[bytes]":
+    """Return a harness that waits for its plan. It is the early one, if that was started alike."""
+    command = [*python, "-m", "benchlock.measure", *options]
+    environment = {**os.environ, **env}
+    for process, its_environment in _waiting:
+        if (process.args, its_environment) == (command, environment) and process.poll() is None:
+            return _waiting.pop()[0]
+    cancel()
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        # Ctrl-C reaches the harness one way only: its stdin closes.
+        start_new_session=True,
+    )
+
+
+@contextmanager
+def given() -> Iterator[None]:
+    """Start a native harness now, for a run in the block to take."""
+    _waiting.append((harness(NATIVE_PYTHON, (), {}), dict(os.environ)))
+    try:
+        yield
+    finally:
+        cancel()
+
+
+def cancel() -> None:
+    """End the harness that was started early, if no run has taken it."""
+    while _waiting:
+        with _waiting.pop()[0] as process:
+            process.kill()
