@@ -122,7 +122,10 @@ def _top(
     ] = False,
     _verbose: Annotated[bool, typer.Option("--verbose", hidden=True)] = False,
 ) -> None:
-    """Reproducible benchmarks for LLM engines. Start with: benchlock run quick"""
+    """Reproducible benchmarks for LLM engines.
+
+    Start with `benchlock run` and a GGUF file, a folder of them, a server's URL, or quick.
+    """
 
 
 class _Plain(logging.Formatter):
