@@ -25,7 +25,7 @@ from benchlock.manifest.manifest import Manifest
 from benchlock.recipes.pins import pins
 from benchlock.records.redaction import Redactor
 from benchlock.run.request import Request
-from benchlock.sources import assets, installed, registry
+from benchlock.sources import assets, default, installed, registry
 from benchlock.sources.source import Context
 from generated import write_model
 from standins import servers
@@ -132,7 +132,7 @@ def test_each_fault_of_a_lookup_has_its_own_message(github, empty_cache, monkeyp
     github.is_rate_limited = True
     with pytest.raises(MissingRequirementError, match=r"rate limit.*GITHUB_TOKEN"):
         source_of("llama.cpp@latest")
-    assert source_of("llama.cpp@b12000") == known
+    assert source_of("llama.cpp@b12000").stored() == known.stored()
     monkeypatch.setenv("GITHUB_API_URL", "http://127.0.0.1:0")
     with pytest.raises(MissingRequirementError, match="cannot be reached"):
         source_of("llama.cpp@latest")
@@ -189,6 +189,16 @@ def test_the_default_is_installed_then_released_then_prebuilt(model, github, on_
     assert taken() == "release"
     monkeypatch.setenv("GITHUB_API_URL", "http://127.0.0.1:0")
     assert (taken(), taken(hardware="arc-b580")) == ("prebuilt", "pinned")
+
+
+def test_the_default_keeps_the_release_that_it_has(model, github, empty_cache, monkeypatch):
+    planned().experiment.sources["e"].fetch()
+    github.publish(LLAMA, "b12001", llama_files("b12001"))
+    assert planned().todo == []
+    monkeypatch.setattr(default, "KEPT_FOR_S", 0)
+    assert planned().experiment.sources["e"].version("") == "b12001"
+    github.is_rate_limited = True
+    assert planned().experiment.sources["e"].word == "prebuilt"
 
 
 def test_the_default_passes_over_builds_that_lack_the_architecture(on_path):

@@ -64,12 +64,12 @@ def _as_released(name: str, value: str, bases: list[str]) -> set[str]:
     """Return the released values of a build argument that a run's `value` safely replaces."""
     if name == "ARCHITECTURE" and re.fullmatch(r"\d+|gfx[0-9a-f]+", value):
         return {image.architecture for image in catalog().images.values() if image.architecture}
-    # An upstream release runs on the newer of the Debian bases.
+    # An upstream release runs on the newer Debian base, whichever the image's own is.
     is_bootstrapped = value.startswith(BOOTSTRAPPED) and debian_suite(value) in map(
         debian_suite, bases
     )
     if name in IMAGE_ARGUMENTS and (is_bootstrapped or value in bases):
-        return set(bases)
+        return {*bases, pins().images["rocm"].reference}
     if name in IMAGE_ARGUMENTS:
         # A pin without a digest gets one when it is pulled.
         return {value, re.sub(r"@sha256:[0-9a-f]{64}$", "", value)}

@@ -82,6 +82,7 @@ def _needs(
 
     is_here = not machine.remote and not request.allocations
     may_contain = request.runtime in ("auto", *CONTAINERS) and bool(machine.container_engine)
+    may_contain &= not any(source.needs_host() for _, source in experiment.programs.values())
     return default.Needs(
         engine.kind,
         experiment.target,

@@ -1,5 +1,6 @@
 """The default source: the quickest one that suits the card and can load the models."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,17 +9,22 @@ from typing import Self
 
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.files import sha256_of, write_whole
+from benchlock.cache import cache
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
 from benchlock.recipes.stack import EngineBuild
 from benchlock.runtimes.runtime import Installed, ReadyStack
-from benchlock.sources import installed, pinned
+from benchlock.sources import github, installed, pinned
+from benchlock.sources.github import ListedRelease
 from benchlock.sources.installed import OnPath
 from benchlock.sources.release import LlamaRelease, OllamaRelease, UpstreamRelease
 from benchlock.sources.source import Context, Source
 
 RELEASES: dict[str, type[UpstreamRelease]] = {"llama.cpp": LlamaRelease, "ollama": OllamaRelease}
+# llama.cpp has several releases a day, and a run should not download each of them.
+KEPT_FOR_S = 14 * 24 * 3600
 _TOOL_OF_WORKLOAD = {
     "prefill": "llama-bench",
     "decode": "llama-bench",
@@ -73,7 +79,9 @@ def choose(needs: Needs, stand_in: Default) -> tuple[Source, str]:
     if like := stand_in.like:
         return _nearest(needs, like, stand_in.must_match)
     source, reasons = _quickest(needs)
-    why = f" ({'; '.join(reasons)})" if reasons else ", since it needs no download"
+    why = f" ({'; '.join(reasons)})" if reasons else ""
+    if isinstance(source, OnPath):
+        why = ", since it needs no download"
     return source, f"Using {title_of(source, needs.kind)}{why}. --engine chooses another."
 
 
@@ -157,7 +165,7 @@ def _candidates(needs: Needs) -> Iterator[tuple[str, Callable[[], Source]]]:
     """Yield each source's title, and a function that returns it or raises why it does not suit."""
     if needs.kind in RELEASES:
         yield "installed", partial(installed_build, needs)
-        yield "upstream's release", partial(release, needs, "latest")
+        yield "upstream's release", partial(_recent_release, needs)
     if needs.kind == "llama.cpp" and system.runs_pinned_engines():
         yield "conda-forge's build", partial(_prebuilt, needs.target)
     yield "pinned", pinned.Pinned
@@ -185,7 +193,28 @@ def release(needs: Needs, version: str) -> UpstreamRelease:
     """Return upstream's release of this version if it suits."""
     if not needs.may_use_cache:
         raise MissingRequirementError("it cannot be carried to this host")
-    source = RELEASES[needs.kind].for_target(version, needs.target)
+    return _if_runnable(needs, RELEASES[needs.kind].for_target(version, needs.target))
+
+
+def _recent_release(needs: Needs) -> UpstreamRelease:
+    """Return the release that an earlier run took if it is recent, or else the latest."""
+    note = cache.note(
+        "default-release", sha256_of([github.api_url(), needs.kind, needs.target.image])
+    )
+    if needs.may_use_cache and note.exists() and time.time() - note.stat().st_mtime < KEPT_FOR_S:
+        with suppress(MissingRequirementError):
+            listed = ListedRelease.model_validate_json(note.read_bytes())
+            source = _if_runnable(needs, RELEASES[needs.kind].of(listed, needs.target))
+            if not source.todo() and not needs.refusals(source):
+                return source
+    source = release(needs, "latest")
+    if source.listed.is_stale and source.todo():
+        raise MissingRequirementError("GitHub does not answer")
+    write_whole(note, source.listed.model_dump_json())
+    return source
+
+
+def _if_runnable(needs: Needs, source: UpstreamRelease) -> UpstreamRelease:
     if source.host_lacks and not needs.may_use_container:
         raise MissingRequirementError(source.host_lacks)
     if source.needs_host() and not needs.may_use_host:

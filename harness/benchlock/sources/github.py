@@ -51,7 +51,7 @@ class ListedAsset(Record):
 
     def text(self) -> str:
         """Download a small text file."""
-        return _remembered(self.browser_download_url, {}, str)
+        return _remembered(self.browser_download_url, {}, str)[0]
 
 
 class ListedRelease(Record):
@@ -61,6 +61,8 @@ class ListedRelease(Record):
     target_commitish: str = ""
     draft: bool = False
     assets: list[ListedAsset] = Field(default_factory=list)
+    is_stale: bool = False
+    """True if GitHub did not answer, so that this is its last answer."""
 
     @property
     def files(self) -> dict[str, ListedAsset]:
@@ -81,20 +83,27 @@ class ListedRelease(Record):
         return line[1] if line else None
 
 
+def api_url() -> str:
+    return (os.environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
+
+
 def releases(repository: str, route: str) -> list[ListedRelease]:
     """Return the published releases at a route such as /latest, /tags/TAG or ?per_page=10."""
-    api = (os.environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
     headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
     if token := os.environ.get("GITHUB_TOKEN", "").strip():
         headers["Authorization"] = f"Bearer {token}"
     parse = TypeAdapter[list[ListedRelease] | ListedRelease](list[ListedRelease] | ListedRelease)
-    text = _remembered(f"{api}/repos/{repository}/releases{route}", headers, parse.validate_json)
+    url = f"{api_url()}/repos/{repository}/releases{route}"
+    text, is_stale = _remembered(url, headers, parse.validate_json)
     answer = parse.validate_json(text)
-    return [one for one in (answer if isinstance(answer, list) else [answer]) if not one.draft]
+    listed = answer if isinstance(answer, list) else [answer]
+    return [one.model_copy(update={"is_stale": is_stale}) for one in listed if not one.draft]
 
 
-def _remembered(url: str, headers: dict[str, str], validate: Callable[[str], object]) -> str:
-    """Return the text at a URL, or else its last answer, so that a cached engine works offline."""
+def _remembered(
+    url: str, headers: dict[str, str], validate: Callable[[str], object]
+) -> tuple[str, bool]:
+    """Return the text at a URL and whether it is stale. An old answer serves while offline."""
     note = cache.note("releases", sha256_of(url))
     try:
         text = _get(url, headers, validate)
@@ -102,9 +111,9 @@ def _remembered(url: str, headers: dict[str, str], validate: Callable[[str], obj
         if not note.exists():
             raise
         log.info("%s Its last answer is used.", str(error).partition(". ")[0] + ".")
-        return note.read_text(encoding="utf-8")
+        return note.read_text(encoding="utf-8"), True
     write_whole(note, text)
-    return text
+    return text, False
 
 
 def _get(url: str, headers: dict[str, str], validate: Callable[[str], object]) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,9 +57,16 @@ class UpstreamRelease(CachedBuild):
     """What this machine's own system lacks to run the build, if anything."""
 
     @classmethod
+    @abstractmethod
     def _candidates(cls, version: str) -> list[ListedRelease]:
         """Return the releases that a version may mean, with the best first."""
-        raise NotImplementedError
+
+    @classmethod
+    def of(cls, listed: ListedRelease, target: Target) -> Self:
+        """Choose the release's archives for the target."""
+        choice = assets.choose(cls.kind, listed.files, target)
+        archives = tuple(_locked(listed, name) for name in choice.names)
+        return cls(listed, choice, archives, None if target.absent else choice.host_lacks())
 
     @classmethod
     def for_target(cls, version: str, target: Target) -> Self:
@@ -68,12 +76,9 @@ class UpstreamRelease(CachedBuild):
         problems = []
         for listed in cls._candidates(version.lower()):
             try:
-                choice = assets.choose(cls.kind, listed.files, target)
-                archives = tuple(_locked(listed, name) for name in choice.names)
+                return cls.of(listed, target)
             except NoSuitableAssetError as error:
                 problems.append(error)
-            else:
-                return cls(listed, choice, archives, None if target.absent else choice.host_lacks())
         raise problems[0] if problems else NoSuchReleaseError("GitHub lists no release of it.")
 
     @classmethod
@@ -136,9 +141,10 @@ class UpstreamRelease(CachedBuild):
         return reason if self.host_lacks else None
 
     def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
-        if "BASE" in setup.recipe.arguments or self.kind == "ollama":
+        if "BASE" in setup.recipe.arguments:
             return setup
-        # The usual base has too old a glibc for the CUDA builds, and no OpenSSL.
+        # The usual base has too old a glibc for the CUDA builds, and no OpenSSL. AMD's is
+        # far larger than Ollama needs, since its archive brings ROCm along.
         arguments = {"BASE": pins().images["debian_mesa"].reference, **setup.options.arguments}
         return replace(setup, options=replace(setup.options, arguments=arguments))
 
