@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from benchlock.engines import ggml_log
 from benchlock.engines.adapter import Task
-from benchlock.records.machine import Gpu
 from benchlock.records.reasons import Code, CodedError
 
 CUDA_FAILED = "failed to initialize CUDA"
@@ -38,15 +37,19 @@ def error(log: Sequence[str]) -> CodedError:
     return CodedError(f"the engine fell back to the CPU{said}", Code.CPU_FALLBACK)
 
 
-def _has_failed(log: str, gpus: Sequence[Gpu], uses_ggml: bool) -> bool:
-    if CUDA_FAILED in log and any(gpu.vendor == "nvidia" for gpu in gpus):
+def _has_failed(task: Task, log: str) -> bool:
+    if task.engine.kind == "ollama":
+        # Ollama tries several libraries as it starts, and then lists the devices that work.
+        return set(re.findall(r'"inference compute" .*library=(\w+)', log)) == {"cpu"}
+    if CUDA_FAILED in log and any(gpu.vendor == "nvidia" for gpu in task.gpus):
         return True
     # llama.cpp names its devices before it places any weights.
-    return uses_ggml and WEIGHTS_PLACED in log and not ggml_log.read(log).get("devices")
+    has_placed_weights = task.engine.can.uses_ggml and WEIGHTS_PLACED in log
+    return has_placed_weights and not ggml_log.read(log).get("devices")
 
 
 def raise_if_shown(task: Task, log: str) -> None:
     """End a launch as soon as its log shows that it has no GPU, before the slow work begins."""
     wants_gpu = task.params.device == "gpu" and task.params.gpu_layers != 0
-    if wants_gpu and _has_failed(log, task.gpus, task.engine.can.uses_ggml):
+    if wants_gpu and _has_failed(task, log):
         raise error(log.splitlines())
