@@ -7,7 +7,7 @@ from typing import Any
 
 from docker.types import Mount
 
-from benchlock.base import meter
+from benchlock.base import head_start, meter
 from benchlock.base.errors import MissingRequirementError, StepError
 from benchlock.builds import steps, upstream
 from benchlock.builds.docker_engine import LABEL, DockerEngine, docker_errors
@@ -137,6 +137,7 @@ class DockerRuntime(Runtime):
 
     @docker_errors("run the container")
     def execute(self, request: HarnessRequest) -> None:
+        head_start.cancel()
         settings = self._for_harness(request)
         readable = binds(request)
         if certificates := host_certificates(settings):

@@ -1,11 +1,11 @@
 """The native runtime: the images' locks and build steps, run into the cache folder."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+from benchlock.base.head_start import NATIVE_PYTHON
 from benchlock.builds import flash_attention, llama_build, steps, work
 from benchlock.builds.llama_build import LlamaBuild
 from benchlock.builds.steps import Command
@@ -26,8 +26,6 @@ from benchlock.runtimes.runtime import (
     RuntimeSetup,
     harness_process,
 )
-
-_PYTHON = (sys.executable, "-P")
 
 
 class NativeRuntime(Runtime):
@@ -100,7 +98,7 @@ class NativeRuntime(Runtime):
 
     @contextmanager
     def keeping_harness(self) -> Iterator[None]:
-        with harness_process(_PYTHON, "--again") as run:
+        with harness_process(NATIVE_PYTHON, "--again") as run:
             self._kept_harness = run
             try:
                 yield
@@ -111,7 +109,7 @@ class NativeRuntime(Runtime):
         with engine_containers.served(request) as (served, env):
             # A harness that starts containers needs variables which a kept one lacks.
             kept = None if env else self._kept_harness
-            with nullcontext(kept) if kept else harness_process(_PYTHON, env=env) as run:
+            with nullcontext(kept) if kept else harness_process(NATIVE_PYTHON, env=env) as run:
                 run(served, request.folder)
 
 

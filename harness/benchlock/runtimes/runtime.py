@@ -1,7 +1,6 @@
 """The interface of a runtime, which installs the pinned engines and starts the harness."""
 
 import logging
-import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from benchlock.base import machine_lock, meter
+from benchlock.base import head_start, machine_lock, meter
 from benchlock.base.errors import MissingRequirementError, error_for
 from benchlock.base.units import duration_text
 from benchlock.builds.stages import BuildOptions
@@ -212,15 +211,7 @@ def harness_process(
             harness.stdin.flush()
         follow(harness.stdout, folder)
 
-    with subprocess.Popen(
-        [*python, "-m", "benchlock.measure", *options],
-        env={**os.environ, **env},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        # Ctrl-C reaches the harness one way only: its stdin closes.
-        start_new_session=True,
-    ) as harness:
+    with head_start.harness(python, options, env) as harness:
         try:
             yield run
         finally:
