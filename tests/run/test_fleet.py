@@ -93,7 +93,7 @@ def test_hosts_are_named_by_their_addresses_unless_told_otherwise():
         ("tcp://a:2375", "Docker context"),
         ("../up=ssh://a", "no address"),
         (".hidden=ssh://a", "cannot name a host"),
-        ("http://me:secret@a", "holds no user"),
+        ("http://me:secret@a", "may not hold a user"),
     ],
 )
 def test_a_bad_address_is_refused(text, complaint):

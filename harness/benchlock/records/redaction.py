@@ -183,6 +183,8 @@ class Redactor(Record):
             return map_leaves(
                 value, lambda leaf: self._foreign(leaf) if type(leaf) is str else leaf
             )
+        if key == "source" and isinstance(value, str):
+            return self.data(self._known_word(value))
         if key == "settings" and isinstance(value, list):
             return [self._setting(setting) for setting in value]
         return self.data(value)

@@ -34,24 +34,28 @@ log = logging.getLogger(__name__)
 def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     """Run the manifest on every host, print one table, and return the exit code."""
     # Bad input shows here, before any host is reached.
+    if urls := [member.address for member in members.values() if member.way == "server"]:
+        keyed = servers.key_variables(request.key_variables, urls)
+        members = {
+            name: member.model_copy(update={"api_key_env": keyed[member.address]})
+            if member.address in keyed
+            else member
+            for name, member in members.items()
+        }
+        request = replace(request, key_variables=())
     document = Design().read(request)
     title = document.variant([], request.settings).name
     if request.key:
         signing.check_key(request.key.expanduser())
     top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET)
-    urls = [member.address for member in members.values() if member.way == "server"]
-    variables = servers.key_variables(request.key_variables, urls) if urls else {}
     requests = {name: _host_request(request, name, members[name], top) for name in members}
-    documents = dict.fromkeys(members, document)
-    for name in (name for name, member in members.items() if member.way == "server"):
-        requests[name], documents[name] = _with_server(requests[name], document, variables)
     if request.dry_run:
         previews = parallel.call_all(
-            {name: partial(_preview, requests[name], documents[name]) for name in members}
+            {name: partial(_preview, requests[name], document) for name in members}
         )
         return _show_previews(previews, request.as_json)
     folders = {name: RunFolder(top.path / name) for name in members}
-    tasks = {n: partial(_run_host, requests[n], documents[n], folders[n]) for n in members}
+    tasks = {n: partial(_run_host, requests[n], document, folders[n]) for n in members}
     with destination.claimed(top):
         _mark_folder(request, document, top)
         endings = parallel.call_all(tasks)
@@ -84,14 +88,12 @@ def _host_request(request: Request, name: str, member: Member, top: RunFolder) -
     return replace(request, hardware="cpu", gpus=(), image=None, runtime="native")
 
 
-def _with_server(
-    request: Request, document: Document, variables: Mapping[str, str]
-) -> tuple[Request, Document]:
+def _with_server(request: Request, document: Document) -> tuple[Request, Document]:
     """Return a host's request and manifest, completed with what its server says of itself."""
     assert request.host
     name, member = request.host
-    if variable := variables.get(member.address):
-        member = member.model_copy(update={"api_key_env": variable})
+    if member.way != "server":
+        return request, document
     url = servers.plain_url(member.address)
     manifest = document.variant([], request.settings, host=name)
     usual = [name for model in manifest.models.values() for name in model.names]
@@ -101,8 +103,8 @@ def _with_server(
     except BenchlockError:
         if not (is_named or usual):
             raise
-        # The host's launches meet the same trouble, which then costs no other host its run.
-        return replace(request, host=(name, member)), document
+        # The launches meet the same trouble and record it, so that --resume can repeat them.
+        return request, document
     server = replace(server, kind=member.kind or server.kind)
     if is_named or (usual and (server.kind if server.product else member.engine.kind) == "ollama"):
         if server.product:
@@ -130,6 +132,7 @@ def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
 
 
 def _preview(request: Request, document: Document) -> Preview:
+    request, document = _with_server(request, document)
     with pipeline.planned(request, Design(), document) as plan:
         return plan.preview()
 
@@ -141,6 +144,7 @@ def _run_host(request: Request, document: Document, folder: RunFolder) -> None:
         with remote.connected(member.address) as engine:
             remote.rejoin(engine, folder)
     if not _is_complete(folder):
+        request, document = _with_server(request, document)
         with pipeline.planned(request, Design(), document) as plan, provide(plan) as provisions:
             pipeline.measure_anywhere(provisions)
 

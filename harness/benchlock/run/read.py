@@ -120,7 +120,7 @@ def _changes(request: Request, document: Document) -> Mapping[str, Sequence[Chan
         f"--{key.replace('_', '-')}": [((key,), list(values))]
         for key, values in request.axes.items()
     }
-    if request.key_variables and not document.servers and not request.hosts:
+    if request.key_variables and not document.servers:
         urls = {
             name: e.url
             for name, e in document.variant([], request.settings).engines.items()
