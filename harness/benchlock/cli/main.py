@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from benchlock import __version__
-from benchlock.base import errors
+from benchlock.base import errors, head_start
 from benchlock.base.spelling import folded
 from benchlock.cli import bundles, commands, comparisons, estimate, machine, run, streams
 from benchlock.records import study_kinds
@@ -43,8 +43,17 @@ SECTIONS = {
 }
 
 
-class _InSections(TyperCommand):
-    """A command whose help is in sections if it measures, since it then has many options."""
+class _Command(TyperCommand):
+    """A command. One that measures has its help in sections, since it has many options."""
+
+    def invoke(self, ctx: Any) -> Any:
+        options = ctx.params
+        may_be_native = self.name in ("run", "ab") and options["runtime"] in ("auto", "native")
+        is_elsewhere = any(map(options.get, ("host", "fleet", "image", "dry_run")))
+        if not may_be_native or is_elsewhere or os.environ.get("BENCHLOCK_FLEET"):
+            return super().invoke(ctx)
+        with head_start.given():
+            return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         # The words after the first WHAT are a second argument, which has no name of its own.
@@ -103,9 +112,9 @@ for command in (
     machine.cards,
     commands.cache,
 ):
-    app.command(cls=_InSections)(command)
+    app.command(cls=_Command)(command)
 for kind in study_kinds.KINDS:
-    app.command(kind, cls=_InSections)(study_kinds.module_of(kind, "command").command)
+    app.command(kind, cls=_Command)(study_kinds.module_of(kind, "command").command)
 app.command("import")(commands.import_)
 
 
