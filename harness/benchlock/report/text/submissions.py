@@ -150,7 +150,10 @@ def localmaxxing(result: Result, number: int | None = None, hf_id: str | None = 
     peak = _mean(test, "peak_memory_mib") if on_gpu else None
     others = {"tokSPrefill": _mean(prefill, "prefill_tok_s"), "ttftMs": _mean(test, "ttft_ms")}
     if not (others := _known(others | {"peakVramGb": _gib(peak)})):
-        raise BadInputError("LocalMaxxing needs a prefill speed too. Add a prefill test.")
+        if params.workload != "decode":
+            raise BadInputError(f"LocalMaxxing needs a prefill speed, and test {number} has none.")
+        # The site requires a second figure. Without a prompt, the total rate is the decode rate.
+        others = {"tokSTotal": _mean(test, "decode_tok_s")}
     has_own_watts = on_gpu and len(result.environment.hardware.gpus) == 1
     watts = _mean(test, "power_w") if has_own_watts else None
     is_built_here = test.kind == "llama.cpp" and test.build and test.build.pinned
