@@ -87,7 +87,7 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
         data, unknown = metrics.computed(data)
         results = list(_check(data))
     own_failures = (entry for entry in progress.failures(cell.id) if entry.cell == cell.id)
-    if on_cpu := [entry for entry in own_failures if entry.error_code == "cpu_fallback"]:
+    if on_cpu := [entry for entry in own_failures if entry.error_code == Code.CPU_FALLBACK]:
         results = [check for check in results if check.name != "device_used"]
         results.append(Check(name="device_used", outcome="fail", detail=str(on_cpu[-1].error)))
     status, reason, code = _status(progress, cell, results)
@@ -146,7 +146,7 @@ def _status(
     enough = cell.id in progress.pairings and len(tried) >= wanted and len(done) >= FEWEST_LAUNCHES
     if failures and not done and (lack := failures[-1].evidence.lacks):
         return "skipped", lack, Code.UNSUPPORTED
-    if failures and (failures[-1].cell, failures[-1].error_code) == (cell.id, "cpu_fallback"):
+    if failures and (failures[-1].cell, failures[-1].error_code) == (cell.id, Code.CPU_FALLBACK):
         return "invalid", failures[-1].error, Code.CHECK_FAILED
     if failures and not enough:
         last = failures[-1]

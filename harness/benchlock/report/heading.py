@@ -147,6 +147,8 @@ def origin_text(build: EngineBuild) -> str:
     """Say where an engine came from, if it is not the one that benchlock pins."""
     if not (origin := build.origin):
         return "not benchlock's pinned build" if build.version else "the user's own build"
+    if origin.reference:
+        return f"{origin.name} ({origin.reference.rpartition(':')[2][:12]})"
     if origin.revision:
         return f"compiled from {origin.revision.repository or 'a private repository'}"
     return "the user's own build" if origin.source == "local" else origin.name
@@ -157,7 +159,9 @@ def _runtime(result: Result) -> str:
     stack = result.environment.stack
     text = f"{runtime.name} runtime" + (" under Slurm" if runtime.scheduler else "")
     if runtime.name == "native":
-        text += " (no container)"
+        origins = (build.origin for build in result.environment.engines.values())
+        in_image = any(origin and origin.reference for origin in origins)
+        text += ", with each image in its own container" if in_image else " (no container)"
     if stack.engines:
         text += f", build recipe {stack.id[:12]}"
     if stack.engines and stack.base and stack.base.origin != "digest":

@@ -250,9 +250,10 @@ def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | 
     else:
         answer = next(iter(sheets[0].answers), None)
         sheets[0] = replace(sheets[0], answers=sheets[0].answers[1:])
-    # "Is this normal?" is about a machine, so its last run on the page answers it.
-    last = {machine(result): place for place, result in enumerate(results)}.values()
-    sheets = [one if at in last else replace(one, closing=[]) for at, one in enumerate(sheets)]
+    if len(runs) > MOST_CAPTIONS:
+        # Among many runs, only each machine's last one says whether it is normal.
+        last = {machine(result): place for place, result in enumerate(results)}.values()
+        sheets = [one if at in last else replace(one, closing=[]) for at, one in enumerate(sheets)]
     main = drawn.get(GLANCE, [])
     return template.fill(
         "report",
