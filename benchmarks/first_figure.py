@@ -85,12 +85,15 @@ def model(path: str, prompt_tokens: str = "512") -> bool:
 
 def url(tokenizer: str) -> bool:
     sent = {}
+    checks_s = {}
     with reference("") as address:
 
         def timed(name: str, command: Sequence[object]) -> float:
             elapsed = seconds(command)
             log = requests.get(f"{address}/log", timeout=60).json()
             sent[name] = sum(entry["tokens"] == OUTPUT_TOKENS for entry in log)
+            others = (entry for entry in log if entry["tokens"] != OUTPUT_TOKENS)
+            checks_s[name] = sum(entry["last"] - entry["received"] for entry in others)
             return elapsed
 
         command = [*BENCHLOCK, address, "--model", "m", "--output-tokens", OUTPUT_TOKENS]
@@ -102,6 +105,7 @@ def url(tokenizer: str) -> bool:
         ours, theirs = medians(lambda: timed("ours", command), lambda: timed("theirs", benchy))
     print(f"llama-benchy takes {theirs:.2f} s for {sent['theirs']} requests, with its warm-up.")
     print(f"benchlock takes {ours:.2f} s for {sent['ours']}, {ours / theirs:.2f} of that.")
+    print(f"Of its time, {checks_s['ours']:.2f} s went to sizing prompts and probing the server.")
     return ours < theirs and sent["ours"] >= sent["theirs"]
 
 
