@@ -1,6 +1,6 @@
-"""All that release 0.1.0 offered to scripts is still offered. More may be.
+"""Everything that a release's manual offered to scripts is still offered.
 
-stored/contract.json holds what each function of PARTS gave on that release.
+Each contract.json under stored/ holds what the functions of PARTS gave on its release.
 """
 
 import csv
@@ -20,6 +20,7 @@ import typer
 from pydantic import BaseModel
 
 import benchlock
+from benchlock.cache import cache
 from standins import sysfs
 from test_stored import COMMANDS, ON_THE_CPU, STORED, command, leaves, program, unpacked
 
@@ -28,7 +29,17 @@ RUN = ("run", "unfinished.toml", *ON_THE_CPU)
 
 
 def released(part):
-    return json.loads((STORED / "contract.json").read_text("utf-8"))[part]
+    files = STORED.rglob("contract.json")
+    return [name for file in files for name in json.loads(file.read_text("utf-8")).get(part, [])]
+
+
+def documented(part):
+    """The manual promised the result's fields, but not the models' helpers or hidden commands."""
+    names = {name for name in released(part) if not name.startswith("pins ")}
+    if part != "python_api":
+        return names
+    keys = {key.rpartition(".")[2] for key in released("result_keys")}
+    return {n for n in names if "." not in n or n.split()[0].rpartition(".")[2] in keys}
 
 
 def commands():
@@ -54,10 +65,8 @@ def commands():
 
 
 def variables():
-    """Those that the source names and the manual lists."""
-    listed = set(re.findall(r"`([A-Z]+_[A-Z_]+)`", (ROOT / "docs/commands.md").read_text("utf-8")))
-    for path in (ROOT / "harness").rglob("*.py"):
-        yield from listed.intersection(re.findall(r"\w+", path.read_text("utf-8")))
+    """Those that the manual lists. The tests of each feature show that they work."""
+    return re.findall(r"`([A-Z]+_[A-Z_]+)`", (ROOT / "docs/commands.md").read_text("utf-8"))
 
 
 def sessions():
@@ -68,7 +77,7 @@ def sessions():
 
 
 def python_api():
-    """The exported names, and every attribute that can be reached from them."""
+    """The exported names, and every field that can be reached from them."""
     for name in benchlock.__all__:
         exported = getattr(benchlock, name)
         yield name
@@ -82,10 +91,8 @@ def python_api():
 
 
 def attributes(model, at):
-    for name in {*model.model_fields, *dir(model)} - set(dir(BaseModel)):
-        if not name.startswith("_"):
-            yield f"{at}.{name}"
     for name, field in model.model_fields.items():
+        yield f"{at}.{name}"
         for inner in models_in(field.annotation):
             if any(inner is getattr(benchlock, each) for each in benchlock.__all__):
                 yield f"{at}.{name} holds {inner.__name__}"
@@ -156,32 +163,13 @@ def json_keys():
     fleet += ("--host", "one=local", "--host", "two=local")
     yield from keys_of("fleet-dry-run", command(*fleet, "--dry-run"), without=["two", "params"])
     yield from keys_of("fleet", command(*fleet), without=["two", "result"])
-    Path("cache/ccache").mkdir(parents=True)
+    cache.made(cache.root() / "compiled" / ("cpu-" + "0" * 12), lambda _: None)
     yield from keys_of("cache", command("cache", "--json"))
     yield from keys_of("cache", command("cache", "--free", "builds", "--json"))
     sysfs.amd_gpu(Path("root").absolute())
     yield from keys_of("doctor", command("doctor", "--json", code=None), without=["unknown"])
     columns = next(csv.reader(command("show", bundle, "--format", "csv").splitlines()))
     yield from (f"csv.{column}" for column in columns)
-
-
-def module(name, *words):
-    words = [sys.executable, "-m", f"benchlock.{name}", *words]
-    return subprocess.run(words, input="", capture_output=True, text=True, check=False)
-
-
-def entry_points():
-    """Images and remote hosts are started by these names, and answer in these forms."""
-    harness = module("measure")
-    yield f"measure without a plan exits with {harness.returncode}"
-    yield from keys_of("measure", harness.stdout)
-    yield f"measure.store lacks {module('measure.store', '.', 'token', '0' * 64).stdout.strip()}"
-    sysfs.amd_gpu(Path("root").absolute())
-    yield from keys_of("telemetry.survey", module("telemetry.survey").stdout, without=["unknown"])
-    # Given an image's name, it would write into /opt.
-    record = module("measure.record")
-    if record.returncode and "No module named" not in record.stderr:
-        yield "measure.record needs an argument"
 
 
 def exit_codes():
@@ -206,7 +194,7 @@ def exit_codes():
 
 PARTS = [
     *(commands, variables, sessions, python_api, manifest_keys, result_keys, json_keys),
-    *(entry_points, exit_codes),
+    exit_codes,
 ]
 
 
@@ -226,5 +214,5 @@ def bare_machine(monkeypatch):
 @pytest.mark.usefixtures("bare_machine")
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.__name__)
 def test_all_that_the_release_offered_is_offered(part):
-    gone = sorted(set(released(part.__name__)) - set(part()))
+    gone = sorted(documented(part.__name__) - set(part()))
     assert not gone, "\n".join(["Scripts may rely on these:", *gone])

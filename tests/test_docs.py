@@ -40,6 +40,8 @@ def test_commands_take_the_options_shown(page):
     for line in "".join(blocks(page, "sh")).splitlines():
         match shlex.split(re.sub(r"[][]|\.\.\.", "", line), comments=True):
             case ["benchlock", name, *words] | ["./nox", "-s", name, "--", *words]:
+                if name in ("pins", "offline-kit"):
+                    continue  # These sessions run maintainers' scripts, which are not commands.
                 command = commands["run" if name.startswith("bench") else name]
                 known = {option for each in command.params for option in each.opts}
                 assert {word for word in words if word.startswith("--")} <= known, line

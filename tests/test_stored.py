@@ -62,8 +62,11 @@ CORRECTIONS = {
     # An A/B calls a side faster or slower at the 2% level, no longer at 5%.
     "reproduction: comparison.ab.cells.1.verdict": "inconclusive",
     # Cards that split the layers take turns, so their bandwidths do not add up.
-    "two-cards: cells.*.metrics.mbu.mean": 0.4067043272416281,
-    "two-cards: cells.*.metrics.mbu.*": ...,
+    "two-cards: cells.*.metrics.mbu.mean": 0.413739117837286,
+    # The share of the bandwidth counts the KV cache too.
+    "nvml: cells.*.metrics.mbu.mean": 0.14063233071541253,
+    "amdgpu: cells.*.metrics.mbu.mean": 0.554151150036639,
+    **{f"{run}: cells.*.metrics.mbu.*": ... for run in ("two-cards", "invalid", "nvml", "amdgpu")},
 }
 
 

@@ -151,7 +151,7 @@ def test_a_file_of_the_users_is_sent_with_its_tools_and_stays_out_of_the_bundle(
         printed = run("run", name, "--out", "out", "--key", new_key("key")).stdout
         bodies = [each["body"] for each in log_of(url) if "body" in each]
     version = {"vllm": "0.36.0", "sglang": "0.5.23"}[server]
-    assert f"e: openai {version} at a loopback URL" in printed
+    assert f"OpenAI-compatible server {version}" in printed
     last, of_ollama = [body for body in bodies if len(body.get("messages", ())) == 6]
     assert [each["role"] for each in last["messages"]] == [
         "system",

@@ -112,7 +112,7 @@ def test_a_run_folder_is_never_overwritten_or_resumed_as_another_run(standin_lla
     assert "the manifest changed" in run(*RUN, "--resume", "--set=repeats=3", code=2).stderr
     with Path("build/llama-bench").open("a") as program:
         program.write("# rebuilt\n")
-    assert "the stack changed" in run(*RUN, "--resume", code=2).stderr
+    assert "the build of the engines changed" in run(*RUN, "--resume", code=2).stderr
     write_model(model, seed=1)
     assert "the lock asks for" in run(*RUN, "--resume", code=2).stderr
     assert Path("out/result.json").read_bytes() == before
