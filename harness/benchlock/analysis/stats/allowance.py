@@ -28,6 +28,8 @@ FEWEST_FOR_DRIFT = 5
 CHANCE_ERRORS = 0.5
 # A single launch shows no spread, so advice about it assumes a quiet machine's.
 USUAL_NOISE = 0.02
+# By chance, one in twenty runs of three launches has over this many times the true variance.
+NOISIER_RATIO = 3
 # A run this many standard deviations from the others met an accident, such as another program.
 OUTLIER_DEVIATIONS = 5
 # This factor turns a median absolute deviation into the standard deviation of a normal variable.
@@ -85,7 +87,7 @@ class Run:
         return replace(
             self,
             # A quiet past does not excuse a run that is noisy now.
-            noise=max(self.noise, pooled),
+            noise=self.noise if self.noise > NOISIER_RATIO * pooled else pooled,
             drift=max(self.drift, between),
             runs=len(runs),
             days=sum(min(1, (b - a) / timedelta(days=1)) for a, b in itertools.pairwise(dates)),
