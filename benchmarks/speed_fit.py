@@ -30,10 +30,13 @@ _PRIORS: dict[Phase, dict[str, float]] = {
         "experts": 1.1,
         "cache": 1.1,
         "unpacking": 6,
-        "fixed": 3,
-        "routing": 3,
+        "fixed": 2,
+        "routing": 2,
+        "recurrence": 2,
+        "launch": 10,
         "attention": 3,
         "host memory": 1.5,
+        "host handover": 5,
     },
     "prefill": {
         "unpacking": 0.3,
@@ -42,6 +45,8 @@ _PRIORS: dict[Phase, dict[str, float]] = {
         "fixed": 3,
         "routing": 3,
         "softmax": 0.5,
+        "recurrence": 3,
+        "launch": 20,
         "host memory": 1.5,
         "link": 2,
     },
@@ -57,6 +62,7 @@ _WIDTHS = {
     "power": 0.5,
 }
 _WIDTH = 0.3
+_AGE_PRIOR = 0.2
 _SHARED_WIDTHS = {"ecc": 0.1, "age": 0.1, "card": 0.06, "pairing": 0.06, "pipeline": 1}
 _SHARED_WIDTH = 0.05
 # Memory is read at nearly its rated speed everywhere, so these terms vary far less than the others.
@@ -64,6 +70,7 @@ _STEADY_TERMS = {"weights": 0.25, "experts": 0.5, "host memory": 0.3, "link": 0.
 # The scale of the Cauchy loss, as the logarithm of a ratio.
 _NOISE = {"decode": 0.05, "prefill": 0.1}
 _ITERATIONS = 12
+_STIFFNESS = 1e4
 _MAX_STEP = 1
 _DAMPING = 0.8
 # A range leaves out these shares of its group's rows, below and above.
@@ -73,6 +80,8 @@ _TAILS_AFTER_A_RUN = (0.04, 0.02)
 # is raised, if need be, until this share of the rows would be below it at half their speed.
 _CAUGHT = 0.95
 _HIGHEST_FLOOR = 0.7
+# Two published rows are over ten times what their GPU can do. They calibrate no range.
+_IMPOSSIBLE_RATIO = 10
 _FEWEST_CARDS = 5
 _FEWEST_HOSTS = 3
 
@@ -124,6 +133,10 @@ class Problem:
             return 0, _SHARED_WIDTHS.get(kind, _SHARED_WIDTH) * _NOISE[self.phase] / _NOISE[
                 "decode"
             ]
+        if kind == "age":
+            return _AGE_PRIOR * _STEADY_TERMS.get(term, 1) ** 2, _WIDTHS[kind] * _STEADY_TERMS.get(
+                term, 1
+            )
         mean = math.log(_PRIORS[self.phase].get(term, 1)) if name == "all" else 0
         return mean, _WIDTHS.get(kind, _WIDTH) * (
             1 if kind == "host" else _STEADY_TERMS.get(term, 1)
@@ -143,6 +156,7 @@ class Problem:
         weights = self.weights * [row.card not in held_out for row in self.rows]
         means, widths = np.array([self._prior(*key) for key in self.columns]).T
         factors = means.copy()
+        is_age = np.array([name.startswith("age") for _, name in self.columns])
         places = self.owners, np.arange(len(self.owners))
         noise = _NOISE[self.phase]
         for iteration in range(_ITERATIONS):
@@ -154,13 +168,15 @@ class Problem:
             scale = 2 * noise * (1 + 8 * 0.5**iteration)
             precisions = weights / (1 + (errors / scale) ** 2) / noise**2
             weighted = jacobian.T.multiply(precisions)
-            curvature = (weighted @ jacobian).toarray() + np.diag(widths**-2)
-            gradient = weighted @ errors - (factors - means) / widths**2
+            # Engines get faster, so a factor for age is held at 1 where it would fall below it.
+            penalties = _STIFFNESS * (is_age & (factors < 0))
+            curvature = (weighted @ jacobian).toarray() + np.diag(widths**-2 + penalties)
+            gradient = weighted @ errors - (factors - means) / widths**2 - penalties * factors
             step = linalg.cho_solve(linalg.cho_factor(curvature), gradient)
             factors += _DAMPING * step * min(1, _MAX_STEP / np.abs(step).max())
         fitted: dict[str, dict[str, float]] = defaultdict(dict)
         for (term, name), factor in sorted(zip(self.columns, factors.round(3), strict=True)):
-            if factor:
+            if factor > 0 or (factor and not name.startswith("age")):
                 fitted[term][name] = float(factor)
         return dict(fitted)
 
@@ -177,7 +193,7 @@ def spreads(errors: Iterable[Error]) -> dict[str, Spread]:
     """Return each group's range, from weighted quantiles of its rows' errors."""
     members = defaultdict(list)
     for error in errors:
-        for group in error.groups:
+        for group in error.groups if error.ratio < _IMPOSSIBLE_RATIO else ():
             members[group].append((error.ratio, error.card))
     result = {}
     for group, pairs in sorted(members.items()):

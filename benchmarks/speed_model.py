@@ -107,7 +107,7 @@ def report(title: str, outcomes: Outcomes, keep: Callable[[Row], object], target
     normal = sum(bool(r and r.verdict(row.tok_s) == "normal") for row, r in kept) / len(kept)
     slow = sum(bool(r and r.verdict(row.tok_s / 2) == "slow") for row, r in kept) / len(kept)
     middle, p90 = np.quantile(errors or [math.nan], [0.5, 0.9])
-    figures = f"{len(kept):5} {len(kept) - len(errors):7} {middle:7.1%} {p90:7.1%}"
+    figures = f"{len(kept):5} {len(kept) - len(errors):7} {middle:7.2%} {p90:7.2%}"
     print(f"{title:38}{figures} {normal:7.1%} {slow:7.1%}  {target}".rstrip())
 
 

@@ -101,12 +101,12 @@ def published(path: Path) -> list[Row]:
 
 
 def scoreboards() -> Iterator[Row]:
-    """Yield the figures of scoreboards.toml, which cover many cards with one model."""
+    """Yield the figures of scoreboards.toml, which cover many cards with few models."""
     table = read_toml(SCOREBOARDS)
-    model = table["model"]
-    shape = shapes.inferred(model["title"], model["tensor_bytes"], model["parameters"])
     tests: list[tuple[Phase, int, str]] = [("prefill", 512, "pp512"), ("decode", 128, "tg128")]
     for source in table["sources"]:
+        model = source.get("model", table["model"])
+        shape = shapes.inferred(model["title"], model["tensor_bytes"], model["parameters"])
         for run in source["runs"]:
             for phase, tokens, name in tests:
                 device = devices.named(run["card"])
@@ -114,5 +114,11 @@ def scoreboards() -> Iterator[Row]:
                 case = replace(case, flash_attention=run["fa"])
                 machine = source["url"], run["card"], run["build"]
                 yield Row(
-                    case, run[name], run["card"], source["url"], machine, "", is_scoreboard=True
+                    case,
+                    run[name],
+                    run["card"],
+                    source["url"],
+                    machine,
+                    model["title"],
+                    is_scoreboard=True,
                 )

@@ -15,7 +15,11 @@ from benchlock.speed.model import Case, Phase, term_times
 
 Verdict = Literal["normal", "slow", "fast", "unknown"]
 Basis = Literal[
-    "other cards' figures", "this card's figures", "other models' runs", "this model's runs"
+    "other cards' figures",
+    "this card's figures",
+    "other models' runs",
+    "this model's runs",
+    "runs of far other sizes",
 ]
 FITTED = Path(__file__).with_name("fitted.toml")
 # A model whose file is smaller than this measures the host's processor more than the GPU.
@@ -27,10 +31,15 @@ _DEEP_TOKENS = 4608
 # Desktops have from two channels of DDR4-3200 to two of DDR5-6400, and PCIe 3 to 5. That is a
 # factor of about 1.4 in memory bandwidth, and of 2 in the link's, to either side of the model's.
 _HOST_SPREAD = {"host memory": math.log(1.4), "host arithmetic": math.log(2), "link": math.log(2)}
+# The published rows of one machine are from one session, so they do not show how it drifts from day
+# to day. These allow for that: a GPU by about 10%, and a CPU, which has other work, by about 30%.
+_DRIFT = {"gpu": 0.1, "cpu": 0.3}
 # An earlier test below this share of the machine's best is taken to have had a fault.
 HEALTHY_SHARE = 0.7
 # Earlier tests count alike if their sizes and lengths are within a factor of 1.5 of the nearest's.
 _SIMILAR_DISTANCE = math.log(1.5)
+# On a CPU, a model says little about one that is over four times as large or as small.
+_NEAR_SIZE = math.log(4)
 # A part of a run's surprise is its model's own, so only this power of it carries over to others.
 _CARRIED_OVER = 0.7
 
@@ -100,7 +109,7 @@ def groups(case: Case, basis: Basis) -> list[str]:
         kind = "experts" if case.shape.expert_bytes else "dense"
     backend = "CUDA" if case.backend == "cuda" else "other backends"
     context = "deep" if case.depth + case.tokens > _DEEP_TOKENS else "shallow"
-    parts = [f"{case.phase} from {basis}", kind, backend, context]
+    parts = [f"{case.phase} from {basis}", kind, *([backend, context] if case.device else [])]
     return [", ".join(parts[:length]) for length in range(len(parts), 0, -1)]
 
 
@@ -144,13 +153,23 @@ def machine_factor(
     factor = median(ratio for ratio in ratios if ratio >= HEALTHY_SHARE * max(ratios))
     if of_this_model:
         return factor, "this model's runs"
-    return factor ** (_CARRIED_OVER if case.device else 1), "other models' runs"
+    if case.device:
+        return factor**_CARRIED_OVER, "other models' runs"
+    sizes = (abs(math.log(one.case.shape.pass_bytes / case.shape.pass_bytes)) for one in evidence)
+    return factor, "other models' runs" if min(sizes) < _NEAR_SIZE else "runs of far other sizes"
 
 
 def _spread(case: Case, basis: Basis, fit: Fitted) -> Spread:
     if spread := next(filter(None, map(fit.spreads.get, groups(case, basis))), None):
         return spread
     raise NoBasisError("too few published figures are of such a test")
+
+
+def _widened(typical: float, spread: Spread, below: float, above: float) -> Range:
+    """Return a calibrated range with further uncertainties, which add to it in quadrature."""
+    low = typical / math.exp(math.hypot(math.log(spread.low), below))
+    high = typical * math.exp(math.hypot(math.log(spread.high), above))
+    return Range(low, typical, high)
 
 
 def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None = None) -> Range:
@@ -162,7 +181,8 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
         factor, basis = narrowed
         spread = _spread(case, basis, fit)
         typical *= factor
-        return Range(typical * spread.low, typical, typical * spread.high)
+        drift = _DRIFT["gpu" if case.device else "cpu"]
+        return _widened(typical, spread, below=drift, above=drift)
     if not case.device:
         raise NoBasisError(
             "a CPU's range comes from its own earlier runs, and there is none like this one"
@@ -175,7 +195,4 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
     age = 0.0
     if case.build is None:
         age = max(0, math.log(typical / typical_speed(replace(case, build=RECENT_BUILD), fit)))
-    # Independent uncertainties add in quadrature.
-    low = typical / math.exp(math.hypot(math.log(spread.low), host, age))
-    high = typical * math.exp(math.hypot(math.log(spread.high), host))
-    return Range(low, typical, high)
+    return _widened(typical, spread, below=math.hypot(host, age), above=host)

@@ -25,6 +25,9 @@ READING_TERMS = ("weights", "experts")
 OVERLAPPED_TERM = "unpacking"
 OVERLAP_POWER = 3
 
+# These costs come with each layer, each layer of experts, each recurrent layer and each pass.
+_FIXED_TERMS = ("fixed", "routing", "recurrence", "launch")
+
 # The published rows span these builds of llama.cpp, and the model does not extrapolate past them.
 OLDEST_BUILD = 2800
 NEWEST_BUILD = 10300
@@ -110,6 +113,8 @@ def terms(case: Case) -> dict[str, float]:
         "experts": experts * (1 - case.cpu_experts) / bandwidth / case.batch,
         "fixed": fixed,
         "routing": fixed if experts else 0,
+        "recurrence": fixed * (shape.recurrent_layers or 0) / shape.layers,
+        "launch": _LAYER_S / case.batch,
     }
     if case.batch >= OFFLOADED_BATCH:
         times["link"] = host_bytes / _LINK_BYTES_S / case.batch
@@ -118,6 +123,8 @@ def terms(case: Case) -> dict[str, float]:
         host_cache = cached * case.kv_bytes * case.cpu_layers
         times["host memory"] = (host_bytes + host_cache) / HOST_BYTES_S / case.batch
         times["host arithmetic"] = flop * host_share / _HOST_FLOP_S
+        # A layer whose experts alone are on the CPU passes its work there and back.
+        times["host handover"] = fixed * (case.cpu_experts - case.cpu_layers) if experts else 0
     times["unpacking"] = flop * (1 - host_share) / vector_rate
     if case.phase == "decode":
         times["cache"] = cached * case.kv_bytes * (1 - case.cpu_layers) / bandwidth
@@ -158,7 +165,7 @@ def traits(case: Case, term: str) -> dict[str, float]:
     build = min(max(case.build or NEWEST_BUILD, OLDEST_BUILD), NEWEST_BUILD)
     age = math.log(_MIDDLE_BUILD / build)
     names = [f"backend: {backend}", f"kind: {family.kind}", f"family: {family.name}"]
-    powers = {"all": 1, "age": age, f"age: {backend}": age}
+    powers = {"all": 1, f"age: {backend}": age}
     if term == EVERY_TERM:
         names += f"card: {device.name}", f"pairing: {backend} on {family.name}"
         passes = math.ceil(case.tokens / case.batch) if case.phase == "prefill" else 1
@@ -172,7 +179,7 @@ def traits(case: Case, term: str) -> dict[str, float]:
     if term in ("cache", "attention", "softmax"):
         names += [] if case.flash_attention else ["no flash attention"]
         names += [] if case.kv_bytes >= 4 else ["quantized cache"]
-    elif term not in ("fixed", "routing", "scores", "activations"):
+    elif term not in (*_FIXED_TERMS, "scores", "activations"):
         kind = _weight_type(case.shape)
         names += f"weights: {kind}", f"weights on backend: {kind} on {backend}"
         names.append(f"weights on kind: {kind} on {family.kind}")

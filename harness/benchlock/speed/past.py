@@ -38,7 +38,7 @@ def runs_on(hardware: Hardware, host: Host, before: datetime | None = None) -> l
 
 def earlier_runs(result: Result) -> list[Result]:
     """Return the runs that the same machine made before this one."""
-    if result.origin != "measured":
+    if result.origin != "measured" or not result.models:
         return []
     runs = runs_on(result.environment.hardware, result.environment.host, result.created_at)
     return [run for run in runs if run.run_id != result.run_id]

@@ -119,5 +119,6 @@ def inferred(name: str, size: float, parameters: float, context: int = 0) -> Sha
         window_kv_values=sliding_layers * sliding_heads * sliding_size,
         window=window or None,
         queries_per_key=heads / kv_heads,
+        recurrent_layers=0 if model.sliding else model.layers - layers,
         expert_bytes=round(expert_bytes),
     )
