@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchlock.base.toml_text import read_toml
-from benchlock.hardware.fit import BYTES_PER_VALUE, FEWEST_BYTES_PER_VALUE
+from benchlock.manifest.params import BYTES_PER_VALUE
 from benchlock.speed import devices, shapes
 from benchlock.speed.model import OFFLOADED_BATCH, Case, Phase
 
@@ -80,7 +80,7 @@ def _row(row: dict[str, str]) -> Row:
         depth=int(row["depth"]),
         ubatch=int(row["ubatch"] or 512),
         flash_attention=row["flash_attn"] != "0",
-        kv_bytes=2 * BYTES_PER_VALUE.get(row["kv_type"] or "f16", FEWEST_BYTES_PER_VALUE),
+        kv_bytes=2 * BYTES_PER_VALUE[row["kv_type"] or "f16"],
         cpu_layers=cpu_layers,
         cpu_experts=min(1, max(cpu_layers, expert_layers / shape.layers)),
     )

@@ -4,11 +4,11 @@ from dataclasses import replace
 from statistics import median
 
 import pytest
+
 import speed_fit
 import speed_rows
-from speed_fit import Error, Problem
-
 from benchlock.speed.model import term_times
+from speed_fit import Error, Problem
 
 ROWS = [row for row in speed_rows.scoreboards() if row.case.phase == "decode"]
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.base.units import GIB, MIB
-from benchlock.hardware.fit import BYTES_PER_VALUE, FEWEST_BYTES_PER_VALUE, PLACEMENT_FLAGS
-from benchlock.manifest.params import Params, speculates
+from benchlock.manifest.params import BYTES_PER_VALUE, PLACEMENT_FLAGS, Params, speculates
 from benchlock.recipes.catalog import catalog
 from benchlock.records.result import Imported
 from benchlock.records.weights import Shape
@@ -58,7 +57,7 @@ def case_of(params: Params, phase: Phase, shape: Shape, device: Device | None) -
         depth=(params.depth or 0) + (prompt if phase == "decode" else 0),
         ubatch=params.ubatch or 512,
         flash_attention=bool(params.flash_attention),
-        kv_bytes=sum(BYTES_PER_VALUE.get(kind, FEWEST_BYTES_PER_VALUE) for kind in types),
+        kv_bytes=sum(BYTES_PER_VALUE[kind] for kind in types),
         cpu_layers=cpu_layers,
         cpu_experts=max(cpu_layers, _share(params.cpu_moe_layers, shape.layers)),
     )
@@ -73,7 +72,9 @@ def _require_modelled(run_cell: RunCell, row: Mapping[str, Any]) -> None:
         "the result does not say which device it ran on": params.device == "server",
         "the speed model covers only llama.cpp and Ollama": run_cell.kind not in ENGINES,
         "the speed model covers only one request at a time": not is_alone,
-        "speculation's speed depends on the text": speculates(params),
+        "speculation's speed depends on the text": (
+            speculates(params) or run_cell.conditions.reported("draft_tokens")
+        ),
         "the engine's arguments place tensors in a way that the speed model does not cover": (
             is_placed or not PLACEMENT_FLAGS.isdisjoint(params.args)
         ),

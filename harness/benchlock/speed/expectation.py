@@ -165,10 +165,10 @@ def _spread(case: Case, basis: Basis, fit: Fitted) -> Spread:
     raise NoBasisError("too few published figures are of such a test")
 
 
-def _widened(typical: float, spread: Spread, below: float, above: float) -> Range:
-    """Return a calibrated range with further uncertainties, which add to it in quadrature."""
-    low = typical / math.exp(math.hypot(math.log(spread.low), below))
-    high = typical * math.exp(math.hypot(math.log(spread.high), above))
+def _widened(typical: float, spread: Spread, uncertainty: float) -> Range:
+    """Return a calibrated range with a further uncertainty, which adds to it in quadrature."""
+    low = typical / math.exp(math.hypot(math.log(spread.low), uncertainty))
+    high = typical * math.exp(math.hypot(math.log(spread.high), uncertainty))
     return Range(low, typical, high)
 
 
@@ -182,7 +182,7 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
         spread = _spread(case, basis, fit)
         typical *= factor
         drift = _DRIFT["gpu" if case.device else "cpu"]
-        return _widened(typical, spread, below=drift, above=drift)
+        return _widened(typical, spread, drift)
     if not case.device:
         raise NoBasisError(
             "a CPU's range comes from its own earlier runs, and there is none like this one"
@@ -192,7 +192,8 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
     is_measured = case.phase == "prefill" and pairing(case) in fit.measured
     spread = _spread(case, "this card's figures" if is_measured else "other cards' figures", fit)
     host = typical * sum(times.get(term, 0) * width for term, width in _HOST_SPREAD.items())
-    age = 0.0
+    expected = _widened(typical, spread, host)
     if case.build is None:
-        age = max(0, math.log(typical / typical_speed(replace(case, build=RECENT_BUILD), fit)))
-    return _widened(typical, spread, below=math.hypot(host, age), above=host)
+        older = typical_speed(replace(case, build=RECENT_BUILD), fit)
+        return replace(expected, low=expected.low * older / typical)
+    return expected
