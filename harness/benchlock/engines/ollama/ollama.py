@@ -114,7 +114,8 @@ class Ollama(Server):
         conversion.settle(task, self.endpoint, self._tag, self._load_once, log)
         shown = self.endpoint.ask("/api/show", {"model": self._tag})
         sha256 = conversion.weights_in(shown)
-        drafts = self.request("", 1, chat=False)["options"]["draft_num_predict"]
+        options = self.request("", 1, chat=False).get("options")
+        drafts = options.get("draft_num_predict") if isinstance(options, dict) else None
         task.note(
             weights_sha256=None if task.weights and sha256 == task.weights.sha256 else sha256,
             own_draft_tokens=_own_draft_tokens(shown),
