@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from benchlock.base.errors import LaunchError, nearest
-from benchlock.engines import ggml_log
+from benchlock.engines import fallback, ggml_log
 from benchlock.engines.adapter import Adapter, Generator, Lengths, Pace, Prompt, Reply, Task
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
@@ -320,6 +320,7 @@ def _private(task: Task) -> Iterator[Ollama]:
             serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running,
         ):
             assert task.weights
+            fallback.raise_if_shown(task, running.service.log())
             if not is_installed:
                 install(running, task.weights, task.files, bool(params.chat))
             server = Ollama(task, running.endpoint, MODEL, running.service)
