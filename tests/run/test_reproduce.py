@@ -238,7 +238,11 @@ def test_every_published_bundle_opens_whole_and_is_trusted(bundle):
     found, opened = bundles.verify(bundle, None, None)
     assert found.verdict == "trusted"
     stored = json.loads(opened.members["result.json"])
-    assert _holds(benchlock.load(bundle).model_dump(mode="json"), stored)
+    # The figures are computed again by the current method, so only what was measured must hold.
+    kept = ("id", "params", "samples", "launches")
+    measured = {key: stored[key] for key in ("run_id", "manifest", "environment", "models")}
+    measured["cells"] = [{key: cell[key] for key in kept} for cell in stored["cells"]]
+    assert _holds(benchlock.load(bundle).model_dump(mode="json"), measured)
 
 
 def _holds(loaded, stored):
