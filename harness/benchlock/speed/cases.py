@@ -150,8 +150,6 @@ def _as_served(case: Case, run_cell: RunCell) -> Case:
     if case.phase == "decode":
         return replace(case, depth=prompt)
     cached = params.shared_prefix_tokens or 0
-    if params.start == "cold" or prompt - cached < _FEWEST_SERVED_TOKENS:
-        raise NoBasisError("a cold start or a very short prompt says little about prefill")
     return replace(case, tokens=prompt - cached, depth=cached)
 
 
@@ -177,4 +175,9 @@ def measured_case(run_cell: RunCell, phase: Phase) -> Case:
         case = replace(case, backend=_backend(case.device, run_cell, stated))
     if imported:
         return _as_imported(case, imported)
-    return _as_served(case, run_cell) if params.workload == "generate" else case
+    if params.workload == "generate":
+        case = _as_served(case, run_cell)
+    is_brief = params.start == "cold" or case.tokens < _FEWEST_SERVED_TOKENS
+    if params.slots and phase == "prefill" and is_brief:
+        raise NoBasisError("a cold start or a very short prompt says little about prefill")
+    return case

@@ -45,7 +45,7 @@ class ModelEstimate(Record):
 
 
 class Estimate(ModelEstimate):
-    """The answer of `benchlock estimate`. Of several quants, its own fields are one's of them."""
+    """The answer of `benchlock estimate`. Its own fields repeat those of the usual quant."""
 
     hardware: str
     title: str
