@@ -22,6 +22,11 @@ def prebuilt_remark(result: Result, cells: Iterable[Cell]) -> str | None:
     return text if prebuilt else None
 
 
+def prebuilt_mark(result: Result) -> str:
+    """Return the short form of that remark, for a chart that may be shared without its page."""
+    return " (prebuilt)" if prebuilt_remark(result, result.cells) else ""
+
+
 def short_version(version: str | None) -> str:
     """Return a version with any full commit hash cut to 12 characters."""
     return re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version or "")

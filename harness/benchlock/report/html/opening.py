@@ -6,6 +6,7 @@ from benchlock.analysis.compare import matching
 from benchlock.records.result import Result
 from benchlock.report import comparison, history
 from benchlock.report.changes import differences_table
+from benchlock.report.heading import engines_text, prebuilt_mark
 from benchlock.report.html import charts, over_time
 from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.html.speeds import INTERVALS, MOST_BARS
@@ -57,8 +58,11 @@ def _against_first(runs: Sequence[tuple[str, Result]]) -> Opening | None:
                 bars.append(Bar(label, 100 * (ratio.ratio - 1), interval, text, series))
     if not bars:
         return None
-    about = f"{INTERVALS} They allow for drift between runs."
-    about += f" These are the first {MOST_BARS} of {len(bars)}." if bars[MOST_BARS:] else ""
+    about = INTERVALS
+    if len(runs) == 2:
+        about += "".join(f" {name}: {engines_text(result)}." for name, result in runs)
+    if len(bars) > MOST_BARS:
+        about = f"These are the first {MOST_BARS} of {len(bars)}. {about}"
     chart = charts.changes(f"Change in speed from {base_name}", about, bars[:MOST_BARS], 0)
     return Answer(verdicts[0], verdicts[1:]), chart
 
@@ -66,5 +70,6 @@ def _against_first(runs: Sequence[tuple[str, Result]]) -> Opening | None:
 def of_runs(runs: Sequence[tuple[str, Result]]) -> Opening | None:
     """Return the opening for named runs, or None if they have nothing in common."""
     results = [result for _, result in runs]
+    runs = [(name + prebuilt_mark(result), result) for name, result in runs]
     as_series = _as_series(results) if len(runs) >= FEWEST_FOR_SERIES else None
     return as_series or _against_first(runs)

@@ -13,7 +13,7 @@ from benchlock.records.samples import Entry, Reading
 from benchlock.report.answer import MOST_CHOICES, full_name, names_of
 from benchlock.report.changes import signed
 from benchlock.report.choices import Choice, Row, choices
-from benchlock.report.heading import engines_text, machine, side_text, when
+from benchlock.report.heading import engines_text, machine, prebuilt_mark, side_text, when
 from benchlock.report.html import charts
 from benchlock.report.html.charts import EDGE, WIDTH, Bar, Chart, Curve, Drawing, Scale
 from benchlock.report.html.speeds import INTERVALS, MOST_BARS, curve_charts
@@ -29,7 +29,7 @@ _SENSORS = {"power_w": "Power, W", "clock_mhz": "Clock, MHz", "temperature_c": "
 
 
 def _subject(result: Result) -> str:
-    return f"{engines_text(result)} on {machine(result)}{when(result)}"
+    return f"{engines_text(result)}{prebuilt_mark(result)} on {machine(result)}{when(result)}"
 
 
 def _change_bars(result: Result, changes: Sequence[PairedChange | RepeatedChange]) -> list[Bar]:
