@@ -82,7 +82,10 @@ def registry(tmp_path):
     settings = {"version": "0.1", "http": {"addr": address}, "storage": storage}
     Path("registry.yml").write_text(json.dumps(settings))
     command = ["docker-registry", "serve", "registry.yml"]
-    with Path("registry.log").open("w") as log, subprocess.Popen(command, stderr=log) as server:
+    with (
+        Path("registry.log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
+    ):
         try:
             wait_until(lambda: "listening on" in Path("registry.log").read_text())
             yield address
@@ -175,6 +178,7 @@ def answers(port):
 @pytest.mark.builds
 def test_a_command_in_an_image_is_a_side_of_an_ab(docker, llama, model):
     command = ["llama-server", "-m", "{model}", "--host", "127.0.0.1", "--port", "{port}"]
+    command += ["-ub", "{ubatch}"]
     write_manifest(GENERATE, engine={"kind": "openai", "command": command, "health": "/health"})
     run("ab", *RUN[1:], f"--base=image:{llama}", f"--head=image:{llama}", "--pairs=1")
     assert [cell.status for cell in benchlock.load("out").cells] == ["ok", "ok"]
@@ -187,7 +191,7 @@ def test_a_reproduction_pulls_the_digest_only_with_trust(docker, registry, model
     build_ollama(docker, name)
     docker.client.images.push(name)
     docker.client.images.remove(name)
-    write_manifest(GENERATE)
+    write_manifest(GENERATE | {"prompt_tokens": 400})
     run(*RUN, f"--engine=image:{name}", "--key", new_key("key"))
     [build] = benchlock.load("out").environment.engines.values()
     assert build.version
