@@ -257,7 +257,7 @@ def test_a_cpu_run_on_a_gpu_machine_names_the_command(nvidia, standin_llama):
     nvidia("3090ti")
     done = run("bench-quick", "--", write_manifest(BRIEF, engine=standin_llama()), program=NOX)
     assert "This measured the CPU" in done.stderr
-    assert "./nox -s bench-3090ti -- quick" in done.stderr
+    assert "--hardware gpu" in done.stderr
 
 
 def test_doctor_lists_the_cards_and_gives_each_fix(nvidia, standin_docker, sysroot):

@@ -15,11 +15,12 @@ from benchlock.engines import fallback
 from benchlock.hardware import target
 from benchlock.recipes.pins import pins
 from benchlock.records.folder import RunFolder
+from benchlock.run.request import Request
 from benchlock.runtimes import passthrough, trial
 from benchlock.telemetry.survey import MachineInfo
 from standins import sysfs
 from standins.nvidia import KNOWN
-from support import STANDINS, outcomes, run, write_manifest
+from support import STANDINS, outcomes, plan_of, run, write_manifest
 
 RUN = ("run", "mine.toml", "--out", "out")
 BRIEF = {"workload": "decode", "launches": 3, "repeats": 2, "min_measured_s": 0, "probe": False}
@@ -124,6 +125,8 @@ def test_a_snap_docker_is_tried_for_the_cpu_too(standin_docker):
     standin_docker.start_error = "exec /bin/sh: operation not permitted"
     [finding] = trial.findings(DockerEngine.connect(), cpu)
     assert (finding.outcome, "snap remove docker" in finding.fix) == ("fail", True)
+    request = Request(write_manifest(), hardware="cpu", prebuilt=True, dry_run=True)
+    assert plan_of(request).runtime.name == "native"
 
 
 @pytest.mark.image
