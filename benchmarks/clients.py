@@ -1,8 +1,10 @@
 """Compare benchlock with other clients, against a server that logs its true send times.
 
-    clients.py TOKENIZER_FOLDER
+    clients.py TOKENIZER_FOLDER [PART...]
 
-llama-benchy, guidellm and aiperf must be on PATH; they need a tokenizer, and any will do.
+The parts are `table`, `chunks` and `memory`, and the default is all three. `load` is the table
+without the other clients, which are llama-benchy, guidellm and aiperf on PATH. They need a
+tokenizer, and any will do. Except in `chunks`, each answer is another passage of a long, varied text.
 """
 
 import os
@@ -12,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,8 @@ TIMING = "first=100,step=10"
 CHUNKS = ("4", "1-4", "8-1")
 MAX_ITL_ERROR = 0.005
 MAX_MB = 200
+MAX_CPU_RATIO = 1.25
+Verdicts = Iterator[tuple[str, bool]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Outcome:
             said = f"{bounds[0]:.2f} to {bounds[1]:.2f} ms (true {self.true_itl_ms:.2f})"
         return (
             f"TTFT {self.report.ttft_ms - self.true_ttft_ms:+7.2f} ms  ITL {said:7}  "
-            f"{self.requests:3} requests  {self.cpu_s:5.1f} s CPU  {self.peak_mb:4.0f} MB"
+            f"{self.requests:4} requests  {self.cpu_s:5.1f} s CPU  {self.peak_mb:4.0f} MB"
         )
 
 
@@ -90,7 +94,7 @@ def watched(command: list[object], folder: Path) -> tuple[float, float]:
         while client.poll() is None:
             with suppress(psutil.Error):
                 family = [client, *client.children(recursive=True)]
-                peak = max(peak, sum(each.memory_info().rss for each in family))
+                peak = max(peak, sum(process.memory_info().rss for process in family))
             time.sleep(0.1)
     if client.returncode:
         sys.exit(f"{command[0]} failed:\n{(folder / 'log').read_text()[-2000:]}")
@@ -99,9 +103,9 @@ def watched(command: list[object], folder: Path) -> tuple[float, float]:
 
 def measured(name: str, behaviour: str, streams: int, count: int, tokens: int) -> Outcome:
     with reference(behaviour) as url, tempfile.TemporaryDirectory() as folder:
-        load = Load(url, streams, count, tokens, Path(sys.argv[1]).absolute(), Path(folder))
-        command, report = CLIENTS[name](load)
-        cost = watched(command, load.folder)
+        work = Load(url, streams, count, tokens, Path(sys.argv[1]).absolute(), Path(folder))
+        command, report = CLIENTS[name](work)
+        cost = watched(command, work.folder)
         log = [e for e in requests.get(f"{url}/log", timeout=60).json() if e["tokens"] == tokens]
         # Whatever a client sends before these is its warm-up.
         last = sorted(log, key=lambda entry: entry["received"])[-count:]
@@ -123,13 +127,39 @@ def scenario(
     return outcomes
 
 
-def targets() -> Iterator[tuple[str, bool]]:
-    one = scenario("One stream of 64 tokens", "", (1, 10, 64), CLIENTS)
+def against_loop(outcomes: dict[str, Outcome], streams: int) -> Verdicts:
+    ours = outcomes["benchlock"]
+    loop = outcomes["socket loop"]
+    for what, ratio, most in (
+        ("TTFT error", ours.ttft_error / loop.ttft_error, 1),
+        ("CPU", ours.cpu_s / loop.cpu_s, MAX_CPU_RATIO),
+    ):
+        text = f"{what} at {streams} streams is {ratio:.2f} of the socket loop's (at most {most})"
+        yield text, ratio <= most
+
+
+def load(peers: Iterable[str] = ()) -> Verdicts:
+    """Run both loads. They have the same number of tokens, and the same tokens each second."""
+    names = ["benchlock", "socket loop"]
+    many = scenario("1,024 streams of 160 tokens", "varied,step=80", (1024, 1024, 160), names)
+    yield from against_loop(many, 1024)
+    ours = many["benchlock"]
+    yield f"{ours.requests} of 1,024 streams were answered", ours.requests == 1024
+    yield f"they took {ours.peak_mb:.0f} MB (under {MAX_MB})", ours.peak_mb < MAX_MB
+    outcomes = scenario("128 streams of 256 tokens", "varied", (128, 640, 256), [*names, *peers])
+    yield from against_loop(outcomes, 128)
+
+
+def table() -> Verdicts:
+    yield from load(PEERS)
+    one = scenario("One stream of 64 tokens", "varied", (1, 5, 64), CLIENTS)
     ours = one["benchlock"]
     best = min(one[name].ttft_error for name in PEERS)
     yield f"TTFT error is {ours.ttft_error / best:.2f} of the best peer's", ours.ttft_error < best
     yield "ITL is within 0.5%", ours.itl_is_right
 
+
+def chunks() -> Verdicts:
     for sizes in CHUNKS:
         title = f"Chunks of {sizes.replace('-', ', ')}..."
         chunked = f"chunks={sizes}"
@@ -143,27 +173,12 @@ def targets() -> Iterator[tuple[str, bool]]:
         ours = scenario(title, f"{chunked},tokenizer", (1, 5, 64), ["benchlock"])["benchlock"]
         yield f"{title}: ITL is within 0.5%", ours.itl_is_right
 
-    yield from under_load()
 
-
-def under_load() -> Iterator[tuple[str, bool]]:
-    names = ("benchlock", "socket loop", "GuideLLM", "AIPerf")
-    rounds = [scenario("128 streams of 256 tokens", "", (128, 640, 256), names) for _ in range(3)]
-    errors, cpus = (
-        {name: statistics.median(getattr(each[name], key) for each in rounds) for name in names}
-        for key in ("ttft_error", "cpu_s")
-    )
-    print("Medians of three")
-    for name in names:
-        print(f"  {name:13}TTFT {errors[name]:7.2f} ms  {cpus[name]:5.1f} s CPU")
-    for what, figures, most in (("TTFT error", errors, 1.2), ("CPU", cpus, 1.5)):
-        share = figures["benchlock"] / figures["socket loop"]
-        yield f"{what} is {share:.2f} of the socket loop's (at most {most})", share <= most
-    slow = scenario("1,024 slow streams", "step=200", (1024, 1024, 128), ["benchlock"])["benchlock"]
-    yield f"{slow.requests} of 1,024 slow streams were answered", slow.requests == 1024
-    yield f"they took {slow.peak_mb:.0f} MB (under {MAX_MB})", slow.peak_mb < MAX_MB
+def memory() -> Verdicts:
     short, long = (
-        scenario(f"128 streams of {n} tokens", "step=20", (128, 128, n), ["benchlock"])["benchlock"]
+        scenario(f"128 streams of {n} tokens", "varied,step=20", (128, 128, n), ["benchlock"])[
+            "benchlock"
+        ]
         for n in (256, 2560)
     )
     growth = long.peak_mb / short.peak_mb
@@ -171,9 +186,13 @@ def under_load() -> Iterator[tuple[str, bool]]:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    parts: dict[str, Callable[[], Verdicts]] = {
+        p.__name__: p for p in (table, chunks, memory, load)
+    }
+    chosen = sys.argv[2:] or ["table", "chunks", "memory"]
+    if len(sys.argv) < 2 or not parts.keys() >= set(chosen):
         sys.exit(__doc__)
-    verdicts = list(targets())
+    verdicts = [verdict for name in chosen for verdict in parts[name]()]
     for text, met in verdicts:
         print("met   " if met else "MISSED", text)
     sys.exit(not all(met for _, met in verdicts))

@@ -72,12 +72,29 @@ def test_streams_are_read_at_intervals_only_while_they_run_to_their_limit(
 ):
     monkeypatch.setattr(receiver, "MANY_STREAMS", 2)
     # An answer that waited for this timer would not end in time.
-    monkeypatch.setattr(receiver, "WAIT_S", 30)
+    monkeypatch.setattr(receiver, "SHORTEST_WAIT_S", 30)
     engine = connect("stops=40,step=5", ignore_eos=ignore_eos, timeout_s=20)
     first, second = (engine.send("ab", 10**7, False, Pace(2, is_load=True)) for _ in range(2))
     assert {reply.measured.output_tokens for reply in first + second} == {40}
     assert any(reply.measured.ended_unread for reply in first) == (ignore_eos is None)
     assert all(reply.measured.longest_gap_ns for reply in second)
+
+
+def test_the_last_tokens_are_read_as_they_come_without_any_timer(connect, monkeypatch):
+    monkeypatch.setattr(receiver, "MANY_STREAMS", 2)
+    monkeypatch.setattr(receiver, "SHORTEST_WAIT_S", 30)
+    waiting = []
+    read = receiver.Receiver.read
+
+    def spied(self, connection, has_waited):
+        waiting.append((self.events, has_waited))
+        read(self, connection, has_waited)
+
+    monkeypatch.setattr(receiver.Receiver, "read", spied)
+    replies = connect("varied,step=5", timeout_s=20).send("ab", 200, False, Pace(2, is_load=True))
+    assert [reply.measured.chunks for reply in replies] == [200, 200]
+    assert 2 <= sum(has_waited for _, has_waited in waiting) <= 12
+    assert not any(waited for events, waited in waiting if events >= 200 - receiver.LAST_EVENTS)
 
 
 @pytest.mark.parametrize("quirk", ["llama", "inclusive"])

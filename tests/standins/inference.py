@@ -9,10 +9,13 @@ GET /log gives the requests since it was last asked, and their true times.
 """
 
 import asyncio
+import functools
 import heapq
 import itertools
 import json
 import os
+import random
+import re
 import sys
 import time
 from collections import Counter, defaultdict
@@ -27,6 +30,14 @@ ALWAYS = os.environ.get("STANDIN_AS", "")
 SHA256 = "ab" * 32
 log, seen, asked, loaded = [], defaultdict(set), Counter(), {"someone-elses:latest": 1.0}
 slots_free_at = {}
+
+
+@functools.cache
+def long_text():
+    """Python's language reference, with its prose, code and punctuation, cut as by a tokenizer."""
+    from pydoc_data.topics import topics
+
+    return re.findall(r" ?\w{1,8}| ?[^\w\s]{1,2}|\s+", "\n".join(topics.values()))
 
 
 class Answer:
@@ -56,6 +67,13 @@ class Answer:
         if "eos" in self.how and not body.get("ignore_eos"):
             count = min(count, int(self.how["eos"]))
         self.tokens = [f" {word}" for word in itertools.islice(words, count)]
+        self.identity = {"id": "x"}
+        if count > 30 and "varied" in self.how:
+            draw = random.Random(asked[self.name])
+            start = draw.randrange(len(long_text()) - count)
+            self.tokens[1:] = long_text()[start : start + count - 1]
+            self.identity = {"id": f"chatcmpl-{draw.getrandbits(128):032x}"}
+            self.identity |= {"created": int(time.time()), "system_fingerprint": "b9222-standin"}
         if count > 30 and "textless" in self.how:
             start, end = map(int, self.how["textless"].split("-"))
             self.tokens[start:end] = [""] * (end - start)
@@ -148,7 +166,7 @@ class Answer:
         model = self.how.get("answers_as", self.name)
         if "alternates" in self.how:
             model += "!" * (asked[self.name] % 2)
-        return {"id": "x", "object": kind, "model": model, "choices": choices, **more}
+        return {**self.identity, "object": kind, "model": model, "choices": choices, **more}
 
     def _text(self, text, made):
         if self.ollama:
@@ -325,5 +343,7 @@ async def serve(port):
 
 
 if __name__ == "__main__":
+    if "varied" in ALWAYS:
+        long_text()
     ready_at = time.monotonic() + float([*sys.argv, 0][2])
     uvloop.run(serve(int(sys.argv[1])))

@@ -2,13 +2,14 @@
 
 import json
 import math
+import operator
 import re
 from bisect import bisect_left
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, islice, repeat
+from itertools import accumulate, count, islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -28,27 +29,36 @@ _KEEP_ALIVE = re.compile(rb"(?i)\W*(ping|keep.?alive|heartbeat)\W*")
 # An event that is not whole JSON after this many lines never will be.
 _MAX_LINES = 200
 _DATA = b"data: "
+# This matches a field that holds a token's text, and captures the text as a JSON string.
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?("(?:[^"\\]|\\.)+")')
+# Events that are alike are no longer looked for after this many in a row were not.
+_MOST_MISSES = 8
+TakeAlike = Callable[[str, Sequence[int], Sequence[str]], bool]
+"""A function that is offered the events which differ from the latest only in their text.
+
+It gets the latest event's text, and their times and texts. If it takes them, they are not parsed.
+"""
 
 
 class StreamError(CodedError):
     """The answer is malformed, or it reports an error."""
 
 
-def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
+def events(
+    exchange: Exchange, take_alike: TakeAlike = lambda *_: False
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each event of the answer with its time, and raise StreamError at an error."""
     body = exchange.body
     may_be_one = len(body) <= EVENT_BYTES and body.lstrip().startswith(b"{")
     if may_be_one and (whole := _parsed(bytes(body))) is not None:
         yield exchange.stamps[-1], whole
         return
-    if (simple := _simple_events(exchange)) is not None:
-        yield from simple
-        return
+    offset = yield from _simple_events(exchange, take_alike)
     pending: list[bytes] = []
     pending_bytes = 0
     kind = b""
     lines = body.replace(b"\r", b"\n") if b"\r" in body else body
-    for line in _LINE.finditer(lines, len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0):
+    for line in _LINE.finditer(lines, len(BOM_UTF8) if body.startswith(BOM_UTF8) else offset):
         start, end = line.span()
         if end - start + pending_bytes > EVENT_BYTES:
             raise StreamError(f"an event is past the limit of {size_text(EVENT_BYTES)}")
@@ -74,26 +84,58 @@ def events(exchange: Exchange) -> Iterator[tuple[int, dict[str, Any]]]:
         raise StreamError(f"an event is not whole JSON: {_excerpt(pending[0])}")
 
 
-def _simple_events(exchange: Exchange) -> list[tuple[int, dict[str, Any]]] | None:
-    """Parse the usual stream faster: one line of data for each event, and no error among them."""
+def _simple_events(
+    exchange: Exchange, take_alike: TakeAlike
+) -> Generator[tuple[int, dict[str, Any]], None, int]:
+    """Yield events faster while each is one line of data. Return the offset at which that ends."""
     body = bytes(exchange.body)
-    is_framed = body.startswith(_DATA) and body.endswith(b"\n\n") and b"\r" not in body
-    if not is_framed or b'"error"' in body:
-        return None
+    if not body.startswith(_DATA) or not body.endswith(b"\n\n") or b"\r" in body:
+        return 0
     lines = body[len(_DATA) : -2].split(b"\n\n" + _DATA)
     if body.count(b"\n") != 2 * len(lines) or max(map(len, lines)) > EVENT_BYTES - len(_DATA):
-        return None
+        return 0
+    framing = count(len(_DATA), len(_DATA) + 2)
+    ends = list(map(operator.add, accumulate(map(len, lines)), framing))
+    places = map(partial(bisect_left, exchange.lengths), ends)
+    stamps = list(map(exchange.stamps.__getitem__, places))
+    index = 0
+    misses = 0
+    while index < len(lines):
+        if (event := _parsed(lines[index])) is None:
+            return ends[index - 1] if index else 0
+        yield stamps[index], event
+        misses += 1
+        if misses <= _MOST_MISSES and len(texts := _texts_of_alike(lines, index)) > 1:
+            later_stamps = stamps[index + 1 : index + len(texts)]
+            if take_alike(texts[0], later_stamps, texts[1:]):
+                index += len(later_stamps)
+                misses = 0
+        index += 1
+    return len(body)
+
+
+def _texts_of_alike(lines: Sequence[bytes], first: int) -> list[str]:
+    """Return the text of an event, and of those right after it that differ in nothing else."""
+    matches = list(islice(_TEXT.finditer(lines[first]), 2))
+    if len(matches) != 1:
+        return []
+    start, end = matches[0].span(1)
+    head = lines[first][:start]
+    tail = lines[first][end:]
+    strings = []
+    for index in range(first, len(lines)):
+        line = lines[index]
+        string = line[start : len(line) - len(tail)]
+        if len(string) <= len('""') or not line.startswith(head) or not line.endswith(tail):
+            break
+        strings.append(string)
     try:
-        # A token that comes again often has the same event, which is then parsed only once.
-        parsed = {line: from_json(line, cache_strings="keys") for line in set(lines) - {b"[DONE]"}}
+        # No JSON string holds a line break, so two malformed strings cannot pass as one.
+        texts: list[str] = from_json(b"[%b]" % b",\n".join(strings), cache_strings=False)
     except ValueError:
-        return None
-    if not {dict} >= set(map(type, parsed.values())):
-        return None
-    ends = accumulate((len(line) + len(_DATA) + 2 for line in lines), initial=-2)
-    places = map(partial(bisect_left, exchange.lengths), islice(ends, 1, None))
-    stamps = map(exchange.stamps.__getitem__, places)
-    return list(zip(stamps, map(parsed.get, lines, repeat(DONE)), strict=True))
+        return []
+    is_whole = len(texts) == len(strings) and set(map(type, texts)) == {str} and all(texts)
+    return texts if is_whole else []
 
 
 def _excerpt(data: bytes) -> str:

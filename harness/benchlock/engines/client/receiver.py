@@ -27,11 +27,12 @@ _EVENT_END = b"}\n"
 MANY_STREAMS = 32
 # This many events hold a chat's role and its first tokens.
 FIRST_EVENTS = 4
-WAIT_S = 0.05
-# Chunks are read as they come again once the limit is this many waits away at the answer's pace.
-LAST_WAITS = 2
-# While a stream waits, only this many bytes or the end of the connection wake the client.
-_WAKE_BYTES = 1 << 15
+# A waiting stream is read when half of its remaining events have come, until this many remain.
+LAST_EVENTS = 8
+# It is also read after the time of this many events, in case the answer has ended early.
+WAIT_EVENTS = 32
+SHORTEST_WAIT_S = 0.05
+_MOST_WAKE_BYTES = 1 << 15
 
 
 def stamping(connection: socket.socket) -> socket.socket:
@@ -51,7 +52,7 @@ class Receiver(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._framed = False
         self._spooled_bytes = 0
-        self._first = (0, 0)
+        self._first = (0, 0, 0)
         self.last_ns = 0
         self.events = 0
         """The approximate number of events so far. None of them is parsed yet."""
@@ -86,22 +87,25 @@ class Receiver(asyncio.Protocol):
         self.exchange.has_waited |= has_waited
         self._take(data, at_ns)
 
-    def events_in(self, seconds: float) -> float:
-        """Return the number of events to expect in `seconds`, at the pace since the first token."""
-        first_ns, first = self._first
-        return (self.events - first) * seconds * SECOND / max(1, self.last_ns - first_ns)
+    def pace(self) -> tuple[float, float]:
+        """Return the mean seconds and bytes of an event, since the first token."""
+        first_ns, first_events, first_bytes = self._first
+        events = max(1, self.events - first_events)
+        size = self._spooled_bytes + len(self.exchange.body) - first_bytes
+        return (self.last_ns - first_ns) / SECOND / events, size / events
 
     def _take(self, data: bytes, at_ns: int) -> None:
         exchange = self.exchange
         self.last_ns = at_ns
-        if self.events < 2:
-            self._first = at_ns, self.events + data.count(_EVENT_END)
-        self.events += data.count(_EVENT_END)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.end(f"the answer is not HTTP ({error})")
         held = len(exchange.body)
+        is_first = self.events < 2
+        self.events += data.count(_EVENT_END)
+        if is_first:
+            self._first = at_ns, self.events, self._spooled_bytes + held
         exchange.stamps.append(at_ns)
         exchange.lengths.append(self._spooled_bytes + held)
         if held > HELD_BYTES:
@@ -148,12 +152,13 @@ class _Stream:
 
 
 class Readers:
-    """The schedule on which sockets are read: chunk by chunk, or under load at intervals.
+    """The schedule on which sockets are read: chunk by chunk, or under load in batches.
 
     Waking for every chunk is most of a client's work. The kernel stamps a packet when it arrives,
     but chunks that wait together share the last one's stamp. Under load the figures rest on the
     first token and the last, so only the middle of an answer is left to wait, and only if the
-    answer is expected to run to its limit.
+    answer is expected to run to its limit. A low-water mark ends each wait, so a server that speeds
+    up cannot reach the end unseen.
     """
 
     def __init__(self) -> None:
@@ -182,25 +187,24 @@ class Readers:
     def _on_readable(self, stream: _Stream) -> None:
         receiver = stream.receiver
         receiver.read(stream.connection, has_waited=stream.timer is not None)
+        if not stream.may_wait or receiver.ended.done():
+            return
         has_begun = receiver.is_stamped and receiver.events > FIRST_EVENTS
-        if stream.may_wait and has_begun and self._streams >= MANY_STREAMS:
-            stream.may_wait = False
-            if not receiver.ended.done() and self._start_timer(stream):
-                stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+        if stream.timer or (has_begun and self._streams >= MANY_STREAMS):
+            self._wait(stream)
 
-    def _on_timer(self, stream: _Stream) -> None:
-        stream.receiver.read(stream.connection, has_waited=True)
-        if not stream.receiver.ended.done() and not self._start_timer(stream):
-            stream.timer = None
-            stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-
-    def _start_timer(self, stream: _Stream) -> bool:
-        """Let the stream wait if its end is still far away, and return whether it waits."""
+    def _wait(self, stream: _Stream) -> None:
+        """Let the stream wait if its end is still far away, or else read each chunk from now on."""
         receiver = stream.receiver
-        soon = LAST_WAITS * (receiver.events_in(WAIT_S) + 1)
-        # Waiting gains nothing if the chunks are so slow that they come one to a wait.
-        is_far = soon > 2 * LAST_WAITS and receiver.events + soon < receiver.exchange.token_limit
-        if is_far and self._ends_are_predictable:
-            stream.timer = asyncio.get_running_loop().call_later(WAIT_S, self._on_timer, stream)
-            return True
-        return False
+        if stream.timer:
+            stream.timer.cancel()
+        stream.timer = None
+        remaining = receiver.exchange.token_limit - receiver.events
+        stream.may_wait = remaining > LAST_EVENTS and self._ends_are_predictable
+        wake_bytes = 1
+        if stream.may_wait:
+            event_s, event_bytes = receiver.pace()
+            wake_bytes = max(1, min(_MOST_WAKE_BYTES, int(event_bytes * remaining / 2)))
+            wait_s = max(SHORTEST_WAIT_S, WAIT_EVENTS * event_s)
+            stream.timer = asyncio.get_running_loop().call_later(wait_s, self._on_readable, stream)
+        stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)

@@ -169,7 +169,8 @@ class Server(Generator):
         if len(exchange.body) > exchange.most_bytes:
             return broken
         try:
-            for at_ns, event in events(exchange):
+            for at_ns, event in events(exchange, transcript.take_alike):
+                transcript.counts_before = len(transcript.chunks), transcript.reasoning_chunks
                 self.read(at_ns, event, transcript)
             self.reconcile(transcript, exchange.token_limit)
         except StreamError as error:

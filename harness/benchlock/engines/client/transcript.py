@@ -6,6 +6,7 @@ a character, SGLang sends none, and a proxy may send text of its own. The server
 
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +40,8 @@ class Transcript:
     finish: Chunk | None = None
     """The event that ended the answer, if it had no text."""
     ended: bool = False
+    counts_before: tuple[int, int] = (0, 0)
+    """The numbers of chunks and of reasoning chunks before the latest event was read."""
 
     def add(self, chunk: Chunk, is_last: bool = False) -> None:
         if is_last and not chunk.text:
@@ -46,6 +49,19 @@ class Transcript:
         else:
             self.chunks.append(chunk)
         self.ended |= is_last
+
+    def take_alike(self, latest: str, times: Sequence[int], texts: Sequence[str]) -> bool:
+        """Add chunks like the latest event's, if that was an ordinary chunk with this text."""
+        chunks, reasoning_chunks = self.counts_before
+        if self.ended or len(self.chunks) != chunks + 1 or not latest.strip():
+            return False
+        last = self.chunks[-1]
+        if last.text != latest:
+            return False
+        rest = itertools.repeat(last.running_count), itertools.repeat(last.source)
+        self.chunks += map(Chunk, times, texts, *rest)
+        self.reasoning_chunks += len(texts) * (self.reasoning_chunks - reasoning_chunks)
+        return True
 
     def set(self, **fields: Any) -> None:
         """Set those of the sample's fields whose value is known."""
