@@ -68,7 +68,7 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
             first = strategy_of(unbegun, []).next()
             assert first
             return show_preview(request, session.plan(first).preview())
-        with destination.claimed(folder):
+        with destination.claimed(folder), session.harness:
             _measure_study(session, budget_s)
     stored = opened(folder.path)
     assert isinstance(stored, StudyResults)
@@ -193,6 +193,7 @@ def _run_round(session: Session, study: Study, folder: RunFolder) -> tuple[float
             with session.provide(step, folder.path) as provisions, _time_limit(elapsed_s, limit_s):
                 measure_anywhere(provisions)
         except _OutOfTime:
+            session.harness.close()
             return elapsed_s(), False
     return elapsed_s(), True
 

@@ -3,8 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -88,6 +88,8 @@ class Session:
     rounds: Rounds[Any, Any]
     folder: RunFolder
     preferred_runtime: str | None = None
+    harness: ExitStack = field(default_factory=ExitStack)
+    """The harness that serves all rounds. Closing this stops it, and any round that it runs."""
     _provided: Provisions | None = None
 
     def plan(self, step: Round, out: Path | None = None) -> RunPlan:
@@ -101,5 +103,8 @@ class Session:
     @contextmanager
     def provide(self, step: Round, out: Path | None = None) -> Iterator[Provisions]:
         """Provide what a round needs beyond what the earlier rounds have."""
+        is_first = not self._provided
         with provide(self.plan(step, out), self._provided) as self._provided:
+            if is_first and not self.request.allocations:
+                self.harness.enter_context(self._provided.plan.runtime.keeping_harness())
             yield self._provided
