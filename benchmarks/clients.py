@@ -4,7 +4,7 @@
 
 The parts are `table`, `chunks` and `memory`, and the default is all three. `load` is the table
 without the other clients, which are llama-benchy, guidellm and aiperf on PATH. They need a
-tokenizer, and any will do. Except in `chunks`, each answer is another passage of a long, varied text.
+tokenizer, and any will do. Except in `chunks`, each answer is another passage of a long text.
 """
 
 import os
