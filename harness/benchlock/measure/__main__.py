@@ -12,6 +12,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+from benchlock.analysis.stats.estimates import student
 from benchlock.base import allowances, errors, machine_lock
 from benchlock.measure.runner import Runner
 from benchlock.records.plan import Event, HarnessRequest
@@ -43,6 +44,10 @@ def _measure(request: HarnessRequest) -> None:
 
 def _run() -> Event:
     try:
+        # The host may still be planning, so the slow parts of a first figure are loaded now.
+        HarnessRequest.model_rebuild()
+        if "--load-scipy" in sys.argv:
+            student(1)
         if not (line := sys.stdin.readline()).strip():
             raise errors.BadInputError(
                 "This is benchlock's harness, and it got no plan. "
