@@ -72,7 +72,7 @@ def test_a_report_has_every_part_and_no_invalid_figure(browser):
         assert not page.locator("table:visible, dl:visible").count()
         page.get_by_text("All figures, and").click()
         assert page.locator("table:visible").count()
-        first = page.locator("figure").first
+        first = page.locator(".charts figure").first
         assert all(
             each in first.text_content() for each in ("Made-up card · other", "Another · llama")
         )
