@@ -208,7 +208,7 @@ def test_a_dry_run_lists_sizes_and_fetches_nothing(empty_cache):
         (["--runtime", "docker"], 3, "No Docker engine answers"),
         (["--hardware", "3090"], 3, "This run is for 3090, but"),
         (["--resume"], 2, "holds no run"),
-        (["--out", "model.gguf/out"], 2, "no folder that you may write in"),
+        (["--out", "model.gguf/out"], 2, "not a folder that you may write in"),
     ],
 )
 def test_a_mistake_gives_one_message_and_its_exit_code(model, words, code, message):
