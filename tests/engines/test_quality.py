@@ -134,7 +134,7 @@ def test_a_short_text_another_model_and_no_experts_are_each_named(model):
         words=PREBUILT,
     )
     short, floor, unlike, dense = result.cells
-    assert re.match(r"the text has \d+ tokens, and two chunks take 256", short.reason)
+    assert re.match(r"the text has (\d+|too few) tokens, and two chunks take 256", short.reason)
     assert floor.status == "ok"
     assert '"other" is another model' in unlike.reason
     assert "no experts" in dense.reason

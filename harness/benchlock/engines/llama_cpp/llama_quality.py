@@ -23,6 +23,8 @@ _ROW = re.compile(rf"(?m)^ *(\d+){_VALUE}{_VALUE}{_VALUE}{_VALUE} %{_VALUE} %")
 _TOTALS = (r"Mean PPL\(Q\) +:", r"Mean +KLD:", r"Same top p:")
 # A file of logits begins with a mark of 8 bytes, then the context, the vocabulary and the chunks.
 _HEADER_BYTES = 20
+# The program has written the mark and the context when it finds a text too short, and stops.
+_SHORT_TEXT_BYTES = 12
 PROGRAM = "llama-perplexity"
 # An A/B's fixed text has a little over this many tokens. The program scores the second half.
 CONTEXT = 512
@@ -79,9 +81,12 @@ def _make_logits(task: Task, logits: Path) -> None:
         # A GPU that holds the quant need not hold the unquantized model.
         reference.params = reference.params.model_copy(update={"gpu_layers": 0})
         printed = _run(reference, words)
-    if short := re.search(r"tokenizes to only (\d+) tokens", printed):
+    short = re.search(r"tokenizes to only (\d+) tokens", printed)
+    # The program may exit before its logger has printed that line.
+    if short or (logits.exists() and logits.stat().st_size == _SHORT_TEXT_BYTES):
+        tokens = short[1] if short else "too few"
         raise LaunchError(
-            f"the text has {short[1]} tokens, and two chunks take {2 * (params.context or 0)}; "
+            f"the text has {tokens} tokens, and two chunks take {2 * (params.context or 0)}; "
             "name a longer one, or lower the context"
         )
     if not _is_whole(logits):
