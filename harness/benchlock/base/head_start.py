@@ -22,8 +22,9 @@ def harness(
     """Return a harness that waits for its plan. It is the early one, if that was started alike."""
     command = [*python, "-m", "benchlock.measure", *options]
     environment = {**os.environ, **env}
+    is_plain = tuple(python) == NATIVE_PYTHON and not options
     for process, its_environment in _waiting:
-        if (process.args, its_environment) == (command, environment) and process.poll() is None:
+        if is_plain and its_environment == environment and process.poll() is None:
             return _waiting.pop()[0]
     cancel()
     return subprocess.Popen(
@@ -38,9 +39,13 @@ def harness(
 
 
 @contextmanager
-def given() -> Iterator[None]:
-    """Start a native harness now, for a run in the block to take."""
-    _waiting.append((harness(NATIVE_PYTHON, (), {}), dict(os.environ)))
+def given(load_scipy: bool) -> Iterator[None]:
+    """Start a native harness now, for a run in the block to take.
+
+    With `load_scipy` the first figure comes sooner, and the harness takes more memory meanwhile.
+    """
+    options = ["--load-scipy"] if load_scipy else []
+    _waiting.append((harness(NATIVE_PYTHON, options, {}), dict(os.environ)))
     try:
         yield
     finally:

@@ -52,7 +52,9 @@ class _Command(TyperCommand):
         is_elsewhere = any(map(options.get, ("host", "fleet", "image", "dry_run")))
         if not may_be_native or is_elsewhere or os.environ.get("BENCHLOCK_FLEET"):
             return super().invoke(ctx)
-        with head_start.given():
+        # The client of a server under load needs the memory more than it needs a quick start.
+        names_files = options["manifest"].lower().endswith(".gguf") and not options["concurrency"]
+        with head_start.given(load_scipy=names_files):
             return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
