@@ -1,6 +1,7 @@
 """Studies that the last release stored still verify, and edited ones do not."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from benchlock.bundle import archive, study_contents, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.results import opened
 from benchlock.report.text import formats
-from support import ROOT
+from support import ROOT, run
 
 STORED = ROOT / "tests/stored/studies"
 CULPRIT = "1e2841741170"
@@ -49,6 +50,27 @@ def test_a_study_of_method_3_is_trusted_and_shows_todays_answer(name, key, value
         assert "Inconclusive" not in formats.study(whole, "md")
     if name == "bisect":
         assert contents.study.study.answer.commit.startswith(CULPRIT)
+
+
+@pytest.mark.parametrize(
+    ("words", "needed", "unneeded"),
+    [
+        (["--help"], "benchlock.studies.tune.command", "pydantic"),
+        (
+            ["verify", STORED / "tune.tar.gz", "--signers", STORED / "key.pub"],
+            "scipy",
+            "benchlock.run",
+        ),
+    ],
+)
+def test_help_and_verify_do_not_load_the_pipeline(words, needed, unneeded):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
+        "from benchlock.cli.main import main; main()"
+    )
+    loaded = run(*words, program=[sys.executable, "-c", script]).stderr.split()
+    assert needed in loaded
+    assert unneeded not in loaded
 
 
 def answer(**changes):
