@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 import benchlock
 from benchlock.report.tables import number
 from support import (
+    BENCHLOCK,
+    ROOT,
     details,
     inference_server,
     log_of,
@@ -198,3 +201,14 @@ def test_lengths_are_spread_evenly_and_alike_for_every_cell(mixed):
 def test_a_set_of_prompts_is_served_once_each(mixed):
     lengths = sorted(sample.prompt_tokens for sample in mixed[2].samples)
     assert [each - lengths[0] for each in lengths] == [0, 10, 20, 30, 40]
+
+
+def test_a_reproduction_keeps_the_written_answers_of_method_3(tmp_path):
+    bundle = ROOT / "tests/stored/method-3/conversation.tar.gz"
+    with inference_server() as url:
+        words = ("--set", f"engines.e.url={url}/v1", "--set", "launches=1", "--trust")
+        # The verdict, and so the exit code, depends on this machine's speed.
+        command = [*BENCHLOCK, "reproduce", bundle, *words, "--out", tmp_path / "out"]
+        subprocess.run(command, capture_output=True, check=False)
+    for cell in benchlock.load(tmp_path / "out").cells:
+        assert {s.follows_own_answer for s in cell.samples if s.turn > 1} == {False}
