@@ -255,6 +255,9 @@ class Reading(Record):
     gtt_mib: float | None = None
     busy_percent: float | None = None
     encoder_percent: float | None = None
+    pcie_generation: int | None = None
+    """The PCIe link's present generation, which is lower while the GPU is idle."""
+    pcie_width: int | None = None
 
 
 class Activity(Record):
