@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.base.errors import BadInputError
-from benchlock.bundle import archive
+from benchlock.bundle import archive, signing
 from benchlock.cache import cache
 from benchlock.manifest import withheld
 from benchlock.manifest.benchmark import as_list
@@ -26,6 +26,12 @@ def run_at(path: Path) -> RunFolder | None:
         path = path.parent
     if path.is_file() and archive.is_bundle(path):
         raise BadInputError(f"{path} is a bundle. To run it again, use `benchlock reproduce`.")
+    if any((top / signing.SIGNATURE).is_file() for top in (path, path.parent)) and path.is_dir():
+        # Its manifest may name commands, images and the variables that hold the user's keys.
+        raise BadInputError(
+            f"{path} is from an unpacked bundle, which may be a stranger's. Use `benchlock "
+            "reproduce` on the bundle, or read its manifest.toml and then name that file."
+        )
     if RunFolder(path).plan_file.is_file():
         return RunFolder(path)
     inner = sorted(plan.parent for plan in path.glob("*/plan.json"))

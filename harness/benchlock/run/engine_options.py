@@ -6,6 +6,7 @@ from typing import Any
 from benchlock.base.validation import parse
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
+from benchlock.run import servers
 from benchlock.run.request import Request
 from benchlock.sources import registry
 from benchlock.sources.source import Context, Source
@@ -17,6 +18,12 @@ def declared_sources(manifest: Manifest, context: Context) -> dict[str, Source]:
     """Return the source of each of the manifest's engines."""
     engines = manifest.engines.items()
     return {name: registry.from_manifest(engine, context) for name, engine in engines}
+
+
+def urls_of(request: Request) -> list[str]:
+    """Return the URLs of the external servers that `--engine` names."""
+    tables = (registry.engine_table(spelling)[1] for spelling in request.engines)
+    return [table["url"] for table in tables if "url" in table]
 
 
 def with_engines(request: Request, manifest: Manifest) -> Manifest:
@@ -36,6 +43,8 @@ def with_engines(request: Request, manifest: Manifest) -> Manifest:
     additions = []
     for spelling in dict.fromkeys(spellings):
         label, keys = registry.engine_table(spelling)
+        if "url" in keys:
+            keys |= _key_for(keys["url"], request, manifest)
         replaced = _replaced_by(keys, measured)
         for name in replaced:
             kept = measured[name].without_own_build().model_dump(exclude_defaults=True)
@@ -67,6 +76,13 @@ def with_engines(request: Request, manifest: Manifest) -> Manifest:
         for rule in benchmark.get("exclude", ()):
             _rename_in_rule(rule, new_names)
     return parse(Manifest, data, "--engine")
+
+
+def _key_for(url: str, request: Request, manifest: Manifest) -> Table:
+    """Return the engine's key that names its variable, if `--api-key-env` is for this URL."""
+    declared = [engine.url for engine in manifest.engines.values() if engine.url]
+    variables = servers.key_variables(request.key_variables, [*declared, *urls_of(request)])
+    return {"api_key_env": variables[url]} if url in variables else {}
 
 
 def _measured_engines(manifest: Manifest) -> dict[str, Engine]:

@@ -21,7 +21,7 @@ from benchlock.records.schemas import validate_result
 from benchlock.report import fleet as fleet_table
 from benchlock.report.preview import Preview
 from benchlock.report.text import formats, markdown, terminal
-from benchlock.run import destination, parallel, pipeline, servers
+from benchlock.run import destination, model_words, parallel, pipeline, servers
 from benchlock.run.design import Design
 from benchlock.run.finish import Outcome, finish
 from benchlock.run.provide import provide
@@ -35,6 +35,11 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     """Run the manifest on every host, print one table, and return the exit code."""
     # Bad input shows here, before any host is reached.
     if urls := [member.address for member in members.values() if member.way == "server"]:
+        if named := next(filter(_is_server, request.what), None):
+            raise BadInputError(
+                f"{servers.plain_url(named)} and the host {urls[0]} are both servers. Name every "
+                "server's URL after `run`, without --host and --fleet."
+            )
         keyed = servers.key_variables(request.key_variables, urls)
         members = {
             name: member.model_copy(update={"api_key_env": keyed[member.address]})
@@ -64,6 +69,10 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
             (top.path / FLEET).unlink()
             return _exit_code(endings.values())
     return finish(request, _outcome(top, folders, endings, request.as_json))
+
+
+def _is_server(word: str) -> bool:
+    return servers.is_url(word) and not model_words.is_hub_name(word)
 
 
 def _host_request(request: Request, name: str, member: Member, top: RunFolder) -> Request:
@@ -120,7 +129,7 @@ def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
     """Store a hash of what all hosts are asked, by which `--resume` notices a change."""
     model = ",".join([*request.further_words, *request.models]) or None
     asked_for = [document.manifest.as_written(), request.settings, model, request.only]
-    plain = sha256_of([*asked_for, *request.axes.items()])
+    plain = sha256_of([*asked_for, *request.axes.items(), *request.engines])
     # A short secret in --set could be guessed from a hash that has no key.
     asked = withheld.keyed_hash(plain)
     if request.resume:

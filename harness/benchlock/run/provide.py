@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
 from benchlock.cache import cache
 from benchlock.hardware import cuda_trial, doctor
@@ -23,6 +23,7 @@ from benchlock.runtimes import trial
 from benchlock.runtimes.native import NativeRuntime
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 from benchlock.sources.container import ContainerImage
+from benchlock.sources.installed import OnPath
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,6 @@ def _images(plan: RunPlan) -> list[ContainerImage]:
 
 def _check_machine(plan: RunPlan) -> None:
     """Stop at a fault of the driver or the container engine, before any long download or build."""
-    images = _images(plan)
-    if images and (plan.request.allocations or plan.machine.remote):
-        raise BadInputError(
-            f"{images[0].describe()} runs only in this machine's Docker or Podman. Run benchlock "
-            "on that host, or start the image there and name its server's URL."
-        )
     if plan.request.allocations:
         return  # The job checks the node that it gets.
     recipe = plan.runtime.setup.recipe | BuildInputs(arguments=plan.request.build.arguments)
@@ -74,6 +69,7 @@ def _check_machine(plan: RunPlan) -> None:
     target = plan.experiment.target
     _enforce(doctor.for_target(target, versions))
     engines = plan.experiment.engines
+    images = _images(plan)
     on_gpu = [params for params in plan.experiment.runnable if params.device == "gpu"]
     if not plan.machine.remote and any(not engines[params.engine].outside for params in on_gpu):
         in_container = plan.runtime.name in CONTAINERS or bool(images)
@@ -121,7 +117,7 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
     engines = {}
     for name, (engine, source) in experiment.programs.items():
         # Under Slurm, the user's own programs may exist only on the node, which provides them.
-        if plan.request.allocations and not engine.is_pinned:
+        if plan.request.allocations and (not engine.is_pinned or isinstance(source, OnPath)):
             continue
         began = time.monotonic()
         level = logging.INFO if source.todo() else logging.DEBUG

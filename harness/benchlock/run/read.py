@@ -20,7 +20,7 @@ from benchlock.models import ollama_tags
 from benchlock.recipes.card_names import card_name, image_spelled, suggestion
 from benchlock.recipes.catalog import catalog
 from benchlock.records.folder import RunFolder
-from benchlock.run import earlier, made, model_words, servers
+from benchlock.run import earlier, engine_options, made, model_words, servers
 from benchlock.run.request import Request
 
 _WHAT_ELSE = (
@@ -48,6 +48,11 @@ def read(request: Request) -> Document:
     if not (named.documents or named.urls or words):
         raise BadInputError(f"Name what to measure. {_WHAT_ELSE}{_built_in_list()}")
     document = next(iter(named.documents), None)
+    if named.urls and request.engines:
+        raise BadInputError(
+            f"--engine cannot change the server at {named.urls[0]}. Drop it, or else name a model "
+            f"and pass each engine as an option: --engine {named.urls[0]} --engine SOURCE."
+        )
     if named.urls:
         served = _served(request, named.urls, words, document)
         document = replace(document or made.for_servers(request, served), servers=served)
@@ -126,7 +131,9 @@ def _changes(request: Request, document: Document) -> Mapping[str, Sequence[Chan
             for name, e in document.variant([], request.settings).engines.items()
             if e.url
         }
-        variables = servers.key_variables(request.key_variables, list(urls.values()))
+        variables = servers.key_variables(
+            request.key_variables, [*urls.values(), *engine_options.urls_of(request)]
+        )
         changes["--api-key-env"] = [
             (("engines", name, "api_key_env"), variables[url])
             for name, url in urls.items()

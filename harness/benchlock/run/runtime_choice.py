@@ -26,6 +26,12 @@ def choose_runtime(
     """Return the runtime. `preferred` is that of the run which is being resumed or reproduced."""
     _check_prebuilt(request, experiment)
     sources = [source for _, source in experiment.programs.values()]
+    image = next((source for source in sources if source.starts_containers), None)
+    if image and (request.allocations or machine.remote):
+        raise BadInputError(
+            f"{image.describe()} runs only in this machine's Docker or Podman. Run benchlock on "
+            "that host, or start the image there and name its server's URL."
+        )
     if machine.remote:
         if source := next((s for s in sources if isinstance(s, CachedBuild | OnPath)), None):
             raise BadInputError(

@@ -78,11 +78,19 @@ class StoredEngines:
         for name, engine in manifest.engines.items():
             table = data["engines"][name]
             source = withheld.filled(engine.source or "")
-            if withheld.MARK.search(source):
+            # The new run's manifest can be run again, so it may name only what needed --trust.
+            is_unlisted = name not in replaced and self._hides_source(name, source)
+            if withheld.MARK.search(source) or is_unlisted:
                 del table["source"]
             if name not in replaced and self._is_absent_build(name, engine):
                 data["engines"][name] = engine.without_own_build().model_dump(exclude_defaults=True)
         return parse(Manifest, data, self.document.path)
+
+    def _hides_source(self, name: str, source: str) -> bool:
+        """Return whether the manifest names a repository or an image that the origin does not."""
+        origin = self.origins.get(name, (None, ""))[0]
+        needs_trust = origin and (origin.revision or origin.reference or origin.image)
+        return ":" in source and not needs_trust
 
     def _is_absent_build(self, name: str, engine: Engine) -> bool:
         """Return whether the engine is a known version in a folder that this machine lacks."""

@@ -31,8 +31,9 @@ from benchlock.records.result import Result
 from benchlock.records.study import STUDY, Round, Study, read_study
 from benchlock.records.study_kinds import module_of
 from benchlock.report.text import formats
-from benchlock.run import destination, measure, refusals, requirements
+from benchlock.run import default_engines, destination, measure, refusals, requirements
 from benchlock.run.design import Design
+from benchlock.run.experiment import Experiment
 from benchlock.run.finish import Outcome, finish, show_preview
 from benchlock.run.pipeline import measure_anywhere
 from benchlock.run.request import Request
@@ -60,6 +61,8 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
         title = f"{base.manifest.name}-{rounds.question.kind}"
         names = base.target.names[::-1]
         folder = destination.choose(request.out, title, names, request.resume, STUDY)
+        if request.resume:
+            base = _on_first_engines(request, base, folder)
         session = Session(request, machine, base, rounds, folder)
         unbegun = _new_study(session, budget_s)
         requirements.parsed(request, unbegun)
@@ -75,6 +78,13 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
     answer = formats.study(stored, "json" if request.as_json else "table")
     exit_code = 0 if stored.study.status == "answered" else NOT_GOOD
     return finish(request, Outcome(answer, [folder.path], exit_code))
+
+
+def _on_first_engines(request: Request, base: Experiment, folder: RunFolder) -> Experiment:
+    """Return the experiment on the engines of the study's first round, since `latest` moves."""
+    rounds = (RunFolder(folder.path / name) for name in read_study(folder.path).rounds)
+    first = next((place for place in rounds if place.plan_file.exists()), None)
+    return default_engines.as_begun(request, base, first.plan()) if first else base
 
 
 def _measure_study(session: Session, budget_s: float | None) -> None:

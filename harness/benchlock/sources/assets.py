@@ -21,7 +21,8 @@ _GLIBC_22_04 = (2, 35)
 _GLIBC_24_04 = (2, 39)
 _ROCM_VERSION_FILE = Path("/opt/rocm/.info/version")
 _ROCM_ARCHITECTURES = re.compile(r"gfx(90[8a]|942|950|101[0-2]|103[0-6]|110[0-3]|115[0-2]|120[01])")
-# A driver compiles PTX only if it is as new as the toolkit. NVIDIA's release notes list the pairs.
+# A driver compiles PTX only if it is as new as the toolkit. These pairs, and the two drivers below,
+# were checked against a third party's copy of the table in NVIDIA's CUDA release notes.
 _DRIVER_OF_TOOLKIT = {(12, 4): 550, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580}
 
 
