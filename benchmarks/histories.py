@@ -20,6 +20,8 @@ HISTORIES = 1000
 RUNS = 30
 NOISE_BETWEEN_RUNS = 0.02
 STEP = 0.10
+# This is the correlation between successive runs on a machine whose speed wanders.
+WANDER = 0.5
 LEAST_PLACED = 0.90
 MOST_FALSE = 0.05
 INDEXED_RUNS = 10_000
@@ -28,12 +30,18 @@ LIMIT_S = 2
 
 
 def simulated(
-    model: PastRun, levels: list[float], launch_noise: float, chance: random.Random
+    model: PastRun,
+    levels: list[float],
+    launch_noise: float,
+    chance: random.Random,
+    wander: float = 0,
 ) -> list[PastRun]:
     """Return daily copies of a real run, each scaled by its level and by noise."""
     runs = []
+    noise = chance.gauss(0, NOISE_BETWEEN_RUNS)
     for day, level in enumerate(levels):
-        factor = level * math.exp(chance.gauss(0, NOISE_BETWEEN_RUNS))
+        noise = wander * noise + chance.gauss(0, NOISE_BETWEEN_RUNS * math.sqrt(1 - wander**2))
+        factor = level * math.exp(noise)
         tests = []
         for test in model.tests:
             means = {
@@ -50,21 +58,23 @@ def judges_well(model: PastRun, launch_noise: float) -> bool:
     """Print how often a step is placed alone, and how often a flat series shows one."""
     chance = random.Random(1)
 
-    def steps_in(levels: list[float]) -> list[int]:
-        [series] = series_of(simulated(model, levels, launch_noise, chance))
+    def steps_in(levels: list[float], wander: float = 0) -> list[int]:
+        [series] = series_of(simulated(model, levels, launch_noise, chance, wander))
         return [change.index for change in series.changes]
 
-    placed = false = 0
+    placed = false = wandering = 0
     for _ in range(HISTORIES):
         at = chance.randrange(1, RUNS)
         steps = steps_in([1] * at + [1 + chance.choice((-STEP, STEP))] * (RUNS - at))
         placed += len(steps) == 1 and abs(steps[0] - at) <= 1
         false += bool(steps_in([1] * RUNS))
+        wandering += bool(steps_in([1] * RUNS, WANDER))
     print(
         f"launch noise {launch_noise:.1%}: step placed in {placed / HISTORIES:.1%}, "
-        f"a change in {false / HISTORIES:.1%} of flat histories"
+        f"a change in {false / HISTORIES:.1%} of flat histories, "
+        f"and in {wandering / HISTORIES:.1%} of those that wander"
     )
-    return placed >= LEAST_PLACED * HISTORIES and false <= MOST_FALSE * HISTORIES
+    return placed >= LEAST_PLACED * HISTORIES and max(false, wandering) <= MOST_FALSE * HISTORIES
 
 
 def is_quick(model: PastRun) -> bool:

@@ -23,6 +23,9 @@ OUTLYING = 6
 LEVELS = 4
 # Each halving makes the test this much stricter, since it gives chance more windows to act in.
 STRICTER = 3
+# A short series hides much of its wander, so it is taken to be this many standard errors more than
+# is seen. That keeps the false alarms under 5% in benchmarks/histories.py.
+WANDER_ERRORS = 1.25
 
 
 def _p_value(t: float, degrees_of_freedom: float) -> float:
@@ -87,10 +90,12 @@ class Segmenter:
             return 1, start + left
         variance, degrees_of_freedom = self.variance(without=start + left)
         scatter = self._squares[end] - self._squares[start] - count * mean**2 - explained
-        if (excess := scatter / max(1, count - 2) / variance) > 1:
-            # A slow wander moves neighbours together, so it shows as scatter beyond their
-            # differences. This is the long-run variance of an AR(1) process with that scatter.
-            variance *= excess * min(2 * excess - 1, left, count - left)
+        excess = max(1, scatter / max(1, count - 2) / variance)
+        # A slow wander moves neighbours together, so it shows as scatter beyond their differences.
+        # This is the long-run variance of an AR(1) process, at the most that the scatter allows.
+        most = excess * (1 + WANDER_ERRORS / math.sqrt(count))
+        shorter_side = min(left, count - left)
+        variance *= min(most * (2 * most - 1), excess * shorter_side)
         return _p_value(math.sqrt(explained / variance), degrees_of_freedom), start + left
 
     def steps(self) -> list[int]:
