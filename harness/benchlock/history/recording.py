@@ -172,15 +172,9 @@ def record(result: Result, folder: Path) -> None:
         )
 
 
-def repetitions(result: Result) -> dict[str, list[tuple[PastRun, PastTest]]]:
-    """Map each valid cell's id to the other indexed runs of its test, the oldest first."""
-    cell_ids = {key: cell_id for cell_id, key in series_keys(result).items()}
-    runs: dict[str, list[tuple[PastRun, PastTest]]] = {cell_id: [] for cell_id in cell_ids.values()}
-    for run in index.past_runs():
-        for test in run.tests:
-            if test.key in cell_ids and run.id != result.run_id:
-                runs[cell_ids[test.key]].append((run, test))
-    return runs
+def _to_the_hour(date: str) -> datetime:
+    """Return the hour of a date. The allowance needs no more, and a bundle should tell no more."""
+    return datetime.fromisoformat(date).replace(minute=0, second=0, microsecond=0)
 
 
 def runs_over_time(plan: Plan) -> dict[str, dict[str, list[DatedRun]]]:
@@ -202,7 +196,7 @@ def runs_over_time(plan: Plan) -> dict[str, dict[str, list[DatedRun]]]:
         points = series.points[start:][-MOST_OVER_TIME:]
         for rate in (name for name in series.test.launch_means if name.endswith("_tok_s")):
             dated = [
-                DatedRun(created_at=datetime.fromisoformat(point.run.date), launch_means=means)
+                DatedRun(created_at=_to_the_hour(point.run.date), launch_means=means)
                 for point in points
                 if (means := point.test.launch_means.get(rate))
             ]

@@ -155,7 +155,9 @@ def with_runs_over_time(
     """Return a cell's metrics with these runs added to the `runs_over_time` of each rate."""
     extended = dict(metrics)
     for name in metrics.keys() & runs.keys():
-        by_date = {run.created_at: run for run in (*metrics[name].runs_over_time, *runs[name])}
-        in_order = [by_date[date] for date in sorted(by_date)]
+        # A run may be both in the machine's history and among the runs of a bundle.
+        added = [run.launch_means for run in runs[name]]
+        kept = [run for run in metrics[name].runs_over_time if run.launch_means not in added]
+        in_order = sorted([*kept, *runs[name]], key=lambda run: run.created_at)
         extended[name] = metrics[name].model_copy(update={"runs_over_time": in_order})
     return extended

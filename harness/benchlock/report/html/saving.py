@@ -93,13 +93,19 @@ def _shown(run: Path, signers: Path | None, name: str | None) -> Shown:
 
 
 def write_report(
-    runs: Sequence[Path], out: Path, charts: Path | None, signers: Path | None, name: str | None
+    runs: Sequence[Path],
+    out: Path,
+    charts: Path | None,
+    signers: Path | None,
+    name: str | None,
+    with_history: bool = False,
 ) -> None:
+    """Write the page of these runs. It draws the user's other runs only `with_history`."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise BadInputError(f"--out {out}: a report is one HTML file. End its name in .html.")
     refuse_to_overwrite([out.expanduser()], "--out")
     shown = [_shown(run, signers, name) for run in runs]
-    sections = report.sections(shown, index.past_runs())
+    sections = report.sections(shown, index.past_runs() if with_history else ())
     files = {}
     if charts:
         for number, chart in enumerate((c for section in sections.values() for c in section), 1):
