@@ -1,4 +1,6 @@
-"""How often `bisect` is right, on seeded machines that fail at random. `bisections.py [RUNS]`
+"""Measure how often `bisect` is right, on seeded machines that fail at random.
+
+Usage: bisections.py [RUNS]
 
 There are 64 commits. Launches have 2% of noise, and the machine loses 10% of its speed over the
 first 120. The strategy, its retries and its conclusion are the real ones; only the launches and

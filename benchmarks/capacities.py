@@ -1,4 +1,4 @@
-"""`capacity` against simulated servers whose capacity is known: capacities.py
+"""Check `capacity` against simulated servers whose capacity is known.
 
 A server has so many slots and a queue. Its samples go through the real judge and strategy.
 """

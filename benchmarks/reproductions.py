@@ -1,4 +1,6 @@
-"""How often a reproduction's verdict is right, on seeded machines: reproductions.py [RUNS]
+"""Measure how often a reproduction's verdict is right, on seeded machines.
+
+Usage: reproductions.py [RUNS]
 
 A launch takes 10 s and has independent noise. Drift is a random wander of the machine's speed (an
 Ornstein-Uhlenbeck process) that lasts for a given time. The publisher and the reproducer drift

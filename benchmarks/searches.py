@@ -1,4 +1,6 @@
-"""How often `tune` is right, on seeded machines. `searches.py [RUNS] [optuna]`
+"""Measure how often `tune` is right, on seeded machines.
+
+Usage: searches.py [RUNS] [optuna]
 
 Launches have 2% of noise, and the machine loses 10% over a study, evenly or mostly at its start.
 With `optuna`, which is not locked, its TPE gets the same launches as `tune`.

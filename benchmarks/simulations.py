@@ -1,4 +1,6 @@
-"""How often the verdicts are wrong, on seeded launch means. `simulations.py [RUNS]`
+"""Measure how often the verdicts are wrong, on seeded launch means.
+
+Usage: simulations.py [RUNS]
 
 Every cell meets the whole drift: the machine loses 10% over the cell's first stage, evenly or with
 a time constant of a third of it. No margin hides a false verdict.

@@ -1,4 +1,6 @@
-"""Test the speed model on cards that it was not fitted on. `speed_model.py ROWS.csv [--write]`
+"""Test the speed model on cards that it was not fitted on.
+
+Usage: speed_model.py ROWS.csv [--write]
 
 Each card of the rows is held out in turn: the factors are fitted without any of its figures, and
 its ranges are calibrated on the other cards' held-out errors. With --write, the fit on all cards

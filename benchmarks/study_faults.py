@@ -1,4 +1,6 @@
-"""Whether `capacity` and `tune` turn passing faults into answers. `study_faults.py [RUNS]`
+"""Measure whether `capacity` and `tune` turn passing faults into answers.
+
+Usage: study_faults.py [RUNS]
 
 Each seeded study meets an outage every minute or so, of 0.5 to 30 s, and one launch in ten fails
 by chance. A quarter of the servers sit behind a gateway with a quota. The samples go through the
