@@ -99,7 +99,7 @@ class Problem:
         self.times = -np.log([median(row.tok_s for row in same) for same in twins.values()])
         self.columns: dict[tuple[str, str], int] = {}
         entries = []
-        owners = []
+        owners: list[int] = []
         ideals = []
         names = []
         for index, row in enumerate(self.rows):
