@@ -15,6 +15,7 @@ import requests
 import tomli_w
 
 import benchlock
+import fork_server
 from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.builds import steps
@@ -34,9 +35,11 @@ NOX = [sys.executable, "-m", "nox", "--noxfile", ROOT / "noxfile.py", "--session
 
 def run(*words, code=0, program=BENCHLOCK, env=None):
     command = [str(word) for word in (*program, *words)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, check=False, env=os.environ | (env or {})
-    )
+    env = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    if program is BENCHLOCK and fork_server.can_run(env):
+        done = fork_server.run(command[len(program) :], env)
+    else:
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
