@@ -140,8 +140,8 @@ def types(session: nox.Session) -> None:
     tool(session, "mypy")
 
 
-def plain_tests(session: nox.Session, marked: str) -> None:
-    chosen = ["-m", f"{marked} and not image and not builds and not gpu"]
+def plain_tests(session: nox.Session, *marked: str) -> None:
+    chosen = ["-m", " and ".join([*marked, "not image", "not builds", "not gpu"])]
     # Distribute by file, since the tests of a file share the runs that its fixtures make.
     two_at_a_time = ["--numprocesses=logical", "--maxprocesses=2", "--dist=loadfile"]
     tool(session, "pytest", *(session.posargs or [*chosen, *two_at_a_time]))
@@ -155,8 +155,14 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(name="slow-tests")
 def slow_tests(session: nox.Session) -> None:
-    """Test real Ollama, PyTorch and Slurm, and whole A/Bs, studies and reproductions."""
+    """Test real Ollama, PyTorch and Slurm, interruptions, and the longer runs and studies."""
     plain_tests(session, "slow")
+
+
+@nox.session(name="all-tests")
+def all_tests(session: nox.Session) -> None:
+    """Run the quick and the slow tests together, which lets them share their fixtures."""
+    plain_tests(session)
 
 
 @nox.session(name="image-tests")

@@ -31,7 +31,9 @@ BRIEFLY = [f"--set={key}={value}" for key, value in BRIEF.items()]
 def quick(tmp_path_factory):
     out = tmp_path_factory.mktemp("quick") / "a run é"
     shorter = ["--set=output_tokens=8", "--set=launches=2"]
-    return out, run("run", "quick", "--engine=ollama@pinned", *NATIVE, "--out", out, *BRIEFLY, *shorter)
+    return out, run(
+        "run", "quick", "--engine=ollama@pinned", *NATIVE, "--out", out, *BRIEFLY, *shorter
+    )
 
 
 def test_quick_converts_the_real_model_and_records_both_hashes(quick):
