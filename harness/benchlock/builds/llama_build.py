@@ -14,6 +14,7 @@ from benchlock.builds import steps, work
 from benchlock.builds.steps import Command
 from benchlock.cache import cache
 from benchlock.hardware.target import Target
+from benchlock.manifest.known_settings import require_cmake_settings
 from benchlock.recipes.build_inputs import CMAKE_OPTIONS, TODAY, BuildInputs, lock_file, step_file
 from benchlock.recipes.native_recipe import NativeRecipe
 
@@ -35,6 +36,7 @@ class Toolchain:
         for option in self.cmake:
             if not option.startswith("-D") or "\n" in option:
                 raise BadInputError(f"--cmake {option}: expected -DNAME=VALUE.")
+        require_cmake_settings(shlex.join(self.cmake), "--cmake")
         if self.architecture and not target.architecture:
             raise BadInputError(f"--architecture is for CUDA and HIP, not {target.image}. Drop it.")
         if not self.host_compiler:

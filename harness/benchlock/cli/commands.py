@@ -142,6 +142,9 @@ def report(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders or bundles.")],
     out: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
     charts: Annotated[Path | None, _folder("Also write each chart as SVG.")] = None,
+    history: Annotated[
+        bool, Option("--history", help="Also draw your other runs of these tests over time.")
+    ] = False,
     signers: bundles.Signers = None,
     name: bundles.Name = None,
     _verbose: options.Verbose = False,
@@ -149,7 +152,7 @@ def report(
     """Write one HTML file that works offline, and print its path."""
     from benchlock.report.html.saving import write_report
 
-    write_report(runs, out, charts, signers, name)
+    write_report(runs, out, charts, signers, name, history)
     print(out)
 
 

@@ -82,7 +82,8 @@ def _build_options(
         ),
     ] = None,
 ) -> "BuildOptions":
-    from benchlock.builds.stages import BuildOptions
+    from benchlock.builds.stages import MIRRORS, BuildOptions
+    from benchlock.manifest.known_settings import require_cmake_settings
 
     defaults = {"BASE": base_image, "CMAKE_OPTIONS": os.environ.get("BENCHLOCK_CMAKE_OPTIONS")}
     values = {name: value for name, value in defaults.items() if value}
@@ -90,7 +91,13 @@ def _build_options(
         name, equals, value = argument.partition("=")
         if not name or not equals:
             raise BadInputError(f"--build-arg {argument}: expected NAME=VALUE.")
+        if name not in MIRRORS and "://" in value:
+            raise BadInputError(
+                f"--build-arg {name} is stored in the run, so it cannot be a URL. Only "
+                f"{' and '.join(MIRRORS)} take one."
+            )
         values[name] = value
+    require_cmake_settings(values.get("CMAKE_OPTIONS", ""), "CMAKE_OPTIONS")
     if ca_bundle and not ca_bundle.expanduser().is_file():
         raise BadInputError(f"--ca-bundle {ca_bundle}: no such file. Check the path.")
     usual = (Path(os.environ.get(name, "")) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))

@@ -4,7 +4,9 @@ Everything here is a list of what may be stored. A value that no rule recognizes
 """
 
 import re
+import shlex
 
+from benchlock.base.errors import BadInputError
 from benchlock.manifest.params import SETTINGS
 
 # The values that engines and build tools take from a fixed list.
@@ -62,6 +64,13 @@ FLAG = re.compile(r"--|--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,5}|-[a-zA-Z
 # This list can only withhold more, such as a key that happens to look like a file's name.
 _CREDENTIALS = frozenset("key apikey token secret password passwd pass pin auth code".split())
 _SWITCH = re.compile(r"\d\d?|true|false|on|off|--[a-z-]+")
+# These CMake variables name a tool, a place, a platform or a processor, so any word is a setting.
+_CMAKE_NAMES = re.compile(
+    r"(CMAKE|GGML|LLAMA|CUDA|CUDAToolkit|HIP|ROCM|Vulkan|BLAS?|(AMD)?GPU)_(\w+_)?"
+    r"(COMPILER|LAUNCHER|LINKER|ARCH|ARCHITECTURES|TARGETS|VENDOR|TYPE|VER|NAME|PROCESSOR|MODE"
+    r"|ROOT|PATH|RPATH|DIRS?|FILE|INCLUDE|LIBRARY|LIBRARIES|EXECUTABLE)"
+)
+_COMPILER_FLAG = re.compile(r"--?[a-zA-CE-Z][\w+.,=:/-]*|-D[A-Z_][A-Z0-9_]*")
 
 
 def _last_word(name: str) -> str:
@@ -86,3 +95,33 @@ def is_setting(name: str, value: str) -> bool:
         return not re.search(r"\s|@|://|^/", value)
     is_quantity = name in _QUANTITY_FLAGS or _last_word(name) in _QUANTITIES
     return is_quantity and bool(_NUMBERS.fullmatch(value))
+
+
+def _is_cmake_setting(option: str) -> bool:
+    typed_name, _, value = option.removeprefix("-D").partition("=")
+    name = typed_name.partition(":")[0]
+    if not option.startswith("-D") or may_be_credential(name, value) or re.search("@|://", value):
+        return bool(FLAG.fullmatch(option))
+    if "_FLAGS" in name:
+        return all(
+            _COMPILER_FLAG.fullmatch(flag) or _is_cmake_setting(flag) for flag in value.split()
+        )
+    return is_setting(name, value) or bool(_CMAKE_NAMES.fullmatch(name))
+
+
+def require_cmake_settings(options: str, source: str) -> None:
+    """Refuse CMake options that are not known to be settings.
+
+    They are part of a build's identity, so a run cannot withhold them as it does other values.
+    """
+    try:
+        words = shlex.split(options)
+    except ValueError as error:
+        raise BadInputError(f"{source}: {error}. Check its quotes.") from error
+    for number, option in enumerate(words, 1):
+        if not _is_cmake_setting(option):
+            raise BadInputError(
+                f"{source}: option {number} is not a known setting of the form -DNAME=VALUE, and "
+                "it would be stored in the run and its bundle. Drop it, or build llama.cpp "
+                "yourself and name that build with --engine."
+            )
