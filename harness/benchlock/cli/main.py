@@ -53,8 +53,9 @@ class _Command(TyperCommand):
         if not may_be_native or is_elsewhere or os.environ.get("BENCHLOCK_FLEET"):
             return super().invoke(ctx)
         # The client of a server under load needs the memory more than it needs a quick start.
-        names_files = options["manifest"].lower().endswith(".gguf") and not options["concurrency"]
-        with head_start.given(load_scipy=names_files):
+        # Only a command without a manifest shows here that it has no such load.
+        has_no_manifest = re.search(r"(?i)\.gguf$|^https?://", options["manifest"])
+        with head_start.given(load_scipy=bool(has_no_manifest) and not options["concurrency"]):
             return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:

@@ -5,6 +5,7 @@ gone or was interrupted, so the harness stops its engine and ends, unless it is 
 With `--again`, it waits for another request after each, which saves a study a start in every round.
 """
 
+import gc
 import os
 import queue
 import signal
@@ -84,4 +85,6 @@ if __name__ == "__main__":
     last = _run()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _tell(last)
+    # The host waits for this process to end, which a last collection would only delay.
+    gc.freeze()
     sys.exit(last.exit_code)

@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from benchlock.analysis.cell_data import main_metric
+from benchlock.analysis.checks.coherence import counts_on
 from benchlock.analysis.checks.gpu_checks import SOFTWARE_DEVICE, claimed_bytes
 from benchlock.analysis.compare import support
 from benchlock.analysis.judge import judge, judge_cell
 from benchlock.analysis.metrics import energy
+from benchlock.analysis.metrics.metrics import LIVE_SHARE
 from benchlock.analysis.progress import Progress, counts
 from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
@@ -188,7 +190,10 @@ class Runner:
             time.sleep(COOLING_POLL_S)
 
     def _read_idle_sensors(self) -> None:
-        if any(map(sampler.opens, self._sources)):
+        cells = (cell for cell in self._request.plan.cells if not cell.skipped)
+        # This machine's sensors are not read for an external server.
+        is_any_here = any(cell.params.device != "server" for cell in cells)
+        if is_any_here and any(map(sampler.opens, self._sources)):
             origin = time.monotonic_ns()
             with sampler.sampling(
                 self._sources, lambda: time.monotonic_ns() - origin, settle=True
@@ -211,8 +216,9 @@ class Runner:
             # Both sides of an A/B get the same repeats, or they would heat the GPU differently.
             repeats = _repeats(cell.params, [e for e in earlier if e.pilot or not is_paired])
             previous = self._last_of_external.get(engine)
+            due = self._without_needless_probe(cell, previous)
             entry, log = launch(
-                self._request, cell, step, repeats, self._number, self._sources, previous, show
+                self._request, due, step, repeats, self._number, self._sources, previous, show
             )
             if not is_external and not entry.error and self._ran_on_cpu(cell.params, entry):
                 entry = entry.model_copy(update=fallback.error(log.splitlines()).fields)
@@ -238,6 +244,14 @@ class Runner:
                 show(f"{entry.error}; waiting for it")
             elif not again:
                 return entry
+
+    def _without_needless_probe(self, cell: PlannedCell, previous: Entry | None) -> PlannedCell:
+        """Return the cell without its probe if an external server has passed that and stayed up."""
+        if not previous or previous.error or cell.id in self._progress.pairings:
+            return cell
+        if not any(_has_passed_probe(entry) for entry in self._progress.counted(cell.id)):
+            return cell
+        return cell.model_copy(update={"params": cell.params.model_copy(update={"probe": False})})
 
     def _ran_on_cpu(self, params: Params, entry: Entry) -> bool:
         """Return whether a launch that was to use a GPU has used the CPU instead."""
@@ -284,6 +298,16 @@ def _outcome(entry: Entry) -> str:
         return "warmed up"
     failed = sum(bool(sample.error) for sample in entry.measured)
     return count_text(len(entry.measured), "sample") + (f", {failed} failed" if failed else "")
+
+
+def _has_passed_probe(entry: Entry) -> bool:
+    """Return whether the launch's probe counted on, and was streamed as it was made."""
+    probe = entry.evidence.probe
+    if not probe or not (probe.one_token_ns and probe.first_token_ns and probe.last_token_ns):
+        return False
+    streaming_ns = probe.last_token_ns - probe.first_token_ns
+    making_ns = probe.last_token_ns - probe.one_token_ns
+    return streaming_ns >= LIVE_SHARE * making_ns > 0 and any(map(counts_on, probe.texts))
 
 
 def _timed(entries: list[Entry]) -> list[Entry]:
