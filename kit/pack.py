@@ -22,7 +22,7 @@ MB = 10**6
 LIMIT_BYTES = 60 * MB
 PROJECT = (
     "LICENSE pyproject.toml harness images kit manifests schemas results/allowed_signers "
-    "tests/generated.py tests/support.py tests/test_on_gpu.py"
+    "tests/fork_server.py tests/generated.py tests/support.py tests/test_on_gpu.py"
 ).split()
 LLAMA_CPP = (
     "CMakeLists.txt COMMIT LICENSE licenses cmake common ggml include src tools vendor *.c "
