@@ -28,9 +28,10 @@ from benchlock.report.sheet import doubts
 log = logging.getLogger(__name__)
 # Bencher's limit for a benchmark's name is 1,024.
 LONGEST_NAME = 1000
+_LISTS = ("ci95", "launch_means", "runs_over_time")
 COLUMNS = [
     *("cell", "status", "reason", "hardware", "weights_sha256", *Params.model_fields, "metric"),
-    *(name for name in Metric.model_fields if name not in ("ci95", "launch_means")),
+    *(name for name in Metric.model_fields if name not in _LISTS),
     *("ci95_low", "ci95_high", *Requests.model_fields),
     *("baseline", "ratio", "ratio_low", "ratio_high", "differs"),
     *("change_percent", "change_low", "change_high", "verdict"),
