@@ -65,10 +65,10 @@ def ab(folder: Path, head: str) -> tuple[benchlock.Result, Ab, list[float]]:
 
 def main() -> None:
     small = tomllib.loads((shipped.MANIFESTS / "small.toml").read_text(encoding="utf-8"))
-    own = {"engines": {"llama": {"kind": "llama.cpp"}}, "benchmarks": BENCHMARKS}
+    manifest = {"engines": {"llama": {"kind": "llama.cpp"}}, "benchmarks": BENCHMARKS}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "ab.toml").write_text(tomli_w.dumps(small | own), encoding="utf-8")
+        (folder / "ab.toml").write_text(tomli_w.dumps(small | manifest), encoding="utf-8")
         subprocess.run(
             ["git", "clone", sys.argv[1], folder / "clone"], check=True, capture_output=True
         )
@@ -84,7 +84,8 @@ def main() -> None:
         ),
         "the slower kernel is caught": slower.cells[0].verdict == "slower",
         "a build against itself is neither faster nor slower": all(
-            each.metric and each.verdict in ("unchanged", "inconclusive") for each in same.cells
+            change.metric and change.verdict in ("unchanged", "inconclusive")
+            for change in same.cells
         ),
         "the wrong kernel is invalid": statuses[wrong.cells[0].cell] == "invalid",
     }

@@ -164,8 +164,8 @@ def outcome(slots: int, by: By, **values: object) -> tuple[float, int]:
     study = searched(Server(slots), by, slots, None, **values)
     assert isinstance(study.answer, CapacityAnswer), study.reason
     truth = slots / LIFE_S if by == "rate" else slots
-    found = study.answer.concurrency or study.answer.rate or 0
-    return found / truth - 1, 2 * math.ceil(math.log2(truth)) + 4 - len(study.asked)
+    answer = study.answer.concurrency or study.answer.rate or 0
+    return answer / truth - 1, 2 * math.ceil(math.log2(truth)) + 4 - len(study.asked)
 
 
 def main() -> None:
@@ -180,7 +180,7 @@ def main() -> None:
     missed = False
     for title, by, sizes, most, values in cases:
         errors, spare = zip(*(outcome(slots, by, **values) for slots in sizes), strict=True)
-        wrong, long = sum(abs(each) > most for each in errors), sum(each < 0 for each in spare)
+        wrong, long = sum(abs(value) > most for value in errors), sum(value < 0 for value in spare)
         # One more round may go to ruling out a dip, or to confirming an edge that has moved.
         missed |= bool(wrong) or min(spare) < -1
         print(

@@ -57,13 +57,13 @@ def main() -> None:
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
 
         def publish(number: int) -> None:
-            own = usual | {
+            files = usual | {
                 n: usual[n].replace(b"RUN-ID", b"%08d" % number)
                 for n in ("plan.json", "result.json")
             }
-            own[signing.SUMS] = signing.text_for(own)
+            files[signing.SUMS] = signing.text_for(files)
             packed = archive.packed(
-                own | {signing.SIGNATURE: signing.signature(own[signing.SUMS], key)}
+                files | {signing.SIGNATURE: signing.signature(files[signing.SUMS], key)}
             )
             for count in (count for count in COUNTS if number < count):
                 write_whole(Path(scratch, f"{count}/{number}.tar.gz"), packed)

@@ -49,20 +49,20 @@ def refusals(scratch: Path) -> dict[str, tuple[float, float]]:
         + ("[[benchmarks]]\n" + matrix(30, 30).removeprefix(HEAD)) * 999,
         "ten million launches": matrix(100, 100) + "launches = 1000",
     }
-    found = {}
+    costs = {}
     for name, text in texts.items():
         write_whole(scratch / "m.toml", text)
-        found[name] = timed(2, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run")
+        costs[name] = timed(2, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run")
     write_whole(scratch / "t.md", TABLE_HEAD + TABLE_ROW * (8_000_000 // len(TABLE_ROW)))
     importing = ("import", scratch / "t.md", "--out", scratch / "imported")
-    found["import of an 8 MB table"] = timed(2, *BENCHLOCK, *importing)
+    costs["import of an 8 MB table"] = timed(2, *BENCHLOCK, *importing)
     write_whole(scratch / "deep.json", "[" * 1_000_000)
-    found["JSON nested a million deep"] = timed(2, *BENCHLOCK, "show", scratch / "deep.json")
+    costs["JSON nested a million deep"] = timed(2, *BENCHLOCK, "show", scratch / "deep.json")
     with (huge := scratch / "huge").open("wb") as file:
         file.truncate(10 << 30)
     for command in (["run"], ["show"], ["import", "--out=none"], ["verify", "b", "--signers"]):
-        found[f"{command[0]} on 10 GiB"] = timed(2, *BENCHLOCK, *command, huge)
-    return found | {"an event of 64 MiB": timed(2, "-c", LONG_EVENT)}
+        costs[f"{command[0]} on 10 GiB"] = timed(2, *BENCHLOCK, *command, huge)
+    return costs | {"an event of 64 MiB": timed(2, "-c", LONG_EVENT)}
 
 
 def runs_too_large(scratch: Path) -> dict[str, tuple[float, float]]:
@@ -77,12 +77,12 @@ def runs_too_large(scratch: Path) -> dict[str, tuple[float, float]]:
         "--key with 360,000 samples": (f"{serve}requests = 20000", key, "", "of 256 MiB", 2),
         "512 streams in 256 files": (f"{serve}concurrency = 512", [], "-n 256", "ulimit -n", 3),
     }
-    found = {}
+    costs = {}
     for name, (text, more, limit, named, code) in cases.items():
         write_whole(scratch / "m.toml", text)
         words = ["run", str(scratch / "m.toml"), "--runtime=native", f"--out={scratch / 'out'}"]
-        found[name] = refused(limit, named, code, *BENCHLOCK, *words, *more)
-    return found
+        costs[name] = refused(limit, named, code, *BENCHLOCK, *words, *more)
+    return costs
 
 
 def served(scratch: Path, behaviour: str, code: int, **sizes: int) -> tuple[float, float]:
@@ -121,7 +121,7 @@ def grown(folder: Path, times: int) -> int:
         if name.startswith("journal/"):
             entry = Entry.model_validate_json(data)
             many = enumerate(entry.measured * times)
-            samples = [each.model_copy(update={"repeat": n}) for n, each in many]
+            samples = [sample.model_copy(update={"repeat": n}) for n, sample in many]
             count += len(samples)
             write_whole(
                 folder / name, entry.model_copy(update={"samples": samples}).model_dump_json()
@@ -134,20 +134,20 @@ def grown(folder: Path, times: int) -> int:
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch, (empty, _) = Path(name), timed(0, "-c", "pass")
-        found = refusals(scratch) | runs_too_large(scratch)
-        found["an endless answer"] = served(scratch, "endless", 1, requests=1, concurrency=1)
-        missed = any(s > LIMIT_S or mb > LIMIT_MB for s, mb in found.values())
+        costs = refusals(scratch) | runs_too_large(scratch)
+        costs["an endless answer"] = served(scratch, "endless", 1, requests=1, concurrency=1)
+        missed = any(s > LIMIT_S or mb > LIMIT_MB for s, mb in costs.values())
         for form, as_list in (("lines", False), ("one list", True)):
-            found[f"sampling 200 MB of conversations, as {form}"] = cost = sampled(scratch, as_list)
+            costs[f"sampling 200 MB of conversations, as {form}"] = cost = sampled(scratch, as_list)
             missed |= cost[1] > LIMIT_MB
         many = {"requests": 10_000, "prompt_tokens": 4096, "output_tokens": 4, "concurrency": 16}
-        found["running 10,000 prompts of 4,096 tokens"] = served(
+        costs["running 10,000 prompts of 4,096 tokens"] = served(
             scratch, "first=0,step=0", 0, **many
         )
         write_whole(scratch / "m.toml", matrix(100, 100))
         for words in (["--json"], []):
             plan = timed(0, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run", *words)
-            found[" ".join(["planning 10,000 cells", *words])] = plan
+            costs[" ".join(["planning 10,000 cells", *words])] = plan
             missed |= plan[0] > LIMIT_S
         sizes = []
         for times in (100, 1000):
@@ -157,8 +157,8 @@ def main() -> int:
             sizes.append(
                 timed(0, *BENCHLOCK, "show", scratch / str(times), "--format=json", runs=1)
             )
-            found[f"judging {count:,} samples"] = sizes[-1]
-    for what, (seconds, megabytes) in found.items():
+            costs[f"judging {count:,} samples"] = sizes[-1]
+    for what, (seconds, megabytes) in costs.items():
         print(f"{what}: {seconds:.2f} s ({seconds / empty:.0f} empty Pythons), {megabytes:.0f} MB")
     growth = [large / small for small, large in zip(*sizes, strict=True)]
     print("ten times the samples: {:.1f} times the time, {:.1f} times the memory".format(*growth))

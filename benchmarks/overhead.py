@@ -76,7 +76,7 @@ class Rounds:
 def _engine_under(host: psutil.Process) -> psutil.Process | None:
     try:
         return next(
-            (each for each in host.children(recursive=True) if "jsonl" in each.cmdline()), None
+            (child for child in host.children(recursive=True) if "jsonl" in child.cmdline()), None
         )
     except psutil.Error:
         return None
@@ -85,7 +85,7 @@ def _engine_under(host: psutil.Process) -> psutil.Process | None:
 def _cpu_s(processes: list[psutil.Process]) -> float:
     """Return CPU time from the scheduler's nanoseconds, since ticks are too coarse for 1%."""
     files = (
-        path for each in processes for path in Path(f"/proc/{each.pid}/task").glob("*/schedstat")
+        path for child in processes for path in Path(f"/proc/{child.pid}/task").glob("*/schedstat")
     )
     return sum(int(path.read_text().split()[0]) for path in files) / 1e9
 

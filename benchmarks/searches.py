@@ -44,7 +44,7 @@ class Machine:
     def paired(self, base: float, head: float, pairs: int) -> Launches:
         """As an A/B runs, after a launch of each to warm up."""
         heads = alternating(pairs)
-        speeds = [self.launch(head if own else base) for own in (False, True, *heads)]
+        speeds = [self.launch(head if is_head else base) for is_head in (False, True, *heads)]
         return Launches(speeds[2:], heads)
 
 
@@ -81,7 +81,7 @@ class Landscape:
 
     def fastest(self, machine: Machine, candidates: list[int]) -> int:
         """By one launch of each."""
-        return max(candidates, key=lambda each: self.trial(machine, each).speed or 0)
+        return max(candidates, key=lambda candidate: self.trial(machine, candidate).speed or 0)
 
     def trial(self, machine: Machine, candidate: int) -> Trial:
         speed = machine.launch(self.speeds[candidate])
@@ -95,7 +95,7 @@ def tune(land: Landscape, machine: Machine, launches: int) -> int:
     machine.launch(1)  # the defaults are tried first
     trials: list[Trial] = []
     while chosen := screening.next_round(land.space, trials, launches - machine.launches):
-        trials += (land.trial(machine, each) for each in chosen)
+        trials += (land.trial(machine, candidate) for candidate in chosen)
     return screening.winner(land.space, trials) or 0
 
 

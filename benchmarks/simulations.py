@@ -55,12 +55,12 @@ class Trial:
         """1 for faster and -1 for slower, by run and cell."""
         machine = self.machine(runs)
         heads = alternating(machine.shape[-1] // 2)
-        found = (
+        outcomes = (
             ab.verdicts([self._gain(cell, heads) for cell in run.tolist()], 0)
             for run in machine * (1 + self.gain * np.array(heads))
         )
         return np.array(
-            [[{"faster": 1, "slower": -1}.get(v, 0) for v, _ in each] for each in found]
+            [[{"faster": 1, "slower": -1}.get(v, 0) for v, _ in each] for each in outcomes]
         )
 
     def verdicts_in_blocks(self, runs: int) -> Array:

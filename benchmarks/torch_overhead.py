@@ -39,7 +39,7 @@ def weights() -> Path:
 def in_torch(scratch: Path, *words: object) -> str:
     python = steps.installed("pytorch-cpu") / "bin/python"
     env = environment(scratch, {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(shipped.PACKAGE.parent)})
-    command = [str(each) for each in (python, "-P", *words)]
+    command = [str(word) for word in (python, "-P", *words)]
     return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
 
 
@@ -79,10 +79,10 @@ def main() -> int:
         print(f"greedy tokens equal those of generate: {ours == theirs}")
         for pair in range(pairs):
             order = (harnessed, bare) if pair % 2 else (bare, harnessed)
-            found = {each: each(Path(name), model) for each in order}
-            ratios.append(found[bare][0] / found[harnessed][0])
-            same_loss &= math.isclose(found[bare][1], found[harnessed][1], rel_tol=1e-4)
-            print(f"bare {found[bare][0]:.2f} tok/s, harnessed {found[harnessed][0]:.2f}")
+            outcomes = {trainer: trainer(Path(name), model) for trainer in order}
+            ratios.append(outcomes[bare][0] / outcomes[harnessed][0])
+            same_loss &= math.isclose(outcomes[bare][1], outcomes[harnessed][1], rel_tol=1e-4)
+            print(f"bare {outcomes[bare][0]:.2f} tok/s, harnessed {outcomes[harnessed][0]:.2f}")
     slowdown = Spread.of(ratios).estimate()
     low, high = slowdown.percents()
     print(f"slowdown {math.expm1(slowdown.value):+.1%} ({low:+.1f}% to {high:+.1f}%)")

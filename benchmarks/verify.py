@@ -32,7 +32,7 @@ def grown(members: archive.Members, folder: RunFolder) -> None:
         cell = plan.cells[number % len(plan.cells)]
         params = cell.params.model_copy(update={"device": "gpu", "launches": 3})
         cells.append(cell.model_copy(update={"id": f"cell-{number}", "params": params}))
-        for entry in (each for each in journal if each.cell == cell.id and each.launch < 3):
+        for entry in (stored for stored in journal if stored.cell == cell.id and stored.launch < 3):
             facts = {"clock_mhz": 1800, "temperature_c": 70, "throttle": [], "memory_mib": 4000}
             readings = [
                 Reading.model_validate(facts | {"at_ns": n * SECOND // 10, "power_w": 250 + n})

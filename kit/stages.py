@@ -96,8 +96,8 @@ class Stages:
     def gpu_check(self, log: Path) -> Outcome:
         if self.tools.backend == "cpu":
             return NO_GPU
-        own = {"BENCHLOCK_LLAMA_CPP": self.binaries, "BENCHLOCK_CHECK_MODEL": self.model_file}
-        return self._check("not pytorch", log, {name: str(path) for name, path in own.items()})
+        paths = {"BENCHLOCK_LLAMA_CPP": self.binaries, "BENCHLOCK_CHECK_MODEL": self.model_file}
+        return self._check("not pytorch", log, {name: str(path) for name, path in paths.items()})
 
     def pytorch(self, log: Path) -> Outcome:
         if self.tools.backend == "cpu":

@@ -38,7 +38,7 @@ def of_stack(stack: Stack) -> Iterator[str]:
     """Yield a line if the engines' recipe is not one that a release of benchlock shipped."""
     if not is_released(stack):
         arguments = "".join(f"; {name}={value}" for name, value in stack.arguments.items() if value)
-        yield f"the stack {stack.id[:12]}, which no release shipped: see recipe/{arguments}"
+        yield f"the build recipe {stack.id[:12]}, which no release shipped: see recipe/{arguments}"
 
 
 def of_origins(

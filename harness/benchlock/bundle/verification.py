@@ -101,7 +101,7 @@ def _take_steps(path: Path, allowed: str, progress: _Progress) -> Opened:
         return _of_study(members, path, progress)
 
     result = contents.result_of(members)
-    progress.step(f"a valid result; cells: {len(result.cells)}")
+    progress.step(f"a valid result; tests: {len(result.cells)}")
 
     judged, progress.corrections = contents.examined(members, result)
     others, of_others = several_runs.examined(members, judged.result)

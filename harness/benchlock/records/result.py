@@ -115,7 +115,7 @@ class Cell(Record):
     @model_validator(mode="after")
     def _is_ok_only_without_failed_checks(self) -> Self:
         if self.status == "ok" and any(check.outcome == "fail" for check in self.checks):
-            raise ValueError("a cell with a failed check cannot be ok. Run it again")
+            raise ValueError("a test with a failed check cannot be ok. Run it again")
         return self
 
 

@@ -91,11 +91,6 @@ class Study(Record):
         measuring_s = sum(step.seconds - step.wait_s for step in self.asked if step.seconds)
         return max(0, measuring_s) / max(1, self.launches)
 
-    @property
-    def launches_left(self) -> float:
-        """The number of launches that still fit in the budget, at the pace so far."""
-        return self.left_s / self.launch_s if self.launch_s else math.inf
-
     def budget_advice(self, needed_s: float) -> str:
         """Return a sentence that names a budget with room for so many more seconds."""
         total_s = self.spent_s + max(needed_s, 2 * self.abandoned_s)

@@ -21,15 +21,15 @@ _PROFILING = re.compile(r"--(trace|profile)\b.*")
 
 
 def flash_attention(data: CellData) -> Finding:
-    asked = data.params.flash_attention
-    if not isinstance(asked, bool):
+    requested = data.params.flash_attention
+    if not isinstance(requested, bool):
         return None
     ran = {entry.evidence.flash_attention for entry in data.entries}
     if None in ran:
         raise UnknownError("the engine did not say whether it used flash attention")
-    if ran != {asked}:
-        return "fail", f"flash attention was {'off' if asked else 'on'}, against what was asked"
-    return "pass", f"flash attention was {'on' if asked else 'off'}"
+    if ran != {requested}:
+        return "fail", f"flash attention was {'off' if requested else 'on'}, against what was asked"
+    return "pass", f"flash attention was {'on' if requested else 'off'}"
 
 
 def settings(data: CellData) -> Finding:
@@ -39,9 +39,12 @@ def settings(data: CellData) -> Finding:
     # An external server keeps its own values, so benchlock's defaults are no reason to warn.
     promised = ran.keys() - evidence.unset | data.keys_in_manifest & {"context"}
     other = [
-        f"{key} is {value}, not {asked}"
+        f"{key} is {value}, not {requested}"
         for key, value in ran.items()
-        if key in promised and value and (asked := getattr(data.params, key)) and value != asked
+        if key in promised
+        and value
+        and (requested := getattr(data.params, key))
+        and value != requested
     ]
     if other:
         return "warn", f"the server's {' and '.join(other)}"
@@ -98,13 +101,13 @@ def served_model(data: CellData) -> Finding:
     if sha256 and wanted and sha256 != wanted:
         return "fail", f"the server's weights have the SHA-256 {sha256[:12]}, not {wanted[:12]}"
     answered = {_bare_name(n): n for entry in data.entries for n in entry.evidence.models_answered}
-    asked = set(map(_bare_name, source.names)) if source else set()
-    if len(answered) > 1 and answered.keys() - asked:
+    requested = set(map(_bare_name, source.names)) if source else set()
+    if len(answered) > 1 and answered.keys() - requested:
         return "fail", f"the answers came from several models: {', '.join(answered.values())}"
-    if source and evidence.model and _bare_name(evidence.model) not in asked:
+    if source and evidence.model and _bare_name(evidence.model) not in requested:
         missing = source.names[0]
         return "warn", f'the server has no "{missing}", and answered with "{evidence.model}"'
-    if source and (others := [name for plain, name in answered.items() if plain not in asked]):
+    if source and (others := [name for plain, name in answered.items() if plain not in requested]):
         return "warn", (
             f'asked for "{source.names[0]}", the server answered with "{others[0]}"; '
             "if they are one model, add that name to also_tagged"
@@ -149,10 +152,10 @@ def dtype_and_attention(data: CellData) -> Finding:
     if not data.is_library:
         return None
     for key in TORCH_SETTINGS:
-        asked = getattr(data.params, key)
+        requested = getattr(data.params, key)
         ran = {getattr(entry.evidence, key) for entry in data.entries}
-        if len(ran) > 1 or asked not in ("auto", *ran):
-            return "fail", f"{key} was {' and '.join(sorted(map(str, ran)))}, not {asked}"
+        if len(ran) > 1 or requested not in ("auto", *ran):
+            return "fail", f"{key} was {' and '.join(sorted(map(str, ran)))}, not {requested}"
     evidence = data.entries[0].evidence
     kernel = f" (its {evidence.attention_kernel} kernel)" if evidence.attention_kernel else ""
     return "pass", f"{evidence.dtype} with {evidence.attention} attention{kernel}"

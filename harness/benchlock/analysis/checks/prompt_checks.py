@@ -51,18 +51,18 @@ def prompt_length(data: CellData) -> Finding:
     counts = [sample.prompt_tokens or 0 for sample in data.samples]
     if params.prompt_tokens is None:
         return "pass", f"{min(counts)} prompt tokens, with the prefix"
-    asked = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
+    requested = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
     pairs = {
-        (_new_tokens(sample), sample.asked_tokens[0] if sample.asked_tokens else asked)
+        (_new_tokens(sample), sample.asked_tokens[0] if sample.asked_tokens else requested)
         for sample in data.samples
         if not is_later(sample)
-    } or {(asked, asked)}
-    fewest, asked = min(pairs, key=lambda pair: (pair[0] / pair[1], pair))
-    if fewest < TRUNCATED_BELOW * asked:
-        return "fail", f"{fewest} prompt tokens where {asked} were asked"
-    worst, asked = max(sorted(pairs), key=lambda pair: abs(pair[0] / pair[1] - 1))
-    near = abs(worst - asked) <= max(1, TOLERANCE * asked)
-    return "pass" if near else "warn", f"{worst} prompt tokens where {asked} were asked"
+    } or {(requested, requested)}
+    fewest, requested = min(pairs, key=lambda pair: (pair[0] / pair[1], pair))
+    if fewest < TRUNCATED_BELOW * requested:
+        return "fail", f"{fewest} prompt tokens where {requested} were asked"
+    worst, requested = max(sorted(pairs), key=lambda pair: abs(pair[0] / pair[1] - 1))
+    near = abs(worst - requested) <= max(1, TOLERANCE * requested)
+    return "pass" if near else "warn", f"{worst} prompt tokens where {requested} were asked"
 
 
 def _is_fresh(data: CellData, sample: Sample) -> bool:
@@ -121,11 +121,11 @@ def context_depth(data: CellData) -> Finding:
     """Check that a server's context was as long as the depth, and came from its cache."""
     if not depth.is_served_at_depth(data):
         return None
-    asked = data.params.depth or 0
+    requested = data.params.depth or 0
     counts = [sample.depth_tokens for sample in data.samples if sample.depth_tokens]
-    worst = max(counts, key=lambda count: abs(count - asked), default=asked)
-    length = f"the context had {worst} tokens where {asked} were asked"
-    if worst < TRUNCATED_BELOW * asked:
+    worst = max(counts, key=lambda count: abs(count - requested), default=requested)
+    length = f"the context had {worst} tokens where {requested} were asked"
+    if worst < TRUNCATED_BELOW * requested:
         return "fail", length
     if miss := depth.cache_miss(data):
         advice = "is its cache off, too small, or of no use to this model?"
@@ -137,7 +137,7 @@ def context_depth(data: CellData) -> Finding:
         return "warn", f"only the decoding is measured, since {miss}; {advice}"
     if not counts:
         raise UnknownError("the server did not count the context")
-    if abs(worst - asked) > max(PREFIX_WORDS, TOLERANCE * asked):
+    if abs(worst - requested) > max(PREFIX_WORDS, TOLERANCE * requested):
         return "warn", length
     is_told = None not in map(speed.cached_tokens, data.samples)
     return "pass", f"{worst} tokens were cached, by the server's {'count' if is_told else 'times'}"

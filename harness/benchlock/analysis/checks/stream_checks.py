@@ -87,27 +87,27 @@ def output_length(data: CellData) -> Finding:
         if data.sends_requests and not all(sample.chunks for sample in data.samples):
             return "fail", "an answer held no text and no count"
         raise UnknownError("the engine did not count the output")
-    asked = params.output_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
+    requested = params.output_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
     # Where lengths are spread, the answer that is furthest from its own stands for all.
     if spread := [
         (s.output_tokens or 0, s.asked_tokens[1]) for s in data.samples if s.asked_tokens
     ]:
-        worst, asked = max(spread, key=lambda pair: abs(pair[0] / pair[1] - 1))
+        worst, requested = max(spread, key=lambda pair: abs(pair[0] / pair[1] - 1))
         counts = [worst]
     fewest = min(count or 0 for count in counts)
     most = max(count or 0 for count in counts)
-    detail = f"{fewest if fewest < asked else most} output tokens where {asked} were asked"
-    if params.ignore_eos is False and 0 < fewest <= most <= asked + 1:
+    detail = f"{fewest if fewest < requested else most} output tokens where {requested} were asked"
+    if params.ignore_eos is False and 0 < fewest <= most <= requested + 1:
         span = f"{fewest} to " if fewest < most else ""
         detail = f"the answers had {span}{count_text(most, 'token')}"
-        if fewest < min(ENOUGH_OUTPUT, asked / 2):
+        if fewest < min(ENOUGH_OUTPUT, requested / 2):
             return "warn", f"{detail}; the rate of a short one mostly shows its first passes"
         return "pass", detail
     # Some engines count the end of the text too.
-    if asked <= fewest and most <= asked + 1:
+    if requested <= fewest and most <= requested + 1:
         return "pass", detail
     # Ollama cannot be told to go on, and a turn's TTFT holds however short its answer is.
-    enough = 2 if params.prompt else min(ENOUGH_OUTPUT, asked / 2)
+    enough = 2 if params.prompt else min(ENOUGH_OUTPUT, requested / 2)
     if fewest >= (1 if params.workload == "conversation" else enough):
         return "warn", f"{detail}; the rates are those of the real count"
     return "fail", detail
