@@ -68,21 +68,21 @@ class LlamaBuild:
         if cache.is_made(self.prefix):
             return []
         recipe = self.recipe
-        missing = [each for each in recipe.backends if not cache.is_made(self._part(each))]
-        locks = [recipe.libraries, *(f"toolchain-{each}" for each in missing)]
+        missing = [backend for backend in recipe.backends if not cache.is_made(self._part(backend))]
+        locks = [recipe.libraries, *(f"toolchain-{backend}" for backend in missing)]
         return [*steps.todo(locks, recipe.given), *map(work.compiling, missing)]
 
     def made(self, source: Callable[[], Path], run: Callable[[Command], None]) -> Path:
-        """The prefix. `source` gives the tree, and is called only if there is something to do."""
+        """Return the build's prefix. `source` gives the tree, and is called only for a compile."""
 
         def assemble(prefix: Path) -> None:
             parts = [
-                cache.made(self._part(each), partial(self._compile, each, source, run))
-                for each in self.recipe.backends
+                cache.made(self._part(backend), partial(self._compile, backend, source, run))
+                for backend in self.recipe.backends
             ]
             steps.install(self.recipe.libraries, prefix, self.recipe.given)
-            for each in parts:
-                shutil.copytree(each / "bin", prefix / "bin", symlinks=True, dirs_exist_ok=True)
+            for part in parts:
+                shutil.copytree(part / "bin", prefix / "bin", symlinks=True, dirs_exist_ok=True)
 
         return cache.made(self.prefix, assemble)
 

@@ -34,17 +34,17 @@ _SCRIPTS = {".py", ".pyz", ".sh", ".js", ".mjs", ".jar", ".jl", ".pl", ".rb", ".
 
 
 def secrets(document: Document, name: str, engine: Engine) -> dict[str, str]:
-    """By the variables' names."""
-    found = {}
+    """Return the values of the engine's secret variables, by the variables' names."""
+    values = {}
     for key, variable in engine.variables.items():
-        found[variable] = os.environ.get(variable, "").strip()
-        if not re.fullmatch(r"[ -~]+", found[variable]):
+        values[variable] = os.environ.get(variable, "").strip()
+        if not re.fullmatch(r"[ -~]+", values[variable]):
             # The name is not repeated: it may be the key itself, pasted by mistake.
             raise BadInputError(
                 f"{document.path}, engines.{name}: the variable that {key} names is not set, or "
                 f"holds no key. Export it; {key} takes a variable's name, not the key."
             )
-    return found
+    return values
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class OwnBuild:
             wanted, search = str((given or self._folder) / Path(word).expanduser()), None
         else:
             wanted, search = word, str(given) if given else self.engine.env.get("PATH")
-        if not (found := shutil.which(wanted, path=search)):
+        if not (program := shutil.which(wanted, path=search)):
             fix = "Check command" if "/" in wanted else 'Install it, or set "path" to its folder'
             raise self._wrong(f"there is no program {wanted} that can be run. {fix}.")
-        return Path(found).absolute()
+        return Path(program).absolute()
 
     def record(self, site: EngineSite) -> EngineBuild:
         version = commit = None

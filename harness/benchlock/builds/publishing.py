@@ -25,33 +25,36 @@ _REPOSITORY = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*")
 
 
 def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
-    """`name` is an image or a card. Returns the built image's tag."""
+    """Build the image of this name, or the one for a card of this name, and return its tag."""
     system.require_linux("Building an image")
-    card, images = card_name(name), catalog().images
+    card = card_name(name)
+    images = catalog().images
     named = image_for(imagined(card))[0] if card and card in catalog().cards else name
     if not (recipe := catalog().recipe_of(image_spelled(named))):
         raise BadInputError(f'unknown image "{name}". {suggestion(name, images)}')
     image, architecture = recipe
     options = options.for_architecture(architecture)
-    engines = [fixed_word(each, engine_kinds()) for each in engines]
-    for engine in set(engines) - set(engine_kinds()):
-        raise BadInputError(f"--engine {engine}: unknown engine. {nearest(engine, engine_kinds())}")
+    engines = [fixed_word(engine, engine_kinds()) for engine in engines]
+    if unknown := [engine for engine in engines if engine not in engine_kinds()]:
+        hint = nearest(unknown[0], engine_kinds())
+        raise BadInputError(f"--engine {unknown[0]}: unknown engine. {hint}")
     if "pytorch" in engines and not images[image].pytorch:
         raise BadInputError(f"--engine pytorch: there is none for {image}. Name another image.")
     docker = DockerEngine.connect(options.runtime)
     image_build = ImageBuild(docker, image, engines or list(ENGINE_STAGES), options)
     if (built := image_name(image, options.arguments.get("ARCHITECTURE"))) != image:
         log.info("The image %s is the recipe images/%s, built for its architecture.", built, image)
-    for each in image_build.todo():
-        log.info("To do: %s", each)
+    for work in image_build.todo():
+        log.info("To do: %s", work)
     return image_build.build()
 
 
 def push(image: str, repository: str, engines: Sequence[str], options: BuildOptions) -> str:
-    """Returns the line for `[published]`."""
+    """Build and push an image, and return its line for the `[published]` table of the pins."""
     if not _REPOSITORY.fullmatch(repository):
         raise BadInputError(f"{repository}: expected REGISTRY/NAME, in lower case and with no tag.")
-    built, docker = build(image, engines, options), DockerEngine.connect(options.runtime)
+    built = build(image, engines, options)
+    docker = DockerEngine.connect(options.runtime)
     with docker_errors(f"push to {repository}"):
         stack = docker.record(built).stack
         architecture = stack.arguments.get("ARCHITECTURE")
@@ -76,8 +79,8 @@ def _send(docker: DockerEngine, repository: str, tag: str) -> str:
                 f"{repository} did not take it: {event['error']}. "
                 "Check the address, and `docker login`."
             )
-        if found := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
-            digest = found[1]
+        if match := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
+            digest = match[1]
     if not digest:
         raise MissingRequirementError(f"{repository} gave no digest for {tag}. Push it again.")
     return digest

@@ -49,8 +49,8 @@ def taking(name: str, group: Command, **annotations: object) -> Callable[[Comman
             value = group(**{option.name: given.pop(option.name) for option in added})
             return command(**given, **{name: value})
 
-        own = inspect.signature(command).parameters.values()
-        merged = [new for old in own for new in (added if old.name == name else [old])]
+        declared = inspect.signature(command).parameters.values()
+        merged = [new for old in declared for new in (added if old.name == name else [old])]
         call.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
         call.__annotations__ = {option.name: option.annotation for option in merged}
         return call
@@ -321,7 +321,7 @@ def choosing(
     return replace(
         request,
         command=command,
-        manifest=manifest,
+        first_word=manifest,
         further_words=words,
         hardware=hardware,
         settings=settings or (),

@@ -15,11 +15,11 @@ from typer.core import TyperCommand, TyperGroup
 from benchlock import __version__
 from benchlock.base import errors, head_start
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, estimate, machine, run, streams
+from benchlock.cli import bundles, commands, comparisons, machine, run, streams
 from benchlock.records import study_kinds
 
 log = logging.getLogger("benchlock")
-# By the question that they answer, as in the README.
+# The help lists the commands by the question that they answer, as the README does.
 QUESTIONS = {
     "Is my card normal? Which quant?": "run estimate doctor cards import",
     **{question: kind for kind, question in study_kinds.KINDS.items()},
@@ -110,7 +110,7 @@ for command in (
     bundles.sign,
     bundles.verify,
     bundles.publish,
-    estimate.estimate,
+    commands.estimate,
     machine.doctor,
     machine.cards,
     commands.cache,

@@ -11,7 +11,7 @@ class _Pipe(io.FileIO):
         try:
             return super().write(data)
         except BrokenPipeError:
-            # The programs that are started from now on get this too.
+            # The programs that are started from now on inherit the discarding descriptor.
             _discard(self.fileno())
             return super().write(data)
 
@@ -28,9 +28,9 @@ def _opened(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
 
 
 def outlive_readers() -> None:
-    """After `| head` has gone, the rest is dropped. All files and the exit code stay the same."""
+    """Drop the output once a reader such as `head` has gone, and let the command finish."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-        if stream is None:  # the shell has closed it
+        if stream is None:  # The shell has closed this stream.
             _discard(descriptor)
     # Tables and JSON are pasted and piped elsewhere, whatever the locale here.
     sys.stdout, sys.stderr = _opened(1, "utf-8"), _opened(2, None)

@@ -101,8 +101,8 @@ def read_ollama(log: str) -> dict[str, Any]:
     used = (re.match(r"[A-Za-z]*", name) for name, size in _on_gpus(weights) if size)
     libraries = sorted({_library(log, match[0]) or "" for match in used if match} - {""})
     facts["gpu_library"] = "+".join(libraries) or None
-    if asked := last(r"FlashAttention:(Enabled|Disabled)", log):
-        facts["flash_attention"] = asked[1] == "Enabled"
+    if attention := last(r"FlashAttention:(Enabled|Disabled)", log):
+        facts["flash_attention"] = attention[1] == "Enabled"
     if slots := last(r"(?:Parallel:|n_slots = |starting llama-server.* -np )(\d{1,9})", log):
         facts["slots"] = int(slots[1])
     if command := last(_RUNNER_COMMAND, log):

@@ -63,8 +63,8 @@ class _Realizar(_Server):
     """realizar, asked for whole answers because its stream has no counts and drops white space."""
 
     def route(self, chat: bool) -> str:
-        own = not chat and _has_own_route_only(self.task.params)
-        return "/generate" if own else super().route(chat)
+        needs_own_route = not chat and _has_own_route_only(self.task.params)
+        return "/generate" if needs_own_route else super().route(chat)
 
     def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]:
         return super().body(prompt, tokens, chat) | {"stream": False, "strategy": "greedy"}

@@ -139,8 +139,8 @@ def on_servers(data: dict[str, Any], servers: Sequence[Served]) -> dict[str, Any
     data["engines"] = {server.name: server.engine for server in servers}
     data["benchmarks"] = [_for_servers(table, kinds) for table in data["benchmarks"]]
     for benchmark in data["benchmarks"]:
-        for engine, own in names.items():
-            if others := [name for name in tables if name not in own]:
+        for engine, its_models in names.items():
+            if others := [name for name in tables if name not in its_models]:
                 benchmark.setdefault("exclude", []).append({"engine": engine, "model": others})
         # If one server needs a chat, all get one, so that they do the same work.
         takes_chat = any(applies("chat", workload) for workload in as_list(benchmark["workload"]))
@@ -168,7 +168,9 @@ class Fleet(Typed):
 
 def _parse_host_option(text: str) -> tuple[str, Member]:
     name, address = text.split("=", 1) if re.match(r"[^:/]*=", text) else ("", text)
-    member = parse(Member, {"address": address}, f"--host {text}")
+    # An error must not repeat a password or a query, which may hold a key.
+    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "http" in text.lower() else text
+    member = parse(Member, {"address": address}, f"--host {shown}")
     hostname = urlsplit(member.address).hostname or member.address
     return name.strip() or hostname.replace(":", "_"), member
 

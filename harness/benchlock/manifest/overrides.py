@@ -191,8 +191,8 @@ def with_models(data: dict[str, Any], tables: ModelTables) -> dict[str, Any]:
         is_open = "hub" in source or (len(tables) == 1 and "served_as" not in source)
         if isinstance(listed, list) and is_open and not source.keys() & {"quant", "file"}:
             source["quant"] = listed
-        own = source["quant"] if isinstance(source.get("quant"), list) else None
-        for new in [f"{name}-{quant}" for quant in own] if own else [name]:
+        its_quants = source["quant"] if isinstance(source.get("quant"), list) else None
+        for new in [f"{name}-{quant}" for quant in its_quants] if its_quants else [name]:
             renamed.setdefault(f"{old}-{quant_in(new)}".lower(), []).append(new)
         is_folder = source.keys() == {"path"} and Path(source["path"]).is_dir()
         if needs_both and (source.keys() == {"hub"} or is_folder):

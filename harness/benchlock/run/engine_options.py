@@ -23,7 +23,10 @@ def declared_sources(manifest: Manifest, context: Context) -> dict[str, Source]:
 def urls_of(request: Request) -> list[str]:
     """Return the URLs of the external servers that `--engine` names."""
     tables = (registry.engine_table(spelling)[1] for spelling in request.engines)
-    return [table["url"] for table in tables if "url" in table]
+    urls = [table["url"] for table in tables if "url" in table]
+    for url in urls:
+        servers.plain_url(url)  # This refuses a password before any message can repeat it.
+    return urls
 
 
 def with_engines(request: Request, manifest: Manifest) -> Manifest:
@@ -49,8 +52,8 @@ def with_engines(request: Request, manifest: Manifest) -> Manifest:
         for name in replaced:
             kept = measured[name].without_own_build().model_dump(exclude_defaults=True)
             # A source may suggest how to start its server, but the user's own way comes first.
-            own = {key: kept[key] for key in ("command", "health") if key in kept}
-            replacements.setdefault(name, []).append((label, kept | keys | own))
+            start_keys = {key: kept[key] for key in ("command", "health") if key in kept}
+            replacements.setdefault(name, []).append((label, kept | keys | start_keys))
         if not replaced:
             additions.append((label, {"kind": "llama.cpp"} | keys))
 

@@ -128,16 +128,16 @@ def _with_server(request: Request, document: Document) -> tuple[Request, Documen
 def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
     """Store a hash of what all hosts are asked, by which `--resume` notices a change."""
     model = ",".join([*request.further_words, *request.models]) or None
-    asked_for = [document.manifest.as_written(), request.settings, model, request.only]
-    plain = sha256_of([*asked_for, *request.axes.items(), *request.engines])
+    choices = [document.manifest.as_written(), request.settings, model, request.only]
+    plain = sha256_of([*choices, *request.axes.items(), *request.engines])
     # A short secret in --set could be guessed from a hash that has no key.
-    asked = withheld.keyed_hash(plain)
+    keyed = withheld.keyed_hash(plain)
     if request.resume:
         before = read_json(top.path / FLEET)["asked_sha256"]
         # Release 0.1 stored the plain hash.
         if before != plain:
-            destination.refuse_changed(top, "manifest or choice of tests", before, asked)
-    write_whole(top.path / FLEET, json.dumps({"schema": 1, "asked_sha256": asked}) + "\n")
+            destination.refuse_changed(top, "manifest or choice of tests", before, keyed)
+    write_whole(top.path / FLEET, json.dumps({"schema": 1, "asked_sha256": keyed}) + "\n")
 
 
 def _preview(request: Request, document: Document) -> Preview:

@@ -99,10 +99,10 @@ def _served(
 ) -> list[Served]:
     variables = servers.key_variables(request.key_variables, urls)
     keys = {url: {"api_key_env": variables[url]} if url in variables else {} for url in urls}
-    found = [servers.recognized(url, keys[url], bool(wanted)) for url in urls]
+    answering = [servers.recognized(url, keys[url], bool(wanted)) for url in urls]
     models = document.manifest.models.values() if document else ()
     usual = [name for model in models for name in model.names]
-    return servers.served(found, wanted, usual, may_generate=not request.dry_run)
+    return servers.served(answering, wanted, usual, may_generate=not request.dry_run)
 
 
 def _with_quality(document: Document) -> Document:

@@ -256,7 +256,9 @@ def _with_sides(experiment: Experiment, ab_plan: AbPlan) -> Experiment:
     side_sources = {}
     sides = dict(ab_plan.sides)
     for name, side in ab_plan.sides.items():
-        sources = (experiment.sources[own] for own in side.engines if own in experiment.engines)
+        sources = (
+            experiment.sources[engine] for engine in side.engines if engine in experiment.engines
+        )
         side_sources[name] = source = next(sources, None)
         if source:
             kept = side.model_dump(include={"name", "engines", "settings"})

@@ -19,7 +19,7 @@ from benchlock.telemetry.survey import MachineInfo
 class Request:
     """What the user asked for, on the command line or in a fleet file."""
 
-    manifest: str = ""
+    first_word: str = ""
     """The first word that says what to measure: a manifest, a model, a URL or an earlier run."""
     hardware: str | None = None
     gpus: Sequence[str] = ()
@@ -69,7 +69,7 @@ class Request:
     @property
     def what(self) -> list[str]:
         """All the words that say what to measure."""
-        return [word for word in (self.manifest, *self.further_words) if word]
+        return [word for word in (self.first_word, *self.further_words) if word]
 
     @property
     def allocation(self) -> Allocation | None:

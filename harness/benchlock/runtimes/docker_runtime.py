@@ -132,8 +132,8 @@ class DockerRuntime(Runtime):
         if any(site.engine.outside for site in request.engines.values()):
             # On the host's network a URL, a loopback one too, means what it means on the host.
             settings["network_mode"] = "host"
-        own = {"labels": {LABEL: request.plan.run_id}, "stdin_open": True}
-        return settings | own | passthrough.settings(self._engine, self.setup.target)
+        for_harness = {"labels": {LABEL: request.plan.run_id}, "stdin_open": True}
+        return settings | for_harness | passthrough.settings(self._engine, self.setup.target)
 
     @docker_errors("run the container")
     def execute(self, request: HarnessRequest) -> None:

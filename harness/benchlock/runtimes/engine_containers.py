@@ -144,10 +144,12 @@ class _Launches:
         # Compiled kernels and downloads are kept between launches, apart from the user's own.
         home = cache.tool_folder("image-homes") / image.image_id[-12:]
         home.mkdir(exist_ok=True)
-        own = {"HOME": str(home), "CUDA_CACHE_PATH": str(home / "cuda")}
+        folders = {"HOME": str(home), "CUDA_CACHE_PATH": str(home / "cuda")}
         if not Path(env.get("TMPDIR", "/")).is_relative_to(self.scratch):
-            own["TMPDIR"] = str(self.scratch)
-        settings["environment"] = env | {n: v for n, v in own.items() if n not in site.engine.env}
+            folders["TMPDIR"] = str(self.scratch)
+        settings["environment"] = env | {
+            n: v for n, v in folders.items() if n not in site.engine.env
+        }
         written = filter(Path.exists, (self.scratch, home, RunFolder(self.request.folder).logits))
         mounts = [Mount(str(path), str(path), "bind") for path in written]
         weights = set(self.request.files.values())
