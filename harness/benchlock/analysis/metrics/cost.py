@@ -1,7 +1,7 @@
 """The cost of a million tokens, from the price of the machine's time and of its electricity."""
 
 from benchlock.analysis.cell_data import CellData, UnknownError
-from benchlock.analysis.metrics import energy
+from benchlock.analysis.metrics import depth, efficiency, energy
 from benchlock.analysis.stats.statistics import summarize
 from benchlock.records.metric import COST, Clock, Metric
 from benchlock.records.plan import Prices
@@ -13,21 +13,15 @@ MILLIJOULES_PER_KWH = 3.6e9
 
 def _hours_per_token(data: CellData, entry: Entry) -> float:
     """Return the measured time for each token. A failed request takes time and gives no tokens."""
-    counts_prompt = data.workload.tokens == "prompt"
-    counts = [
-        s.step.tokens if s.step else s.prompt_tokens if counts_prompt else s.output_tokens
-        for s in entry.measured
-        if not s.error
-    ]
-    if not counts or not all(counts):
-        raise UnknownError("the engine did not count the tokens")
+    tokens = efficiency.counted_tokens(data, [s for s in entry.measured if not s.error])
     if data.is_command and not all(sample.load_ns for sample in entry.measured):
         raise UnknownError("the command gives no load time, so its loading cannot be left out")
-    return energy.measured_seconds(entry.measured) / 3600 / sum(filter(None, counts))
+    return energy.measured_seconds(entry.measured) / 3600 / tokens
 
 
 def _cost(data: CellData, prices: Prices, unknown: dict[str, str]) -> Metric:
     """Add up both prices. If the energy is unknown, the sum is too, since a part would be false."""
+    depth.require_cache(data, COST)
     measured_energy = data.metrics.get("mj_per_token")
     if prices.per_kwh and not measured_energy:
         raise UnknownError(unknown["mj_per_token"])

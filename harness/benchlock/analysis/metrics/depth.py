@@ -4,6 +4,7 @@ from benchlock.analysis.cell_data import CellData, UnknownError
 from benchlock.analysis.metrics import speed
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, Params
+from benchlock.records.metric import COST
 from benchlock.records.samples import Sample
 
 # A cache keeps whole blocks, and may lose a chat template's end. A request may compute this many
@@ -15,7 +16,7 @@ FIXED_SHARE = 0.10
 # These metrics would include the context's prefill. A lone stream's decoding is the same anyway.
 _NEED_THE_CACHE = {
     *("prefill_tok_s", "client_prefill_tok_s", "ttft_ms", "e2e_ms", "output_tok_s"),
-    *("requests_s", "goodput_s", "energy_j", "mj_per_token"),
+    *("requests_s", "goodput_s", "energy_j", "mj_per_token", COST),
 }
 
 

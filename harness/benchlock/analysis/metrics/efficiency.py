@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
@@ -77,20 +77,23 @@ def _reported_mib(_data: CellData, entry: Entry) -> float:
     return entry.evidence.peak_bytes / MIB
 
 
-def _mj_per_token(data: CellData, entry: Entry) -> float:
-    joules = _joules(data, entry)
-    prefill = data.workload.tokens == "prompt"
+def counted_tokens(data: CellData, samples: Sequence[Sample]) -> int:
+    """Return the tokens that energy and cost are divided by. A cached context is not among them."""
 
     def tokens(sample: Sample) -> int | None:
         if sample.step:
             return sample.step.tokens
         new = sample.prompt_tokens and sample.prompt_tokens - (sample.depth_tokens or 0)
-        return new if prefill else sample.output_tokens
+        return new if data.workload.tokens == "prompt" else sample.output_tokens
 
-    counts = list(map(tokens, entry.measured))
-    if not all(counts):
+    counts = list(map(tokens, samples))
+    if not counts or not all(counts):
         raise UnknownError("the engine did not count the tokens")
-    return 1000 * joules / sum(filter(None, counts))
+    return sum(filter(None, counts))
+
+
+def _mj_per_token(data: CellData, entry: Entry) -> float:
+    return 1000 * _joules(data, entry) / counted_tokens(data, entry.measured)
 
 
 def _peak_memory_mib(data: CellData, entry: Entry) -> float:
