@@ -43,9 +43,9 @@ class BisectOptions:
 
     def rounds(self, request: Request, base: Experiment) -> "_BisectRounds":
         """Return the study's commits and tests."""
-        if request.prebuilt or request.allocations:
+        if request.prebuilt or request.engines or request.allocations:
             raise BadInputError(
-                "bisect builds each commit here. Drop --prebuilt and --runtime slurm."
+                "bisect builds each commit here. Drop --engine, --prebuilt and --runtime slurm."
             )
         repository = _repository(self.repo)
         cells = _cells_of_one_engine(base)
