@@ -97,7 +97,6 @@ def test_holms_correction_keeps_the_order_and_is_between_none_and_bonferronis(p_
     assert [corrected for _, corrected in pairs] == sorted(corrected for _, corrected in pairs)
 
 
-@settings(max_examples=25)
 @given(st.dictionaries(NAMES, st.binary(max_size=2000), min_size=1, max_size=5), st.data())
 def test_files_come_out_of_an_archive_as_they_went_in_and_a_changed_one_is_seen(members, data):
     members[signing.SUMS] = signing.text_for(members)
