@@ -67,6 +67,8 @@ def test_a_gain_shows_through_a_drift_that_is_larger():
     rows = csv.DictReader(io.StringIO(run("show", "out", "--format", "csv").stdout))
     assert [row["verdict"] for row in rows if row["verdict"]] == ["faster"]
 
+    # The stand-in slows with each launch that it counts, so the reproduction starts it afresh.
+    Path("counter").unlink()
     done = run("reproduce", "out.tar.gz", "--trust", "--out", "again", "--json", "--tolerance=20")
     again = json.loads(done.stdout)["comparison"]
     assert [each["verdict"] for each in again["cells"]] == ["reproduced"] * 2
