@@ -50,7 +50,7 @@ def manifest_of(run: RunFolder) -> tuple[Path, dict[str, Any]]:
         names = " with ".join(f'"{side.name}"' for side in plan.ab_plan.sides.values())
         log.info("%s is an A/B, which compared %s. `run` measures the second.", run.path, names)
         data |= {key: _without_sides(data[key]) for key in _TABLES}
-    elif not (run.path.parent / STUDY).is_file():
+    if not (run.path.parent / STUDY).is_file():
         data["benchmarks"] = [_as_chosen(table, data, plan) for table in data["benchmarks"]]
     # A relative path started at the manifest's first folder, which the run did not store.
     for name, model in data["models"].items():
@@ -102,6 +102,9 @@ def _as_chosen(benchmark: dict[str, Any], data: dict[str, Any], plan: Plan) -> d
     rules = list(benchmark.get("exclude", ()))
     for key in (key for key in axes if key in Params.model_fields.keys() - {*PROTOCOL, "args"}):
         used = [getattr(cell.params, key) for cell in plan.cells]
+        if plan.ab_plan:
+            # An A/B's cells name the copies of the tables that it made for its sides.
+            used += [name.removesuffix(f"-{side}") for name in map(str, used) for side in SIDES]
         if unused := [value for value in as_list(axes[key]) if value not in used]:
             rules += [] if {key: unused} in rules else [{key: unused}]
     return benchmark | ({"exclude": rules} if rules else {})
