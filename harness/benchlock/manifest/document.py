@@ -74,9 +74,9 @@ class Document:
             data = parse(Manifest, on_servers(data, self.servers), "The server").as_written()
         elif self.models:
             data = parse(Manifest, overrides.with_models(data, self.models), "--model").as_written()
-        for option, changes in self.changes.items():
+        for option, its_changes in self.changes.items():
             data = parse(
-                Manifest, overrides.changed(data, changes, f"{option}, as"), option
+                Manifest, overrides.changed(data, its_changes, f"{option}, as"), option
             ).as_written()
         changes = [_with_absolute_path(*overrides.parse_setting(setting)) for setting in settings]
         data = overrides.changed(data, changes, "--set")

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,7 +109,9 @@ class _Launches:
                 code = 1
             connection.sendall(str(code).encode())
 
-    def _run(self, launch: dict[str, Any], caller: socket.socket, streams: list[IO[bytes]]) -> int:
+    def _run(
+        self, launch: dict[str, Any], caller: socket.socket, streams: Sequence[IO[bytes]]
+    ) -> int:
         site = self.sites[int(launch["engine"])]
         exit_file = self.scratch / f"exit-of-{launch['pid']}"
         exit_file.unlink(missing_ok=True)

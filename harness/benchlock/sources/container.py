@@ -213,8 +213,8 @@ class ContainerImage(Source):
         if unknown := [name for name in (*wanted, *single) if name not in self._found]:
             printed = self._printed(_FIND, *unknown)
             for name in unknown:
-                path = re.search(rf"(?m)^{re.escape(name)}=(.*)$", printed)
-                self._found[name] = path[1] if path else ""
+                line = re.search(rf"(?m)^{re.escape(name)}=(.*)$", printed)
+                self._found[name] = line[1] if line else ""
         words = {}
         for name in wanted:
             if path := self._found[name]:
