@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import refresh_pins
 import uv_install
@@ -40,7 +42,7 @@ def test_locks_hold_a_hash_for_each_package_and_no_address():
         assert all(re.fullmatch(r"[0-9a-f]{64}", package["sha256"]) for package in packages)
     for path, wanted in refresh_pins.python_locks().items():
         locked = re.findall(r"^([\w-]+)==.*\n +--hash", path.read_text(), re.MULTILINE)
-        assert {re.split(r"[<>]", name)[0].replace("_", "-") for name in wanted} <= set(locked)
+        assert {canonicalize_name(Requirement(line).name) for line in wanted} <= set(locked)
     for path in (*shipped.LOCKS.iterdir(), *(ROOT / "requirements").iterdir()):
         assert "://" not in path.read_text()
 

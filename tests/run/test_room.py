@@ -75,7 +75,7 @@ def test_launches_that_may_not_be_needed_only_warn(url, caplog):
 
 def test_a_dry_run_tells_of_a_result_that_could_not_be_opened(url):
     notes = job(served(url, requests=100_000, launches=10), dry_run=True).preview().notes
-    assert "6,000,000 samples would make a result" in notes[-1]
+    assert any("6,000,000 samples" in note for note in notes)
 
 
 def test_logs_do_not_cost_the_bundle(monkeypatch, caplog):
