@@ -125,3 +125,9 @@ def _spelling(annotations: Sequence[Any]) -> Spelling:
     spelling.keys = {key: _spelling(types) for key, types in keys.items()}
     spelling.items = _spelling(items) if items else None
     return spelling
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """Return the name, or if it is taken, the first of NAME-2, NAME-3 and so on that is not."""
+    numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
+    return next(candidate for candidate in (name, *numbered) if candidate not in taken)

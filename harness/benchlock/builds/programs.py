@@ -20,10 +20,21 @@ SUBCOMMANDS = {
     "llama-batched-bench": "batched-bench",
     "llama-perplexity": "perplexity",
 }
+_TOOL_OF_WORKLOAD = {
+    "prefill": "llama-bench",
+    "decode": "llama-bench",
+    "batch": "llama-batched-bench",
+    "quality": "llama-perplexity",
+}
 PROBE_TIMEOUT_S = 30
 # llama.cpp prints "version: 9222 (3c585b3)", or since 1.0 "version: 1.0.0 (build 9, commit 3c5)".
 LLAMA_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
 _GPU_DEVICE = re.compile(r"^\s+(?:CUDA|ROCm|Vulkan|SYCL|MUSA)\d+:", re.MULTILINE)
+
+
+def llama_tool(workload: str) -> str:
+    """Return the program of llama.cpp that runs a workload."""
+    return _TOOL_OF_WORKLOAD.get(workload, "llama-server")
 
 
 def _output(*words: str | Path) -> str:

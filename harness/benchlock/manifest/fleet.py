@@ -11,7 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.pydantic_models import Text, Typed
-from benchlock.base.spelling import fixed_word
+from benchlock.base.spelling import fixed_word, free_name
 from benchlock.base.toml_text import read_toml
 from benchlock.base.validation import parse
 from benchlock.manifest.benchmark import as_list
@@ -191,6 +191,5 @@ def members(
     for name, member in pairs:
         if not _NAME.fullmatch(name):
             raise BadInputError(f'"{name}" cannot name a host. Use letters, digits, "." and "-".')
-        numbered = (name, *(f"{name}-{n}" for n in range(2, len(pairs) + 1)))
-        by_name[next(free for free in numbered if free not in by_name)] = member
+        by_name[free_name(name, by_name)] = member
     return by_name

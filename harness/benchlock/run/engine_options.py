@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from benchlock.base.spelling import free_name
 from benchlock.base.validation import parse
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
@@ -104,8 +105,7 @@ def _replaced_by(keys: Table, engines: Mapping[str, Engine]) -> list[str]:
 
 def _declare(tables: dict[str, Table], label: str, table: Table) -> str:
     """Add an engine's table under a name that is still free, and return the name."""
-    numbered = (f"{label}-{number}" for number in range(2, len(tables) + 3))
-    name = next(name for name in (label, *numbered) if name not in tables)
+    name = free_name(label, tables)
     tables[name] = table
     return name
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.base.errors import BadInputError
-from benchlock.base.spelling import folded
+from benchlock.base.spelling import folded, free_name
 from benchlock.base.units import count_text
 from benchlock.manifest.overrides import FILES, ModelTables
 from benchlock.models import hub_files
@@ -171,6 +171,5 @@ def _by_unique_name(tables: Sequence[tuple[str, dict[str, Any]]]) -> ModelTables
             choice := table.get("file", table.get("quant")), str
         ):
             longer = Path(choice).stem if "file" in table else f"{name}-{choice}"
-        numbered = (longer, *(f"{longer}-{number}" for number in range(2, len(names) + 1)))
-        by_name[next(free for free in numbered if free not in by_name)] = table
+        by_name[free_name(longer, by_name)] = table
     return by_name

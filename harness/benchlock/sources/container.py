@@ -40,12 +40,6 @@ _FIND = f"""
 PATH="$PATH:/app:{PREFIX}/llama.cpp/bin:{PREFIX}/ollama/bin"
 for name; do echo "$name=$(command -v "$name")"; done
 """
-_LLAMA_PROGRAMS = {
-    "prefill": "llama-bench",
-    "decode": "llama-bench",
-    "batch": "llama-batched-bench",
-    "quality": "llama-perplexity",
-}
 
 
 def _checked(reference: str) -> str:
@@ -229,7 +223,7 @@ class ContainerImage(Source):
         program = Path(engine.command[0]).name if engine.command else engine.can.programs[0]
         advice = "check the command" if engine.command else "check the engine's kind"
         if engine.kind == "llama.cpp":
-            program = _LLAMA_PROGRAMS.get(params.workload, "llama-server")
+            program = programs.llama_tool(params.workload)
             advice = "llama.cpp's images that are tagged full have all its programs"
         return (
             None if program in self._programs(engine) else f"{self.name} has no {program}; {advice}"

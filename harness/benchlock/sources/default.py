@@ -10,6 +10,7 @@ from typing import Self
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of, write_whole
+from benchlock.builds.programs import llama_tool
 from benchlock.cache import cache
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
@@ -25,12 +26,6 @@ from benchlock.sources.source import Context, Source
 RELEASES: dict[str, type[UpstreamRelease]] = {"llama.cpp": LlamaRelease, "ollama": OllamaRelease}
 # llama.cpp has several releases a day, and a run should not download each of them.
 KEPT_FOR_S = 14 * 24 * 3600
-_TOOL_OF_WORKLOAD = {
-    "prefill": "llama-bench",
-    "decode": "llama-bench",
-    "batch": "llama-batched-bench",
-    "quality": "llama-perplexity",
-}
 
 
 @dataclass(frozen=True)
@@ -179,7 +174,7 @@ def installed_build(needs: Needs) -> OnPath:
     if not (programs := source.programs(needs.kind)):
         raise MissingRequirementError("none is on the PATH")
     if needs.kind == "llama.cpp":
-        tools = (_TOOL_OF_WORKLOAD.get(params.workload, "llama-server") for params in needs.cells)
+        tools = (llama_tool(params.workload) for params in needs.cells)
         if missing := next((tool for tool in tools if not programs.has(tool)), None):
             raise MissingRequirementError(f"it has no {missing}")
     target = needs.target
