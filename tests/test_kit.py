@@ -29,7 +29,6 @@ from benchlock.records.machine import Gpu
 from stages import Stages
 from support import CARD, ROOT, STANDINS, lacking, run, wait_until
 
-pytestmark = pytest.mark.slow
 OWN_PYTHON = f"3.{sys.version_info.minor}"
 PACK = [sys.executable, ROOT / "kit/pack.py"]
 RUN_AGAIN = 75
@@ -190,6 +189,7 @@ def launches():
     return list(Path("work").glob("*/standard/journal/*1.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cmake")
 def test_the_kit_goes_on_after_a_stop_in_the_compile_and_one_in_standard(tiny_kit, monkeypatch):
     Path("absent").mkdir()
@@ -226,6 +226,7 @@ def test_the_kit_goes_on_after_a_stop_in_the_compile_and_one_in_standard(tiny_ki
         assert "benchlock-results/sensors/idle/proc/meminfo" in tar.getnames()
 
 
+@pytest.mark.slow
 def test_the_kit_says_what_the_machine_lacks(tiny_kit):
     venv.create("bare", symlinks=True)
     said = run("--work", "work", program=["bare/bin/python", "-I", tiny_kit], code=3).stderr
@@ -237,6 +238,7 @@ def test_the_kit_says_what_the_machine_lacks(tiny_kit):
     assert "is for Python 3.99" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--out", "--work"])
 def test_the_kit_empties_no_folder_but_its_own(tiny_kit, option):
     Path("mine/project").mkdir(parents=True)

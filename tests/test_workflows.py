@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from benchlock.builds import steps
 from benchlock.recipes.catalog import catalog
 from support import BENCHLOCK, ROOT, run
@@ -26,6 +28,7 @@ def test_every_image_is_pushed():
     assert listed.split(", ") == list(catalog().images)
 
 
+@pytest.mark.slow
 def test_a_pull_request_passes_only_if_all_under_results_is_trusted():
     shutil.copytree(ROOT / "results", "results", ignore=shutil.ignore_patterns("runs"))
     check = ["bash", GITHUB / "verify_results.sh", *BENCHLOCK]

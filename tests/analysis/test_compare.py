@@ -100,6 +100,7 @@ def test_like_goes_with_like_and_a_cell_is_used_once():
     assert [each.base for each in found.cells] == [None, "c1", "c0"]
 
 
+@pytest.mark.slow
 def test_the_command_prints_each_run_against_the_first():
     runs = {"a": made({}), "b": made({"speed": 2}, seconds=[2.0]), "c": made({}, sha256="2")}
     for name, result in runs.items():

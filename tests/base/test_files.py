@@ -23,6 +23,7 @@ def read(data, **how):
     return read_text(Path("file"), **how)
 
 
+@pytest.mark.slow
 @given(st.text().filter(lambda text: not text.startswith(("\ufeff", "\0"))))
 @example("")
 @example("# coding: latin-1\nÃ©\r\n")
@@ -42,6 +43,7 @@ def test_so_does_a_file_so_large_that_the_library_only_samples_it(encoding):
     assert found[-2:] == "a±"
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="cp1252")))
 def test_windows_1252_is_read_and_the_user_is_told(text):
     text = f"“Größe” ± {text} €\r\n"

@@ -35,6 +35,7 @@ def test_it_is_a_layer_only_where_it_is_asked_for(layer):
     assert [name for name in layered.stages if "flash" in name] == [f"compile-{layer}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("attention", "compiles"), [("auto", []), (TWO, [TWO]), (THREE, [])])
 def test_the_compile_is_announced_for_a_cell_that_asks_and_can_run(
     nvidia, empty_cache, attention, compiles

@@ -197,6 +197,7 @@ def test_a_lone_row_and_a_named_card():
     )
 
 
+@pytest.mark.slow
 def test_the_real_programs_formats_agree_and_compare_with_a_measured_run(real_llama, model):
     test = {"workload": ["prefill", "decode"], "prompt_tokens": 8, "output_tokens": 4, "threads": 1}
     run(

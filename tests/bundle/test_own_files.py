@@ -75,6 +75,7 @@ def test_a_resumed_run_replaces_only_its_own_bundle(key):
         assert bundle.read_bytes() == theirs
 
 
+@pytest.mark.slow
 def test_a_site_removes_its_stale_pages_and_nothing_else(key):
     def build(results):
         return site.build(Path(results), Path("site"), Path("key.pub"))

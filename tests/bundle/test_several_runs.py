@@ -13,8 +13,6 @@ from benchlock.bundle import archive
 from benchlock.report import bundles
 from support import ONCE, new_key, paced, run, signed_again, write_manifest
 
-pytestmark = pytest.mark.slow
-
 
 def measured(out, speed, *words, launches=3):
     engine = paced(SPEED=speed, JITTER=0.002)
@@ -23,6 +21,7 @@ def measured(out, speed, *words, launches=3):
     return Path(out)
 
 
+@pytest.mark.slow
 def test_it_verifies_shows_publishes_and_reproduces_with_the_drift_between_its_runs():
     runs = [measured(f"r{speed}", speed) for speed in (98, 102, 100)]
     key = new_key("key")

@@ -30,6 +30,7 @@ def cache(*words):
     return [{item["name"]: item["bytes"] for item in found[key]} for key in ("kept", "freed")]
 
 
+@pytest.mark.slow
 def test_it_shows_and_frees_what_benchlock_made_and_nothing_else(empty_cache):
     folders.tool_folder("packages")
     tool = steps.installed("libraries-cpu")
@@ -136,6 +137,7 @@ def test_packages_that_are_kept_are_not_announced_as_downloads(tmp_path):
     assert 0 < shared.bytes < steps.download_bytes("ollama")
 
 
+@pytest.mark.slow
 def test_nothing_is_freed_under_a_run():
     tool = steps.installed("libraries-cpu")
     Path("counter.hang").touch()
@@ -148,6 +150,7 @@ def test_nothing_is_freed_under_a_run():
     assert (process.returncode, tool.exists()) == (0, True)
 
 
+@pytest.mark.slow
 def test_two_runs_fill_an_empty_cache_at_once(model, empty_cache):
     brief = ONCE | {"prompt_tokens": 32, "launches": 1, "threads": 1, "context": 512}
     name = write_manifest(brief, engine={"kind": "ollama"})

@@ -29,6 +29,7 @@ def test_they_are_hidden(line):
         run("-c", line, program=[sys.executable])
 
 
+@pytest.mark.slow
 def test_results_are_read_verified_compared_and_reported():
     assert "tg32" in run("show", BUNDLE).stdout
     assert "trusted: " in run("verify", BUNDLE).stdout
@@ -40,6 +41,7 @@ def test_results_are_read_verified_compared_and_reported():
     assert "macOS on arm64" in run("doctor").stdout
 
 
+@pytest.mark.slow
 def test_a_server_is_measured_by_its_url_and_the_run_is_signed(url):
     workloads = {"workload": ["serve", "conversation"], "concurrency": 40, "turns": 2}
     benchmark = workloads | {"prompt_tokens": 64, "output_tokens": 8, "launches": 1, "repeats": 1}
@@ -53,6 +55,7 @@ def test_a_server_is_measured_by_its_url_and_the_run_is_signed(url):
     assert result.environment.host.os == "macOS on arm64"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("run", "quick"), ("build", "cpu"), ("reproduce", BUNDLE)])
 def test_the_rest_is_refused_in_a_sentence(words):
     # Were the system not hidden, these would compile for half an hour.

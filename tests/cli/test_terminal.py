@@ -6,6 +6,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from benchlock.records.ab_plan import AbPlan, Pairing
 from benchlock.report.text.formats import FORMATS
 from made_up import EVERYTHING, write_run
@@ -18,6 +20,7 @@ def manifest():
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left():
     ours, theirs = pty.openpty()
     command, shown = [*BENCHLOCK, "run", manifest(), "--out", "out"], b""
@@ -34,6 +37,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
     assert "\x1b" not in end
 
 
+@pytest.mark.slow
 def test_a_file_gets_plain_lines_and_then_the_next_command():
     said = run("run", manifest(), "--out", "my run").stderr
     assert "[4/4]" in said
@@ -58,6 +62,7 @@ def test_closing_tables_fit_80_columns_with_no_figure_cut():
         assert "…" not in table
 
 
+@pytest.mark.slow
 def test_a_table_is_the_same_in_an_ascii_locale():
     write_run(Path("a"), EVERYTHING)
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

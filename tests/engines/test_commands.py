@@ -57,6 +57,7 @@ def commands(tmp_path_factory):
     return folder, result, {cell.params.engine: cell for cell in result.cells}
 
 
+@pytest.mark.slow
 def test_figures_are_read_from_json_or_patterns(commands):
     cells = commands[2]
     means = {name: metric.mean for name, metric in cells["json"].metrics.items()}

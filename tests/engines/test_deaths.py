@@ -11,7 +11,6 @@ import benchlock
 from benchlock.engines.service import free_port
 from support import STANDINS, inference_server, run, start, wait_until, write_manifest
 
-pytestmark = pytest.mark.slow
 SIZES = {"prompt_tokens": 64, "output_tokens": 30, "launches": 1, "warmup": 0, "probe": False}
 WORDS = ("run", "mine.toml", "--runtime=native", "--hardware=cpu", "--out=out")
 SMOL = {"hub": "HuggingFaceTB/SmolLM2-135M-Instruct", "quant": "Q8_0"}
@@ -27,6 +26,7 @@ def assert_resumed(repeats):
     assert (the_cell().status, the_cell().metrics["ttft_ms"].n) == ("ok", repeats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [{"workload": "generate"}, {"workload": "serve", "requests": 1}])
 def test_a_server_of_ours_dies_in_the_last_request(load):
     fuse = Path("fuse").absolute()
@@ -40,6 +40,7 @@ def test_a_server_of_ours_dies_in_the_last_request(load):
     assert_resumed(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["openai", "ollama"])
 def test_an_outside_server_dies_in_the_last_request(kind):
     Path("fuse").write_text("3")
@@ -105,6 +106,7 @@ def working_runner():
     assert (host.returncode, the_cell().status) == (1, "failed")
 
 
+@pytest.mark.slow
 def test_ollamas_runner_dies_in_a_request():
     with working_runner() as (runner, _):
         begun = runner.cpu_times().user
@@ -114,6 +116,7 @@ def test_ollamas_runner_dies_in_a_request():
     assert_resumed(3)
 
 
+@pytest.mark.slow
 def test_ollamas_runner_dies_between_requests():
     with working_runner() as (runner, harness):
         harness.suspend()

@@ -31,7 +31,6 @@ from support import (
     write_manifest,
 )
 
-pytestmark = pytest.mark.slow
 NATIVELY = ("--runtime", "native", "--hardware", "cpu")
 TORCH = {"kind": "pytorch"}
 BRIEF = {"launches": 1, "threads": 1, "batch_size": 2}
@@ -71,6 +70,7 @@ def measured(tiny):
     return {f"{cell.params.model} {cell.params.workload}": cell for cell in result.cells}, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["weights", "config"])
 def test_the_loss_falls_and_a_step_is_its_phases(measured, model):
     cell = measured[0][f"{model} train"]
@@ -84,6 +84,7 @@ def test_the_loss_falls_and_a_step_is_its_phases(measured, model):
     assert means["peak_memory_mib"] > 100
 
 
+@pytest.mark.slow
 def test_the_result_says_what_really_ran(measured):
     cells, result = measured
     assert details(cells["weights train"])["dtype_and_attention"] == (
@@ -97,17 +98,20 @@ def test_the_result_says_what_really_ran(measured):
     assert "torch" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_no_number_invalidates_the_cell(measured):
     cell = measured[0]["broken train"]
     assert (cell.status, cell.reason) == ("invalid", "the loss is not finite")
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_skipped_with_the_sizes(measured):
     cell = measured[0]["huge train"]
     assert cell.status == "skipped"
     assert "15.0 GiB for weights, 30.0 GiB for the optimizer" in cell.reason
 
 
+@pytest.mark.slow
 def test_generation_has_the_exact_lengths_and_times_each_token_once(measured):
     cell = measured[0]["weights generate"]
     assert {(s.prompt_tokens, s.output_tokens, s.decode_tokens) for s in cell.samples} == {
@@ -119,17 +123,20 @@ def test_generation_has_the_exact_lengths_and_times_each_token_once(measured):
     assert cell.metrics["output_tok_s"].min == pytest.approx(12_000 / e2e.max)
 
 
+@pytest.mark.slow
 def test_a_report_charts_the_training(measured, tiny):
     run("report", tiny.parent / "out", "--out", "page.html")
     assert "Training, tok/s" in Path("page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_tokens_are_those_of_transformers_own_generate(tiny):
     ours, theirs = json.loads(torch_tool("greedy", tiny))
     assert ours == theirs
     assert len({token for row in ours for token in row}) > 10
 
 
+@pytest.mark.slow
 def test_the_gpu_is_waited_for_before_each_reading_of_the_clock(tiny):
     assert torch_tool("waits", tiny).splitlines() == [
         "wait clock pass wait clock wait clock wait clock",
@@ -137,6 +144,7 @@ def test_the_gpu_is_waited_for_before_each_reading_of_the_clock(tiny):
     ]
 
 
+@pytest.mark.slow
 def test_your_own_pytorch_runs_out_of_memory_in_one_cell_alone(tmp_path):
     python = tmp_path / "env/bin/python"
     python.parent.mkdir(parents=True)
@@ -158,6 +166,7 @@ def test_your_own_pytorch_runs_out_of_memory_in_one_cell_alone(tmp_path):
     assert not result.environment.engines["own"].pinned
 
 
+@pytest.mark.slow
 def test_a_gpu_cell_on_a_build_that_sees_no_gpu_gives_no_figure(nvidia, tiny):
     nvidia("3090ti")
     own = TORCH | {"path": str(steps.installed("pytorch-cpu"))}
@@ -168,6 +177,7 @@ def test_a_gpu_cell_on_a_build_that_sees_no_gpu_gives_no_figure(nvidia, tiny):
     assert "finds no GPU" in cell.reason
 
 
+@pytest.mark.slow
 def test_with_a_sensor_each_phase_gets_its_energy(tiny, sysroot):
     zone = sysroot / "sys/class/powercap/intel-rapl:0"
     zone.mkdir(parents=True)
@@ -300,6 +310,7 @@ def test_each_engine_of_a_matrix_gets_only_its_own_settings(model):
     assert '"repeats"' in run("validate", write_manifest(TRAIN | {"steps": 3}), code=2).stderr
 
 
+@pytest.mark.slow
 def test_pytorch_is_compared_with_another_engine(tiny):
     claims = [sys.executable, "-S", str(STANDINS / "cli.py"), "json", "{output_tokens}", "{prompt}"]
     result, _ = run_in(

@@ -32,7 +32,6 @@ from support import (
     write_manifest,
 )
 
-pytestmark = pytest.mark.slow
 PREBUILT = ("--prebuilt", "--runtime", "native", "--hardware", "cpu")
 ENGINES = {"llama": {"kind": "llama.cpp"}}
 SHORT = {"threads": 1, "launches": 1, "repeats": 1, "probe": False}
@@ -55,6 +54,7 @@ def quants(tmp_path_factory):
     return folder, *made
 
 
+@pytest.mark.slow
 def test_kld_rises_as_the_quant_falls_and_is_a_bare_llama_perplexitys(quants):
     folder, result, printed = quants
     floor, *scored = (cell.metrics for cell in result.cells[:4])
@@ -81,6 +81,7 @@ def test_kld_rises_as_the_quant_falls_and_is_a_bare_llama_perplexitys(quants):
     assert ours == pytest.approx(list(map(float, theirs.groups())), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_the_printed_command_starts_a_server(quants):
     _, result, printed = quants
     _, *words = shlex.split(re.search(r"(?m)^ +llama-server .*", printed)[0])
@@ -102,6 +103,7 @@ def test_the_printed_command_starts_a_server(quants):
             server.kill()
 
 
+@pytest.mark.slow
 def test_a_bundle_with_quality_cells_verifies_and_reproduces(quants):
     folder, _, _ = quants
     bundle, signers = folder / "out.tar.gz", ("--signers", folder / "key.pub")
@@ -112,6 +114,7 @@ def test_a_bundle_with_quality_cells_verifies_and_reproduces(quants):
     assert verdicts == [("kld", "reproduced")] * 4
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_the_conversions_that_are_still_to_do(quants):
     folder, _, _ = quants
     own = ("--models-dir", folder / "models", "--set", 'models.toy.quant=["Q8_0", "Q5_0"]')
@@ -120,6 +123,7 @@ def test_a_dry_run_names_the_conversions_that_are_still_to_do(quants):
     assert "logits" in printed
 
 
+@pytest.mark.slow
 def test_a_short_text_another_model_and_no_experts_are_each_named(model):
     models = {"m": {"path": str(model)}, "other": {"path": str(write_model(Path("o.gguf"), TOY))}}
     result, _ = run_in(
@@ -152,6 +156,7 @@ def test_the_settings_of_a_mixture_of_experts_reach_llama_bench():
     assert told == [2, 512, "row", "3.00/1.00"]
 
 
+@pytest.mark.slow
 def test_a_model_as_its_own_draft_is_accepted_and_the_users_tasks_stay_private(model):
     Path("mine.jsonl").write_text(json.dumps({"prompt": "The Zanzibar ledger", "kind": "own"}))
     ways = {"speculation": ["none", "draft"], "draft_model": "small", "prompt": "mine"}

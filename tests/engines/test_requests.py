@@ -211,6 +211,7 @@ def noisy_launches(draw, slowing=0.0):
     return [make_entry([sample(n, index) for index in range(6)], launch=n) for n in range(3)]
 
 
+@pytest.mark.slow
 def test_clean_runs_are_seldom_doubted_and_a_real_drift_is_seen():
     draw, params = random.Random(1), make_params("generate", launches=3)
     cells = [judged(*noisy_launches(draw), params=params) for _ in range(300)]

@@ -84,6 +84,7 @@ def quirks(url, tmp_path_factory):
     return {cell.params.model: cell for cell in result.cells}, table, bodies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", TRUE)
 def test_a_token_without_text_is_timed_and_a_proxys_text_is_not(quirks, model):
     cell = quirks[0][model]
@@ -146,6 +147,7 @@ def test_an_endless_answer_is_cut_off_early(quirks):
     assert "the answer does not end: it passed 1" in cell.reason
 
 
+@pytest.mark.slow
 def test_own_fields_and_headers_are_sent_and_their_secrets_stored_nowhere(url, tmp_path):
     secrets = {"GATE": "open-sesame-4711", "WHO": "ali-baba-0815"}
     engine = {
@@ -191,6 +193,7 @@ def test_an_addition_that_would_leak_or_change_the_cell_is_refused(given, words)
         open_manifest(write_manifest(BRIEF, engine=engine, model={"served_as": "m"}))
 
 
+@pytest.mark.slow
 def test_a_server_that_answered_before_is_waited_for():
     port, fuse = free_port(), Path("fuse")
     fuse.write_text("3")

@@ -95,6 +95,7 @@ def faults(url, tmp_path_factory):
     return cells, table, log_of(url)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "model", "status", "check", "words"), CASES)
 def test_each_fault_gets_its_verdict(faults, engine, model, status, check, words):
     cell = faults[0][engine, model]
@@ -102,6 +103,7 @@ def test_each_fault_gets_its_verdict(faults, engine, model, status, check, words
     assert words in (details(cell)[check] if check else cell.reason)
 
 
+@pytest.mark.slow
 def test_failures_are_counted_and_none_is_sent_again(faults):
     cells = faults[0]
     assert cells["openai", "busy"].requests.model_dump() == {
@@ -113,6 +115,7 @@ def test_failures_are_counted_and_none_is_sent_again(faults):
     assert not cells["openai", "cut"].metrics
 
 
+@pytest.mark.slow
 def test_a_count_is_the_servers_or_a_tokenizers_and_never_the_one_that_was_asked(faults):
     cells = faults[0]
     counts = {model: cells["openai", model].samples[-1].output_tokens for model, *_ in OPENAI}
@@ -123,6 +126,7 @@ def test_a_count_is_the_servers_or_a_tokenizers_and_never_the_one_that_was_asked
     assert "did not count" in cells["ollama", "uncounted"].unknown["prefill_tok_s"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["whole", "replays,step=8"])
 def test_an_answer_that_was_made_before_it_was_sent_gives_no_token_timings(faults, model):
     cell = faults[0]["openai", model]
@@ -130,12 +134,14 @@ def test_an_answer_that_was_made_before_it_was_sent_gives_no_token_timings(fault
     assert cell.metrics["output_tok_s"].max < 450  # 40 tokens take 0.1 s or more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["plain", "unframed"])
 def test_small_events_are_stamped_as_they_come(faults, model):
     samples = faults[0]["openai", model].samples
     assert min(sample.first_chunks for sample in samples) < 4
 
 
+@pytest.mark.slow
 def test_the_first_chunk_is_counted_by_whoever_can(faults):
     cells = faults[0]
     assert cells["openai", "chunks=8-1"].bounds["itl_ms"]
@@ -146,6 +152,7 @@ def test_the_first_chunk_is_counted_by_whoever_can(faults):
     assert "itl_ms" in cells["ollama", "hides=30,step=10"].unknown
 
 
+@pytest.mark.slow
 def test_an_external_server_is_not_given_this_machines_name_or_sensors(faults):
     cells, table, _ = faults
     assert table.startswith("mine on external servers")
@@ -154,11 +161,13 @@ def test_an_external_server_is_not_given_this_machines_name_or_sensors(faults):
     assert "chose its own context" in details(cells["openai", "plain"])["settings"]
 
 
+@pytest.mark.slow
 def test_our_model_is_unloaded_between_cells_and_no_other(faults):
     unloaded = [entry["unloaded"] for entry in faults[2] if "unloaded" in entry]
     assert unloaded == [data[0] for data in OLLAMA for _ in ("before", "after")]
 
 
+@pytest.mark.slow
 def test_no_prompt_comes_twice_in_warm_ups_cells_or_runs(url, tmp_path):
     name = write_manifest(
         {"workload": "generate", "chat": [False, True], "prompt_tokens": [40, 60]},
@@ -207,6 +216,7 @@ def loads(url, tmp_path_factory):
     return result.cells, table, log_of(url)
 
 
+@pytest.mark.slow
 def test_a_closed_loop_holds_its_streams_open_at_once(loads):
     cell = loads[0][0]
     assert (cell.status, cell.requests.succeeded) == ("ok", 128)
@@ -261,6 +271,7 @@ def test_a_batch_on_a_server_is_so_many_streams_and_says_so(loads):
     assert "batch 4x 100+40 as 4 streams" in loads[1]
 
 
+@pytest.mark.slow
 def test_the_key_comes_from_a_variable_and_is_stored_nowhere(tmp_path):
     key = "open-sesame-4711"
     with inference_server(STANDIN_KEY=key) as address:
@@ -285,6 +296,7 @@ def test_the_key_comes_from_a_variable_and_is_stored_nowhere(tmp_path):
     assert "is not set" in run("run", tmp_path / "mine.toml", "--dry-run", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_server_from_a_command_is_waited_for_started_cold_and_stopped(tmp_path):
     command = [sys.executable, "-u", str(STANDINS / "inference.py"), "{port}", "0.3"]
     result, _ = run_in(
@@ -309,6 +321,7 @@ def test_a_server_from_a_command_is_waited_for_started_cold_and_stopped(tmp_path
         log_of(f"http://127.0.0.1:{cold.launches[0].evidence.command[3]}")
 
 
+@pytest.mark.slow
 def test_rivals_take_turns_and_get_a_ratio_with_an_interval(url, tmp_path):
     models = {"slow": {"served_as": "timings,step=4"}, "fast": {"served_as": "timings,step=2"}}
     result, table = run_in(
@@ -330,6 +343,7 @@ def test_rivals_take_turns_and_get_a_ratio_with_an_interval(url, tmp_path):
     assert "differs from b: the weights are not known to be the same" in table
 
 
+@pytest.mark.slow
 def test_a_server_whose_clock_flatters_it_gains_nothing_on_another_kind(url, tmp_path):
     # Only Ollama's answers hold the stand-in's own times, which are a hundredth of the truth.
     result, table = run_in(
@@ -345,6 +359,7 @@ def test_a_server_whose_clock_flatters_it_gains_nothing_on_another_kind(url, tmp
     assert "compared by when the tokens arrived" in table
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_load_stops_the_run_and_its_server():
     port = free_port()
     command = [sys.executable, str(STANDINS / "inference.py"), "{port}"]

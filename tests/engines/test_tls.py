@@ -39,6 +39,7 @@ def url(real_llama, model):
             server.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["native", pytest.param("docker", marks=pytest.mark.image)])
 def test_the_server_is_measured_once_its_certificate_is_trusted(url, runtime):
     benchmark = ONCE | {"prompt_tokens": 40, "output_tokens": 16, "launches": 1, "repeats": 2}

@@ -247,6 +247,7 @@ def test_cards_that_work_at_once_are_held_to_their_sum():
     assert on_two_cards(["p40", "p40"], 600, kind="openai") == (None, "pass")
 
 
+@pytest.mark.slow
 def test_each_card_has_a_session_and_the_plain_list_stays_short():
     listed = json.loads(run("--list", "--json", program=NOX[:-1]).stdout)
     assert {f"bench-{card}" for card in CARDS} <= {each["session"] for each in listed}

@@ -70,6 +70,7 @@ def talked(tmp_path_factory):
         return result.cells, printed, [each for each in log_of(url) if "body" in each]
 
 
+@pytest.mark.slow
 def test_later_turns_cost_only_their_new_tokens(talked):
     (cell, *_), printed, _ = talked
     depths = [each.prompt_tokens for each in cell.by_turn]
@@ -132,6 +133,7 @@ def test_every_engine_gets_the_same_questions_but_for_its_mark(talked):
     assert without_mark(of_ollama)[::2] == without_mark(one[-1])[::2]
 
 
+@pytest.mark.slow
 def test_a_cached_first_turn_is_invalid(url):
     name = write_manifest(TALK, model={"served_as": "hits,tells"}, engine=served(url))
     run("run", name, "--out", "out", code=1)
@@ -142,6 +144,7 @@ def served(url, kind="openai"):
     return {"kind": kind, "url": url}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("server", "choice"), [("vllm", "none"), ("sglang", "auto")])
 def test_a_file_of_the_users_is_sent_with_its_tools_and_stays_out_of_the_bundle(server, choice):
     Path("chats.jsonl").write_text(json.dumps({"messages": AGENT, "tools": [TOOL]}))

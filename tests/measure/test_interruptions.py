@@ -16,7 +16,7 @@ from support import BENCHLOCK, outcomes, run, start, wait_until, write_manifest
 
 RUN = ("run", "mine.toml", "--hardware", "cpu", "--out", "out")
 TWO_CELLS = {"workload": "prefill", "prompt_tokens": [8, 16], "launches": 3, "repeats": 2}
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("model")]
+pytestmark = pytest.mark.usefixtures("model")
 
 
 def journal():
@@ -29,6 +29,7 @@ def assert_whole():
         assert sorted(measured) == [(launch, repeat) for launch in range(3) for repeat in range(2)]
 
 
+@pytest.mark.slow
 def test_each_way_to_fail_costs_only_its_own_cell(standin_llama):
     reasons = {
         "crash": "Segmentation fault",
@@ -50,6 +51,7 @@ def test_each_way_to_fail_costs_only_its_own_cell(standin_llama):
         assert Path("out", cell.launches[0].log).read_text()
 
 
+@pytest.mark.slow
 def test_resume_makes_up_failed_launches_and_keeps_them_on_record(standin_llama):
     flag = Path("broken").absolute()
     flag.touch()
@@ -61,6 +63,7 @@ def test_resume_makes_up_failed_launches_and_keeps_them_on_record(standin_llama)
     assert outcomes(benchlock.load("out").cells[0])["relaunched"] == "warn"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how", "code"),
     [
@@ -86,6 +89,7 @@ def test_a_kill_loses_one_launch_and_leaves_no_process(standin_llama, victim, ho
     assert_whole()
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_loses_nothing_that_was_finished(standin_llama):
     """A limit on file size lets the launches through, and stops the larger result."""
     write_manifest(TWO_CELLS, engine=standin_llama())
@@ -104,6 +108,7 @@ def test_a_write_that_fails_loses_nothing_that_was_finished(standin_llama):
     assert_whole()
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_never_overwritten_or_resumed_as_another_run(standin_llama, model):
     write_manifest(TWO_CELLS | {"launches": 1}, engine=standin_llama())
     run(*RUN)
@@ -118,6 +123,7 @@ def test_a_run_folder_is_never_overwritten_or_resumed_as_another_run(standin_lla
     assert Path("out/result.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_resume_finds_the_latest_run_and_two_cannot_share_one(standin_llama):
     write_manifest(TWO_CELLS, engine=standin_llama(FAULT="hang"))
     with start(*RUN[:-2]) as first:
@@ -127,6 +133,7 @@ def test_resume_finds_the_latest_run_and_two_cannot_share_one(standin_llama):
         first.communicate()
 
 
+@pytest.mark.slow
 def test_the_run_folder_holds_no_secret_home_or_name(standin_llama, tmp_path):
     private = ["s3cret-value", str(tmp_path), f"@{socket.gethostname()}:", f" {getpass.getuser()}@"]
     said = f"{getpass.getuser()}@{socket.gethostname()}:{tmp_path}/x"

@@ -15,7 +15,6 @@ from generated import write_model
 from standins import servers
 from support import run, run_in, write_manifest
 
-pytestmark = pytest.mark.slow
 # Ollama takes a template for one of its own if under 100 edits part them. Like Qwen2.5's, this one
 # is far from all by its system message and its branch for tools.
 UNKNOWN_TO_OLLAMA = """{{- bos_token }}
@@ -52,6 +51,7 @@ def with_template(monkeypatch):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [UNKNOWN_TO_OLLAMA, ""], ids=["unknown", "none"])
 def test_real_ollama_chats_with_the_prompt_that_llama_server_makes(
     with_template, real_llama, tmp_path, template
@@ -103,6 +103,7 @@ def test_a_template_gives_its_prompt_less_the_bos_that_the_tokenizer_adds(
     assert chat_template.format_of(with_template(template)).prompt(" hi\n") == prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "words"),
     [
@@ -137,6 +138,7 @@ class Ranges(servers.HubHandler):
         self.answer(data[first : last + 1], HTTPStatus.PARTIAL_CONTENT)
 
 
+@pytest.mark.slow
 def test_a_chat_that_cannot_run_is_skipped_before_the_download(with_template, empty_cache):
     with servers.running(servers.Hub()) as hub:
         hub.RequestHandlerClass = Ranges

@@ -104,6 +104,7 @@ def test_an_image_pin_is_marked_checked_only_if_its_registry_agrees(tmp_path, mo
     assert f'{pin.tag}"\ndigest = "{digest}"\nchecked = true' in file.read_text()
 
 
+@pytest.mark.slow
 def test_the_wheel_carries_all_that_a_run_and_a_build_need(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)

@@ -81,6 +81,7 @@ def test_the_frontier_leaves_out_a_row_that_is_slower_and_worse():
     assert "#5 q4-slow" in chart.svg
 
 
+@pytest.mark.slow
 def test_of_equal_rows_the_luckiest_is_seldom_said_to_beat_any():
     rows = {f"m{number}": (50, None) for number in range(8)}
     found = (choices(result_of(rows, 0.03, seed))[0] for seed in range(200))

@@ -58,6 +58,7 @@ def report(*runs):
     return "r.html"
 
 
+@pytest.mark.slow
 def test_a_report_has_every_part_and_no_invalid_figure(browser):
     result = write_run(Path("a"), EVERYTHING)
     write_run(Path("b"), EVERYTHING[:3], card="Another", rate=40)
@@ -135,6 +136,7 @@ def publish(name, signer, cells=({},), /, **more):
     )
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(browser):
     cells = [{"engine": HOSTILE, "model": HOSTILE, "args": [HOSTILE]}]
     cells.append(cells[0] | {"depth": 5, "fault": HOSTILE})
@@ -146,6 +148,7 @@ def test_users_text_stays_text(browser):
             assert not page.locator("img").count()
 
 
+@pytest.mark.slow
 def test_the_site_ranks_like_with_like_and_counts_other_signers(browser, caplog):
     first = publish("first", "ann", [{}, {"depth": 512}])
     publish("slow", "bob", card="Slow card", rate=30)
@@ -182,6 +185,7 @@ def test_the_site_ranks_like_with_like_and_counts_other_signers(browser, caplog)
     assert Path("site/runs", link).read_bytes() == Path("results/x/first.tar.gz").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_site_names_a_model_by_its_source(browser):
     shutil.copytree(ROOT / "results", "results", ignore=shutil.ignore_patterns("runs"))
     site.build(Path("results"), Path("site"), None)
@@ -203,6 +207,7 @@ def test_weights_are_named_by_repository_tag_or_file(source, name):
     assert Weights(source=source, sha256="0" * 64, files=[], shape=None).name == name
 
 
+@pytest.mark.slow
 def test_a_site_replaces_only_a_site():
     shutil.copytree(ROOT / "results", "results", ignore=shutil.ignore_patterns("runs"))
     assert run("site").stdout == "site/index.html\n"

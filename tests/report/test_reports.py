@@ -17,6 +17,7 @@ def result():
     return judge(plan, [make_entry(decodes(2)), make_entry([], launch=1, error=HOSTILE)])
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(result):
     assert "=1+1|<b>[red]x\\x1b[2J\\n" in FORMATS["table"](result)
     assert r"=1+1\|\<b\>\[red\]x" in FORMATS["md"](result)

@@ -11,6 +11,7 @@ from support import ROOT, run
 BUNDLE = min(ROOT.glob("results/cpu/small-*.tar.gz"))
 
 
+@pytest.mark.slow
 def test_bencher_gets_each_figure_with_its_interval():
     """https://bencher.dev/bmf.json: benchmarks of measures, each a value with optional bounds."""
     found = json.loads(run("show", BUNDLE, "--format", "bencher").stdout)
@@ -24,6 +25,7 @@ def test_bencher_gets_each_figure_with_its_interval():
         assert {type(each) for each in measure.values()} == {float}
 
 
+@pytest.mark.slow
 def test_github_action_benchmark_gets_only_what_is_better_higher():
     """BenchmarkResult in its src/extract.ts."""
     found = json.loads(run("show", BUNDLE, "--format", "github-benchmark").stdout)

@@ -52,7 +52,6 @@ def sides_as_they_ran():
     return "".join(side[e.cell] if e.pilot else side[e.cell].upper() for e in journal)
 
 
-@pytest.mark.slow
 def test_a_gain_shows_through_a_drift_that_is_larger():
     key = new_key("key")
     result, table = ab(*FASTER, "--key", key, DRIFT=0.008)
@@ -78,6 +77,7 @@ def test_a_gain_shows_through_a_drift_that_is_larger():
     assert "faster, and this run does not show that" in " ".join(lost.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "code"), [(2, 1), (10, 0)])
 def test_a_regression_fails_ci_only_past_its_limit(limit, code):
     slower = ("--head", "set:engines.e.env.SPEED=95", "--pairs", 4)

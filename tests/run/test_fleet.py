@@ -11,7 +11,6 @@ from benchlock.engines.service import free_port
 from benchlock.manifest.fleet import members
 from support import ONCE, inference_server, new_key, paced, run, start, wait_until, write_manifest
 
-pytestmark = pytest.mark.slow
 RUN = ("run", "mine.toml", "--out", "out")
 BRIEF = ONCE | {"prompt_tokens": 32, "output_tokens": 8, "launches": 2}
 WIDE = {"COLUMNS": "200"}
@@ -49,6 +48,7 @@ def far(url):
     return url.replace("127.0.0.1", "127.1") + "/v1"
 
 
+@pytest.mark.slow
 def test_a_server_on_loopback_is_not_measured_beside_a_run_on_this_machine():
     write_manifest(BRIEF, model={"served_as": "plain"}, engine=paced(HANG=1))
     Path("counter.hang").touch()
@@ -62,6 +62,7 @@ def test_a_server_on_loopback_is_not_measured_beside_a_run_on_this_machine():
     assert (has_waited, first.returncode, second.returncode) == (True, 0, 0)
 
 
+@pytest.mark.slow
 def test_hosts_work_at_once_but_one_machine_measures_for_one_run_at_a_time():
     write_manifest(BRIEF, model={"served_as": "plain"}, engine=paced(HANG=1))
     Path("counter.hang").touch()
@@ -101,6 +102,7 @@ def test_a_bad_address_is_refused(text, complaint):
         members([text], None)
 
 
+@pytest.mark.slow
 def test_a_bad_fleet_is_refused_before_any_host_is_reached():
     write_manifest()
     for text, complaint in {

@@ -23,9 +23,10 @@ from support import NOX, STACK, outcomes, run, write_manifest
 
 RUN = ("run", "mine.toml", "--out", "out")
 BRIEF = {"workload": "decode", "launches": 1, "repeats": 8}
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("model")]
+pytestmark = pytest.mark.usefixtures("model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "method"), [("3090ti", "counter"), ("1080ti", "integrated")])
 def test_energy_is_that_of_the_measured_window_on_the_chosen_card(
     nvidia, standin_llama, card, method
@@ -52,6 +53,7 @@ def test_energy_is_that_of_the_measured_window_on_the_chosen_card(
     assert uuids[1] not in stored
 
 
+@pytest.mark.slow
 def test_what_the_card_did_not_do_is_never_ok(nvidia, standin_llama):
     nvidia("3090ti")
     expected = {
@@ -77,6 +79,7 @@ def test_what_the_card_did_not_do_is_never_ok(nvidia, standin_llama):
     assert not any("±" in line for line in invalid)
 
 
+@pytest.mark.slow
 def test_two_cards_are_both_read_and_another_program_is_named_first(nvidia, standin_llama):
     uuids = nvidia(KNOWN["p40"].but(("ollama", "C", 5000)), "3090ti", "p40")
     write_manifest(BRIEF, engine=standin_llama())
@@ -92,6 +95,7 @@ def test_two_cards_are_both_read_and_another_program_is_named_first(nvidia, stan
     assert not Path(f"gpu/curve-{uuids[1]}").exists()
 
 
+@pytest.mark.slow
 def test_neither_a_desktop_nor_our_last_launch_is_another_program(nvidia, standin_llama):
     """The card's load is a mean over a second, so it is still high when the next launch is due."""
     nvidia("4080-super")
@@ -105,6 +109,7 @@ def test_neither_a_desktop_nor_our_last_launch_is_another_program(nvidia, standi
     assert second.busy_percent <= 10
 
 
+@pytest.mark.slow
 def test_no_baseline_comes_between_the_launches_of_a_pair(nvidia, standin_llama):
     nvidia("4080-super")
     write_manifest(BRIEF | {"probe": False}, engine=standin_llama(REPEAT_S=0.04))
@@ -114,6 +119,7 @@ def test_no_baseline_comes_between_the_launches_of_a_pair(nvidia, standin_llama)
     assert [bool(entry.traces[0].rest) for entry in pairs] == [True, False] * 3
 
 
+@pytest.mark.slow
 def test_a_mig_slice_has_its_own_memory_and_no_energy(nvidia, standin_llama):
     uuids = nvidia("h100-mig")
     write_manifest(BRIEF, engine=standin_llama(REPEAT_S=0.04))
@@ -135,6 +141,7 @@ def test_every_ready_manifest_measures_a_card_long_enough_for_energy(sysroot, pa
     assert min(each.min_measured_s for each in warm) >= energy.MIN_MEASURED_S
 
 
+@pytest.mark.slow
 def test_a_ready_manifest_that_sets_repeats_has_energy_on_a_fast_card(nvidia, standin_llama):
     nvidia("4080-super")
     engine = standin_llama(REPEAT_S=0.04)
@@ -147,6 +154,7 @@ def test_a_ready_manifest_that_sets_repeats_has_energy_on_a_fast_card(nvidia, st
     assert cell.metrics["power_w"].mean == pytest.approx(250, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [RUN, ("ab", *RUN[1:], "--head=set:threads=1", "--pairs=1")])
 def test_a_run_resumes_with_the_measured_time_that_it_began_with(nvidia, standin_llama, words):
     nvidia("4080-super")

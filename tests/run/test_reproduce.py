@@ -38,7 +38,6 @@ from support import (
     write_manifest,
 )
 
-pytestmark = pytest.mark.slow
 PUBLISHED = sorted(ROOT.glob("results/*/*.tar.gz"))
 FIRST = min(ROOT.glob("results/cpu/small-20261225-*.tar.gz"), default=None)
 
@@ -88,6 +87,7 @@ def test_it_finds_weights_by_hash_reproduces_and_can_be_signed_in_turn(published
     assert "trusted: " in run("verify", "out.tar.gz", "--signers", "key.pub").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "verdict", "words"),
     [
@@ -117,6 +117,7 @@ def noisy(jitter, launches, *words, **more):
 AGAIN = ("reproduce", "theirs.tar.gz", "--trust", "--out", "out")
 
 
+@pytest.mark.slow
 def test_launches_are_added_until_it_knows():
     assert "A reproduction can confirm these figures to within 0." in noisy(0.0003, 3)
     printed = run(*AGAIN, "--set", "engines.e.env.JITTER=0.02").stdout
@@ -128,6 +129,7 @@ def test_launches_are_added_until_it_knows():
     assert benchlock.load("out").comparison.cells == [change]
 
 
+@pytest.mark.slow
 def test_a_publisher_with_too_few_launches_is_told_and_so_is_whoever_reproduces():
     said = noisy(0.005, 3)
     assert re.search(
@@ -165,6 +167,7 @@ def test_an_inconclusive_cell_is_put_down_to_its_main_cause(supported, drift, ca
     assert sentence.endswith(f"The runs agree within 13%; {cause}.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "adds"), [((), True), (("--set", "launches=3"), False)])
 def test_a_manifest_with_a_tolerance_takes_the_launches_for_it(words, adds):
     said = noisy(0.008, 3, *words, tolerance_percent=5)
@@ -172,6 +175,7 @@ def test_a_manifest_with_a_tolerance_takes_the_launches_for_it(words, adds):
     assert ("warning: A reproduction can confirm" in said) != adds
 
 
+@pytest.mark.slow
 def test_another_greedy_text_is_named_and_changes_no_verdict():
     benchmark = {"workload": "generate", "output_tokens": 4, "repeats": 1, "launches": 3}
     with inference_server() as url, inference_server(STANDIN_AS="deaf") as other:
@@ -189,6 +193,7 @@ def test_a_tampered_bundle_is_not_run_even_with_trust(published):
     assert "tampered with" in run("reproduce", "b.tar.gz", "--trust", code=1).stderr
 
 
+@pytest.mark.slow
 def test_on_another_card_it_is_a_comparison_with_the_causes_in_order(nvidia, standin_llama, model):
     nvidia("3090ti")
     brief = {"workload": "decode", "launches": 1, "repeats": 1, "probe": False}
@@ -335,6 +340,7 @@ def test_which_arguments_leave_a_stack_released(image, arguments, expected):
     assert released.is_released(Stack.of(image, made_of, {})) == expected
 
 
+@pytest.mark.slow
 def test_a_native_run_is_reproduced_on_its_own_pins_after_they_have_moved_on(moved_on):
     brief = ("--set=launches=1", "--set=repeats=1", "--set=threads=1", "--only=prompt_tokens=32")
     run(

@@ -106,6 +106,7 @@ def test_a_run_past_a_limit_of_the_shell_does_not_begin(url, limit, values, said
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_soft_limit_is_raised_and_the_forecast_is_near_the_truth(url):
     under("-Sn 48", served(url, "first=200", **ONCE, concurrency=64, requests=256), code=0)
     [cell] = benchlock.load("out").cells
@@ -117,10 +118,12 @@ def test_a_soft_limit_is_raised_and_the_forecast_is_near_the_truth(url):
     assert 0.8 < forecast.bundle_bytes / size <= 1
 
 
+@pytest.mark.slow
 def test_as_many_streams_as_are_allowed_do_run(url):
     under("-n 64", served(url, "first=300", **ONCE, concurrency=32), code=0)
 
 
+@pytest.mark.slow
 def test_requests_that_pile_up_past_the_limit_are_not_the_servers_failures(url):
     under("-n 64", served(url, "first=1500", **ONCE, rate=500, requests=200), code=1)
     [cell] = benchlock.load("out").cells

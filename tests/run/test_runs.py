@@ -21,7 +21,6 @@ from benchlock.run.request import Request
 from generated import write_model
 from support import outcomes, plan_of, run, run_in, write_manifest
 
-pytestmark = pytest.mark.slow
 NATIVE = ("--runtime", "native", "--hardware", "cpu", "--out", "out")
 BRIEF = {"threads": 1, "launches": 1, "repeats": 2}
 BRIEFLY = [f"--set={key}={value}" for key, value in BRIEF.items()]
@@ -36,6 +35,7 @@ def quick(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_quick_converts_the_real_model_and_records_both_hashes(quick):
     out, _ = quick
     weights = benchlock.load(out).models["smol"]
@@ -45,6 +45,7 @@ def test_quick_converts_the_real_model_and_records_both_hashes(quick):
     assert Lock.read(out / "manifest.lock") == Lock.read(shipped.MANIFESTS / "quick.lock")
 
 
+@pytest.mark.slow
 def test_quick_sends_prompts_of_the_asked_length(quick):
     for cell in benchlock.load(quick[0]).cells:
         assert cell.status == "ok"
@@ -53,12 +54,14 @@ def test_quick_sends_prompts_of_the_asked_length(quick):
         assert cell.metrics["load_ms"].n == 2
 
 
+@pytest.mark.slow
 def test_ollamas_prompt_cache_is_never_hit(quick):
     """With a hit, the whole prompt would take the time of one token."""
     metrics = benchlock.load(quick[0]).cells[1].metrics
     assert metrics["prefill_tok_s"].max < 128 / 3 * metrics["decode_tok_s"].max
 
 
+@pytest.mark.slow
 def test_data_goes_to_stdout_and_fits_the_terminal(quick):
     out, done = quick
     assert "generate 128+8" in done.stdout
@@ -67,6 +70,7 @@ def test_data_goes_to_stdout_and_fits_the_terminal(quick):
     assert run("show", out).stdout == done.stdout
 
 
+@pytest.mark.slow
 def test_show_gives_the_same_figures_in_each_format(quick):
     out, _ = quick
     mean = benchlock.load(out).cells[0].metrics["decode_tok_s"].mean
@@ -76,6 +80,7 @@ def test_show_gives_the_same_figures_in_each_format(quick):
     assert shown == json.loads((out / "result.json").read_text())
 
 
+@pytest.mark.slow
 def test_validate_refuses_a_result_that_breaks_the_schema(quick):
     assert "a valid result" in run("validate", quick[0] / "result.json").stdout
     data = json.loads((quick[0] / "result.json").read_text())
@@ -136,6 +141,7 @@ def users_ollama(weights):
         yield server.endpoint
 
 
+@pytest.mark.slow
 def test_real_servers_that_already_run_are_measured_and_compared(smol, real_llama, tmp_path):
     port = str(free_port())
     command = [f"{real_llama['path']}/llama-server", "-m", str(smol), "--port", port, "-t", "1"]
@@ -166,6 +172,7 @@ def test_real_servers_that_already_run_are_measured_and_compared(smol, real_llam
     assert "not known to be the same" in result.cells[1].baseline.differs[0]
 
 
+@pytest.mark.slow
 def test_a_tag_from_the_users_store_runs_cold_and_the_store_is_untouched(smol, monkeypatch):
     with users_ollama(smol):
         pass
@@ -201,6 +208,7 @@ def test_a_dry_run_lists_sizes_and_fetches_nothing(empty_cache):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [

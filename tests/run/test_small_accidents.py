@@ -63,6 +63,7 @@ def test_a_stray_copy_is_no_launch_and_a_damaged_result_is_judged_again():
         validate("out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "folder"), [([], "out"), (["--host", "local"], "out/local")])
 def test_resume_sets_the_file_aside_and_repeats_that_launch(where, folder):
     words = ["run", manifest(), "--out", "out", "--runtime", "native", *where]
@@ -76,6 +77,7 @@ def test_resume_sets_the_file_aside_and_repeats_that_launch(where, folder):
     assert (cell.status, [each.launch for each in cell.launches]) == ("ok", [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_changes_neither_the_bundle_nor_the_exit_code():
     reader, writer = os.pipe()
     os.close(reader)

@@ -143,6 +143,7 @@ def test_a_base_that_cannot_be_pulled_shows_before_any_download(no_images, empty
     assert not list(empty_cache.rglob("*.safetensors*"))
 
 
+@pytest.mark.slow
 def test_auto_goes_on_natively_and_resumes_there(no_images, model, caplog, tmp_path):
     brief = {"workload": "decode", "output_tokens": 4, "launches": 1, "repeats": 2, "threads": 1}
     request = Request(write_manifest(brief), hardware="cpu", prebuilt=True, out=tmp_path / "out")
@@ -193,6 +194,7 @@ def test_a_prebuilt_image_compiles_nothing_and_keeps_its_lock_in_another_runtime
     assert recipe.stack().pins_only().prebuilt == lock
 
 
+@pytest.mark.slow
 def test_prebuilt_is_offered_before_a_compile_and_is_a_stack_of_its_own(model, tmp_path):
     other_flags = {"BENCHLOCK_CMAKE_OPTIONS": "-DNEVER_COMPILED=ON"}
     words = ["--runtime=native", "--hardware=cpu"]

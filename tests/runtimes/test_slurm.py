@@ -13,7 +13,6 @@ import clusters
 from benchlock.builds import steps
 from support import ONCE, new_key, paced, run, start, wait_until, write_manifest
 
-pytestmark = pytest.mark.slow
 RUN = ("run", "mine.toml", "--runtime", "slurm", "--out", "out")
 SERVED = {"served_as": "any"}
 
@@ -53,6 +52,7 @@ def assert_whole():
     assert (cell.status, [sample.launch for sample in cell.samples]) == ("ok", [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_real_engine_runs_as_a_job_to_a_signed_and_valid_result(real_llama, model):
     brief = {"workload": "decode", "output_tokens": 4, "launches": 2, "probe": False}
     write_manifest(brief, engine=real_llama)
@@ -66,6 +66,7 @@ def test_a_real_engine_runs_as_a_job_to_a_signed_and_valid_result(real_llama, mo
     assert "Invalid partition" in run(*RUN[:-2], "--partition", "mian", code=2).stderr
 
 
+@pytest.mark.slow
 def test_each_card_gets_a_job_and_only_its_own_card(nvidia, standin_llama, model, empty_cache):
     nvidia("p40", "3090ti")
     write_manifest(
@@ -82,12 +83,14 @@ def test_each_card_gets_a_job_and_only_its_own_card(nvidia, standin_llama, model
     assert "gpu-3090ti-1" in Path("out/comparison.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_ab_runs_as_a_job():
     write_manifest(ONCE, model=SERVED, engine=paced())
     run("ab", *RUN[1:], "--head", "set:engines.e.env.SPEED=110")
     assert benchlock.load("out").comparison.cells[0].verdict == "faster"
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_job():
     flag = hanging()
     with start(*RUN) as process:
@@ -102,6 +105,7 @@ def test_ctrl_c_cancels_the_job():
     assert_whole()
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_lost_login_and_is_followed_again():
     flag = hanging()
     with start(*RUN) as process:
@@ -118,6 +122,7 @@ def test_a_job_outlives_a_lost_login_and_is_followed_again():
     assert_whole()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["PREEMPTED", "TIMEOUT"])
 def test_a_job_that_slurm_ends_goes_on_from_its_journal(state):
     flag = hanging()

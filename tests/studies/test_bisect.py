@@ -73,6 +73,7 @@ def test_it_skips_a_commit_survives_a_kill_and_leaves_the_checkout_alone():
     run("verify", "out.tar.gz", "--signers", "key.pub")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
 def test_a_gain_beside_a_commit_that_does_not_build_is_a_range():
     commits = history([100, None, 120])

@@ -184,13 +184,13 @@ def test_the_goal_decides_and_equal_settings_leave_the_defaults():
     assert json.loads(done.stdout)["answer"]["settings"] == {"threads": 1}
 
 
-@pytest.mark.slow
 def test_where_the_defaults_do_not_fit_there_is_a_winner_and_no_gain():
     done = run("tune", manifest(grid={"ubatch": [128, 1024]}, FITS="256"), *CPU, "--json")
     answer = json.loads(done.stdout)["answer"]
     assert (answer["settings"], answer["change_percent"]) == ({"ubatch": 128}, None)
 
 
+@pytest.mark.slow
 def test_too_short_a_budget_is_inconclusive_and_a_bare_number_is_no_budget():
     assert (
         "budget is too short" in run("tune", manifest(), *CPU, "--budget", "0.01s", code=1).stdout
