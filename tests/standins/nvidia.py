@@ -57,6 +57,7 @@ def _encoding(*sizes):
 _GNOME = Card(
     "NVIDIA GeForce RTX 2080 SUPER", "1e81", "7.5", 8192, _board(3, 256, 7751, 250, 408)
 ).but(("gnome-shell", "G", 176), ("Xwayland", "G", 3), watts=39, used_mib=214, throttle=4)
+_GNOME = _GNOME.but(bar_mib=256, sm_mhz=2145)
 _KDE = Card(
     "NVIDIA GeForce RTX 4080 SUPER", "2702", "8.9", 16376, _board(4, 256, 11501, 320, 434)
 ).but(
@@ -65,16 +66,18 @@ _KDE = Card(
     ("plasmashell", "G", 120),
     watts=26,
     used_mib=596,
+    bar_mib=16384,
+    sm_mhz=3165,
 )
 # Its driver has just started, and scrubs the memory.
 _L40S = Card("NVIDIA L40S", "26b9", "8.9", 46068, _board(4, 384, 9001, 350, 609)).but(
-    watts=145, used_mib=0, busy=100, throttle=0
+    watts=145, used_mib=0, busy=100, throttle=0, ecc=1, bar_mib=65536, sm_mhz=2520
 )
 _H100 = Card("NVIDIA H100 80GB HBM3", "2330", "9.0", 81559, _board(5, 5120, 2619, 700, 479)).but(
-    watts=70, used_mib=0, mig=0
+    watts=70, used_mib=0, mig=0, ecc=1, bar_mib=131072, sm_mhz=1980
 )
 _H200 = Card("NVIDIA H200", "2335", "9.0", 143771, _board(5, 6016, 3201, 700, 614)).but(
-    watts=78, used_mib=0, mig=0
+    watts=78, used_mib=0, mig=0, ecc=1, bar_mib=262144, sm_mhz=1980
 )
 _SLICES = (_slice("3g.40gb", 40448, 26), _slice("2g.20gb", 20096, 17))
 _SLICES += (_slice("1g.10gb", 9984, 9),) * 2

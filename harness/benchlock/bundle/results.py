@@ -23,7 +23,9 @@ from benchlock.bundle import (
 )
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.folder import FLEET, RunFolder
+from benchlock.records.plan import Plan
 from benchlock.records.result import Result
+from benchlock.records.samples import Entry
 from benchlock.records.schemas import validate_result
 from benchlock.records.study import STUDY
 
@@ -62,6 +64,20 @@ def opened(run: str | os.PathLike[str], strict: bool = False) -> Result | StudyR
     except archive.FlawError as flaw:
         advice = "See `benchlock verify`." if archive.is_bundle(path) else "Run it again."
         raise BadInputError(f"{path}: {flaw}. {advice}") from flaw
+
+
+def with_journal(path: Path) -> tuple[Result, Plan | None, list[Entry]]:
+    """Return a result as `load` does, with its plan and its journal if the path holds them."""
+    result = load(path)
+    if archive.is_bundle(path):
+        judged = contents.judged(archive.unpacked(path))
+        return result, judged.plan, judged.journal
+    folder = RunFolder(path)
+    return (
+        (result, folder.plan(), folder.journal())
+        if folder.plan_file.is_file()
+        else (result, None, [])
+    )
 
 
 def _of_bundle(path: Path, strict: bool) -> Result | StudyResults:

@@ -2,12 +2,13 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Exit
+from typer import Argument, Exit, Option
 
 from benchlock.base import system
-from benchlock.base.errors import MissingRequirementError
+from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import GIB
 from benchlock.cli import options
 
@@ -24,8 +25,62 @@ _CARD_COLUMNS = {
 }
 
 
-def doctor(as_json: options.Json = False, _verbose: options.Verbose = False) -> None:
-    """List the GPUs, check the machine, and give the fix for each failure."""
+def doctor(
+    run: Annotated[
+        Path | None,
+        Argument(metavar="[RUN]", help="A run, a bundle or an import whose speed to explain."),
+    ] = None,
+    as_json: options.Json = False,
+    confirm: Annotated[
+        bool, Option("--confirm", help="Test the causes that a setting can undo, in short A/Bs.")
+    ] = False,
+    engine: Annotated[
+        str | None, Option(metavar="SOURCE", help="The other build for --confirm to try.")
+    ] = None,
+    trust: Annotated[
+        bool, Option("--trust", help="Let --confirm run a bundle's own programs.")
+    ] = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Check the machine, or say why a run is slow. Either way, give the fixes."""
+    if (engine or trust) and not confirm:
+        raise BadInputError("--engine and --trust go with --confirm. Add that, or drop them.")
+    if run:
+        _explain(run.expanduser(), as_json, confirm, engine, trust)
+    elif confirm:
+        raise BadInputError("--confirm tests the causes of a run's speed. Name the run's folder.")
+    else:
+        _check_machine(as_json)
+
+
+def _explain(path: Path, as_json: bool, confirms: bool, engine: str | None, trust: bool) -> None:
+    from benchlock.bundle import results
+    from benchlock.diagnosis.causes import figures_of
+    from benchlock.report import diagnosis
+    from benchlock.speed.past import earlier_runs
+
+    if path.name == "result.json" and path.with_name("plan.json").is_file():
+        path = path.parent
+    result, plan, journal = results.with_journal(path)
+    figures = figures_of(result, earlier_runs(result), journal)
+    if not as_json:
+        print(diagnosis.as_text(result, figures), end="", flush=True)
+    confirmation = None
+    if confirms:
+        from benchlock.run.confirm import confirm
+        from benchlock.run.request import Request
+
+        if engine and Path(engine).expanduser().exists():
+            engine = str(Path(engine).expanduser().absolute())
+        request = Request(command="doctor", engines=[engine] if engine else [])
+        confirmation = confirm(path, plan, figures, trust, request)
+    if as_json:
+        sys.stdout.write(diagnosis.as_json(result, figures, confirmation))
+    elif confirmation:
+        sys.stdout.write(diagnosis.confirmation_text(confirmation))
+
+
+def _check_machine(as_json: bool) -> None:
     from benchlock.records.cards import Identity
     from benchlock.report.text import formats
 

@@ -47,6 +47,13 @@ class Gpu(Record):
     card_pcie_width: int | None = None
     bandwidth_gb_s: float | None = None
     """The whole GPU's memory bandwidth, from the driver's bus width and highest memory clock."""
+    ecc: bool | None = None
+    """Whether the memory's error correction is on. It is null if the GPU has no such setting."""
+    bar_mib: int | None = None
+    """The memory that the CPU can address. Without Resizable BAR, that is usually 256 MiB."""
+    max_clock_mhz: float | None = None
+    """The highest clock that the driver lists. A healthy GPU under load runs somewhat below it."""
+    max_memory_clock_mhz: float | None = None
     mig: MigSlice | None = None
 
     @property
@@ -79,6 +86,12 @@ class Host(Record):
     """The vector instructions that the processor has."""
     cores: int | None = None
     threads: int | None = None
+    usable_threads: int | None = None
+    """The logical CPUs that the run was allowed to use."""
+    fast_cores: int | None = None
+    """The physical cores that are not efficiency cores. It is null if all cores are alike."""
+    numa_nodes: int | None = None
+    """The NUMA nodes that have CPUs."""
     memory_mib: int | None = None
     os: str | None = None
     kernel: str | None = None
@@ -86,6 +99,8 @@ class Host(Record):
     """The kernel's boot options that affect speed."""
     bios: str | None = None
     governor: str | None = None
+    energy_preference: str | None = None
+    """The CPU's energy-performance preference, which decides its speed where it has one."""
     power_profile: str | None = None
     iommu: str | None = None
     wsl: bool = False

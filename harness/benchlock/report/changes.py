@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from benchlock.analysis.compare.ab import SIGNIFICANT
-from benchlock.analysis.compare.differences import CAUSES
+from benchlock.diagnosis.causes import CAUSES
 from benchlock.records.comparison import (
     Ab,
     Change,
@@ -163,7 +163,9 @@ def differences_table(differences: Sequence[Difference], base: str, head: str) -
 def causes(differences: Sequence[Difference]) -> Iterator[str]:
     if len(differences) > 1:
         yield "What differs is listed with the likeliest cause of a gap first."
-    yield from (f"{d.what}: {CAUSES[d.what].effect}." for d in differences if d.what in CAUSES)
+    effects = {cause.fact: cause.effect for cause in CAUSES}
+    effects["processor model"] = "the two processors have one name, but are different models"
+    yield from (f"{d.what}: {effects[d.what]}." for d in differences if d.what in effects)
 
 
 def _allowance(changes: Sequence[RepeatedChange]) -> Iterator[str]:

@@ -1,28 +1,21 @@
 """The answer to "Is this normal?", with which the report of a run or an import ends."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from benchlock.base.advice import command_line
 from benchlock.base.units import count_text
+from benchlock.diagnosis.causes import CAUSES, causes_of, figures_of
+from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import short_name
 from benchlock.records.result import Cell, Result
 from benchlock.report.tables import number
 from benchlock.speed import past
 from benchlock.speed.expectation import SMALL_BYTES, Range
-from benchlock.speed.verdicts import Assessment, assess_all
+from benchlock.speed.verdicts import METRICS
 
 # A long run lists only this many of its figures, with the slow ones first.
 _MOST_LINES = 8
 _ORDER = ("slow", "fast", "normal")
-
-
-class _Figure(NamedTuple):
-    """An assessment, with its cell and that cell's row in the run's table."""
-
-    row: int
-    cell: Cell
-    assessment: Assessment
 
 
 def range_text(expected: Range) -> str:
@@ -34,7 +27,7 @@ def range_text(expected: Range) -> str:
     return f"{typical} ({low} to {high})"
 
 
-def _line(figure: _Figure) -> str:
+def _line(figure: Figure, row: int) -> str:
     assessment = figure.assessment
     assert assessment.expected
     params = figure.cell.params
@@ -42,13 +35,13 @@ def _line(figure: _Figure) -> str:
     name = short_name(params) + ("" if params.workload == phase else f", {phase}")
     share = assessment.measured / assessment.expected.typical
     return (
-        f"#{figure.row} {name}: {assessment.verdict}. {number(assessment.measured)} tok/s is "
+        f"#{row} {name}: {assessment.verdict}. {number(assessment.measured)} tok/s is "
         f"{share:.0%} of the expected {range_text(assessment.expected)}."
     )
 
 
-def _headline(judged: Sequence[_Figure]) -> str:
-    verdicts = [figure.assessment.verdict for figure in judged]
+def _headline(judged: Sequence[Figure]) -> str:
+    verdicts: list[str] = [figure.assessment.verdict for figure in judged]
     for verdict, opening in (("slow", "No"), ("fast", "Nothing is slow")):
         if count := verdicts.count(verdict):
             some = f"{count} of {len(judged)} figures {'is' if count == 1 else 'are'}"
@@ -61,7 +54,7 @@ def _is_small(result: Result, cell: Cell) -> bool:
     return bool(weights and weights.shape and weights.shape.tensor_bytes < SMALL_BYTES)
 
 
-def _remarks(result: Result, judged: Sequence[_Figure]) -> Iterator[str]:
+def _remarks(result: Result, judged: Sequence[Figure]) -> Iterator[str]:
     bases = {
         "this machine's earlier runs" if figure.assessment.is_narrowed else "published figures"
         for figure in judged
@@ -70,7 +63,15 @@ def _remarks(result: Result, judged: Sequence[_Figure]) -> Iterator[str]:
     if all(f.cell.params.device == "gpu" and _is_small(result, f.cell) for f in judged):
         command = command_line("run", "standard")
         yield f"A model under 1 GB tests the processor more than the card. For the card: {command}"
-    if any(figure.assessment.verdict == "slow" for figure in judged):
+
+
+def _causes(figures: Sequence[Figure]) -> Iterator[str]:
+    """Yield the likeliest cause that the result shows. `doctor` also reads the run's sensors."""
+    findings = [finding for figure in figures for finding in causes_of(figure)]
+    if findings:
+        cause, sign = min(findings, key=lambda finding: CAUSES.index(finding.cause))
+        yield f"Likely cause of lost speed: {cause.name}: {sign.evidence}."
+    if findings or any(figure.assessment.verdict == "slow" for figure in figures):
         yield f"For the likely causes and their fixes: {command_line('doctor', 'RUN')}"
 
 
@@ -78,23 +79,23 @@ def answer(result: Result) -> list[str]:
     """Answer "Is this normal?" for a run or an import that has a valid prefill or decode speed."""
     if result.comparison:
         return []
-    cells = {row: cell for row, cell in enumerate(result.cells, 1) if cell.status == "ok"}
-    assessed = assess_all(result, cells.values(), past.earlier_runs(result))
+    rows = {cell.id: row for row, cell in enumerate(result.cells, 1)}
     figures = [
-        _Figure(row, cell, assessment)
-        for (row, cell), assessments in zip(cells.items(), assessed, strict=True)
-        for assessment in assessments
+        figure
+        for figure in figures_of(result, past.earlier_runs(result))
+        if figure.cell.status == "ok" and figure.assessment.metric in METRICS.values()
     ]
     judged = [figure for figure in figures if figure.assessment.expected]
     reasons = [reason for figure in figures if (reason := figure.assessment.reason)]
     why = "; ".join(list(dict.fromkeys(reasons))[:3])
     if not judged:
-        return [f"Is this normal? Unknown: {why}."] if figures else []
+        return [f"Is this normal? Unknown: {why}.", *_causes(figures)] if figures else []
     judged.sort(key=lambda figure: _ORDER.index(figure.assessment.verdict))
-    lines = [f"Is this normal? {_headline(judged)}", *map(_line, judged[:_MOST_LINES])]
+    lines = [f"Is this normal? {_headline(judged)}"]
+    lines += (_line(figure, rows[figure.cell.id]) for figure in judged[:_MOST_LINES])
     if rest := [figure.assessment.verdict for figure in judged[_MOST_LINES:]]:
         counts = (f"{rest.count(verdict)} {verdict}" for verdict in _ORDER if verdict in rest)
         lines.append(f"Not listed: {', '.join(counts)}.")
     if reasons:
         lines.append(f"No verdict on {count_text(len(reasons), 'figure')}: {why}.")
-    return [*lines, *_remarks(result, judged)]
+    return [*lines, *_remarks(result, judged), *_causes(figures)]

@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchlock.analysis.compare import support
+from benchlock.diagnosis.causes import causes_of
+from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
 from benchlock.records.comparison import USUAL_PERCENT, RepeatedChange, Reproduction
 from benchlock.records.result import Result
+from benchlock.speed.expectation import Range
+from benchlock.speed.verdicts import Assessment
 
 _COUNTS = "no one two three four five six seven eight nine".split()
 # The table above the verdicts lists every difference, so only the weightiest are named as causes.
@@ -88,18 +92,42 @@ def _ratio_sentence(change: RepeatedChange, places: dict[str, int]) -> str:
     return f"{ratio} moved by {moved}, which does not tell the machine from the figure."
 
 
+def _diagnosed(result: Result, reproduction: Reproduction) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each cause of a test's being slower than the publisher's."""
+    cells = {cell.id: cell for cell in result.cells}
+    changed = {fact.what for fact in reproduction.differences}
+    is_same_build = not any(fact.startswith(("llama.cpp", "ollama", "engine")) for fact in changed)
+    margin = 1 + reproduction.tolerance_percent / 100
+    for change in reproduction.cells:
+        theirs = change.base_mean or 0
+        ours = change.head_mean or 0
+        if change.verdict != "differs" or change.metric == "kld" or not 0 < ours < theirs:
+            continue
+        expected = Range(theirs / margin, theirs, theirs * margin)
+        assessment = Assessment(str(change.metric), ours, expected, "slow")
+        figure = Figure(result, cells[change.cell], assessment, changed_facts=changed)
+        for cause, sign in causes_of(figure):
+            # What the publisher's run had too cannot explain the gap.
+            is_of_build = sign.remedy and sign.remedy.needs_other_build
+            if cause.fact in (None, *changed) and not (is_of_build and is_same_build):
+                yield cause.name, f"{cause.name} on your machine: {sign.evidence}. {sign.fix}"
+
+
 def likely_causes(result: Result, reproduction: Reproduction) -> Iterator[str]:
     """Yield what may explain the tests that differ, the likeliest first."""
-    differing = {change.cell for change in reproduction.cells if change.verdict == "differs"}
+    diagnosed = dict(_diagnosed(result, reproduction))
+    yield from diagnosed.values()
     differences = reproduction.differences[:MOST_DIFFERENCES]
     for fact in differences:
         title = FACT_TITLES.get(fact.what, fact.what)
         if fact.what == "processor model":
             title = "another processor behind the same name"
         yield f"{title} (theirs: {fact.base}; yours: {fact.head})"
-    checks = (check for cell in result.cells if cell.id in differing for check in cell.checks)
-    warnings = {check.name: check.detail for check in checks if check.outcome == "warn"}
-    yield from (f"on your machine, {detail}" for detail in warnings.values())
+    if not diagnosed:
+        differing = {change.cell for change in reproduction.cells if change.verdict == "differs"}
+        checks = (check for cell in result.cells if cell.id in differing for check in cell.checks)
+        warnings = {check.name: check.detail for check in checks if check.outcome == "warn"}
+        yield from (f"on your machine, {detail}" for detail in warnings.values())
     if not any(fact.what in ("card", "processor", "processor model") for fact in differences):
         yield _UNRECORDED_OF_GPU if result.environment.hardware.gpus else _UNRECORDED_OF_CPU
 

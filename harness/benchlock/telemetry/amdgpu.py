@@ -69,6 +69,8 @@ def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
         for path in sorted(device.glob("fw_version/*_fw_version"))
     } | {"vbios": text_of(device / "vbios_version")}
     vram, gtt = (number_of(device / f"mem_info_{pool}_total", MIB) for pool in ("vram", "gtt"))
+    visible = number_of(device / "mem_info_vis_vram_total", MIB)
+    clocks = re.findall(r"(?i)(\d+)MHz", text_of(device / "pp_dpm_sclk") or "")
     facts = Gpu(
         id=gpu_id(address),
         vendor="amd",
@@ -85,6 +87,8 @@ def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
         firmware={name: value for name, value in firmware.items() if value},
         power_limit_w=number_of(hwmon / "power1_cap", 1e6) or None,
         default_power_limit_w=number_of(hwmon / "power1_cap_default", 1e6) or None,
+        bar_mib=int(visible) if visible else pci.largest_bar_mib(device),
+        max_clock_mhz=max(map(int, clocks), default=None),
         **({} if integrated else _link(device)),
     )
     return FoundGpu(facts, address, pci.render_node(device), nodes.index(node) if node else None)
@@ -134,14 +138,17 @@ class GpuSensor:
             "busy_percent": (device / "gpu_busy_percent", 1),
         }
         self._metrics = GpuMetrics(device)
+        self._port = pci.own_bridge(device) or device
 
     def read(self, at_ns: int) -> Reading:
-        values = {field: number_of(path, unit) for field, (path, unit) in self._files.items()}
+        values: dict[str, Any] = {
+            field: number_of(path, unit) for field, (path, unit) in self._files.items()
+        }
         if all(value is None for value in values.values()):
             raise SensorError("amdgpu: the card's files cannot be read")
         socket_power, throttle = self._metrics.read()
         values["power_w"] = values["power_w"] or socket_power
-        return Reading(at_ns=at_ns, throttle=throttle, **values)
+        return Reading(at_ns=at_ns, throttle=throttle, **values, **pci.present_link(self._port))
 
     def programs(self) -> list[Program]:
         """Return the ROCm programs that KFD lists. Vulkan programs show only by their memory."""

@@ -11,7 +11,7 @@ import psutil
 from benchlock.base import system
 from benchlock.base.units import MIB
 from benchlock.records.machine import Host
-from benchlock.telemetry.sensor import system_path, text_of
+from benchlock.telemetry.sensor import number_of, system_path, text_of
 
 VECTOR_FLAGS = re.compile(r"sse4_2|avx\w*|fma|f16c|amx\w*")
 KERNEL_OPTIONS = re.compile(
@@ -25,6 +25,9 @@ CPU_MODEL_FIELDS = {
     "CPU implementer": "implementer",
     "CPU part": "part",
 }
+# A core counts as an efficiency core below this share of the fastest one's capacity. That is meant
+# to keep the middle cores of a processor that has three types.
+LITTLE_CORE_SHARE = 0.6
 IOMMU_MODES = {"identity": "passthrough", "DMA": "translated", "DMA-FQ": "translated"}
 
 
@@ -45,14 +48,23 @@ def os_name() -> str | None:
     return _field(_text("/etc/os-release"), "PRETTY_NAME")
 
 
-def default_threads() -> int:
-    """Count the physical cores that this process may use, and only fast ones on a hybrid CPU."""
+def _fast_cpus() -> set[int]:
+    """Return the usable logical CPUs, without a hybrid processor's efficiency cores."""
     usable = system.usable_cpus()
     if fast := _text("/sys/devices/cpu_core/cpus"):
         spans = (part.split("-") for part in fast.split(","))
-        usable = usable & {n for s in spans for n in range(int(s[0]), int(s[-1]) + 1)} or usable
+        return usable & {n for s in spans for n in range(int(s[0]), int(s[-1]) + 1)} or usable
+    # Arm has no such list, but the kernel rates each of its cores.
+    capacity = "/sys/devices/system/cpu/cpu{}/cpu_capacity"
+    capacities = {cpu: number_of(system_path(capacity.format(cpu))) or 0 for cpu in usable}
+    least = LITTLE_CORE_SHARE * max(capacities.values())
+    return {cpu for cpu in usable if capacities[cpu] >= least}
+
+
+def default_threads() -> int:
+    """Count the physical cores that this process may use, and only fast ones on a hybrid CPU."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_text(siblings.format(cpu)) or cpu for cpu in usable})
+    return len({_text(siblings.format(cpu)) or cpu for cpu in _fast_cpus()})
 
 
 def free_memory() -> int:
@@ -91,6 +103,8 @@ def host_facts() -> Host:
     kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
     options = (_text("/proc/cmdline") or "").split()
     governors = _distinct("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
+    preferences = _distinct("sys/devices/system/cpu/cpufreq/policy*/energy_performance_preference")
+    usable = system.usable_cpus()
     facts: dict[str, Any] = {
         "cpu": _field(cpuinfo, "model name"),
         "os": os_name() if system.is_linux() else system.name(),
@@ -105,6 +119,10 @@ def host_facts() -> Host:
         **facts,
         cpu_model=_cpu_model(cpuinfo),
         cpu_flags=sorted(filter(VECTOR_FLAGS.fullmatch, (_field(cpuinfo, "flags") or "").split())),
+        usable_threads=len(usable),
+        fast_cores=None if _fast_cpus() == usable else default_threads(),
+        numa_nodes=len(_distinct("sys/devices/system/node/node*/cpulist")) or None,
+        energy_preference=", ".join(preferences) or None,
         memory_mib=system.memory_bytes() // MIB,
         kernel=kernel,
         kernel_options=list(filter(KERNEL_OPTIONS.fullmatch, options)),

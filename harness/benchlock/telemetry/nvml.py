@@ -93,6 +93,8 @@ def _describe(handle: Any) -> FoundGpu:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     vbios = _ask(pynvml.nvmlDeviceGetVbiosVersion, handle)
     default_limit = _ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle)
+    ecc = _ask(pynvml.nvmlDeviceGetCurrentEccMode, handle)
+    bar = _ask(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
     # NVML does not tell the card's own lanes from those of its slot.
     link = pci.link(device)
     facts = Gpu(
@@ -112,6 +114,10 @@ def _describe(handle: Any) -> FoundGpu:
         card_pcie_generation=_ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
         card_pcie_width=link.get("card_pcie_width"),
         bandwidth_gb_s=_bandwidth_gb_s(handle),
+        ecc=None if ecc is None else ecc == pynvml.NVML_FEATURE_ENABLED,
+        bar_mib=bar.bar1Total // MIB if bar else None,
+        max_clock_mhz=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        max_memory_clock_mhz=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
     )
     return FoundGpu(facts, uuid)
 
@@ -168,6 +174,8 @@ def _choices(card: Any, device: Any) -> dict[str, list[Query]]:
         ],
         "busy_percent": [lambda: nv.nvmlDeviceGetUtilizationRates(card).gpu],
         "encoder_percent": [lambda: nv.nvmlDeviceGetEncoderUtilization(card)[0]],
+        "pcie_generation": [partial(nv.nvmlDeviceGetCurrPcieLinkGeneration, card)],
+        "pcie_width": [partial(nv.nvmlDeviceGetCurrPcieLinkWidth, card)],
     }
 
 

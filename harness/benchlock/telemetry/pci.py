@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from benchlock.base.units import MIB
 from benchlock.telemetry.sensor import number_of, system_path, text_of
 
 GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
@@ -90,6 +91,21 @@ def link(port: Path) -> dict[str, Any]:
         "card_pcie_generation": speeds[0],
         "card_pcie_width": widths[0],
     }
+
+
+def present_link(port: Path) -> dict[str, Any]:
+    """Return `Reading`'s two PCIe fields for this port."""
+    return {
+        "pcie_generation": generation(text_of(port / "current_link_speed")),
+        "pcie_width": int(number_of(port / "current_link_width") or 0) or None,
+    }
+
+
+def largest_bar_mib(device: Path) -> int | None:
+    """Return the size of the largest of the six BARs, which is the window on the GPU's memory."""
+    spans = re.findall(r"^(0x[0-9a-f]+) (0x[0-9a-f]+)", text_of(device / "resource") or "", re.M)
+    sizes = ((int(end, 16) - int(start, 16) + 1) // MIB for start, end in spans[:6])
+    return max(sizes, default=0) or None
 
 
 def _best(limits: list[int | None], now: float | None) -> int | None:

@@ -51,6 +51,7 @@ def _describe(address: str, device: Path) -> FoundGpu:
         pci_revision=pci.revision(device),
         driver=f"{_driver(device)} of the kernel",
         power_limit_w=next(filter(None, limits), None),
+        bar_mib=pci.largest_bar_mib(device),
         # The GPU itself always claims one lane of the first generation.
         **(pci.link(bridge) if bridge else {}),
     )
@@ -76,6 +77,7 @@ class GpuSensor:
         self._temperature = min(hwmon.glob("temp?_input"), default=hwmon / "temp1_input")
         self._last: tuple[float, float | None, float | None] | None = None
         self._lost_j = 0.0
+        self._port = pci.own_bridge(device)
 
     def read(self, at_ns: int) -> Reading:
         now = time.monotonic()
@@ -105,6 +107,7 @@ class GpuSensor:
             temperature_c=number_of(self._temperature, 1000),
             throttle=self._throttles(),
             busy_percent=busy,
+            **(pci.present_link(self._port) if self._port else {}),
         )
 
     def _throttles(self) -> list[str] | None:

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from benchlock.analysis.cell_data import UnknownError, interface_of
 from benchlock.analysis.compare.run_cell import Conditions, reports
@@ -100,40 +99,6 @@ def _computed_prompts(head: Sequence[Sample], base: Sequence[Sample]) -> Iterato
             yield f"{of_head} prompt tokens computed against {of_base}"
 
 
-def _low_power_limit(gpu: Gpu) -> Iterator[str]:
-    limit, default = gpu.power_limit_w, gpu.default_power_limit_w
-    if limit and default and round(limit) < round(default):
-        yield f"the power limit is {limit:.0f} W, where the default is {default:.0f} W"
-
-
-def _slow_link(gpu: Gpu) -> Iterator[str]:
-    for what, link, best in (
-        ("generation ", gpu.pcie_generation, gpu.card_pcie_generation),
-        ("x", gpu.pcie_width, gpu.card_pcie_width),
-    ):
-        if link and best and link < best and not gpu.integrated:
-            yield f"the PCIe link is {what}{link}, where the card has {what}{best}"
-
-
-class Cause(NamedTuple):
-    """A known cause of a slow result."""
-
-    effect: str
-    shortfall: Callable[[Gpu], Iterable[str]] = lambda _: ()
-    """Says how one GPU is set below what it can do, for a run with nothing to compare it with."""
-
-
-# The keys are names of the facts below.
-CAUSES = {
-    "processor model": Cause("the two processors have one name, but are different models"),
-    "power limit": Cause("a lower limit lowers the clocks, in prefill most", _low_power_limit),
-    "throttling": Cause("heat or a power brake lowers the clocks"),
-    "IOMMU": Cause("address translation slows an integrated GPU's memory reads"),
-    "governor": Cause("a power-saving governor slows the CPU thread that feeds the GPU"),
-    "PCIe link": Cause("it matters where layers are on the CPU or on several GPUs", _slow_link),
-}
-
-
 def throttled(cells: Sequence[Cell]) -> bool:
     checks = (check for cell in cells for check in cell.checks)
     return any(check.name == "throttling" and check.outcome == "warn" for check in checks)
@@ -174,6 +139,8 @@ def machine_facts(environment: Environment, was_throttled: bool) -> dict[str, ob
         **({} if gpus else processor),
         "power limit": per_gpu(lambda gpu: gpu.power_limit_w and f"{gpu.power_limit_w:g} W"),
         "throttling": "yes" if was_throttled else "not seen",
+        "ECC": " + ".join("on" if gpu.ecc else "off" for gpu in gpus if gpu.ecc is not None),
+        "BAR size": " + ".join(f"{gpu.bar_mib} MiB" for gpu in gpus if gpu.bar_mib),
         "driver": per_gpu(lambda gpu: gpu.driver),
         "IOMMU": host.iommu,
         "governor": host.governor,
@@ -218,6 +185,10 @@ def between(
     if not (base.host.cpu_model and head.host.cpu_model) or base.host.cpu != head.host.cpu:
         # Older runs did not record the model, and it adds nothing where the names differ.
         del after["processor model"]
+    for fact in ("ECC", "BAR size"):
+        # Older runs did not record these, and some GPUs do not have them.
+        if not before[fact] or not after[fact]:
+            del after[fact]
     if "unknown" in (base.runtime.name, head.runtime.name):
         # An imported run records nothing else about its machine.
         after = {key: after[key] for key in ("card", "processor") if before[key] and after[key]}

@@ -1,0 +1,173 @@
+"""The table of known causes, and the diagnosis of a run's figures by it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchlock.analysis.cell_data import main_metric
+from benchlock.analysis.compare import differences
+from benchlock.diagnosis import engine_signs, gpu_signs, host_signs
+from benchlock.diagnosis.figure import LOW_SHARE, Figure, Sign, Standing
+from benchlock.records.metric import METRICS
+from benchlock.records.result import Cell, Result
+from benchlock.records.samples import Entry
+from benchlock.speed.verdicts import Assessment, assess_all
+
+# A cause is named only for figures of these standings. The surer its evidence, the more of them.
+_SLOW: tuple[Standing, ...] = ("slow",)
+_SHORT: tuple[Standing, ...] = ("slow", "low")
+_UNLESS_TYPICAL: tuple[Standing, ...] = ("slow", "low", "unknown")
+_ALWAYS: tuple[Standing, ...] = ("slow", "low", "unknown", "typical")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A known cause of a slow figure."""
+
+    name: str
+    find: Callable[[Figure], Sign | None]
+    named_for: tuple[Standing, ...]
+    leaves: float = 0
+    """The least share of a healthy speed that it leaves, so it cannot explain a deeper fall."""
+    fact: str | None = None
+    """The fact by which a comparison of two machines shows it."""
+    effect: str | None = None
+    """What a comparison says about that fact."""
+
+
+# The causes with the surest evidence and the largest effect come first. docs/causes.md has the
+# reports that each one, and its `leaves`, rests on.
+CAUSES = (
+    Cause("integrated GPU chosen", engine_signs.integrated_gpu, _ALWAYS),
+    Cause("GPU not used", engine_signs.gpu_unused, _ALWAYS),
+    Cause("too many threads", host_signs.more_threads_than_cpus, _ALWAYS),
+    Cause("partial offload", engine_signs.partial_offload, _ALWAYS),
+    Cause("KV cache type without a GPU kernel", engine_signs.cache_type, _UNLESS_TYPICAL),
+    Cause("other programs on the CPU", host_signs.busy_neighbour, _UNLESS_TYPICAL),
+    Cause("build without AVX2", host_signs.no_avx2, _ALWAYS),
+    Cause("debug build", host_signs.debug_build, _UNLESS_TYPICAL),
+    Cause("threads on efficiency cores", host_signs.efficiency_cores, _UNLESS_TYPICAL),
+    Cause("too many threads", host_signs.more_threads_than_cores, _UNLESS_TYPICAL),
+    Cause("spill to system memory", gpu_signs.spill, _SHORT),
+    Cause(
+        "power limit",
+        gpu_signs.power_limit,
+        _UNLESS_TYPICAL,
+        fact="power limit",
+        effect="a lower limit lowers the clocks, in prefill most",
+    ),
+    Cause(
+        "throttling",
+        gpu_signs.heat,
+        _UNLESS_TYPICAL,
+        fact="throttling",
+        effect="heat or a power brake lowers the clocks",
+    ),
+    Cause("GPU stuck at a low clock", gpu_signs.low_clocks, _UNLESS_TYPICAL),
+    Cause("other programs on the GPU", gpu_signs.shared_gpu, _SHORT),
+    Cause(
+        "Resizable BAR off",
+        gpu_signs.small_bar,
+        _SHORT,
+        fact="BAR size",
+        effect="without Resizable BAR, Vulkan can decode several times slower",
+    ),
+    Cause(
+        "narrow PCIe link",
+        gpu_signs.narrow_link,
+        _UNLESS_TYPICAL,
+        fact="PCIe link",
+        effect="it matters where layers are on the CPU or on several GPUs",
+    ),
+    Cause("work on the CPU despite a full offload", engine_signs.work_on_cpu, _SLOW),
+    Cause("Vulkan on an NVIDIA card", engine_signs.vulkan_on_nvidia, _SLOW),
+    Cause("flash attention", engine_signs.flash_attention, _SLOW),
+    Cause("old or unsuited build", engine_signs.unsuited_build, _SLOW, leaves=0.35),
+    Cause("NUMA placement", host_signs.numa, _SHORT, leaves=0.4),
+    Cause(
+        "power saving",
+        host_signs.power_saving,
+        _SHORT,
+        leaves=0.35,
+        fact="governor",
+        effect="a power-saving governor slows the CPU thread that feeds the GPU",
+    ),
+    Cause("slow host CPU", host_signs.slow_host, _SLOW, leaves=0.6),
+    Cause(
+        "ECC",
+        gpu_signs.ecc,
+        _SHORT,
+        leaves=0.85,
+        fact="ECC",
+        effect="error correction takes about an eighth of GDDR memory's bandwidth",
+    ),
+    Cause(
+        "IOMMU",
+        host_signs.iommu,
+        _SLOW,
+        leaves=0.94,
+        fact="IOMMU",
+        effect="address translation slows an integrated GPU's memory reads",
+    ),
+)
+
+
+class Finding(NamedTuple):
+    """A cause, with the sign of it in one figure."""
+
+    cause: Cause
+    sign: Sign
+
+
+def _can_explain(cause: Cause, figure: Figure) -> bool:
+    """Tell whether undoing the cause could make the figure normal."""
+    if figure.standing not in cause.named_for:
+        return False
+    if figure.standing == "slow" and (expected := figure.assessment.expected):
+        return figure.assessment.measured >= cause.leaves * expected.low
+    return figure.share is None or figure.share >= cause.leaves * LOW_SHARE
+
+
+def causes_of(figure: Figure) -> list[Finding]:
+    """Return the causes that have evidence and can explain the figure, the likeliest first."""
+    findings: list[Finding] = []
+    for cause in CAUSES:
+        if _can_explain(cause, figure) and (sign := cause.find(figure)):
+            # Several signs of one fault lead to one fix, which is said once.
+            is_new = all(sign.fix != earlier.sign.fix for earlier in findings)
+            findings += [Finding(cause, sign)] if is_new else []
+    return findings
+
+
+def _without_range(cell: Cell) -> Iterator[Assessment]:
+    """Yield the main rate of a cell that has neither a prefill nor a decode speed."""
+    name = main_metric(cell.params.workload, cell.metrics)
+    if name and METRICS[name].better == "higher":
+        reason = "the speed model covers only prefill and decode"
+        yield Assessment(name, cell.metrics[name].mean, None, "unknown", reason)
+
+
+def figures_of(
+    result: Result, earlier: Sequence[Result] = (), journal: Sequence[Entry] = ()
+) -> list[Figure]:
+    """Return every speed of a result with its verdict. `earlier` are runs of the same machine."""
+    entries = defaultdict(list)
+    for entry in journal:
+        if not entry.error and not entry.pilot:
+            entries[entry.cell].append(entry)
+    changed = {
+        fact.what
+        for run in earlier
+        for fact in differences.between(run.environment, result.environment, (False, False), ())
+    }
+    narrowed = assess_all(result, result.cells, earlier)
+    general = assess_all(result, result.cells) if earlier else narrowed
+    figures: list[Figure] = []
+    for cell, assessments, published in zip(result.cells, narrowed, general, strict=True):
+        typical = {one.metric: one.expected.typical for one in published if one.expected}
+        figures += (
+            Figure(result, cell, one, entries[cell.id], typical.get(one.metric), changed)
+            for one in assessments or _without_range(cell)
+        )
+    return figures
