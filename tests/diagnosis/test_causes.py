@@ -1,4 +1,4 @@
-"""The causes of a slow figure. Each case has the readings of a public report in docs/causes.md.
+"""The causes of a slow figure. Each case has the readings of a public report in docs/doctor.md.
 
 A report's model is replaced by Llama 2 7B, and its loss of speed is kept as a share of the typical.
 """
@@ -100,7 +100,7 @@ HALO = {"card": "strix-halo", "backend": "hip"}
 HALO["gpus"] = [{"integrated": True, "memory_mib": 98304, "power_limit_w": None}]
 SPLIT = {"gpu_layers": 16, "layers": 33, "gpu_weight_bytes": 1_900_000_000}
 LIMITED = {"gpus": [{"power_limit_w": 230}]}
-# The keys start with the report's number in docs/causes.md.
+# The keys start with the report's number in docs/doctor.md.
 REPORTS = {
     "1": ("Resizable BAR off", 75 / 110, {"machine": SMALL_BAR}),
     "2": ("Resizable BAR off", 13.9 / 36.9, {"machine": SMALL_BAR}),

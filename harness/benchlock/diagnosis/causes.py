@@ -36,7 +36,7 @@ class Cause:
     """What a comparison says about that fact."""
 
 
-# The causes with the surest evidence and the largest effect come first. docs/causes.md has the
+# The causes with the surest evidence and the largest effect come first. docs/doctor.md has the
 # reports that each one, and its `leaves`, rests on.
 CAUSES = (
     Cause("integrated GPU chosen", engine_signs.integrated_gpu, _ALWAYS),

@@ -80,7 +80,8 @@ class Run:
         runs = [Run.of(run.launch_means) for run in over_time]
         others = [run for run in runs if run != self]
         added = sum(run.n - 1 for run in others)
-        pooled = sum(run.noise * (run.n - 1) for run in (self, *others)) / (added + self.n - 1)
+        every: list[Run] = [self, *others]
+        pooled = sum(run.noise * (run.n - 1) for run in every) / (added + self.n - 1)
         between = statistics.variance(run.mean for run in runs)
         between -= statistics.fmean(pooled / run.n for run in runs)
         dates = sorted(run.created_at for run in over_time)
