@@ -1,20 +1,35 @@
 """The facts and readings that only the diagnosis needs."""
 
+import subprocess
+import sys
+
 from benchlock.base import system
-from benchlock.telemetry import facts, nvml, pci
+from benchlock.records.machine import Gpu
+from benchlock.records.samples import Reading
+from benchlock.telemetry import facts, pci
 from standins import sysfs
 from standins.nvidia import KNOWN
+
+# NVML is loaded once for each process.
+READ = """
+import sys
+from benchlock.telemetry import nvml
+for record in *(gpu.facts for gpu in nvml.discover()), nvml.GpuSensor(sys.argv[1]).read(0):
+    print(record.model_dump_json())
+"""
 
 
 def test_nvml_gives_ecc_the_bar_the_rated_clock_and_the_present_link(nvidia):
     uuids = nvidia("2080-super", KNOWN["l40s"].but(present_generation=1), KNOWN["l40s"].but(ecc=0))
-    gpus = [gpu.facts for gpu in nvml.discover()]
+    done = subprocess.run([sys.executable, "-c", READ, uuids[1]], capture_output=True, check=True)
+    *lines, last = done.stdout.splitlines()
+    gpus = map(Gpu.model_validate_json, lines)
     assert [(gpu.ecc, gpu.bar_mib, gpu.max_clock_mhz) for gpu in gpus] == [
         (None, 256, 2145),
         (True, 65536, 2520),
         (False, 65536, 2520),
     ]
-    reading = nvml.GpuSensor(uuids[1]).read(0)
+    reading = Reading.model_validate_json(last)
     assert (reading.pcie_generation, reading.pcie_width) == (1, 16)
 
 
