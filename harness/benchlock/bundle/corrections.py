@@ -14,6 +14,9 @@ _is_close = partial(math.isclose, rel_tol=1e-9, abs_tol=1e-9)
 _PROSE = {"benchlock_version", "method", "detail", "reason", "refused", "differs"}
 # In a summary, each of these keys stands for its whole table, whose other values change with it.
 _MAIN_KEYS = ("mean", "ratio", "change_percent", "outcome")
+# A method has revised how these are derived, so an older result may rightly state other values.
+_REVISED_IN_CELLS = {"mbu", "mfu", "checks", "unknown"}
+_REVISED_IN_REPRODUCTIONS = {"ci_percent", "more_launches", "supported_percent", "within_percent"}
 
 
 class Difference(NamedTuple):
@@ -36,6 +39,20 @@ def between(stated: Result, due: Result) -> Iterator[Difference]:
     if stated == due:
         return iter(())
     return differences(stated.model_dump(mode="json"), due.model_dump(mode="json"))
+
+
+def is_revision(difference: Difference, due: Result) -> bool:
+    """Return whether a change of method explains a difference in an older result."""
+    at = difference.at
+    if difference.stated is None or (at[-1], difference.due) == ("verdict", "inconclusive"):
+        return True
+    if at[0] == "cells" and at[2:] and isinstance(index := at[1], int):
+        # Unlike engines used to be compared by their own clocks.
+        baseline = due.cells[index].baseline
+        is_across_engines = at[2] == "baseline" and bool(baseline and baseline.differs)
+        return is_across_engines or not _REVISED_IN_CELLS.isdisjoint(at[2:4])
+    is_reproduction = due.kind == "reproduction" and at[:2] == ("comparison", "cells")
+    return is_reproduction and not _REVISED_IN_REPRODUCTIONS.isdisjoint(at)
 
 
 def differences(stated: Any, due: Any, at: tuple[int | str, ...] = ()) -> Iterator[Difference]:

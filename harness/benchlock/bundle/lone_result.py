@@ -2,7 +2,7 @@
 
 A result holds every timing sample, so its speeds, latencies and ratios can be derived from it
 alone. It holds neither sensor readings nor the run that a reproduction repeated, so what rests on
-those is kept as stated, and a warning says so.
+those is left out.
 """
 
 import logging
@@ -15,13 +15,38 @@ from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError
 from benchlock.records.ab_plan import AbPlan, Pairing
 from benchlock.records.comparison import Ab, RepeatedChange, Reproduction
-from benchlock.records.metric import COST, METRICS
 from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.result import Cell, Result
 from benchlock.records.samples import Entry, Sample
 
 log = logging.getLogger(__name__)
-_SENSOR_UNITS = ("W", "J", "mJ/token", "MiB")
+_NO_READINGS = "the sensor readings are in the run's folder or bundle, and not in this file"
+_NO_ORIGINAL = "the publisher's launches are in the run's folder or bundle, and not in this file"
+
+
+def checkable_part(stated: Result, source: Path) -> Result:
+    """Return the result without the figures and verdicts that its own samples cannot give."""
+    if stated.origin == "imported":
+        return stated
+    comparison = stated.comparison
+    if isinstance(comparison, Reproduction):
+        changes = [RepeatedChange(cell=c.cell, reason=_NO_ORIGINAL) for c in comparison.cells]
+        comparison = comparison.model_copy(update={"cells": changes})
+    cells = list(map(_without_sensor_figures, stated.cells))
+    if (cells, comparison) != (stated.cells, stated.comparison):
+        log.warning(
+            "%s is apart from its journal, so its sensor figures and reproduction verdicts are "
+            "left out. Name the run's folder or bundle to see them.",
+            source,
+        )
+    return stated.model_copy(update={"cells": cells, "comparison": comparison, "idle_power_w": {}})
+
+
+def _without_sensor_figures(cell: Cell) -> Cell:
+    left_out = [name for name, metric in cell.metrics.items() if metric.clock == "sensor"]
+    metrics = {name: metric for name, metric in cell.metrics.items() if name not in left_out}
+    unknown = cell.unknown | dict.fromkeys(left_out, _NO_READINGS)
+    return cell.model_copy(update={"metrics": metrics, "unknown": unknown})
 
 
 def recomputed(stated: Result, source: Path) -> Result:
@@ -39,15 +64,7 @@ def recomputed(stated: Result, source: Path) -> Result:
     cells = list(map(_with_figures, stated.cells, derived.cells))
     comparison = derived.comparison
     if isinstance(stated.comparison, Reproduction):
-        changes = [_if_about_these(change, cells) for change in stated.comparison.cells]
-        comparison = stated.comparison.model_copy(update={"cells": changes, "ab": derived.ab})
-    has_sensors = any(m.clock == "sensor" for cell in cells for m in cell.metrics.values())
-    if has_sensors or isinstance(comparison, Reproduction):
-        log.warning(
-            "%s is apart from its journal, so its sensor figures and reproduction verdicts cannot "
-            "be checked. Name the run's folder or bundle to check them.",
-            source,
-        )
+        comparison = stated.comparison.model_copy(update={"ab": derived.ab})
     update = {"cells": cells, "comparison": comparison, "method": derived.method}
     return stated.model_copy(update=update)
 
@@ -121,28 +138,12 @@ def _ab_plan(ab: Ab, result: Result) -> AbPlan:
 
 
 def _with_figures(stated: Cell, derived: Cell) -> Cell:
-    """Return the stated cell with the derived figures, and with its own sensor figures."""
-    from_sensors = {
-        name: metric
-        for name, metric in stated.metrics.items()
-        if name in derived.unknown
-        and (METRICS[name].unit in _SENSOR_UNITS or (name == COST and metric.clock == "sensor"))
-    }
-    metrics = derived.metrics | from_sensors
-    reasons = derived.unknown | stated.unknown
-    unknown = {name: reasons[name] for name in derived.unknown if name not in metrics}
+    """Return the stated cell with the derived figures."""
+    unknown = {name: stated.unknown.get(name, why) for name, why in derived.unknown.items()}
     update = {name: getattr(derived, name) for name in ("bounds", "by_turn", "by_depth")}
     for name in ("baseline", "plain"):
         if (against := getattr(stated, name)) and against.ratios:
             update[name] = getattr(derived, name)
     if stated.status == "ok" and derived.status != "ok":
         update |= {"status": derived.status, "reason": derived.reason, "checks": derived.checks}
-    return stated.model_copy(update=update | {"metrics": metrics, "unknown": unknown})
-
-
-def _if_about_these(change: RepeatedChange, cells: list[Cell]) -> RepeatedChange:
-    """Return a reproduction's verdict, or none if it was not drawn from these cells' figures."""
-    means = [m.mean for cell in cells if cell.id == change.cell for m in cell.metrics.values()]
-    if change.head_mean is None or change.head_mean in means:
-        return change
-    return RepeatedChange(cell=change.cell, reason="the stated figure is not that of the samples")
+    return stated.model_copy(update=update | {"metrics": derived.metrics, "unknown": unknown})

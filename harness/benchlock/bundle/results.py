@@ -97,7 +97,7 @@ def _of_run(path: Path, strict: bool) -> Result:
     if folder.plan_file.is_file() and (folder.journal_files() or not file.is_file()):
         return _of_folder(folder, strict)
     if file.is_file():
-        stated = validate_result(read_json(file), file)
+        stated = lone_result.checkable_part(validate_result(read_json(file), file), file)
         return _reconciled(stated, lone_result.recomputed(stated, file), file, strict)
     runs = sorted(plan.parent for plan in path.glob("*/plan.json"))
     if len(runs) == 1 and (path / FLEET).is_file():
@@ -124,9 +124,23 @@ def _of_folder(folder: RunFolder, strict: bool) -> Result:
 def _reconciled(stated: Result, derived: Result, source: Path, strict: bool) -> Result:
     """Return the result that the samples give, and say so if the stored one differs from it."""
     contents.require_known_method(stated, source)
-    if not (difference := next(corrections.between(stated, derived), None)):
+    differences = list(corrections.between(stated, derived))
+    if not differences:
         return stated
-    if stated.method < METHOD and stated.benchlock_version != __version__:
+    is_older = stated.method < METHOD and stated.benchlock_version != __version__
+    unexplained = [
+        difference
+        for difference in differences
+        if not (is_older and corrections.is_revision(difference, derived))
+    ]
+    if unexplained:
+        problem = f"{source} does not follow from its raw samples, at {unexplained[0].place}."
+        if is_older:
+            problem += f" It was edited, or method {stated.method} got that value wrong."
+        if strict:
+            raise BadInputError(f"{problem} `benchlock show` prints what the samples give.")
+        log.warning("%s The figures that the samples give are used.", problem)
+    else:
         log.warning(
             "%s was written by method %d, and differs from what its samples give by the current "
             "method, %d. The current figures are used.",
@@ -134,9 +148,4 @@ def _reconciled(stated: Result, derived: Result, source: Path, strict: bool) -> 
             stated.method,
             METHOD,
         )
-    else:
-        problem = f"{source} does not follow from its raw samples, at {difference.place}."
-        if strict:
-            raise BadInputError(f"{problem} `benchlock show` prints what the samples give.")
-        log.warning("%s The figures that the samples give are used.", problem)
     return derived.model_copy(update={"benchlock_version": stated.benchlock_version})
