@@ -7,10 +7,12 @@ import pytest
 from benchlock.base.errors import BadInputError
 from benchlock.bundle.signing import SIGNATURE
 from benchlock.manifest.fleet import members
+from benchlock.run.ab import AbDesign
 from benchlock.run.fleet import run_fleet
-from benchlock.run.read import read
+from benchlock.run.read import open_manifest, read
 from benchlock.run.request import Request
-from support import inference_server, measured, plan_of
+from benchlock.run.stored_engines import StoredEngines
+from support import ONCE, inference_server, measured, plan_of, run, write_manifest
 
 # These tests end before any request is sent.
 FIRST = "http://127.0.0.1:1/v1"
@@ -55,3 +57,30 @@ def test_an_external_server_is_probed_again_only_if_it_did_not_pass(name, probes
         request = Request(url, models=[name], axes=sizes, settings=settings, runtime="native")
         [cell] = measured(plan_of(request)).cells
     assert sum(bool(launch.evidence.probe) for launch in cell.launches) == probes
+
+
+def test_a_hosts_password_is_not_repeated():
+    with pytest.raises(BadInputError, match=r"^(?!.*hunter2).*may not hold a user"):
+        members(["http://me:hunter2@127.0.0.1:1/v1"], None)
+
+
+@pytest.mark.slow
+def test_a_reproduction_keeps_no_image_that_its_origin_does_not_name(model):
+    with inference_server() as url:
+        settings = ["launches=1", "repeats=1", "warmup=0", "probe=false", "output_tokens=2"]
+        run_plan = plan_of(Request(url, models=["plain"], settings=settings, runtime="native"))
+        measured(run_plan)
+    document = open_manifest(
+        write_manifest(ONCE, engine={"kind": "llama.cpp", "source": "image:x"})
+    )
+    engines = StoredEngines(document, run_plan.folder.plan(), {})
+    assert engines.without_absent_builds(document.manifest).engines["e"].source is None
+
+
+@pytest.mark.slow
+def test_an_earlier_ab_is_done_again_with_the_tests_that_it_chose():
+    sizes = ["--output-tokens=2,4", "--only=output_tokens=2", "--set=repeats=1", "--pairs=1"]
+    with inference_server() as url:
+        run("ab", url, "--model=plain", "--model=deaf", *sizes, "--set=probe=false", "--out=one")
+        cells = plan_of(Request("one", command="ab"), AbDesign()).experiment.runnable
+    assert [cell.output_tokens for cell in cells] == [2, 2]

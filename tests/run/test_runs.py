@@ -187,15 +187,15 @@ def test_a_tag_from_the_users_store_runs_cold_and_the_store_is_untouched(smol, m
 
 def test_what_cannot_run_is_skipped_with_its_reason(real_llama, model):
     name = write_manifest(
-        {"workload": "decode", "engine": ["e", "ollama", "torch"], "output_tokens": 2},
+        {"workload": "decode", "engine": ["e", "torch"], "output_tokens": 2},
         {"workload": "decode", "engine": "e", "device": "gpu"},
         {"workload": "decode", "engine": "e", "flash_attention": False, "cache_type_v": "q4_0"},
         {"workload": "decode", "engine": "e", "args": ["-n", "1"]},
-        engines={"e": real_llama, "ollama": {"kind": "ollama"}, "torch": {"kind": "pytorch"}},
+        engines={"e": real_llama, "torch": {"kind": "pytorch"}},
     )
     cells = json.loads(run("run", name, *NATIVE, *BRIEFLY, "--json").stdout)["cells"]
-    assert [cell["status"] for cell in cells] == ["ok"] + ["skipped"] * 5
-    words = ["not run decode", "not run decode", "no GPU", "needs flash", '"output_tokens"']
+    assert [cell["status"] for cell in cells] == ["ok"] + ["skipped"] * 4
+    words = ["not run decode", "no GPU", "needs flash", '"output_tokens"']
     assert all(word in cell["reason"] for word, cell in zip(words, cells[1:], strict=True))
 
 
