@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchlock.base import shipped
 from benchlock.base.advice import command_line, suggest
 from benchlock.base.errors import NOT_GOOD
 from benchlock.base.files import read_json
@@ -84,9 +85,11 @@ def finish(request: Request, outcome: Outcome) -> int:
         for folder in outcome.folders:
             signed.append(bundles.sign(folder, key, None, anew=request.resume, warn=False))
             log.info("The signed bundle is %s", signed[-1])
+    # Only a clone has the project's folder of results, into which a bundle is published.
+    is_in_clone = (bundles.RESULTS / shipped.SIGNERS.name).is_file()
     if outcome.can_resume:
         log.info("Next: fix the cause, and repeat the command with --resume.")
-    elif outcome.next_command and request.key and len(signed) == 1:
+    elif outcome.next_command and request.key and len(signed) == 1 and is_in_clone:
         suggest("publish", *signed, "--key", request.key)
     elif outcome.next_command:
         command, *options = outcome.next_command

@@ -153,7 +153,8 @@ class _Client:
                 "a server without TLS needs http://."
             )
         if answer.status in _NOT_RUNNING:
-            cause = f"HTTP {answer.status}" if answer.status else answer.text
+            silence = "it timed out" if "Timeout" in answer.text else "the connection failed"
+            cause = f"HTTP {answer.status}" if answer.status else silence
             raise MissingRequirementError(
                 f"No server answers at {self.url} ({cause}). Start it, or correct the URL."
             )
