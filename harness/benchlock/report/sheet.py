@@ -17,8 +17,8 @@ from benchlock.report.tables import is_rough, number, tables
 _WITH_INTERVALS = {"prefill_tok_s", "ttft_ms", "goodput_s", *PRIMARY.values()}
 # Advice is added when a result is shown, so that results which are already stored get it too.
 _ADVICE = {
-    "vector_instructions": "for full speed, build the engine with -DGGML_NATIVE=ON, or let "
-    'benchlock build it by leaving out "path" and --prebuilt',
+    "vector_instructions": "for full speed, build the engine with -DGGML_NATIVE=ON, or pass "
+    "--engine llama.cpp@latest or --engine pinned",
 }
 _METRIC_NAMES = {
     "power_w": "power",
