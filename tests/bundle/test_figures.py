@@ -34,6 +34,10 @@ def write_edited(method, version):
     return true
 
 
+def timings(cell):
+    return {name: metric for name, metric in cell.metrics.items() if metric.clock != "sensor"}
+
+
 @pytest.mark.parametrize("path", ["run", "run/result.json", "lone.json", "run.tar.gz"])
 @pytest.mark.parametrize(
     ("method", "version"), [(1, "0.1.0"), (3, benchlock.__version__), (METHOD, "0.1.0")]
@@ -44,12 +48,12 @@ def test_an_edited_figure_is_never_given(path, method, version, caplog):
         with pytest.raises(BadInputError, match="does not follow"):
             benchlock.load(path)
         return
-    assert benchlock.load(path).cells[0].metrics == true.cells[0].metrics
+    due = timings(true.cells[0]) if path == "lone.json" else true.cells[0].metrics
+    assert benchlock.load(path).cells[0].metrics == due
     assert caplog.records
     assert "9999" not in caplog.text
-    if method != 1:
-        with pytest.raises(BadInputError, match=r"decode_tok_s\.mean"):
-            opened(path, strict=True)
+    with pytest.raises(BadInputError, match=r"decode_tok_s\.mean"):
+        opened(path, strict=True)
 
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.name)
@@ -57,7 +61,7 @@ def test_a_result_gives_the_same_figures_without_its_journal(bundle):
     result = contents.judged(archive.unpacked(bundle)).result
     Path("lone.json").write_text(result.model_dump_json())
     lone = opened("lone.json", strict=True)
-    assert [cell.metrics for cell in lone.cells] == [cell.metrics for cell in result.cells]
+    assert [cell.metrics for cell in lone.cells] == list(map(timings, result.cells))
 
 
 def test_a_failed_attempts_samples_do_not_count_in_a_lone_result():
