@@ -185,6 +185,6 @@ class _TuneRounds(Rounds[TuneStudy, TuneRound]):
         if step.purpose == "quality":
             manifest, quality_cells = _quality_tests(base, cells)
             return base.with_cells(quality_cells, manifest)
-        if step.purpose == "search":
+        if step.purpose in ("search", "check"):
             return base.with_cells(list(map(_screened, cells)))
         return base.with_cells([with_launches(cells[0], step.launches)])
