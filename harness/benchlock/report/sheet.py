@@ -70,7 +70,7 @@ def _remarks(cell: Cell) -> Iterator[str]:
     for name, reason in cell.unknown.items():
         by_reason[reason].append(_METRIC_NAMES.get(name, name))
     for reason, names in by_reason.items():
-        yield f"no figure for {', '.join(names)}: {reason}"
+        yield f"no figure for {', '.join(names)}: {reason.removeprefix('no sensor: ')}"
     if itl := cell.bounds.get("itl_ms"):
         gap = number(cell.metrics["chunk_gap_ms"].mean)
         yield f"ITL is from {number(itl[0])} to {number(itl[1])} ms; chunks came {gap} ms apart"

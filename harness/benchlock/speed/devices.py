@@ -54,7 +54,7 @@ _FAMILIES = {
 _GTX_16 = Family("turing-gtx", "nvidia without tensor cores", 2)
 _APPLE = Family("apple", "apple", 1)
 # Macs appear only in imported results. These are the GB/s and FP32 TFLOPS of each chip's largest
-# variant, from Apple's listings and reviews.
+# variant, as recalled. They were not checked against Apple's listings.
 _APPLE_CHIPS = {
     "m1": (68, 2.6),
     "m1-pro": (200, 5.3),
