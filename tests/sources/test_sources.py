@@ -38,7 +38,8 @@ CPU_ARCHIVE = "llama-b12000-bin-ubuntu-x64.tar.gz"
 
 
 @pytest.fixture
-def github(monkeypatch):
+def github(monkeypatch, empty_cache):
+    """A stand-in for GitHub, whose made-up releases stay out of the user's cache."""
     with servers.running(GitHub()) as server:
         monkeypatch.setenv("GITHUB_API_URL", server.url)
         server.publish(LLAMA, "b12000", llama_files("b12000"))
@@ -46,9 +47,9 @@ def github(monkeypatch):
 
 
 @pytest.fixture
-def on_path(monkeypatch):
+def on_path(monkeypatch, real_llama):
     """Put a real llama.cpp on the PATH, and return its folder."""
-    folder = steps.installed("quantizer") / "bin"
+    folder = Path(real_llama["path"])
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     return folder
 

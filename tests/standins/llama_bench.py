@@ -55,7 +55,8 @@ elif flag("-ngl"):
     say("load_tensors:        CUDA0 model buffer size =  3577.56 MiB")
 say("load_tensors:   CPU_Mapped model buffer size =    70.31 MiB")
 say(f"reading {Path.home().parent} for {os.environ.get('MY_API_KEY')} in {os.environ.get('SAY')}")
-phase("loading", pause)
+# The sensors are read ten times a second, and must get to see the weights on the card.
+phase("loading", max(pause, 0.3) if folder else pause)
 if fault == "out of memory":
     sys.exit("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory")
 if fault == "crash":
