@@ -26,6 +26,8 @@ from test_stored import COMMANDS, ON_THE_CPU, STORED, command, leaves, program, 
 
 ROOT = Path(benchlock.__file__).parents[2]
 RUN = ("run", "unfinished.toml", *ON_THE_CPU)
+# These were changed on purpose, and CHANGELOG.md gives the upgrade step for each.
+CHANGED = {"reproduce --tolerance defaults to 5"}
 
 
 def released(part):
@@ -35,7 +37,7 @@ def released(part):
 
 def documented(part):
     """The manual promised the result's fields, but not the models' helpers or hidden commands."""
-    names = {name for name in released(part) if not name.startswith("pins ")}
+    names = {name for name in released(part) if not name.startswith("pins ")} - CHANGED
     if part != "python_api":
         return names
     keys = {key.rpartition(".")[2] for key in released("result_keys")}
@@ -91,6 +93,8 @@ def python_api():
 
 
 def attributes(model, at):
+    properties = inspect.getmembers_static(model, lambda member: isinstance(member, property))
+    yield from (f"{at}.{name}" for name, _ in properties)
     for name, field in model.model_fields.items():
         yield f"{at}.{name}"
         for inner in models_in(field.annotation):

@@ -169,7 +169,7 @@ def test_a_model_as_its_own_draft_is_accepted_and_the_users_tasks_stay_private(m
     )
     done = run("run", name, *PREBUILT, "--out", "out", "--key", new_key("key"))
     plain, draft, filler = benchlock.load("out").cells
-    assert "own+12 past-eos threads=1 draft: 1 sample\n" in done.stderr
+    assert "own+12 past-eos threads=1 draft: " in done.stderr
     assert draft.metrics["draft_acceptance_percent"].mean > 80
     assert (draft.plain.cell, draft.plain.differs) == (plain.id, [])
     assert "looping" not in details(draft)

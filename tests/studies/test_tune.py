@@ -199,6 +199,13 @@ def test_too_short_a_budget_is_inconclusive_and_a_bare_number_is_no_budget():
 
 
 @pytest.mark.slow
+def test_where_nothing_runs_there_is_no_answer():
+    name = manifest(grid={"ubatch": [128, 1024]}, FITS="1")
+    study = json.loads(run("tune", name, *CPU, "--json", code=1).stdout)
+    assert (study["status"], study["answer"]) == ("inconclusive", None)
+
+
+@pytest.mark.slow
 def test_a_cache_that_rounds_is_tried_only_within_max_kld():
     write_model(Path("model.gguf"), TOY)
     caches = {"cache_type_v": ["f16", "q8_0", "q4_0"], "threads": 1, "probe": False}
