@@ -15,7 +15,7 @@ from benchlock.manifest import fleet, matrix
 from benchlock.run.read import open_manifest
 from support import NOX, ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -37,7 +37,8 @@ def test_sessions_exist(page, sessions):
 @every_page
 def test_commands_take_the_options_shown(page):
     commands = typer.main.get_command(app).commands
-    for line in "".join(blocks(page, "sh")).splitlines():
+    typed = re.findall(r"(?m)^\$ (.*)", "".join(blocks(page, "console")))
+    for line in "".join(blocks(page, "sh")).splitlines() + typed:
         match shlex.split(re.sub(r"[][]|\.\.\.", "", line), comments=True):
             case ["benchlock", name, *words] | ["./nox", "-s", name, "--", *words]:
                 if name in ("pins", "offline-kit"):
@@ -81,3 +82,15 @@ def test_every_command_and_option_of_run_is_listed():
     assert shown == set(re.findall(r"(?m)^  (\w+)  +\w", run("--help").stdout))
     options = {each.opts[0] for each in commands["run"].params if each.opts[0].startswith("--")}
     assert options <= set(re.findall(r"--[\w-]+", text))
+
+
+def test_every_option_of_every_command_is_in_the_manual():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    options = {
+        option
+        for command in typer.main.get_command(app).commands.values()
+        for parameter in command.params
+        for option in parameter.opts
+        if option.startswith("--") and not (command.hidden or parameter.hidden)
+    }
+    assert options <= set(re.findall(r"--[\w-]+", manual))
