@@ -44,7 +44,7 @@ def _answer(answer: TuneAnswer, goal: str, remarks: list[str]) -> Answer:
     if answer.verdict == "faster":
         headline = f"{change} over the defaults, with {winner}."
         return Answer(headline, [f"Measured again in pairs: {speeds}.", *remarks], command)
-    headline = "The defaults are as good: the best candidate's difference is within the noise."
+    headline = "No gain over the defaults was shown: the difference is within the noise."
     if answer.verdict == "slower":
         headline = "Keep the defaults: they are faster than the best candidate."
     which = f"The best candidate ({winner})" if winner else "The best candidate"
