@@ -179,7 +179,7 @@ def test_a_round_that_overruns_the_budget_is_stopped_and_run_again_on_resume():
 @pytest.mark.slow
 def test_the_goal_decides_and_equal_settings_leave_the_defaults():
     name = manifest(grid={"threads": [1, 64]}, FLAT="1")
-    assert "The defaults are as good" in run("tune", name, *CPU).stdout
+    assert "No gain over the defaults" in run("tune", name, *CPU).stdout
     done = run("tune", name, *CPU, "--goal", "prefill", "--out", "prefill", "--json")
     assert json.loads(done.stdout)["answer"]["settings"] == {"threads": 1}
 
