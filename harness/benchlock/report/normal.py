@@ -67,11 +67,13 @@ def _remarks(result: Result, judged: Sequence[Figure]) -> Iterator[str]:
 
 def _causes(figures: Sequence[Figure]) -> Iterator[str]:
     """Yield the likeliest cause that the result shows. `doctor` also reads the run's sensors."""
+    is_slow = any(figure.assessment.verdict == "slow" for figure in figures)
     findings = [finding for figure in figures for finding in causes_of(figure)]
     if findings:
         cause, sign = min(findings, key=lambda finding: CAUSES.index(finding.cause))
-        yield f"Likely cause of lost speed: {cause.name}: {sign.evidence}."
-    if findings or any(figure.assessment.verdict == "slow" for figure in figures):
+        opening = "Likely cause" if is_slow else "It could be faster"
+        yield f"{opening}: {cause.name}: {sign.evidence}."
+    if findings or is_slow:
         yield f"For the likely causes and their fixes: {command_line('doctor', 'RUN')}"
 
 

@@ -183,7 +183,8 @@ def of_support(result: Result) -> Supported | None:
         return None
     if (percent := cells[0].percent) is None:
         few = _launches(cells[0].run.n)
-        return Supported(f"With {few}, run-to-run variation cannot be estimated.", _advice(cells))
+        advice = _advice(cells) if cells[0].needed else "Use at least three: --set launches=3."
+        return Supported(f"With {few}, run-to-run variation cannot be estimated.", advice)
     sentence = f"A reproduction can confirm these figures to within {_rounded_up(percent)}."
     if runs := cells[0].run.runs:
         sentence += f" That allows for the drift between {runs} runs."
