@@ -3,6 +3,13 @@
 set -euo pipefail
 lock=$1 out=$2
 
+# Mesa in Debian's backports is a year newer, and faster on recent Radeons and Arcs.
+suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' |
+  awk -v suite="$suite" '$1 == suite && !seen++ { print "deb", $2, suite "-backports main" }' \
+    >/etc/apt/sources.list.d/backports.list
+apt-get update -qq >&2
+
 cd "$(mktemp -d)"
 chmod 777 .
 mapfile -t wanted < <(awk '!/^#/ { print $1 "=" $2 }' "$lock")
