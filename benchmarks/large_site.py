@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchlock.base import shipped
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.bundle import archive, contents, signing
 
 COUNTS, LIMIT_S, LIMIT_MB, MOST_GROWTH = (100, 1000), 60, 1000, 12
@@ -29,7 +29,7 @@ def of_default_size() -> archive.Members:
     for cell in plan["cells"]:
         cell["params"]["launches"] = LAUNCHES
     members["plan.json"] = json.dumps(plan | {"run_id": "RUN-ID"}).encode()
-    members["result.json"] = contents.judged(members).result.model_dump_json(indent=1).encode()
+    members["result.json"] = contents.judge_again(members).result.model_dump_json(indent=1).encode()
     del members[signing.SUMS], members[signing.SIGNATURE]
     return members
 
@@ -66,7 +66,7 @@ def main() -> None:
                 files | {signing.SIGNATURE: signing.signature(files[signing.SUMS], key)}
             )
             for count in (count for count in COUNTS if number < count):
-                write_whole(Path(scratch, f"{count}/{number}.tar.gz"), packed)
+                write_atomically(Path(scratch, f"{count}/{number}.tar.gz"), packed)
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(publish, range(max(COUNTS))))

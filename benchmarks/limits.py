@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchlock.base import limits, shipped
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.bundle import archive
 from benchlock.records.samples import Entry
 from timing import capped, refused, timed
@@ -51,12 +51,12 @@ def refusals(scratch: Path) -> dict[str, tuple[float, float]]:
     }
     costs = {}
     for name, text in texts.items():
-        write_whole(scratch / "m.toml", text)
+        write_atomically(scratch / "m.toml", text)
         costs[name] = timed(2, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run")
-    write_whole(scratch / "t.md", TABLE_HEAD + TABLE_ROW * (8_000_000 // len(TABLE_ROW)))
+    write_atomically(scratch / "t.md", TABLE_HEAD + TABLE_ROW * (8_000_000 // len(TABLE_ROW)))
     importing = ("import", scratch / "t.md", "--out", scratch / "imported")
     costs["import of an 8 MB table"] = timed(2, *BENCHLOCK, *importing)
-    write_whole(scratch / "deep.json", "[" * 1_000_000)
+    write_atomically(scratch / "deep.json", "[" * 1_000_000)
     costs["JSON nested a million deep"] = timed(2, *BENCHLOCK, "show", scratch / "deep.json")
     with (huge := scratch / "huge").open("wb") as file:
         file.truncate(10 << 30)
@@ -79,7 +79,7 @@ def runs_too_large(scratch: Path) -> dict[str, tuple[float, float]]:
     }
     costs = {}
     for name, (text, more, limit, named, code) in cases.items():
-        write_whole(scratch / "m.toml", text)
+        write_atomically(scratch / "m.toml", text)
         words = ["run", str(scratch / "m.toml"), "--runtime=native", f"--out={scratch / 'out'}"]
         costs[name] = refused(limit, named, code, *BENCHLOCK, *words, *more)
     return costs
@@ -93,7 +93,9 @@ def served(scratch: Path, behaviour: str, code: int, **sizes: int) -> tuple[floa
             text = HEAD.replace(':9"', f':{int(server.stdout.readline())}/v1"')
             text = text.replace('= "m"', f'= "{behaviour}"') + 'workload = "serve"\n'
             sizes |= {"launches": 1, "warmup": 0, "repeats": 1}
-            write_whole(scratch / "m.toml", text + "".join(f"{k}={v}\n" for k, v in sizes.items()))
+            write_atomically(
+                scratch / "m.toml", text + "".join(f"{k}={v}\n" for k, v in sizes.items())
+            )
             words = [str(scratch / "m.toml"), "--runtime=native", f"--out={scratch / behaviour}"]
             return timed(code, *BENCHLOCK, "run", *words, runs=1, before=capped())
         finally:
@@ -110,7 +112,7 @@ def sampled(scratch: Path, as_list: bool) -> tuple[float, float]:
             file.write(f",{line}" if as_list else f"\n{line}")
         file.write("]" if as_list else "\n")
     rest = 'workload = "conversation"\nprompt = "p"\n[prompts.p]\ndataset = "chats"\n'
-    write_whole(scratch / "m.toml", HEAD + rest)
+    write_atomically(scratch / "m.toml", HEAD + rest)
     return timed(0, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run", runs=1)
 
 
@@ -123,11 +125,11 @@ def grown(folder: Path, times: int) -> int:
             many = enumerate(entry.measured * times)
             samples = [sample.model_copy(update={"repeat": n}) for n, sample in many]
             count += len(samples)
-            write_whole(
+            write_atomically(
                 folder / name, entry.model_copy(update={"samples": samples}).model_dump_json()
             )
         elif name == "plan.json":
-            write_whole(folder / name, data)
+            write_atomically(folder / name, data)
     return count
 
 
@@ -144,7 +146,7 @@ def main() -> int:
         costs["running 10,000 prompts of 4,096 tokens"] = served(
             scratch, "first=0,step=0", 0, **many
         )
-        write_whole(scratch / "m.toml", matrix(100, 100))
+        write_atomically(scratch / "m.toml", matrix(100, 100))
         for words in (["--json"], []):
             plan = timed(0, *BENCHLOCK, "run", scratch / "m.toml", "--dry-run", *words)
             costs[" ".join(["planning 10,000 cells", *words])] = plan

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from benchlock.analysis.stats import repeatability
-from benchlock.analysis.stats.allowance import Run
+from benchlock.analysis.stats.repeatability import Run
 from benchlock.measure.runner import pause_s
 from benchlock.records.metric import DatedRun
 from benchlock.records.plan import BUDGET_S

@@ -17,12 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from benchlock.analysis.compare.ab import verdicts
+from benchlock.analysis.compare.paired import verdicts
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import percent
 from benchlock.studies.tune import screening
-from benchlock.studies.tune.screening import Trial
-from benchlock.studies.tune.speed_model import Array, Space
+from benchlock.studies.tune.screening import Array, Space, Trial
 
 NOISE, DRIFT, NEAR = 0.02, 0.10, 0.97
 

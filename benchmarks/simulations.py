@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from benchlock.analysis.compare import ab
+from benchlock.analysis.compare import paired
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import Estimate, holm
@@ -56,7 +56,7 @@ class Trial:
         machine = self.machine(runs)
         heads = alternating(machine.shape[-1] // 2)
         outcomes = (
-            ab.verdicts([self._gain(cell, heads) for cell in run.tolist()], 0)
+            paired.verdicts([self._gain(cell, heads) for cell in run.tolist()], 0)
             for run in machine * (1 + self.gain * np.array(heads))
         )
         return np.array(

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from benchlock.base.toml_text import read_toml
+from benchlock.base.files import read_toml
 from benchlock.manifest.params import BYTES_PER_VALUE
-from benchlock.speed import devices, shapes
+from benchlock.speed import cases, devices
 from benchlock.speed.model import OFFLOADED_BATCH, Case, Phase
 
 SCOREBOARDS = Path(__file__).with_name("scoreboards.toml")
@@ -54,17 +54,17 @@ class Row:
 def _parameters(row: dict[str, str]) -> float:
     if not row["params"]:
         title = next(title for part, title in _MODELS.items() if part in row["model"])
-        return shapes.listed()[title].billions[0] * 1e9
+        return cases.listed()[title].billions[0] * 1e9
     stated = float(row["params"])
     if stated % 1e8:
         return stated
     # One source rounds to 0.1 billion, which is coarser than llama-bench's own table.
-    counts = (count * 1e9 for model in shapes.listed().values() for count in model.billions)
+    counts = (count * 1e9 for model in cases.listed().values() for count in model.billions)
     return min(counts, key=lambda count: abs(count - stated))
 
 
 def _row(row: dict[str, str]) -> Row:
-    shape = shapes.inferred(row["quant"], float(row["size_bytes"]), _parameters(row))
+    shape = cases.inferred(row["quant"], float(row["size_bytes"]), _parameters(row))
     device = replace(devices.named(row["card"]), count=int(row["gpus"]))
     offload = re.search(r"ngl=(\d+) offload=(\d*)", row["variant"])
     stated = offload[1] if offload else row["gpu_layers"]
@@ -106,7 +106,7 @@ def scoreboards() -> Iterator[Row]:
     tests: list[tuple[Phase, int, str]] = [("prefill", 512, "pp512"), ("decode", 128, "tg128")]
     for source in table["sources"]:
         model = source.get("model", table["model"])
-        shape = shapes.inferred(model["title"], model["tensor_bytes"], model["parameters"])
+        shape = cases.inferred(model["title"], model["tensor_bytes"], model["parameters"])
         for run in source["runs"]:
             for phase, tokens, name in tests:
                 device = devices.named(run["card"])

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 
 from benchlock.base.units import SECOND
 from benchlock.manifest.params import Params
-from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
+from benchlock.records.comparison import AbPlan, Pairing, StoredSide
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry, Sample
 from benchlock.records.study import Study

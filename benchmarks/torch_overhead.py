@@ -18,7 +18,7 @@ import benchlock
 from benchlock.analysis.stats.estimates import Spread
 from benchlock.base import shipped
 from benchlock.builds import steps
-from benchlock.cache.cache import models_folder
+from benchlock.cache import models_folder
 from benchlock.engines.adapter import environment
 from benchlock.manifest.model_source import ModelSource
 from benchlock.models import hub

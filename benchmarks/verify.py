@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchlock.analysis.judge import judge
 from benchlock.base import shipped
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.base.units import SECOND
 from benchlock.bundle import archive
 from benchlock.records.folder import RunFolder
@@ -50,7 +50,7 @@ def grown(members: archive.Members, folder: RunFolder) -> None:
         judge(plan, entries).model_dump(mode="json"), indent=1
     ).encode()
     for name, data in files.items():
-        write_whole(folder.path / name, data)
+        write_atomically(folder.path / name, data)
 
 
 def main() -> None:

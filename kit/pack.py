@@ -14,7 +14,7 @@ import wheels
 from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError, explain
 from benchlock.base.files import sha256_of_file
 from benchlock.base.shipped import ROOT
-from benchlock.builds.llama_build import pinned_source
+from benchlock.builds.compiling import pinned_source
 from benchlock.recipes.build_inputs import TODAY
 from package_list import Listed
 

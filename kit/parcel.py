@@ -5,7 +5,7 @@ import re
 import tarfile
 from pathlib import Path
 
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.records.redaction import Redactor
 
 WRITTEN = "kit.files"
@@ -47,7 +47,7 @@ def write(notes: Path, runs: dict[str, Path], out: Path, archive: Path) -> None:
     if (out / WRITTEN).exists():
         for line in (out / WRITTEN).read_text(encoding="utf-8").splitlines():
             (out / line).unlink(missing_ok=True)
-    write_whole(out / WRITTEN, "".join(f"{name}\n" for name in files))
+    write_atomically(out / WRITTEN, "".join(f"{name}\n" for name in files))
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name, path in files.items():
@@ -57,4 +57,4 @@ def write(notes: Path, runs: dict[str, Path], out: Path, archive: Path) -> None:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (out / name).write_bytes(content)
             tar.add(out / name, f"benchlock-results/{name}", filter=_nameless)
-    write_whole(archive, packed.getvalue())
+    write_atomically(archive, packed.getvalue())

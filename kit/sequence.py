@@ -14,8 +14,8 @@ import parcel
 import programs
 import toolchain
 from benchlock.base.errors import NOT_GOOD, BenchlockError
-from benchlock.base.files import write_whole
-from benchlock.report.text.formats import FORMATS
+from benchlock.base.files import write_atomically
+from benchlock.report.formats import FORMATS
 from benchlock.telemetry.survey import MachineInfo
 from stages import MODELS, Stages
 
@@ -41,7 +41,7 @@ def _run_steps(stages: Stages, state: State, file: Path, again: bool) -> None:
             step["outcome"], step["detail"] = getattr(stages, name.replace("-", "_"))(log)
         finally:
             step["seconds"] += time.monotonic() - began
-            write_whole(file, json.dumps(state, indent=1))
+            write_atomically(file, json.dumps(state, indent=1))
 
 
 def _summary(stages: Stages, state: State) -> str:
@@ -75,7 +75,7 @@ def main(options: argparse.Namespace, kit: str, paths: list[str], began: float) 
     (stages.notes / "logs").mkdir(parents=True, exist_ok=True)
     if not file.exists():
         to_do = {"outcome": "to do", "detail": "", "seconds": 0}
-        write_whole(file, json.dumps(dict.fromkeys(STEPS, to_do), indent=1))
+        write_atomically(file, json.dumps(dict.fromkeys(STEPS, to_do), indent=1))
     state: State = json.loads(file.read_bytes())
     # Children would import from the caller's folder, and CMake would ask its git repository.
     os.chdir(work)
@@ -97,7 +97,7 @@ def main(options: argparse.Namespace, kit: str, paths: list[str], began: float) 
         code, last = error.exit_code, f"error: {error}"
 
     summary = _summary(stages, state)
-    write_whole(stages.notes / "summary.txt", f"{summary}{last}\n")
+    write_atomically(stages.notes / "summary.txt", f"{summary}{last}\n")
     parcel.write(stages.notes, stages.run_folders(), options.out, options.archive)
     print(f"\n{summary}To send back: {options.out}, or {options.archive}", flush=True)
     print(last, file=sys.stderr)

@@ -6,10 +6,10 @@ import sys
 import pytest
 from hypothesis import settings
 
+from benchlock import cache
 from benchlock.base.errors import MissingRequirementError
 from benchlock.builds import steps
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.cache import cache
 from benchlock.recipes.build_inputs import TODAY
 from generated import write_model
 from standins import nvidia as nvidia_cards

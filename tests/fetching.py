@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from benchlock.manifest.lock import Lock
+from benchlock.manifest.model_source import Lock
 from benchlock.models.model import Model, write_lock
 from benchlock.run.read import open_manifest
 from support import write_manifest

@@ -23,18 +23,16 @@ with atheris.instrument_imports(include=["benchlock"]) if __name__ == "__main__"
     from benchlock.base.errors import BenchlockError, LaunchError
     from benchlock.bundle import archive, signing
     from benchlock.bundle.importers import reader, result
-    from benchlock.engines import ggml_log, openai, paiml
+    from benchlock.engines import command, ggml_log, ollama, openai, paiml
     from benchlock.engines.adapter import Pace
     from benchlock.engines.client.endpoint import Endpoint
-    from benchlock.engines.client.exchange import Exchange
-    from benchlock.engines.command import figures
+    from benchlock.engines.client.receiver import Exchange
     from benchlock.engines.llama_cpp import llama_flags
-    from benchlock.engines.ollama import ollama
     from benchlock.engines.process import Line, Output
     from benchlock.manifest import fleet, matrix
     from benchlock.manifest.engine import Engine
     from benchlock.records.samples import Evidence, Sample
-    from benchlock.report.text.formats import FORMATS
+    from benchlock.report.formats import FORMATS
     from benchlock.run.read import open_manifest
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -81,10 +79,10 @@ def printed(data):
     read = {}
     for engine in ENGINES:
         with suppress(LaunchError):
-            found = figures.read(engine, output)
+            found = command.read(engine, output)
             read |= found
             found.pop("text", "").encode()
-            Sample(**TIMES, start_ns=0, end_ns=1, **figures.as_fields(found)).model_dump_json()
+            Sample(**TIMES, start_ns=0, end_ns=1, **command.as_fields(found)).model_dump_json()
     evidence = Evidence(**ggml_log.read_ollama(text))
     llama_flags.known_to(text, ["--mmap", "0", "-x"])
     return read | json.loads(evidence.model_dump_json(exclude_defaults=True))

@@ -5,7 +5,7 @@ import random
 import uuid
 
 from benchlock.analysis.judge import judge
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.base.units import SECOND
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.records.folder import RunFolder
@@ -65,11 +65,13 @@ def write_run(folder, cells, *, card="Made-up card", rate=60, name="made-up", sh
     data["environment"]["engines"] = {cell.params.engine: build for cell in planned}
     own = {"cells": planned, "manifest": {"name": name}, "run_id": str(uuid.uuid4())}
     plan, files = Plan.model_validate(data | own | more), RunFolder(folder)
-    write_whole(files.plan_file, plan.model_dump_json())
+    write_atomically(files.plan_file, plan.model_dump_json())
     for number, entry in enumerate(journal):
-        write_whole(folder / f"journal/{number:06}.json", entry.model_dump_json(exclude_none=True))
+        write_atomically(
+            folder / f"journal/{number:06}.json", entry.model_dump_json(exclude_none=True)
+        )
     result = judge(plan, journal)
-    write_whole(files.result_file, json.dumps(result.model_dump(mode="json")))
+    write_atomically(files.result_file, json.dumps(result.model_dump(mode="json")))
     return result
 
 

@@ -20,7 +20,7 @@ import typer
 from pydantic import BaseModel
 
 import benchlock
-from benchlock.cache import cache
+from benchlock import cache
 from standins import sysfs
 from test_stored import COMMANDS, ON_THE_CPU, STORED, command, leaves, program, unpacked
 

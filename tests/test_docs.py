@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 import typer
 
-from benchlock.base.toml_text import parse_toml
+from benchlock.base.files import parse_toml
 from benchlock.cli.main import app
 from benchlock.manifest import fleet, matrix
 from benchlock.run.read import open_manifest

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from benchlock.cli.main import app
 from benchlock.history import index, recording
-from benchlock.history.steps import Segmenter
+from benchlock.history.series import Segmenter
 from benchlock.records.folder import RunFolder
 from benchlock.report.html import report
 from made_up import write_run

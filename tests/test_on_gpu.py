@@ -10,7 +10,7 @@ import os
 import pytest
 
 import benchlock
-from benchlock.report.text.formats import FORMATS
+from benchlock.report.formats import FORMATS
 from benchlock.telemetry.survey import MachineInfo
 from generated import LLAMA_2_7B, QWEN3_4B, write_config, write_model
 from support import outcomes, run, write_manifest

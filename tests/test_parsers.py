@@ -32,14 +32,13 @@ from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.engines.adapter import Pace
 from benchlock.engines.client.events import DONE, events
-from benchlock.engines.client.exchange import Exchange
-from benchlock.engines.client.receiver import Receiver
+from benchlock.engines.client.receiver import Exchange, Receiver
 from benchlock.engines.client.transport import Wire
-from benchlock.manifest.lock import Lock, Locked
+from benchlock.manifest.model_source import Lock, Locked
 from benchlock.manifest.overrides import parse_setting
 from benchlock.records.folder import RunFolder
 from benchlock.records.redaction import Redactor
-from benchlock.report.text.formats import FORMATS
+from benchlock.report.formats import FORMATS
 from benchlock.run import destination
 from benchlock.run.read import open_manifest
 from support import decodes, make_entry, make_params, make_plan

@@ -19,7 +19,7 @@ from benchlock.analysis.stats.statistics import ratio, summarize
 from benchlock.bundle import archive, signing
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
-from benchlock.records import same_work
+from benchlock.records import cell_key
 from benchlock.records.plan import PlannedCell
 from benchlock.report import bundles
 from support import new_key
@@ -52,7 +52,7 @@ def test_a_matrix_is_each_workloads_own_axes_less_the_excluded(
         dict.fromkeys(due)
     )
     assert expanded(benchmark | {"depth": depths[::-1]}, benchmark) == cells
-    steps = same_work.schedule(
+    steps = cell_key.schedule(
         [PlannedCell(id=n, params=p) for n, p in cells.items()], {"m": "m"}, set()
     )
     assert [(s.launch, s.cell) for s in steps] == list(itertools.product(range(launches), cells))

@@ -12,12 +12,12 @@ from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive
 from benchlock.bundle.results import opened
 from benchlock.history import recording
-from benchlock.history.steps import Segmenter
+from benchlock.history.series import Segmenter
 from benchlock.manifest.known_settings import require_cmake_settings
 from benchlock.records.metric import COST
 from benchlock.records.plan import Prices
+from benchlock.report.exports import spreadsheet
 from benchlock.report.html.saving import write_report
-from benchlock.report.text.exports import spreadsheet
 from made_up import write_run
 from support import decodes, make_entry, make_params, make_plan
 

@@ -20,7 +20,7 @@ from benchlock.manifest import matrix
 from benchlock.manifest.document import with_withheld_values
 from benchlock.manifest.manifest import Manifest
 from benchlock.records.redaction import Redactor
-from benchlock.report.text import formats
+from benchlock.report import formats
 from generated import write_model
 from standins import servers
 from support import ONCE, STANDINS, new_key, run, write_manifest

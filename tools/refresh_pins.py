@@ -18,18 +18,16 @@ from docker.errors import DockerException
 import solvers
 from benchlock.base import shipped
 from benchlock.base.errors import NOT_GOOD, MissingRequirementError
-from benchlock.base.files import sha256_of_file, write_whole
-from benchlock.base.toml_text import read_toml
+from benchlock.base.files import read_toml, sha256_of_file, write_atomically
 from benchlock.builds import steps
+from benchlock.builds.compiling import fetch_command
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.builds.llama_build import fetch_command
+from benchlock.bundle import risks
 from benchlock.hardware.doctor import Finding
 from benchlock.models import convert
-from benchlock.recipes import released
-from benchlock.recipes.build_inputs import TODAY, BuildInputs
+from benchlock.recipes.build_inputs import TODAY, BuildInputs, ImagePin, PackagePin, Pins, pins
 from benchlock.recipes.catalog import catalog
-from benchlock.recipes.pins import ImagePin, PackagePin, Pins, pins
-from benchlock.report.text import formats
+from benchlock.report import formats
 
 Check = Callable[[], str | None]
 """A check returns what is wrong, or raises MissingRequirementError if the upstream is silent."""
@@ -39,8 +37,8 @@ def refresh(upgrade: bool) -> list[Finding]:
     findings = [_finding(name, check) for name, check in _checks(upgrade)]
     pins.cache_clear()
     for path, text in (rendered(pins()) | convert.todays_copies()).items():
-        write_whole(path, text)
-    write_whole(released.FILE, released.with_todays())
+        write_atomically(path, text)
+    write_atomically(risks.FILE, risks.with_todays())
     return findings
 
 
@@ -108,7 +106,7 @@ def check_image(name: str, pin: ImagePin, file: Path) -> str | None:
     text, count = re.subn(keys, rf"\1\2{checked}", file.read_text(encoding="utf-8"))
     if not count:
         return f"[images.{name}] must begin with the keys tag, digest and checked, in that order"
-    write_whole(file, text)
+    write_atomically(file, text)
     return None
 
 
@@ -162,7 +160,7 @@ def _check_lock(
     solved = solve(path.read_text(encoding="utf-8") if path.exists() else "", upgrade)
     if solved.wrong and not upgrade:
         return f"{', '.join(solved.wrong)} are gone or have another hash; --upgrade replaces them"
-    write_whole(path, solved.text)
+    write_atomically(path, solved.text)
     return None
 
 

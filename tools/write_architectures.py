@@ -12,9 +12,8 @@ from pathlib import Path
 import tomli_w
 
 from benchlock.base import shipped
-from benchlock.builds import llama_build, steps
-from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
-from benchlock.recipes.pins import pins
+from benchlock.builds import compiling, steps
+from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file, pins
 from benchlock.sources.model_support import names_type
 
 HEAD = "# Written by tools/write_architectures.py, from the engines' own source and binaries.\n"
@@ -30,7 +29,7 @@ def package_alone(lock: str, name: str) -> Path:
 
 
 def main() -> None:
-    source = Path(sys.argv[1]) if sys.argv[1:] else llama_build.pinned_source(TODAY)
+    source = Path(sys.argv[1]) if sys.argv[1:] else compiling.pinned_source(TODAY)
     text = (source / "src/llama-arch.cpp").read_text(encoding="utf-8")
     names = sorted(re.findall(r'\{ *LLM_ARCH_\w+, *"([^"(]+)" *\}', text))
     lacks: dict[str, dict[str, list[str]]] = {"llama.cpp": {}, "ollama": {}}

@@ -4,11 +4,11 @@ import json
 import sys
 from pathlib import Path
 
-from benchlock.base import pydantic_models, shipped
+from benchlock.base import shipped, validation
 
 if __name__ == "__main__":
     # Only the schemas need the fields' docstrings, and reading them would slow every command.
-    for base in (pydantic_models.Record, pydantic_models.Typed):
+    for base in (validation.Record, validation.Typed):
         base.model_config["use_attribute_docstrings"] = True
     from benchlock.manifest.manifest import Manifest
     from benchlock.records.result import Result

@@ -6,12 +6,11 @@ from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
 from benchlock.base.units import MILLISECOND as MS
 from benchlock.recipes.stack import EngineBuild
-from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
-from benchlock.records.comparison import Original, Provenance
+from benchlock.records.comparison import AbPlan, Original, Pairing, Provenance, StoredSide
 from benchlock.records.plan import PlannedCell
 from benchlock.records.samples import Sample
+from benchlock.report.formats import FORMATS
 from benchlock.report.html import report
-from benchlock.report.text.formats import FORMATS
 from support import details, make_entry, make_params, make_plan
 
 LAUNCHES = 4

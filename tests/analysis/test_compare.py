@@ -9,12 +9,12 @@ from scipy import stats
 
 from benchlock.analysis.compare import matching
 from benchlock.analysis.judge import judge
-from benchlock.analysis.stats.allowance import DRIFT_PER_NOISE
+from benchlock.analysis.stats.repeatability import DRIFT_PER_NOISE
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.plan import Plan, PlannedCell
-from benchlock.report.text.formats import comparisons
+from benchlock.report.formats import comparisons
 from support import decodes, make_entry, make_params, make_plan, run
 
 SECONDS = [2.0, 2.04, 1.98]

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import reproductions
-from benchlock.analysis.compare import relative, reproduction
+from benchlock.analysis.compare import reproduction
 from benchlock.analysis.stats import repeatability
-from benchlock.analysis.stats.allowance import Run, change, without_accidents
+from benchlock.analysis.stats.repeatability import Run, change, without_accidents
 from benchlock.analysis.stats.statistics import ratio_of_summaries, summarize
 from benchlock.records.comparison import RepeatedChange
 from benchlock.records.metric import DatedRun, with_runs_over_time
@@ -127,7 +127,7 @@ def test_ratios_tell_another_machine_from_a_wrong_figure(ours, expected):
         for cell, (before, after) in speeds.items()
     ]
     rates = {cell: tuple(map(rate, pair)) for cell, pair in speeds.items()}
-    relatives = [c.relative for c in relative.with_relative_changes(changes, rates, 5)]
+    relatives = [c.relative for c in reproduction.with_relative_changes(changes, rates, 5)]
     assert [change.reference for change in relatives] == ["b", "a", "b"]
     assert [change.points_to for change in relatives] == expected
 

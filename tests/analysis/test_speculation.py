@@ -6,8 +6,8 @@ from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.manifest.params import Params
 from benchlock.measure.tasks import loops
+from benchlock.records.cell_key import schedule
 from benchlock.records.plan import PlannedCell
-from benchlock.records.same_work import schedule
 from benchlock.records.samples import Sample
 from support import details, make_entry, make_params, make_plan
 

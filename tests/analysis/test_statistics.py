@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 import simulations
-from benchlock.analysis.compare import ab
+from benchlock.analysis.compare import paired
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches, alternating
 from benchlock.analysis.stats.estimates import Estimate, Spread, holm, total, welch
@@ -63,7 +63,7 @@ def test_a_mean_of_estimates_has_their_joint_error():
     ],
 )
 def test_verdicts(value, error, verdict):
-    assert ab.verdicts([Estimate(value, error, 8)], 1)[0][0] == verdict
+    assert paired.verdicts([Estimate(value, error, 8)], 1)[0][0] == verdict
 
 
 def test_a_step_is_found_where_it_is_and_a_smooth_drift_is_none():
@@ -97,5 +97,5 @@ def test_a_warming_card_fools_blocks_and_not_pairs(stops_early, monkeypatch):
     trial = simulations.Trial(5, 6, "exponential", 0.01, stops_early=stops_early)
     assert trial.verdicts(RUNS).any(axis=1).mean() <= 0.025
     # Blocks are judged as people judge them, at the customary level.
-    monkeypatch.setattr(ab, "SIGNIFICANT", 0.05)
+    monkeypatch.setattr(paired, "SIGNIFICANT", 0.05)
     assert trial.verdicts_in_blocks(RUNS).any(axis=1).mean() > 0.5

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import benchlock
+from benchlock import cache
 from benchlock.base.errors import BadInputError
 from benchlock.builds.revisions import Tree
 from benchlock.builds.stages import BuildOptions
 from benchlock.bundle import archive
-from benchlock.cache import cache
 from benchlock.hardware import target
 from benchlock.recipes.build_inputs import id_of_hashes
-from benchlock.recipes.origin import PATCH
+from benchlock.recipes.stack import PATCH
 from benchlock.sources.git import GitRevision
 from benchlock.sources.source import Context
 from support import STANDINS, new_key, run, write_manifest

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.builds import failures
-from benchlock.builds.checkouts import Checkout
-from benchlock.builds.own_build import OwnBuild
+from benchlock.builds import steps
+from benchlock.builds.own_build import Checkout, OwnBuild
 from benchlock.builds.revisions import Repository
 from benchlock.manifest.engine import Engine
 from benchlock.run.read import open_manifest
@@ -33,7 +32,7 @@ def commit(repo, script=""):
 @pytest.fixture
 def repo(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(failures, "RETRY_PAUSE_S", 0)
+    monkeypatch.setattr(steps, "RETRY_PAUSE_S", 0)
     folder = tmp_path / "my repo"
     folder.mkdir()
     (tmp_path / "link").symlink_to(folder)
@@ -102,7 +101,7 @@ def lasting_error(repo, good_script, script):
     build = {"build": ["sh", "run.sh"]}
     good = checkout(repo, commit(repo, good_script), **build)
     suspect = checkout(repo, commit(repo, script), **build)
-    return failures.lasting_error(suspect.build, good.build_again)
+    return steps.lasting_error(suspect.build, good.build_again)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +130,4 @@ def test_a_build_that_fails_once_is_tried_again(repo):
 
 def test_a_compile_error_that_quotes_alarming_source_is_the_commits(repo):
     script = "echo 'a.c:7: error: expected ;'; echo '    7 | puts(\"out of memory\")'; exit 1"
-    assert failures.first_error(lasting_error(repo, "", script)) == "a.c:7: error: expected ;"
+    assert steps.first_error(lasting_error(repo, "", script)) == "a.c:7: error: expected ;"

@@ -9,13 +9,11 @@ import pytest
 
 import refresh_pins
 from benchlock.base import shipped
-from benchlock.builds import flash_attention, steps
+from benchlock.builds import compiling, steps
 from benchlock.builds.stages import BuildOptions, Stages
-from benchlock.recipes import released
-from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file, step_file
-from benchlock.recipes.native_recipe import FLASH_TOOLCHAIN, NativeRecipe
-from benchlock.recipes.pins import pins
-from benchlock.recipes.recipe import Recipe
+from benchlock.bundle import risks
+from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file, pins, step_file
+from benchlock.recipes.recipe import FLASH_TOOLCHAIN, NativeRecipe, Recipe
 from benchlock.recipes.stack import Stack, hash_binaries
 from generated import TINY_LLAMA, write_config
 from support import ROOT, run, write_manifest
@@ -56,7 +54,7 @@ def test_the_stack_records_its_version_and_library():
     built = stack.engines[THREE]
     assert (built.kind, built.version) == ("pytorch", TODAY.version(THREE))
     assert list(built.binaries) == ["lib/flash_attn_3/_C.abi3.so"]
-    assert released.is_released(stack)
+    assert risks.is_released(stack)
 
 
 def test_a_kept_recipe_gives_its_own_version_to_either_runtime():
@@ -96,10 +94,10 @@ def test_natively_only_the_stack_that_asks_for_it_finds_it():
         step_file("compile_flash_attention.sh"): 'install -D "$3/hopper/__init__.py" "$6/lib/f.py"',
     }
     recipe = NativeRecipe("cuda-sm90", "90", BuildInputs(files))
-    layered = flash_attention.pytorch_with(recipe, [THREE]) / "bin/python"
+    layered = compiling.pytorch_with(recipe, [THREE]) / "bin/python"
     assert run("-c", "import f; print(f.__version__)", program=[layered]).stdout == "3.0.0.b1\n"
-    assert not flash_attention.todo(recipe, [THREE])
-    assert [each.what for each in flash_attention.todo(recipe, LAYERS)] == [TWO]
+    assert not compiling.todo(recipe, [THREE])
+    assert [each.what for each in compiling.todo(recipe, LAYERS)] == [TWO]
     plain = steps.installed("pytorch-cuda", recipe.given) / "bin/python"
     script = "import importlib.util; print(importlib.util.find_spec('f'))"
     assert run("-c", script, program=[plain]).stdout == "None\n"

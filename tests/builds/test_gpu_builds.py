@@ -14,10 +14,10 @@ import pytest
 
 import benchlock
 from benchlock.builds import steps
-from benchlock.engines.pytorch.torch_worker import choices
+from benchlock.engines.torch_worker import job
 from benchlock.hardware.target import Target
+from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import catalog
-from benchlock.recipes.pins import pins
 from benchlock.records.machine import Hardware
 from benchlock.run.request import Request
 from generated import TINY_LLAMA, write_config
@@ -135,7 +135,7 @@ def test_pytorch_for_cuda_has_kernels_for_every_card_and_needs_one(docker, monke
     *built_for, cudnn = in_image(docker, image, f"{prefix}/bin/python -c '{script}'").split()
     own = (each.architecture for each in catalog().images.values() if each.backend == "cuda")
     for architecture in (*own, "75", "80", "89", "100", "120"):
-        assert choices.covers(built_for, architecture)
+        assert job.covers(built_for, architecture)
     assert int(cudnn) < 91100
     libraries = f"{prefix}/lib/lib{{torch,c10,cudnn}}*.so*"
     assert unresolved(docker, image, libraries) <= {"libcuda.so.1"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchlock.base import shipped
-from benchlock.builds import llama_build, steps
+from benchlock.builds import compiling, steps
 from benchlock.recipes.build_inputs import TODAY
 from benchlock.recipes.catalog import catalog
 from support import ROOT, STANDINS, run
@@ -18,7 +18,7 @@ HIP_BASE = "benchlock-standin:hip"
 
 def compile_one(backend, architecture, out):
     """The command, and the folders that it reads."""
-    reads = [llama_build.pinned_source(TODAY), steps.installed(f"toolchain-{backend}")]
+    reads = [compiling.pinned_source(TODAY), steps.installed(f"toolchain-{backend}")]
     option = f"'-DCMAKE_PROJECT_INCLUDE={STANDINS / 'one_kernel.cmake'}'"
     return ["bash", shipped.STEPS / "compile.sh", backend, *reads, out, architecture, option], reads
 

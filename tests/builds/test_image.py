@@ -15,7 +15,7 @@ import benchlock
 from benchlock.base.files import sha256_of_file
 from benchlock.builds.docker_engine import LABEL
 from benchlock.engines import service
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from support import (
     NOX,
     ROOT,

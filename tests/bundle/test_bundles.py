@@ -17,8 +17,7 @@ import pytest
 import benchlock
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.bundle import archive, contents, corrections, signing
-from benchlock.report import bundles
-from benchlock.report.text import formats
+from benchlock.report import bundles, formats
 from benchlock.run.request import Request
 from support import (
     inference_server,

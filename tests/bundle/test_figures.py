@@ -58,7 +58,7 @@ def test_an_edited_figure_is_never_given(path, method, version, caplog):
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.name)
 def test_a_result_gives_the_same_figures_without_its_journal(bundle):
-    result = contents.judged(archive.unpacked(bundle)).result
+    result = contents.judge_again(archive.unpacked(bundle)).result
     Path("lone.json").write_text(result.model_dump_json())
     lone = opened("lone.json", strict=True)
     assert [cell.metrics for cell in lone.cells] == list(map(timings, result.cells))
@@ -81,7 +81,7 @@ def test_a_lone_result_cannot_pass_a_figure_that_its_samples_refute():
 
 
 def test_an_edited_verdict_or_import_is_put_right():
-    true = contents.judged(archive.unpacked(STORED / "ab.tar.gz")).result
+    true = contents.judge_again(archive.unpacked(STORED / "ab.tar.gz")).result
     data = true.model_dump(mode="json")
     data["comparison"]["cells"][0] |= {"change_percent": 99.0, "verdict": "faster"}
     Path("ab.json").write_text(json.dumps(data))

@@ -11,7 +11,7 @@ import benchlock
 from benchlock.analysis.compare import matching
 from benchlock.base.errors import BadInputError
 from benchlock.bundle.importers.result import import_file
-from benchlock.report.text.formats import FORMATS
+from benchlock.report.formats import FORMATS
 from support import run, write_manifest
 
 TABLE = """\

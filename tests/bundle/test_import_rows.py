@@ -14,8 +14,8 @@ from benchlock.base.errors import BadInputError
 from benchlock.bundle.importers import reader
 from benchlock.bundle.importers.result import import_file, result_of
 from benchlock.bundle.importers.rows import ParsedFile
-from benchlock.manifest.labels import labels_of
-from benchlock.report.text.formats import FORMATS
+from benchlock.manifest.matrix import labels_of
+from benchlock.report.formats import FORMATS
 
 HEAD = (
     "| model | size | params | backend | ngl | test | t/s |\n| - | -: | -: | - | -: | -: | -: |\n"

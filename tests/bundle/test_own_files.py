@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.report import bundles
 from benchlock.report.html import site
 from benchlock.report.html.saving import write_report
@@ -82,12 +82,12 @@ def test_a_site_removes_its_stale_pages_and_nothing_else(key):
 
     bundle = bundles.sign(Path("run"), key, Path("site/results/a.tar.gz"))
     for name in ("CNAME", ".git/HEAD"):
-        write_whole(Path("site", name), "mine")
+        write_atomically(Path("site", name), "mine")
     assert build("site/results") == 1
     [page], [copy] = Path("site/runs").iterdir(), Path("site/bundles").iterdir()
     assert build("site/bundles") == 1
     for name in ("about.html", "runs/mine-0123456789ab.html", "bundles/mine.tar.gz"):
-        write_whole(Path("site", name), "mine")
+        write_atomically(Path("site", name), "mine")
     shutil.move(bundle, "site/kept.tar.gz")
     before = contents("site")
     assert build("site/results") == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import benchlock
-from benchlock.analysis.compare import support
+from benchlock.analysis.compare import reproduction
 from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive
 from benchlock.report import bundles
@@ -31,7 +31,7 @@ def test_it_verifies_shows_publishes_and_reproduces_with_the_drift_between_its_r
     assert "between 3 runs" in signed.stderr
     result = benchlock.load(bundle)
     assert result.run_id == benchlock.load("r100").run_id
-    tolerance = support.default_tolerance(result)
+    tolerance = reproduction.default_tolerance(result)
     assert 8 < tolerance < 25
 
     outcome, path = bundles.publish(bundle, None, "me", key)

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 import benchlock
+from benchlock import cache as folders
 from benchlock.base.errors import MissingRequirementError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.builds import steps
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.cache import cache as folders
 from benchlock.recipes.build_inputs import TODAY
 from benchlock.runtimes import stores
 from support import ONCE, paced, run, start, wait_until, write_manifest
@@ -73,10 +73,10 @@ def test_a_shared_disk_keeps_all_that_benchlock_did_not_make(empty_cache):
         "models/ollama/manifests/registry/library/mine/latest",
     }
     for name in theirs:
-        write_whole(empty_cache / name, "mine")
+        write_atomically(empty_cache / name, "mine")
     folders.tool_folder("cuda")
     folders.made(empty_cache / "sources/0123456789ab", lambda at: (at / "file").touch())
-    write_whole(empty_cache / "models/hub/me--model/listings/0123456789abcdef.json", "{}")
+    write_atomically(empty_cache / "models/hub/me--model/listings/0123456789abcdef.json", "{}")
     download(empty_cache / f"models/hub/me--model/{'a' * 40}/model.gguf")
     kept, freed = stores.list_and_free(["all"], empty_cache / "models")
     assert (kept, [item.name for item in freed]) == ([], ["me/model", "sources/0123456789ab"])
@@ -89,7 +89,7 @@ def test_downloaded_tags_are_freed_unless_the_users_ollama_has_that_store(
 ):
     store = empty_cache / "models/ollama"
     download(store / "blobs/sha256-abc")
-    write_whole(store / "manifests/registry/library/m/latest", '{"digest": "sha256:abc"}')
+    write_atomically(store / "manifests/registry/library/m/latest", '{"digest": "sha256:abc"}')
     before = files_in(store)
     monkeypatch.setenv("OLLAMA_MODELS", str(store if is_shared else empty_cache / "elsewhere"))
     stores.list_and_free(["models"], empty_cache / "models")
@@ -104,7 +104,7 @@ def test_an_interrupted_folder_is_made_again_but_the_users_is_not_emptied(empty_
     with pytest.raises(KeyboardInterrupt):
         folders.made(empty_cache / "sources/ours", interrupted)
     assert files_in(folders.made(empty_cache / "sources/ours", print)) == {".complete"}
-    write_whole(empty_cache / "sources/theirs/work.c", "mine")
+    write_atomically(empty_cache / "sources/theirs/work.c", "mine")
     for _ in range(2):
         with pytest.raises(MissingRequirementError):
             folders.made(empty_cache / "sources/theirs", print)

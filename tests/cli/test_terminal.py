@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchlock.records.ab_plan import AbPlan, Pairing
-from benchlock.report.text.formats import FORMATS
+from benchlock.records.comparison import AbPlan, Pairing
+from benchlock.report.formats import FORMATS
 from made_up import EVERYTHING, write_run
 from support import BENCHLOCK, ONCE, paced, run, write_manifest
 

@@ -11,11 +11,12 @@ from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.bundle.importers.result import import_file
 from benchlock.diagnosis.causes import causes_of, figures_of
-from benchlock.records.cards import imagined
+from benchlock.records.cards import described_gpu
 from benchlock.records.comparison import Original
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Activity, Sample, Trace
-from benchlock.report import diagnosis, normal, verdicts
+from benchlock.report import diagnosis, verdicts
+from benchlock.report.expected import answer
 from support import make_entry, make_params, make_plan, make_trace
 
 DESKTOP = {"cpu": "x", "cores": 8, "threads": 16, "cpu_flags": ["avx", "avx2"]}
@@ -26,7 +27,7 @@ HEALTHY_GPU |= {"pcie_generation": 4, "pcie_width": 16, "max_clock_mhz": 2100, "
 
 
 def plan_for(params, card="3090", gpus=({},), host=(), backend="cuda", version="b10300"):
-    facts = [imagined(card).model_dump() | HEALTHY_GPU | gpu for gpu in gpus] if card else []
+    facts = [described_gpu(card).model_dump() | HEALTHY_GPU | gpu for gpu in gpus] if card else []
     hardware = {"name": card or "cpu", "title": card or "CPU", "gpus": facts}
     data = make_plan(params, hardware=hardware, host=DESKTOP | dict(host)).model_dump()
     build = {"kind": "llama.cpp", "version": version, "pinned": True, "binaries": {}}
@@ -247,7 +248,7 @@ def test_a_suspect_that_cannot_explain_the_figure_is_not_named(suspect):
 def test_a_fault_that_earlier_runs_had_too_is_still_named():
     figure = diagnosed(1, {"threads": 32}, cpu(), before={})
     assert (figure.assessment.verdict, names(figure)) == ("normal", ["too many threads"])
-    assert "too many threads" in normal.answer(figure.run)[-2]
+    assert "too many threads" in answer(figure.run)[-2]
 
 
 def test_an_imported_table_gets_causes_in_the_documented_json(tmp_path):

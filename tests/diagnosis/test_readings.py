@@ -6,7 +6,8 @@ import sys
 from benchlock.base import system
 from benchlock.records.machine import Gpu
 from benchlock.records.samples import Reading
-from benchlock.telemetry import facts, pci
+from benchlock.telemetry import sensor
+from benchlock.telemetry.host import host_facts
 from standins import sysfs
 from standins.nvidia import KNOWN
 
@@ -37,14 +38,14 @@ def test_the_largest_bar_leaves_out_the_windows_of_virtual_functions(tmp_path):
     spans = [(0xE0000000, 0xEFFFFFFF), *[(0, 0)] * 6, (1 << 36, (1 << 37) - 1)]
     lines = (f"{start:#018x} {end:#018x} {0:#018x}\n" for start, end in spans)
     (tmp_path / "resource").write_text("".join(lines))
-    assert pci.largest_bar_mib(tmp_path) == 256
+    assert sensor.largest_bar_mib(tmp_path) == 256
 
 
 def test_little_cores_and_numa_nodes_are_counted(sysroot, monkeypatch):
     monkeypatch.setattr(system, "usable_cpus", lambda: set(range(8)))
-    assert facts.host_facts().fast_cores is None
+    assert host_facts().fast_cores is None
     files = {f"cpu/cpu{n}/cpu_capacity": "414" if n < 4 else "1024" for n in range(8)}
     files |= {"node/node0/cpulist": "0-3", "node/node1/cpulist": "4-7", "node/node2/cpulist": ""}
     sysfs.write(sysroot / "sys/devices/system", files)
-    host = facts.host_facts()
+    host = host_facts()
     assert (host.usable_threads, host.fast_cores, host.numa_nodes) == (8, 4, 2)

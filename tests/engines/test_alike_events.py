@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchlock.engines.client.events import StreamError, events
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.openai import OpenAi
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import LaunchError
-from benchlock.engines.command import figures
+from benchlock.engines import command
 from benchlock.engines.process import Line, Output
 from benchlock.manifest.engine import Engine
 from generated import write_model
@@ -116,10 +116,10 @@ def test_a_number_is_read_as_it_was_meant_or_not_at_all(printed, number):
     reader = Engine(kind="command", command=["x"], patterns=[r"(?P<decode_tok_s>\S+) t/s"])
     output = Output([Line(0, f"{printed} t/s", True)], [])
     if number:
-        assert figures.read(reader, output) == {"decode_tok_s": number}
+        assert command.read(reader, output) == {"decode_tok_s": number}
     else:
         with pytest.raises(LaunchError, match="cannot be one"):
-            figures.read(reader, output)
+            command.read(reader, output)
 
 
 def test_an_instrumented_program_gets_the_weights_and_a_warning(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from benchlock.base.units import MILLISECOND as MS
 from benchlock.engines.adapter import Pace
 from benchlock.engines.client.endpoint import Endpoint
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 from benchlock.engines.openai import OpenAi
 from benchlock.records.reasons import code_in, status_in
 from benchlock.records.samples import Evidence, Probe, Sample

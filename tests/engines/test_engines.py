@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchlock.base.units import MIB, SECOND
 from benchlock.engines import ggml_log
 from benchlock.engines.client.events import StreamError, events
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 from benchlock.engines.llama_cpp import llama_flags
 from benchlock.measure.prompts import Prompts
 from benchlock.measure.traffic import pace_of

@@ -10,7 +10,7 @@ import requests
 
 from benchlock.analysis import commands
 from benchlock.analysis.compare.run_cell import RunCell
-from benchlock.engines.ollama.ollama import Ollama
+from benchlock.engines.ollama import Ollama
 from benchlock.engines.service import free_port
 from benchlock.records.reasons import CodedError
 from generated import write_model

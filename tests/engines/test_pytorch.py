@@ -11,7 +11,7 @@ import pytest
 import benchlock
 from benchlock.base.units import SECOND
 from benchlock.builds import steps
-from benchlock.engines.pytorch.torch_worker import choices
+from benchlock.engines.torch_worker import job
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.recipe import Recipe
 from benchlock.records.samples import Sample
@@ -262,18 +262,18 @@ def test_a_false_training_figure_is_invalid(entry, asked, weights, check):
     ],
 )
 def test_auto_follows_the_card(architecture, dtype, attention):
-    assert choices.dtype_for("auto", "auto", architecture) == dtype
-    both = {module for _, module in choices.PACKAGES.values()}
-    assert choices.attention_for("auto", dtype, architecture, both) == attention
-    assert choices.attention_for("auto", dtype, architecture, set()) == "sdpa"
+    assert job.dtype_for("auto", "auto", architecture) == dtype
+    both = {module for _, module in job.PACKAGES.values()}
+    assert job.attention_for("auto", dtype, architecture, both) == attention
+    assert job.attention_for("auto", dtype, architecture, set()) == "sdpa"
 
 
 def test_code_for_an_earlier_card_of_the_same_generation_will_do():
-    assert choices.covers(["sm_60", "sm_70"], "61")
-    assert not choices.covers(["sm_70", "sm_86", "compute_90"], "61")
-    assert not choices.covers(["sm_60", "sm_75"], "70")
-    assert choices.covers(["compute_90"], "120")
-    assert not choices.covers(["gfx1100"], "gfx1151")
+    assert job.covers(["sm_60", "sm_70"], "61")
+    assert not job.covers(["sm_70", "sm_86", "compute_90"], "61")
+    assert not job.covers(["sm_60", "sm_75"], "70")
+    assert job.covers(["compute_90"], "120")
+    assert not job.covers(["gfx1100"], "gfx1151")
 
 
 def reasons(*benchmarks, words=(), **tables):

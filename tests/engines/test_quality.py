@@ -17,8 +17,8 @@ from benchlock.engines.adapter import Task
 from benchlock.engines.llama_cpp import llama_quality
 from benchlock.engines.llama_cpp.llama_quality import chunks_in
 from benchlock.engines.service import free_port
+from benchlock.manifest import datasets
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.prompts import datasets
 from benchlock.records.plan import EngineSite
 from generated import TOY, Llama, write_model
 from support import (

@@ -11,7 +11,7 @@ from benchlock.base.units import MILLISECOND as MS
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.plan import PlannedCell
 from benchlock.records.samples import Probe, Sample
-from benchlock.report.text.formats import FORMATS
+from benchlock.report.formats import FORMATS
 from support import details, judged, make_entry, make_params, make_plan, make_trace, outcomes
 
 

@@ -13,13 +13,12 @@ from pydantic import TypeAdapter
 from benchlock.base.errors import BadInputError
 from benchlock.builds import steps
 from benchlock.engines import process
-from benchlock.engines.adapter import Task
+from benchlock.engines.adapter import Task, adapter_of
 from benchlock.engines.llama_cpp import llama_flags
-from benchlock.engines.ollama.ollama import Ollama
-from benchlock.engines.registry import ADAPTERS
+from benchlock.engines.ollama import Ollama
 from benchlock.manifest import matrix
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.manifest.params import ITS_OWN, NO_SUCH, SETTINGS, Params, applies
+from benchlock.manifest.params import CHOSEN_BY_ENGINE, SETTINGS, UNSUPPORTED, Params, applies
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.metric import METRICS
 from benchlock.records.plan import EngineSite
@@ -80,7 +79,7 @@ def cell(kind, key, value, placeholder=False):
     # Ollama has one type for both caches.
     both = kind == "ollama" and "cache_type" in key
     values = dict.fromkeys(("cache_type_k", "cache_type_v") if both else [key], value)
-    if key == "draft_tokens" and SETTINGS[key].spelling(kind) is not NO_SUCH:
+    if key == "draft_tokens" and SETTINGS[key].spelling(kind) is not UNSUPPORTED:
         values["speculation"] = "ngram"
     if "speculation" in values:
         values["task"] = "code"
@@ -114,7 +113,7 @@ def told(task, monkeypatch):
         yield
 
     monkeypatch.setattr(process, "started", started)
-    adapter, workload = ADAPTERS[task.engine.kind], task.params.workload
+    adapter, workload = adapter_of(task.engine.kind), task.params.workload
     with suppress(StartedError):
         if task.engine.times_itself(workload):
             adapter.benches[workload](task)
@@ -136,11 +135,11 @@ def test_a_setting_arrives_or_is_refused(key, kind, tmp_path, monkeypatch):
     row, by_placeholder = SETTINGS[key], KINDS[kind].takes_placeholders
     assert kind in row.spellings or by_placeholder, f"the row of {key} leaves out {kind}"
     spelling, values = row.spelling(kind), two_values(key)
-    if spelling is NO_SUCH:
+    if spelling is UNSUPPORTED:
         with pytest.raises(BadInputError, match=f'has no "{key}"|"{key}" goes with'):
             cell(kind, key, values[0])
         return
-    if spelling is ITS_OWN:
+    if spelling is CHOSEN_BY_ENGINE:
         task = task_for(*cell(kind, key, values[0]), tmp_path / "unset")
         assert key in task.evidence.unset
         if not by_placeholder:

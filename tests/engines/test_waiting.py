@@ -10,7 +10,7 @@ from benchlock.engines.openai import external
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.measure import launch
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Setup
 from benchlock.records.plan import EngineSite
 from benchlock.records.reasons import CodedError
 from support import make_params

@@ -7,14 +7,13 @@ import pytest
 
 from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.builds import publishing as build
+from benchlock.builds import image as build
 from benchlock.builds.stages import BuildOptions
 from benchlock.hardware import target
-from benchlock.recipes.card_names import card_name
-from benchlock.recipes.catalog import catalog
+from benchlock.recipes.catalog import card_name, catalog
 from benchlock.recipes.recipe import Recipe
 from benchlock.recipes.stack import EngineBuild
-from benchlock.records.cards import Identity, imagined
+from benchlock.records.cards import Identity, described_gpu
 from benchlock.records.machine import Gpu, Host
 from benchlock.run.read import open_manifest
 from benchlock.telemetry.sensor import FoundGpu
@@ -45,7 +44,12 @@ def resolved(*gpus, hardware=None, selectors=(), image=None, **more):
 def test_each_card_is_told_from_the_others_and_found_by_its_name_and_title():
     assert len(CARDS) >= 80
     for name, card in CARDS.items():
-        assert Identity.of(imagined(name)).name == card_name(name) == card_name(card.title) == name
+        assert (
+            Identity.of(described_gpu(name)).name
+            == card_name(name)
+            == card_name(card.title)
+            == name
+        )
 
 
 def test_each_figure_names_its_source():
@@ -110,12 +114,12 @@ def test_a_card_that_cannot_be_told_from_its_kin_says_so_until_it_is_named():
 
 
 def test_a_listed_card_still_goes_by_its_architecture():
-    chosen = resolved(imagined("2080"), hardware="sm75", image="cuda-sm86")
+    chosen = resolved(described_gpu("2080"), hardware="sm75", image="cuda-sm86")
     assert (chosen.hardware.name, chosen.architecture) == ("2080", "75")
     assert chosen.names == ["cuda-sm86", "cuda-sm75", "sm75", "2080"]
-    assert resolved(imagined("4090"), image="cuda-sm89").architecture == "89"
+    assert resolved(described_gpu("4090"), image="cuda-sm89").architecture == "89"
     with pytest.raises(MissingRequirementError, match="Use cuda-sm75"):
-        resolved(imagined("2080"), image="cuda-sm120")
+        resolved(described_gpu("2080"), image="cuda-sm120")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +164,7 @@ def test_a_manifest_may_spell_a_card_its_own_way():
     )
     document = open_manifest("mine.toml")
     cards = ("2080-super", "2080", "3090")
-    names = [document.variant(resolved(imagined(card)).names).name for card in cards]
+    names = [document.variant(resolved(described_gpu(card)).names).name for card in cards]
     assert names == ["card", "image", "plain"]
 
 
@@ -187,13 +191,13 @@ def test_a_cards_image_is_built_for_its_architecture(name, recipe, architecture,
 
 def test_a_dry_run_plans_for_an_absent_card_and_says_so():
     with pytest.raises(MissingRequirementError, match="This run is for 5070"):
-        resolved(imagined("p40"), hardware="5070")
-    chosen = resolved(imagined("p40"), hardware="5070", absent_ok=True)
+        resolved(described_gpu("p40"), hardware="5070")
+    chosen = resolved(described_gpu("p40"), hardware="5070", absent_ok=True)
     assert (chosen.absent, chosen.image_name) == (True, "cuda-sm120")
     assert chosen.hardware.gpus[0].memory_mib == 12 * 1024
     said = run("run", "quick", "--hardware=5070", "--runtime=native", "--dry-run").stdout
     assert "GeForce RTX 5070 is absent" in said
-    assert not resolved(imagined("p40"), hardware="p40", absent_ok=True).absent
+    assert not resolved(described_gpu("p40"), hardware="p40", absent_ok=True).absent
 
 
 def test_a_mig_slice_has_its_share_of_the_card_and_runs_alone():
@@ -212,7 +216,7 @@ def test_a_mig_slice_has_its_share_of_the_card_and_runs_alone():
 
 def on_two_cards(cards, gb_s, *, grown=(2000, 2000), kind="llama.cpp", **params):
     """A cell that reads its weights at `gb_s`, in a plan that has the cards' bandwidths summed."""
-    hardware = resolved(*map(imagined, cards), selectors=["all"]).hardware.model_dump()
+    hardware = resolved(*map(described_gpu, cards), selectors=["all"]).hardware.model_dump()
     hardware["bandwidth_gb_s"] = sum(CARDS[card].bandwidth_gb_s for card in cards)
     plan = make_plan(make_params(**params), hardware=hardware)
     plan.environment.engines["e"] = EngineBuild(kind=kind, version="1", pinned=True, binaries={})
@@ -231,7 +235,7 @@ def on_two_cards(cards, gb_s, *, grown=(2000, 2000), kind="llama.cpp", **params)
 
 
 def test_a_layer_split_uses_one_cards_bandwidth_at_a_time():
-    assert resolved(*[imagined("p40")] * 2, selectors=["all"]).hardware.bandwidth_gb_s == 346
+    assert resolved(*[described_gpu("p40")] * 2, selectors=["all"]).hardware.bandwidth_gb_s == 346
     assert on_two_cards(["p40", "p40"], 173) == (0.5, "pass")
     assert on_two_cards(["p40", "p40"], 600)[1] == "fail"
     # Three quarters at 936 GB/s and one at 360 come to 669.

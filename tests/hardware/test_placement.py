@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchlock.hardware import fit
 from benchlock.manifest.engine import Engine
+from benchlock.speed import estimates
 from support import decodes, details, judged, make_entry, make_params, make_plan
 
 EXPERTS = {"tensor_bytes": 20_000_000_000, "expert_bytes": 18_000_000_000}
@@ -26,7 +26,7 @@ def test_the_fit_counts_the_cards_in_use_and_not_the_experts_on_the_cpu(cards, s
     hardware = plan.environment.hardware
     hardware = hardware.model_copy(update={"gpus": hardware.gpus * cards})
     engine, shape = Engine(kind="llama.cpp"), plan.models["m"].shape
-    assert (fit.too_large(plan.cells[0].params, engine, hardware, shape) is None) == fits
+    assert (estimates.too_large(plan.cells[0].params, engine, hardware, shape) is None) == fits
 
 
 def test_experts_on_the_cpu_are_no_failed_offload():

@@ -7,9 +7,8 @@ import pytest
 
 from benchlock.base.errors import BadInputError
 from benchlock.engines.llama_cpp import llama_flags
-from benchlock.manifest import matrix
-from benchlock.manifest.labels import labels_of
-from benchlock.manifest.prompts import datasets
+from benchlock.manifest import datasets, matrix
+from benchlock.manifest.matrix import labels_of
 from benchlock.run.read import read
 from benchlock.run.request import Request
 from support import write_manifest

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.manifest.prompts import datasets
-from benchlock.manifest.prompts.conversation import Chat, chat_of
-from benchlock.manifest.prompts.datasets import conversations_in
+from benchlock.manifest import datasets
+from benchlock.manifest.conversation import Chat, chat_of
+from benchlock.manifest.datasets import conversations_in
 
 SAID = [
     ("user", "Grüß dich"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.base.toml_text import read_toml
+from benchlock.base.files import read_toml
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.run.read import open_manifest, read

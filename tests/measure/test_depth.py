@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchlock.records.same_work import shared_work
+from benchlock.records.cell_key import shared_work
 from support import details, inference_server, make_params, outcomes, run_in
 
 ONCE = {"launches": 1, "warmup": 0, "repeats": 2, "probe": False, "depth": 600}

@@ -8,19 +8,19 @@ import pytest
 from benchlock.base.errors import BadInputError
 from benchlock.base.units import GIB
 from benchlock.hardware import target
-from benchlock.report.estimate import sheet_of
-from benchlock.report.text import terminal
+from benchlock.report import rendering
+from benchlock.report.expected import sheet_of
 from benchlock.run.estimate import estimate
-from benchlock.speed import shapes
+from benchlock.speed import cases
 from benchlock.speed.estimates import Estimator
 from benchlock.speed.expectation import Observation
 from benchlock.speed.model import Case
 from generated import TOY, write_model
 from support import run
 
-LLAMA_8B = shapes.inferred("llama 8B Q4_K - Medium", 4.92e9, 8.03e9)
-LLAMA_70B = shapes.inferred("llama 70B Q4_K - Medium", 42.5e9, 70.55e9)
-MIXTURE = shapes.inferred("qwen3moe 30B.A3B Q4_K - Medium", 18.55e9, 30.53e9)
+LLAMA_8B = cases.inferred("llama 8B Q4_K - Medium", 4.92e9, 8.03e9)
+LLAMA_70B = cases.inferred("llama 70B Q4_K - Medium", 42.5e9, 70.55e9)
+MIXTURE = cases.inferred("qwen3moe 30B.A3B Q4_K - Medium", 18.55e9, 30.53e9)
 
 
 def on(card, shape, host_bytes=None, **more):
@@ -55,7 +55,7 @@ def test_what_fits_nowhere_has_no_speed():
 
 def test_a_cpu_gets_its_range_from_an_earlier_run():
     assert on("cpu", LLAMA_8B, 32 * GIB).decode_tok_s is None
-    small = shapes.inferred("llama 3B Q4_K - Medium", 2.0e9, 3.21e9)
+    small = cases.inferred("llama 3B Q4_K - Medium", 2.0e9, 3.21e9)
     earlier = [Observation(Case("decode", 128, small, None, "cpu", cpu_layers=1), 20)]
     known = on("cpu", LLAMA_8B, 32 * GIB, earlier=earlier)
     assert known.from_earlier_runs
@@ -75,7 +75,7 @@ def test_each_quant_of_a_repository_is_estimated_without_its_weights(hub, tmp_pa
     assert speeds == sorted(speeds, reverse=True)
     assert answer.fits
     assert not list((tmp_path / "models").rglob("*.gguf*"))
-    assert "F16" in terminal.render(sheet_of(answer))
+    assert "F16" in rendering.for_terminal(sheet_of(answer))
     [chosen] = estimate("hf:owner/model:F16", "3090", [], 0, tmp_path / "models").quants
     assert chosen == answer.quants[1]
 

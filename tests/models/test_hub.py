@@ -5,8 +5,8 @@ import gguf
 import pytest
 
 from benchlock.base.errors import BadInputError
-from benchlock.manifest.lock import Lock, Locked
-from benchlock.models.by_hash import Search
+from benchlock.manifest.model_source import Lock, Locked
+from benchlock.models.origin import Search
 from benchlock.records.weights import joint_sha256
 from benchlock.run.request import Request
 from fetching import fetch, locate, pinned, sha256

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB
-from benchlock.cache import cache
 from benchlock.models.model import downloads
 from fetching import fetch, locate, pinned, sha256
 from generated import Llama, write_model

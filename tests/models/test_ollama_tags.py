@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.engines.ollama.ollama_server import WEIGHTS
+from benchlock.engines.ollama_server import WEIGHTS
 from benchlock.models import ollama_tags
 from fetching import fetch, locate, pinned, sha256
 from generated import write_model

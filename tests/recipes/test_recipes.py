@@ -18,9 +18,8 @@ from benchlock.base import shipped
 from benchlock.base.errors import MissingRequirementError
 from benchlock.builds import steps
 from benchlock.models import convert
-from benchlock.recipes.build_inputs import BuildInputs
+from benchlock.recipes.build_inputs import BuildInputs, pins
 from benchlock.recipes.catalog import catalog
-from benchlock.recipes.pins import pins
 from benchlock.recipes.recipe import ENGINE_STAGES, Recipe
 from support import ROOT, run
 

@@ -14,11 +14,11 @@ from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.redaction import Redactor
 from benchlock.records.samples import Quality, Sample
 from benchlock.report.choices import choices
+from benchlock.report.formats import FORMATS
 from benchlock.report.html import run_charts
 from benchlock.report.layout import Answer, Sheet, numbered_notes
+from benchlock.report.rendering import for_terminal
 from benchlock.report.sheet import sheet_of
-from benchlock.report.text.formats import FORMATS
-from benchlock.report.text.terminal import render
 from support import decodes, make_entry, make_params, make_plan
 
 ARGS = {"server_args": ["-m", "model/model.gguf", "-ngl", "999"]}
@@ -129,7 +129,7 @@ def test_a_tie_is_not_headlined_as_a_win():
 
 
 def test_the_terminal_prints_a_headline_once():
-    assert render(Sheet([], [], ["note"] * 100, answers=[Answer("Won.")])).count("Won.") == 1
+    assert for_terminal(Sheet([], [], ["note"] * 100, answers=[Answer("Won.")])).count("Won.") == 1
 
 
 def command_for(kind, args=(), stated=None, place=None, env=None, **params):

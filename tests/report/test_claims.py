@@ -13,10 +13,10 @@ from benchlock.bundle.importers.result import result_of
 from benchlock.recipes.stack import EngineBuild
 from benchlock.records.result import Check
 from benchlock.report import fleet
-from benchlock.report.comparison import comparison_sheet
-from benchlock.report.html import board, report
+from benchlock.report.changes import comparison_sheet
+from benchlock.report.formats import FORMATS
+from benchlock.report.html import report, site
 from benchlock.report.sheet import check_text, sheet_of
-from benchlock.report.text.formats import FORMATS
 from made_up import write_run
 from support import ROOT, decodes, make_entry, make_params, make_plan
 
@@ -65,7 +65,7 @@ def test_the_scoreboard_and_the_site_state_no_setting_that_did_not_arrive():
     assert "| ngl |" not in text
     assert "n_ubatch" not in text
     assert f"Not from llama.cpp: e. Unknown: {', '.join(sorted(UNSET))}." in text
-    [row] = board.rows_of(result)
+    [row] = site.rows_of(result)
     assert row.setup == "not benchlock's build, cpu, its own settings, one launch"
 
 
@@ -91,7 +91,7 @@ def test_the_version_that_an_engine_reported_is_shown_everywhere(kind):
     shown = [report.Shown("new", new)]
     drawn = report.sections(shown)
     texts = [FORMATS[form](new) for form in ("table", "md", "csv", "scoreboard")]
-    texts += [report.render(shown, {}), drawn["At a glance"][0].svg, next(board.rows_of(new)).setup]
+    texts += [report.render(shown, {}), drawn["At a glance"][0].svg, next(site.rows_of(new)).setup]
     texts += fleet.sheet_of({"host": new}, {}, []).heading
     assert all("0.24.0" in text for text in texts)
     comparison = matching.compare(old, new)

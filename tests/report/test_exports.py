@@ -11,7 +11,7 @@ import pytest
 import benchlock
 from benchlock.base.errors import BadInputError
 from benchlock.bundle.results import opened
-from benchlock.report.text import formats, submissions
+from benchlock.report import formats, submissions
 from made_up import write_run
 from support import ROOT
 

@@ -6,9 +6,9 @@ from benchlock.analysis.judge import judge
 from benchlock.base.units import SECOND
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Sample
-from benchlock.report import normal
-from benchlock.report.html.board import rows_of
-from benchlock.report.text.formats import FORMATS
+from benchlock.report import expected
+from benchlock.report.formats import FORMATS
+from benchlock.report.html.site import rows_of
 from support import CARD, decodes, make_entry, make_params, make_plan, make_trace
 
 LLAMA = {"parameters": 6_738_415_616, "tensor_bytes": 3_825_065_984}
@@ -54,12 +54,12 @@ def on_card(*cells, gpus=(HEALTHY,), backend="cuda", shape=LLAMA, size=FILE_BYTE
 
 
 def answer(*cells, **more):
-    return "\n".join(normal.answer(on_card(*cells, **more)))
+    return "\n".join(expected.answer(on_card(*cells, **more)))
 
 
 def test_a_healthy_run_is_normal_in_every_format_and_nothing_is_stored():
     result = on_card(PREFILL, DECODE, DECODE | {"depth": 4096, "rate": 110})
-    headline, *lines, basis = normal.answer(result)
+    headline, *lines, basis = expected.answer(result)
     assert headline == "Is this normal? Yes: the speed is within the expected range."
     assert [line.partition(".")[0] for line in lines] == [
         *("#1 pp512: normal", "#2 tg128: normal", "#3 tg128 @ d4096: normal")
@@ -72,7 +72,7 @@ def test_a_healthy_run_is_normal_in_every_format_and_nothing_is_stored():
 
 def test_slow_figures_come_first_and_point_to_the_doctor():
     cells = [DECODE | {"depth": depth} for depth in range(9)]
-    lines = normal.answer(on_card(*cells, {"rate": 80, "depth": 9}))
+    lines = expected.answer(on_card(*cells, {"rate": 80, "depth": 9}))
     assert lines[0] == "Is this normal? No: 1 of 10 figures is slower than expected."
     assert lines[1].startswith("#10 tg128 @ d9: slow. 80.0 tok/s is ")
     assert "Not listed: 2 normal." in lines
@@ -92,7 +92,7 @@ def test_a_tiny_model_points_to_standard():
 
 
 def test_a_run_without_a_valid_speed_has_no_answer():
-    assert normal.answer(on_card({"rate": 900})) == []
+    assert expected.answer(on_card({"rate": 900})) == []
 
 
 READY = {"prebuilt": True, "version": "b9222"}

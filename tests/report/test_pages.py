@@ -11,8 +11,7 @@ from test_normal import DECODE, READY, on_card
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import sha256_of_file
-from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
-from benchlock.records.comparison import Original, Provenance
+from benchlock.records.comparison import AbPlan, Original, Pairing, Provenance, StoredSide
 from benchlock.records.weights import Weights
 from benchlock.report import bundles
 from benchlock.report.html import site

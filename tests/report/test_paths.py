@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from benchlock.analysis.compare import matching
-from benchlock.records.ab_plan import AbPlan, Pairing, StoredSide
+from benchlock.records.comparison import AbPlan, Pairing, StoredSide
+from benchlock.report.formats import FORMATS, comparisons
 from benchlock.report.html import report
 from benchlock.report.layout import shareable
-from benchlock.report.text.formats import FORMATS, comparisons
 from made_up import write_run
 
 

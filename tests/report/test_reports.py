@@ -3,9 +3,8 @@ import csv
 import pytest
 
 from benchlock.analysis.judge import judge
+from benchlock.report.formats import FORMATS, Preview, dry_run
 from benchlock.report.layout import labels
-from benchlock.report.preview import Preview
-from benchlock.report.text.formats import FORMATS, dry_run
 from support import decodes, make_entry, make_params, make_plan
 
 HOSTILE = "=1+1|<b>[red]x\x1b[2J\n"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import benchlock
-from benchlock.report.text.formats import FORMATS
+from benchlock.report.formats import FORMATS
 from support import ROOT, run
 
 BUNDLE = min(ROOT.glob("results/cpu/small-*.tar.gz"))

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import benchlock
-from benchlock.analysis.compare.ab import gain_of, gate_failures
+from benchlock.analysis.compare.paired import gain_of, gate_failures
 from benchlock.analysis.judge import judge
 from benchlock.base.errors import BadInputError
-from benchlock.records.ab_plan import AbPlan, Pairing
+from benchlock.records.comparison import AbPlan, Pairing
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import PlannedCell
 from benchlock.records.samples import Probe, Score

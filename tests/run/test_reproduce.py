@@ -10,11 +10,9 @@ import benchlock
 from benchlock.analysis.compare import differences
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, NotTrustedError
-from benchlock.bundle import archive, contents
-from benchlock.recipes import released
+from benchlock.bundle import archive, contents, risks
 from benchlock.recipes.build_inputs import BuildInputs
-from benchlock.recipes.native_recipe import NativeRecipe
-from benchlock.recipes.recipe import Recipe
+from benchlock.recipes.recipe import NativeRecipe, Recipe
 from benchlock.recipes.stack import Stack
 from benchlock.records.comparison import RepeatedChange, Reproduction
 from benchlock.records.result import Result
@@ -272,7 +270,7 @@ def edited(edit):
     plan = json.loads(members["plan.json"])
     edit(plan, members)
     members["plan.json"] = json.dumps(plan).encode()
-    members["result.json"] = contents.judged(members).result.model_dump_json().encode()
+    members["result.json"] = contents.judge_again(members).result.model_dump_json().encode()
     Path("b.tar.gz").write_bytes(signed_again(members, new_key("key")))
     return ReproductionDesign(Path("b.tar.gz"), Path("key.pub"))
 
@@ -321,7 +319,7 @@ def test_the_work_itself_cannot_be_changed():
 
 
 def test_todays_stacks_are_listed_as_released():
-    assert released.FILE.read_text() == released.with_todays(), "run ./nox -s pins"
+    assert risks.FILE.read_text() == risks.with_todays(), "run ./nox -s pins"
 
 
 @pytest.mark.parametrize(
@@ -337,7 +335,7 @@ def test_todays_stacks_are_listed_as_released():
 )
 def test_which_arguments_leave_a_stack_released(image, arguments, expected):
     made_of = Recipe.read(image, ["llama.cpp", "ollama"], arguments).stack()
-    assert released.is_released(Stack.of(image, made_of, {})) == expected
+    assert risks.is_released(Stack.of(image, made_of, {})) == expected
 
 
 @pytest.mark.slow

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import benchlock
+from benchlock import cache
 from benchlock.base import shipped
 from benchlock.builds import steps
-from benchlock.cache import cache
 from benchlock.engines.client.endpoint import Endpoint
-from benchlock.engines.ollama.ollama_server import serving
+from benchlock.engines.ollama_server import serving
 from benchlock.engines.service import Service, free_port
-from benchlock.manifest.lock import Lock
+from benchlock.manifest.model_source import Lock
 from benchlock.run.request import Request
 from generated import write_model
 from support import outcomes, plan_of, run, run_in, write_manifest

@@ -16,7 +16,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.builds import steps, upstream
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.engines import service
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from benchlock.sources.container import ContainerImage
 from support import lacking, new_key, run, start, wait_until, write_manifest
 

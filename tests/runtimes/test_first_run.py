@@ -7,18 +7,17 @@ from http.server import ThreadingHTTPServer
 import docker
 import pytest
 
+from benchlock import cache
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
-from benchlock.builds import registry, upstream, work
+from benchlock.builds import upstream, work
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.cache import cache
+from benchlock.bundle.risks import is_released
 from benchlock.hardware import doctor
 from benchlock.hardware.target import Target, resolve
-from benchlock.recipes.build_inputs import TODAY
+from benchlock.recipes.build_inputs import TODAY, pins
 from benchlock.recipes.catalog import catalog
-from benchlock.recipes.pins import pins
 from benchlock.recipes.recipe import Recipe
-from benchlock.recipes.released import is_released
 from benchlock.records.machine import Gpu, Hardware
 from benchlock.run.request import Request
 from benchlock.runtimes import containers, passthrough
@@ -121,13 +120,13 @@ def no_images(standin_docker, monkeypatch):
     monkeypatch.setattr(DockerEngine, "tags", lambda *_: {})
     monkeypatch.setattr(upstream, "_pull", lambda *_: "manifest unknown")
     monkeypatch.setattr(upstream.shutil, "which", lambda _: None)
-    monkeypatch.setattr(registry, "download_bytes", lambda _: None)
+    monkeypatch.setattr(work, "download_bytes", lambda _: None)
     monkeypatch.setattr(docker.APIClient, "inspect_distribution", unreachable)
 
 
 def test_a_full_disk_stops_a_run_that_compiles_nothing(no_images, monkeypatch):
     prepared = plan_of(Request("quick", hardware="cpu", runtime="docker", engines=["ollama"]))
-    monkeypatch.setattr(registry, "download_bytes", lambda _: 3 * GIB)
+    monkeypatch.setattr(work, "download_bytes", lambda _: 3 * GIB)
     monkeypatch.setattr(cache, "free_bytes", lambda _: 5 * GIB)
     assert "compile" not in {each.kind for each in prepared.todo}
     with pytest.raises(

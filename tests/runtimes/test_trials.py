@@ -11,12 +11,12 @@ import pytest
 import benchlock
 from benchlock.builds import upstream
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.engines import fallback
+from benchlock.engines import ggml_log
 from benchlock.hardware import target
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from benchlock.records.folder import RunFolder
 from benchlock.run.request import Request
-from benchlock.runtimes import passthrough, trial
+from benchlock.runtimes import containers, passthrough
 from benchlock.telemetry.survey import MachineInfo
 from standins import sysfs
 from standins.nvidia import KNOWN
@@ -89,7 +89,7 @@ def test_a_fallback_ends_the_run_at_once_and_resume_repeats_it(nvidia, libcuda, 
 )
 def test_a_fallback_quotes_the_line_that_says_why(line, fix):
     log = ["build: 1", line, "load_tensors:   CPU_Mapped model buffer size =    70.31 MiB"]
-    quoted, _, advice = str(fallback.error(log)).rpartition('"; ')
+    quoted, _, advice = str(ggml_log.error(log)).rpartition('"; ')
     assert quoted.endswith(line)
     assert fix in advice
 
@@ -120,10 +120,10 @@ def test_a_spec_that_podman_cannot_read_is_not_written_again(nvidia, standin_doc
 
 def test_a_snap_docker_is_tried_for_the_cpu_too(standin_docker):
     cpu = target.resolve("cpu", [], None)
-    assert not list(trial.findings(DockerEngine.connect(), cpu))
+    assert not list(containers.findings(DockerEngine.connect(), cpu))
     standin_docker.info["DockerRootDir"] = "/var/snap/docker/common/var-lib-docker"
     standin_docker.start_error = "exec /bin/sh: operation not permitted"
-    [finding] = trial.findings(DockerEngine.connect(), cpu)
+    [finding] = containers.findings(DockerEngine.connect(), cpu)
     assert (finding.outcome, "snap remove docker" in finding.fix) == ("fail", True)
     request = Request(write_manifest(), hardware="cpu", prebuilt=True, dry_run=True)
     assert plan_of(request).runtime.name == "native"
@@ -140,7 +140,7 @@ def test_a_real_container_says_which_node_it_cannot_open(docker, sysroot, monkey
         # No such card is here, so another device takes each node's place.
         devices = {"devices": [f"/dev/zero:{node}:rw" for node in given]}
         monkeypatch.setattr(passthrough, "settings", lambda *_: devices)
-        *_, finding = trial.findings(docker, card)
+        *_, finding = containers.findings(docker, card)
         return finding.outcome, finding.detail
 
     assert outcome(*nodes)[0] == "pass"

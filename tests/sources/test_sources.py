@@ -22,10 +22,11 @@ from benchlock.builds.programs import Programs
 from benchlock.builds.stages import BuildOptions
 from benchlock.hardware import target
 from benchlock.manifest.manifest import Manifest
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from benchlock.records.redaction import Redactor
 from benchlock.run.request import Request
-from benchlock.sources import assets, default, installed, registry
+from benchlock.sources import default, local, registry
+from benchlock.sources.github import choose
 from benchlock.sources.source import Context
 from generated import write_model
 from standins import servers
@@ -101,7 +102,7 @@ def planned(*engines, engine=AUTO, **options):
     ],
 )
 def test_each_card_gets_the_archive_that_runs_on_it(hardware, driver, suffix, needs_ptx):
-    choice = assets.choose("llama.cpp", llama_files("b1"), card(hardware, driver))
+    choice = choose("llama.cpp", llama_files("b1"), card(hardware, driver))
     name = f"llama-b1-bin-ubuntu-{suffix}.tar.gz"
     assert choice.names == ((name, f"cudart-{name}") if "cuda" in suffix else (name,))
     assert choice.needs_ptx == needs_ptx
@@ -109,7 +110,7 @@ def test_each_card_gets_the_archive_that_runs_on_it(hardware, driver, suffix, ne
 
 def test_a_driver_that_cannot_compile_the_ptx_is_named():
     with pytest.raises(MissingRequirementError, match="needs driver 570, and this card has 550"):
-        assets.choose("llama.cpp", llama_files("b1"), card("v100", "550.1"))
+        choose("llama.cpp", llama_files("b1"), card("v100", "550.1"))
 
 
 def test_latest_is_the_newest_build_whose_archives_are_there(github, empty_cache):
@@ -269,7 +270,7 @@ def test_the_single_program_is_found_and_metas_is_not(tmp_path, monkeypatch):
     program.chmod(0o755)
     assert Programs.on_path("llama.cpp") is None
     program.write_text("#!/bin/sh\necho 'version: 1.0.0 (build 12345, commit 0123abcde)'\n")
-    [finding] = installed.findings()
+    [finding] = local.findings()
     assert finding.detail.startswith("llama.cpp b12345 (commit 0123abcde)")
 
 

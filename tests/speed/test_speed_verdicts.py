@@ -9,8 +9,8 @@ import pytest
 from benchlock.bundle.importers.result import import_file
 from benchlock.history import recording
 from benchlock.recipes.catalog import catalog
-from benchlock.report import normal
-from benchlock.speed import devices, past, shapes
+from benchlock.report import expected
+from benchlock.speed import cases, devices, verdicts
 from benchlock.speed.devices import NoBasisError
 from benchlock.speed.expectation import expect
 from benchlock.speed.model import Case
@@ -100,7 +100,7 @@ def test_an_import_without_a_basis_is_unknown(card, backend, test, more, why):
     assessment = assessed(result)
     assert (assessment.verdict, assessment.expected) == ("unknown", None)
     assert why in assessment.reason
-    assert normal.answer(result) == [f"Is this normal? Unknown: {assessment.reason}."]
+    assert expected.answer(result) == [f"Is this normal? Unknown: {assessment.reason}."]
 
 
 def test_the_range_follows_the_work_and_the_settings():
@@ -139,7 +139,7 @@ def test_a_driver_s_name_finds_its_card(title, name):
 
 
 def test_every_card_gets_an_ordered_range_within_its_bandwidth():
-    shape = shapes.inferred("llama 7B Q4_0", 3.825e9, 6.74e9)
+    shape = cases.inferred("llama 7B Q4_0", 3.825e9, 6.74e9)
     unknown = set()
     for name in catalog().cards:
         try:
@@ -201,5 +201,5 @@ def test_earlier_runs_come_from_the_history(tmp_path, monkeypatch):
         Path(name, "result.json").write_text(result.model_dump_json())
         recording.record(result, Path(name))
     Path("deleted/result.json").unlink()
-    assert [run.run_id for run in past.earlier_runs(now)] == ["before"]
-    assert normal.answer(now)[0] == "Is this normal? No: it is slower than expected."
+    assert [run.run_id for run in verdicts.earlier_runs(now)] == ["before"]
+    assert expected.answer(now)[0] == "Is this normal? No: it is slower than expected."

@@ -20,7 +20,7 @@ def weights(folder):
 
 def greedy(folder):
     """The worker's tokens for a batch, and those of `generate`."""
-    from benchlock.engines.pytorch.torch_worker.workloads import greedy
+    from benchlock.engines.torch_worker.workloads import greedy
 
     torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -35,7 +35,7 @@ def greedy(folder):
 
 def waits(folder):
     """The order of passes, waits and readings of the clock, on a GPU that is really the CPU."""
-    from benchlock.engines.pytorch.torch_worker import device, job, workloads
+    from benchlock.engines.torch_worker import device, job, workloads
 
     events = []
     torch.cuda.synchronize = lambda: events.append("wait")

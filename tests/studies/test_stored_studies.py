@@ -11,7 +11,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive, study_contents, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.results import opened
-from benchlock.report.text import formats
+from benchlock.report import formats
 from support import ROOT, run
 
 STORED = ROOT / "tests/stored/studies"

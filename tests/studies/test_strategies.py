@@ -8,9 +8,8 @@ import pytest
 from benchlock.hardware import target
 from benchlock.manifest.engine import Engine
 from benchlock.records.weights import Shape
-from benchlock.studies.tune import ranges, screening
-from benchlock.studies.tune.screening import Trial
-from benchlock.studies.tune.speed_model import fit_probabilities
+from benchlock.studies.tune import rounds, screening
+from benchlock.studies.tune.screening import Trial, fit_probabilities
 from benchlock.studies.tune.strategy import space_of
 from standins import sysfs
 from support import SHAPE, make_params
@@ -73,5 +72,5 @@ def test_layers_and_experts_are_searched_only_where_memory_is_tight(sysroot, sha
     sysfs.amd_gpu(sysroot)
     params, card = make_params("generate", context=4096), target.resolve(None, (), None)
     engine, shape = Engine(kind="llama.cpp"), Shape(**SHAPE | shape)
-    found = ranges.candidates(params, engine, ["threads"], card, shape, lossy=False)
+    found = rounds.default_candidates(params, engine, ["threads"], card, shape, lossy=False)
     assert found[0].keys() == {"ubatch", "flash_attention"} | placed

@@ -13,8 +13,8 @@ import pytest
 from benchlock.base.units import SECOND
 from benchlock.records.samples import Activity, Trace
 from benchlock.telemetry import sampler
-from benchlock.telemetry.cpu import OwnProcesses
-from benchlock.telemetry.rest import GpuWatch
+from benchlock.telemetry.gpu_activity import GpuWatch
+from benchlock.telemetry.host import OwnProcesses
 from benchlock.telemetry.sensor import Program, for_storing
 from standins.nvidia import RECORDED
 from support import decodes, details, judged, make_entry, make_params, make_trace

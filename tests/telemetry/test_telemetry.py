@@ -5,12 +5,14 @@ import pytest
 
 from benchlock.analysis.metrics import energy
 from benchlock.base.units import GIB
-from benchlock.hardware import fit, target
+from benchlock.hardware import target
 from benchlock.manifest.engine import Engine
 from benchlock.records.cards import Identity
 from benchlock.records.machine import Gpu, Hardware
 from benchlock.records.weights import Shape
-from benchlock.telemetry import amdgpu, cpu, facts, sampler
+from benchlock.speed import estimates
+from benchlock.telemetry import amdgpu, sampler
+from benchlock.telemetry.host import RaplSensor, host_facts
 from benchlock.telemetry.sensor import SensorError
 from standins import sysfs
 from support import CARD, SHAPE, decodes, judged, make_entry, make_params, make_trace
@@ -102,12 +104,12 @@ def test_rapl_counts_packages_only_and_survives_a_wrap(sysroot):
     for zone, name in {"0": "package-0", "0:0": "core", "1": "psys"}.items():
         files = {"name": name, "energy_uj": 9_000_000, "max_energy_range_uj": 10_000_000}
         sysfs.write(zones / f"intel-rapl:{zone}", files)
-    reader = cpu.RaplSensor(in_container=False)
+    reader = RaplSensor(in_container=False)
     for zone in zones.iterdir():
         sysfs.write(zone, {"energy_uj": 2_000_000})
     assert reader.read(0).energy_j == 3
     with pytest.raises(SensorError, match="masked in containers"):
-        cpu.RaplSensor(in_container=True)
+        RaplSensor(in_container=True)
 
 
 def test_host_facts_hold_the_tuning_and_no_names(sysroot):
@@ -118,7 +120,7 @@ def test_host_facts_hold_the_tuning_and_no_names(sysroot):
         "sys/kernel/iommu_groups/0/type": "identity",
     }
     sysfs.write(sysroot, files)
-    host = facts.host_facts()
+    host = host_facts()
     assert host.kernel_options == ["amd_iommu=off", "ttm.pages_limit=27648000"]
     assert (host.governor, host.iommu, host.wsl) == ("powersave", "passthrough", True)
     assert host.power_profile is None
@@ -162,14 +164,16 @@ def test_an_unlisted_card_gets_the_recipe_for_its_architecture(vendor, architect
 def test_fit_counts_layers_cache_and_shared_memory(card, params, fits):
     hardware = Hardware(name="n", title="t", gpus=[CARD | card])
     assert (
-        fit.too_large(make_params(**params), Engine(kind="llama.cpp"), hardware, Shape(**SHAPE))
+        estimates.too_large(
+            make_params(**params), Engine(kind="llama.cpp"), hardware, Shape(**SHAPE)
+        )
         is None
     ) == fits
 
 
 def test_a_file_far_too_large_is_known_before_its_download():
     hardware = Hardware(name="n", title="t", gpus=[CARD])
-    assert "18.0 GiB, and the GPU has 8.0 GiB" in fit.too_large(
+    assert "18.0 GiB, and the GPU has 8.0 GiB" in estimates.too_large(
         make_params(), Engine(kind="llama.cpp"), hardware, 18 * GIB
     )
-    assert fit.too_large(make_params(), Engine(kind="llama.cpp"), hardware, 9 * GIB) is None
+    assert estimates.too_large(make_params(), Engine(kind="llama.cpp"), hardware, 9 * GIB) is None

@@ -8,14 +8,14 @@ from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params, speculates
 from benchlock.manifest.workloads import WORKLOADS, Workload
 from benchlock.recipes.stack import EngineBuild
-from benchlock.records.ab_plan import SideName
-from benchlock.records.environment import Environment
+from benchlock.records.comparison import SideName
+from benchlock.records.machine import Environment
 from benchlock.records.metric import Metric
 from benchlock.records.result import Outcome
 from benchlock.records.samples import Entry, Sample, Trace
 from benchlock.records.weights import Shape, Weights
 
-PRIMARY = {name: workload.main_metric for name, workload in WORKLOADS.items()}
+MAIN_METRICS = {name: workload.main_metric for name, workload in WORKLOADS.items()}
 # Models below these sizes are made for tests, and few of them can write.
 TOY_PARAMETERS = 50_000_000
 TOY_BYTES = 30_000_000
@@ -28,7 +28,7 @@ Series = list[list[list[float]]]
 
 def main_metric(workload: str, *metrics: Container[str]) -> str | None:
     """Return the metric to compare cells by: the workload's main one, or else the overall rate."""
-    names = (PRIMARY[workload], "output_tok_s")
+    names = (MAIN_METRICS[workload], "output_tok_s")
     return next((name for name in names if all(name in known for known in metrics)), None)
 
 
@@ -83,7 +83,7 @@ class CellData:
         return interface_of(self.build) == "library"
 
     @property
-    def is_outside(self) -> bool:
+    def is_external(self) -> bool:
         return bool(self.build and self.build.outside)
 
     @property

@@ -6,8 +6,9 @@ from dataclasses import replace
 from benchlock import __version__
 from benchlock.analysis.cell_data import CellData, UnknownError
 from benchlock.analysis.checks import checks, stream_checks
-from benchlock.analysis.compare import ab, baseline, reproduction, speculation
-from benchlock.analysis.metrics import cost, energy, metrics, turns
+from benchlock.analysis.compare import matching, reproduction
+from benchlock.analysis.compare.paired import against_plain, compare
+from benchlock.analysis.metrics import context, efficiency, energy, metrics
 from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.records.comparison import Ab, Reproduction
@@ -16,7 +17,7 @@ from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.reasons import Code, code_of_cell
 from benchlock.records.result import Cell, Check, Result, Status
 from benchlock.records.samples import Entry, Launch
-from benchlock.telemetry import rest
+from benchlock.telemetry import gpu_activity
 
 METHOD = 4
 
@@ -26,15 +27,15 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
     progress = Progress(plan, journal)
     judged = [judge_cell(progress, cell) for cell in plan.cells]
     sound = {cell.id: data for cell, data in judged if data and cell.status == "ok"}
-    ratios = baseline.against(plan, sound)
-    plains = speculation.against_plain(plan, sound)
+    ratios = matching.against(plan, sound)
+    plains = against_plain(plan, sound)
     cells = [
-        cost.with_cost(cell, data, plan.prices).model_copy(
+        efficiency.with_cost(cell, data, plan.prices).model_copy(
             update={"baseline": ratios.get(cell.id), "plain": plains.get(cell.id)}
         )
         for cell, data in judged
     ]
-    paired = ab.compare(plan.ab_plan, progress, cells) if plan.ab_plan else None
+    paired = compare(plan.ab_plan, progress, cells) if plan.ab_plan else None
     comparison: Ab | Reproduction | None = paired
     if plan.original:
         comparison = reproduction.compare(plan.original, plan.environment, cells, paired)
@@ -66,7 +67,11 @@ def _idle_power(plan: Plan, journal: Sequence[Entry]) -> dict[str, float]:
         for entry in journal
         for trace in entry.idle
         if (watts := energy.idle_power(trace)) is not None
-        and not (trace.rest and trace.device in gpus and rest.load(trace.rest, gpus[trace.device]))
+        and not (
+            trace.rest
+            and trace.device in gpus
+            and gpu_activity.load(trace.rest, gpus[trace.device])
+        )
     }
 
 
@@ -113,8 +118,8 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
         unknown=unknown,
         bounds=metrics.bounds(data) if data else {},
         requests=stream_checks.tally(attempts) if attempts and cell.params.slots else None,
-        by_turn=turns.by_turn(data) if data else [],
-        by_depth=turns.by_depth(data) if data else [],
+        by_turn=context.by_turn(data) if data else [],
+        by_depth=context.by_depth(data) if data else [],
         launches=[
             Launch(**{key: getattr(e, key) for key in Launch.model_fields}) for e in attempts
         ],

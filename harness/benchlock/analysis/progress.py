@@ -11,7 +11,7 @@ from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import FEWEST_LAUNCHES
-from benchlock.records.ab_plan import Pairing
+from benchlock.records.comparison import Pairing
 from benchlock.records.plan import Plan
 from benchlock.records.samples import Entry
 

@@ -1,11 +1,11 @@
-"""The answer that follows from a study's rounds, and what must stay the same in all of them."""
+"""The rules that all studies share: their answer, what stays the same, and when they retry."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from benchlock.analysis.commands import Locate, nowhere
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.records.plan import Plan
 from benchlock.records.result import Result
 from benchlock.records.study import Question, Round, Study
@@ -103,3 +103,34 @@ def first_change(facts: Iterable[Fact]) -> str | None:
 def changed_fact(question: Question, results: Sequence[Result]) -> str | None:
     """Return what differs between these rounds, if anything does."""
     return first_change(fact for result in results for fact in run_facts(result, question))
+
+
+# A run waits as long for an external server to restart.
+PATIENCE_S = 120
+FEWEST_ATTEMPTS = 3
+LONGEST_PAUSE_S = 30
+# A failure is believed once it has come this often while something else worked. If one launch in
+# ten fails by chance, that happens to one sound setting in 10,000.
+RECURRENCES = 4
+
+
+def failure_streak(study: Study, failed: Sequence[bool]) -> Sequence[Round]:
+    """Return the latest rounds that failed in a row, since the study was last resumed.
+
+    `failed` has one flag for each round that has ended.
+    """
+    first = len(failed)
+    while first > study.resumed_after and failed[first - 1]:
+        first -= 1
+    return study.asked[first : len(failed)]
+
+
+def pause_s(failures: int) -> float:
+    """Return the exponential backoff after so many failures in a row: 0, 1, 2, 4 s and so on."""
+    return min(LONGEST_PAUSE_S, 2.0 ** (failures - 1)) if failures else 0
+
+
+def is_hopeless(streak: Sequence[Round]) -> bool:
+    """Return whether a fault has lasted too long to be waited for any more."""
+    lasted_s = sum(step.seconds or step.wait_s for step in streak)
+    return len(streak) >= FEWEST_ATTEMPTS and lasted_s >= PATIENCE_S

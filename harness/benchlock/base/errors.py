@@ -1,9 +1,13 @@
 """One error for each exit code. A message says what happened, where, and what to do."""
 
 import errno
+import logging
+import os
+import shlex
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 from benchlock.base import allowances
 from benchlock.base.units import size_text
@@ -95,3 +99,21 @@ def nearest(word: str, known: Iterable[str]) -> str:
     if close := get_close_matches(word.lower(), choices, n=1):
         return f'Did you mean "{choices[close[0]]}"?'
     return f"Known: {', '.join(choices.values())}." if choices else "None is defined."
+
+
+log = logging.getLogger(__name__)
+
+
+def command_line(*words: str | Path) -> str:
+    """Return a benchlock command as this user types it. Under nox, benchlock is not on PATH."""
+    here = Path.cwd()
+    shortened = (
+        word.relative_to(here) if isinstance(word, Path) and word.is_relative_to(here) else word
+        for word in words
+    )
+    return f"{os.environ.get('BENCHLOCK_CALLED_AS', 'benchlock')} {shlex.join(map(str, shortened))}"
+
+
+def suggest(*words: str | Path) -> None:
+    """Tell the user the command to type next."""
+    log.info("Next: %s", command_line(*words))

@@ -1,8 +1,12 @@
-"""The differences between operating systems. Only starting an engine requires Linux."""
+"""What differs between operating systems, and the lock that allows one benchmark at a time."""
 
+import fcntl
 import os
 import platform
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from benchlock.base.errors import MissingRequirementError
 
@@ -35,3 +39,30 @@ def usable_cpus() -> set[int]:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def place() -> Path:
+    """Return the lock's path. It is a folder, which any user can lock and Docker can create."""
+    return Path(os.environ.get("BENCHLOCK_HOST_LOCK", "/tmp/benchlock.lock"))
+
+
+def made(folder: Path) -> Path:
+    with suppress(FileExistsError):
+        folder.mkdir()
+        folder.chmod(0o755)
+    return folder
+
+
+@contextmanager
+def held(folder: Path, on_wait: Callable[[], object], alone: bool = True) -> Iterator[None]:
+    descriptor = os.open(made(folder), os.O_RDONLY)
+    kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    try:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,16 +1,37 @@
-"""Turn pydantic's errors into one message that names the place and the nearest known key."""
+"""The pydantic base classes, and the one message that a failed validation becomes."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from benchlock.base.errors import BadInputError, nearest
-from benchlock.base.pydantic_models import Typed
 from benchlock.base.spelling import spelling_of
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class Record(BaseModel):
+    """Data that benchlock writes. Unknown fields are ignored, so later releases can add some."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+
+class Typed(Record):
+    """Data that a person types, in which an unknown key or a wrong type is an error."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False)
+
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of
-from benchlock.cache import cache
-from benchlock.recipes.origin import Revision
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
+from benchlock.recipes.stack import Revision
 
 log = logging.getLogger(__name__)
 _FORGE = re.compile(

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from benchlock import cache
 from benchlock.base import meter, shipped
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.files import read_text, sha256_of
 from benchlock.builds import steps, upstream, work
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.cache import cache
+from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import image_name
-from benchlock.recipes.pins import pins
 from benchlock.recipes.recipe import CA_FOLDER, IMAGE_ARGUMENTS, Recipe
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from benchlock.base import meter
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.files import sha256_of_file
 from benchlock.base.units import size_text
-from benchlock.builds import registry, steps
+from benchlock.builds import steps, work
 from benchlock.builds.docker_engine import DockerEngine, short_name
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.stack import BOOTSTRAPPED, debian_suite
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def can_obtain(engine: DockerEngine, reference: str) -> bool:
         # Docker may reach the registry through a proxy of its own. Podman lacks this route.
         return bool(engine.client.images.get_registry_data(reference))
     except (DockerException, requests.RequestException):
-        return registry.download_bytes(reference) is not None
+        return work.download_bytes(reference) is not None
 
 
 def obtain(engine: DockerEngine, reference: str, argument: str | None) -> str:

@@ -16,10 +16,8 @@ from benchlock.bundle.archive import FlawError, Members
 from benchlock.recipes.build_inputs import id_of_hashes
 from benchlock.records.folder import RunFolder, parse_entry, parse_plan
 from benchlock.records.plan import Plan
-from benchlock.records.result import Result
+from benchlock.records.result import Result, require_known, validate_result
 from benchlock.records.samples import Entry
-from benchlock.records.schemas import validate_result
-from benchlock.records.stored_names import require_known
 
 log = logging.getLogger(__name__)
 # A bundle leaves out artifacts/, because binary traces cannot be redacted.
@@ -74,7 +72,7 @@ class Judged:
     result: Result
 
 
-def judged(members: Mapping[str, bytes]) -> Judged:
+def judge_again(members: Mapping[str, bytes]) -> Judged:
     names = sorted(name for name in members if name.startswith("journal/"))
     try:
         plan = parse_plan(_json(members, "plan.json"), "plan.json")
@@ -101,7 +99,7 @@ def examined(members: Mapping[str, bytes], stated: Result) -> tuple[Judged, list
     Only a result of an older method may need corrections. Any other difference is a flaw.
     """
     require_known_method(stated, "result.json")
-    again = judged(members)
+    again = judge_again(members)
     _check_recipes(members, again.plan)
     checks = [{"name": check.name} for cell in stated.cells for check in cell.checks]
     require_known({"checks": checks}, {"check": (CHECKS, "checks.*.name")}, "result.json")

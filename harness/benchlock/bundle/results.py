@@ -12,21 +12,12 @@ from benchlock import __version__
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_json
-from benchlock.bundle import (
-    archive,
-    contents,
-    corrections,
-    lone_result,
-    several_runs,
-    signing,
-    study_contents,
-)
+from benchlock.bundle import archive, contents, corrections, several_runs, signing, study_contents
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.plan import Plan
-from benchlock.records.result import Result
+from benchlock.records.result import Result, validate_result
 from benchlock.records.samples import Entry
-from benchlock.records.schemas import validate_result
 from benchlock.records.study import STUDY
 
 log = logging.getLogger(__name__)
@@ -70,7 +61,7 @@ def with_journal(path: Path) -> tuple[Result, Plan | None, list[Entry]]:
     """Return a result as `load` does, with its plan and its journal if the path holds them."""
     result = load(path)
     if archive.is_bundle(path):
-        judged = contents.judged(archive.unpacked(path))
+        judged = contents.judge_again(archive.unpacked(path))
         return result, judged.plan, judged.journal
     folder = RunFolder(path)
     return (
@@ -97,8 +88,8 @@ def _of_run(path: Path, strict: bool) -> Result:
     if folder.plan_file.is_file() and (folder.journal_files() or not file.is_file()):
         return _of_folder(folder, strict)
     if file.is_file():
-        stated = lone_result.checkable_part(validate_result(read_json(file), file), file)
-        return _reconciled(stated, lone_result.recomputed(stated, file), file, strict)
+        stated = corrections.checkable_part(validate_result(read_json(file), file), file)
+        return _reconciled(stated, corrections.recomputed(stated, file), file, strict)
     runs = sorted(plan.parent for plan in path.glob("*/plan.json"))
     if len(runs) == 1 and (path / FLEET).is_file():
         return _of_run(runs[0], strict)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchlock import cache
 from benchlock.analysis.commands import Locate, nowhere
 from benchlock.analysis.judge import METHOD
 from benchlock.analysis.study import concluded, strategy_of, with_conclusion
@@ -15,10 +16,8 @@ from benchlock.base.files import read_json
 from benchlock.bundle import contents
 from benchlock.bundle.archive import FlawError, Members
 from benchlock.bundle.corrections import differences
-from benchlock.cache import cache
 from benchlock.records.folder import RunFolder
-from benchlock.records.result import Result
-from benchlock.records.schemas import validate_result
+from benchlock.records.result import Result, validate_result
 from benchlock.records.study import STUDY, Study, parse_study, read_study
 
 FIRST_METHOD = 3

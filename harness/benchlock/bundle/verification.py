@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from benchlock.base.files import sha256_of_file
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.bundle import archive, contents, corrections, several_runs, signing, study_contents
 from benchlock.bundle.archive import DamageError, FlawError
 from benchlock.records.result import Check

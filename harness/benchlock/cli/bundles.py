@@ -50,8 +50,7 @@ def verify(
     _verbose: options.Verbose = False,
 ) -> None:
     """Check a bundle's signature, its files, and that its figures follow from its samples."""
-    from benchlock.report import bundles
-    from benchlock.report.text import formats
+    from benchlock.report import bundles, formats
 
     outcome, _ = bundles.verify(bundle, signers, name)
     text = outcome.model_dump_json(indent=1) + "\n" if as_json else formats.verification(outcome)
@@ -72,8 +71,7 @@ def publish(
     _verbose: options.Verbose = False,
 ) -> None:
     """Verify a bundle and copy it into results/, by hardware."""
-    from benchlock.report import bundles
-    from benchlock.report.text import formats
+    from benchlock.report import bundles, formats
 
     outcome, path = bundles.publish(bundle, signers, name, key)
     sys.stderr.write(formats.verification(outcome))

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from benchlock.base.advice import suggest
-from benchlock.base.errors import NOT_GOOD, BadInputError
-from benchlock.cli import bundles, groups, options
+from benchlock.base.errors import NOT_GOOD, BadInputError, suggest
+from benchlock.cli import bundles, options
 
 if TYPE_CHECKING:
     from benchlock.builds.stages import BuildOptions
@@ -22,7 +21,7 @@ def _folder(about: str) -> object:
     return Option(metavar="DIR", help=about)
 
 
-@groups.taking("how", groups.building)
+@options.taking("how", options.building)
 def build(
     image: options.ImageName,
     *,
@@ -31,12 +30,12 @@ def build(
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image and print its tag."""
-    from benchlock.builds import publishing
+    from benchlock.builds import image as images
 
-    print(publishing.build(image, engine or (), how))
+    print(images.build(image, engine or (), how))
 
 
-@groups.taking("how", groups.building)
+@options.taking("how", options.building)
 def push(
     image: options.ImageName,
     repository: Annotated[str, Argument(metavar="REGISTRY/NAME")],
@@ -46,9 +45,9 @@ def push(
     _verbose: options.Verbose = False,
 ) -> None:
     """Build an image, send it to a registry, and record its digest."""
-    from benchlock.builds import publishing
+    from benchlock.builds import image as images
 
-    sys.stdout.write(publishing.push(image, repository, engine or (), how))
+    sys.stdout.write(images.push(image, repository, engine or (), how))
 
 
 def lock(
@@ -57,7 +56,7 @@ def lock(
     _verbose: options.Verbose = False,
 ) -> None:
     """Write each model's revision and SHA-256 beside the manifest."""
-    from benchlock.cache.cache import models_folder
+    from benchlock.cache import models_folder
     from benchlock.models.model import write_lock
     from benchlock.run.read import open_manifest
 
@@ -73,7 +72,7 @@ def validate(
     from benchlock.bundle.archive import is_bundle
     from benchlock.bundle.results import opened
     from benchlock.manifest import matrix
-    from benchlock.manifest.lock import Lock
+    from benchlock.manifest.model_source import Lock
     from benchlock.records.result import Result
     from benchlock.run.read import open_manifest
 
@@ -124,7 +123,7 @@ def show(
 ) -> None:
     """Print the results of runs or studies, or export them."""
     from benchlock.bundle.results import load, opened
-    from benchlock.report.text import formats, submissions
+    from benchlock.report import formats, submissions
 
     if len(runs) > 1 and format_ not in ("table", "md", "scoreboard", "csv", "requests"):
         raise BadInputError(f"--format {format_} holds one run. Name one, or use --format csv.")
@@ -180,7 +179,7 @@ def import_(
 ) -> None:
     """Make a run folder of what llama-bench, batched-bench or sweep-bench printed."""
     from benchlock.bundle.importers.result import import_file
-    from benchlock.report.text.formats import FORMATS
+    from benchlock.report.formats import FORMATS
 
     result = import_file(file, out, hardware)
     print(FORMATS["json" if as_json else "table"](result), end="", flush=True)
@@ -198,8 +197,8 @@ def cache(
     _verbose: options.Verbose = False,
 ) -> None:
     """Show what benchlock keeps on the disk, and free it."""
-    from benchlock.cache.cache import models_folder, root
-    from benchlock.report.text import formats
+    from benchlock.cache import models_folder, root
+    from benchlock.report import formats
     from benchlock.runtimes.stores import list_and_free
 
     kept, freed = list_and_free(free or (), models_folder(models_dir))
@@ -229,12 +228,14 @@ def estimate(
     _verbose: options.Verbose = False,
 ) -> None:
     """Say whether a model fits and how fast it will be, before a download."""
-    from benchlock.cache.cache import models_folder
-    from benchlock.report.estimate import sheet_of
-    from benchlock.report.text import terminal
+    from benchlock.cache import models_folder
+    from benchlock.report import rendering
+    from benchlock.report.expected import sheet_of
     from benchlock.run import estimate as work
 
     answer = work.estimate(model, hardware, gpu or (), depth, models_folder(models_dir))
     print(
-        answer.model_dump_json(indent=1) if as_json else terminal.render(sheet_of(answer)).rstrip()
+        answer.model_dump_json(indent=1)
+        if as_json
+        else rendering.for_terminal(sheet_of(answer)).rstrip()
     )

@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 
 from benchlock.base.errors import NOT_GOOD, BadInputError
 from benchlock.base.spelling import fixed_word
-from benchlock.cli import bundles, groups, options
+from benchlock.cli import bundles, options
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
@@ -54,7 +54,7 @@ FailOnRegression = Annotated[
 
 
 # In this command --base names a side, so the base image is spelled only --base-image.
-@groups.taking("request", groups.choosing, base_image=groups.BaseImage)
+@options.taking("request", options.choosing, base_image=options.BaseImage)
 def ab(
     *,
     base: Annotated[str | None, Option(metavar="SIDE", help=f"{_SIDE} Default: HEAD~1.")] = None,
@@ -75,7 +75,7 @@ def ab(
     request: "Request",
 ) -> None:
     """Run two builds or settings in alternating pairs, and say which is faster."""
-    from benchlock.builds.llama_build import Toolchain
+    from benchlock.builds.compiling import Toolchain
     from benchlock.run import pipeline
     from benchlock.run.ab import AbDesign
 
@@ -84,7 +84,7 @@ def ab(
     raise Exit(pipeline.run(request, design))
 
 
-@groups.taking("request", groups.running)
+@options.taking("request", options.running)
 def reproduce(
     bundle: bundles.Bundle,
     *,
@@ -133,8 +133,8 @@ def compare(
     """Compare runs that were made apart, each with the first, and say which is faster."""
     from benchlock.analysis.compare import matching
     from benchlock.bundle.results import load
-    from benchlock.report.comparison import regressions, verdict
-    from benchlock.report.text import formats
+    from benchlock.report import formats
+    from benchlock.report.changes import regressions, verdict
 
     if len(runs) < 2:
         raise BadInputError("One run has nothing to be compared with. Name a second.")
@@ -170,10 +170,10 @@ def history(
     _verbose: options.Verbose = False,
 ) -> None:
     """List your past runs of each test, and say when its speed changed."""
-    from benchlock.history.rebuilding import with_folders
+    from benchlock.history.recording import with_folders
     from benchlock.history.series import series_of
+    from benchlock.report import rendering
     from benchlock.report.history import sheets
-    from benchlock.report.text import terminal
 
     runs = with_folders(add or ())
     kept = {name for run in runs for test in run.tests for name in test.launch_means}
@@ -184,7 +184,7 @@ def history(
     if as_json:
         print(json.dumps({"series": [series.as_json() for series in chosen]}))
     elif chosen:
-        sys.stdout.write("\n".join(map(terminal.render, sheets(chosen, whole))))
+        sys.stdout.write("\n".join(map(rendering.for_terminal, sheets(chosen, whole))))
     elif everything:
         print(f"No past test matches {' and '.join(words or ())}. Leave out a word to list more.")
     else:

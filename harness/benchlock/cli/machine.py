@@ -57,7 +57,7 @@ def _explain(path: Path, as_json: bool, confirms: bool, engine: str | None, trus
     from benchlock.bundle import results
     from benchlock.diagnosis.causes import figures_of
     from benchlock.report import diagnosis
-    from benchlock.speed.past import earlier_runs
+    from benchlock.speed.verdicts import earlier_runs
 
     if path.name == "result.json" and path.with_name("plan.json").is_file():
         path = path.parent
@@ -82,7 +82,7 @@ def _explain(path: Path, as_json: bool, confirms: bool, engine: str | None, trus
 
 def _check_machine(as_json: bool) -> None:
     from benchlock.records.cards import Identity
-    from benchlock.report.text import formats
+    from benchlock.report import formats
 
     diagnosis = _diagnose()
     if as_json:
@@ -100,16 +100,16 @@ def _check_machine(as_json: bool) -> None:
 
 def _diagnose() -> "Diagnosis":
     """Make the checks that a run would make, for every GPU of this machine."""
+    from benchlock import cache
     from benchlock.builds.docker_engine import DockerEngine
-    from benchlock.cache import cache
-    from benchlock.cache.cache import models_folder
+    from benchlock.cache import models_folder
     from benchlock.hardware import cuda_trial, doctor, target
     from benchlock.hardware.doctor import Diagnosis, Finding, ListedGpu
     from benchlock.recipes.build_inputs import TODAY
     from benchlock.recipes.recipe import ENGINE_STAGES
     from benchlock.records.cards import Identity
-    from benchlock.runtimes import passthrough, trial
-    from benchlock.sources import installed
+    from benchlock.runtimes import containers, passthrough
+    from benchlock.sources import local
     from benchlock.telemetry.survey import MachineInfo
 
     machine = MachineInfo.take()
@@ -127,7 +127,7 @@ def _diagnose() -> "Diagnosis":
     except MissingRequirementError as error:
         detail = "engines will run natively"
         checks.append(Finding(name="docker", outcome="warn", detail=detail, fix=str(error)))
-    checks += installed.findings()
+    checks += local.findings()
     gpus = []
     backend = "cpu"
     for index, gpu in enumerate(machine.gpus):
@@ -137,16 +137,18 @@ def _diagnose() -> "Diagnosis":
         try:
             chosen = target.resolve(None, [str(index)], None, machine)
         except MissingRequirementError as error:
-            checks.append(doctor.judged("card", False, gpu.facts.name, str(error)))
+            checks.append(doctor.finding("card", False, gpu.facts.name, str(error)))
         else:
             checks += doctor.for_target(chosen, {k: TODAY.version(k) for k in ENGINE_STAGES})
             checks += cuda_trial.findings(chosen, in_container=False)
             checks += (
-                trial.findings(docker, chosen) if docker else passthrough.findings(chosen, None)
+                containers.findings(docker, chosen)
+                if docker
+                else passthrough.findings(chosen, None)
             )
             backend = max(backend, chosen.backend, key=doctor.BUILD_GIB.__getitem__)
     if docker and not machine.gpus:
-        checks += trial.findings(docker, target.resolve("cpu", [], None, machine))
+        checks += containers.findings(docker, target.resolve("cpu", [], None, machine))
     store = docker.store if docker else cache.root()
     build_bytes = doctor.BUILD_GIB[backend] * GIB
     checks += doctor.resources(machine, models_folder(None), store, 0, build_bytes)
@@ -157,14 +159,14 @@ def cards(as_json: options.Json = False, _verbose: options.Verbose = False) -> N
     """List the known cards, with their figures and the source of each."""
     from benchlock.hardware.target import image_for
     from benchlock.recipes.catalog import catalog
-    from benchlock.records.cards import imagined
+    from benchlock.records.cards import described_gpu
 
     table = catalog()
     listed = []
     for name, card in table.cards.items():
         sources = table.usual_sources | card.sources
         listed.append(
-            {"name": name, "vendor": card.vendor, "image": image_for(imagined(name))[0]}
+            {"name": name, "vendor": card.vendor, "image": image_for(described_gpu(name))[0]}
             | card.model_dump()
             | {"sources": {key: source for key, source in sources.items() if getattr(card, key)}}
         )

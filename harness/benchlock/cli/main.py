@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import re
@@ -15,8 +16,39 @@ from typer.core import TyperCommand, TyperGroup
 from benchlock import __version__
 from benchlock.base import errors, head_start
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, machine, run, streams
+from benchlock.cli import bundles, commands, comparisons, machine, run
 from benchlock.records import study_kinds
+
+
+class _Pipe(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # The programs that are started from now on inherit the discarding descriptor.
+            _discard(self.fileno())
+            return super().write(data)
+
+
+def _discard(descriptor: int) -> None:
+    if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)
+
+
+def _opened(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_Pipe(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
+
+
+def outlive_readers() -> None:
+    """Drop the output once a reader such as `head` has gone, and let the command finish."""
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        if stream is None:  # The shell has closed this stream.
+            _discard(descriptor)
+    # Tables and JSON are pasted and piped elsewhere, whatever the locale here.
+    sys.stdout, sys.stderr = _opened(1, "utf-8"), _opened(2, None)
+
 
 log = logging.getLogger("benchlock")
 # The help lists the commands by the question that they answer, as the README does.
@@ -152,7 +184,7 @@ def main() -> None:
     # A journal is many small objects without cycles, which the collector would keep walking.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    streams.outlive_readers()
+    outlive_readers()
     handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and "--help" not in sys.argv:
         from benchlock.base import meter

@@ -1,19 +1,20 @@
-"""The `run` command."""
+"""The `run` command, and the part of it that the commands of all studies share."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Exit, Option
 
 from benchlock.base.errors import BadInputError
-from benchlock.cli import groups
+from benchlock.cli import options
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
+    from benchlock.run.study import MakeRounds
 
 
-@groups.taking("request", groups.choosing)
+@options.taking("request", options.choosing)
 def run(
     *,
     request: "Request",
@@ -34,3 +35,16 @@ def run(
 
         raise Exit(run_fleet(request, members(hosts, fleet, request.allocations)))
     raise Exit(pipeline.run(request, Design()))
+
+
+_BUDGET = "The time for measuring, such as 90s, 20m or 1h30m. Downloads and builds do not count."
+Budget = Annotated[str | None, Option(metavar="TIME", help=_BUDGET)]
+
+
+def study(request: "Request", make_rounds: "MakeRounds", budget: str | None) -> NoReturn:
+    """Run a study, and end the command with its exit code."""
+    from benchlock.run.study import run_study
+
+    raise Exit(
+        run_study(request, make_rounds, None if budget is None else options.seconds_of(budget))
+    )

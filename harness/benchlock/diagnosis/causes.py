@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare import differences
-from benchlock.diagnosis import engine_signs, gpu_signs, host_signs
+from benchlock.diagnosis import engine_signs, machine_signs
 from benchlock.diagnosis.figure import LOW_SHARE, Figure, Sign, Standing
 from benchlock.records.metric import METRICS
 from benchlock.records.result import Cell, Result
@@ -41,41 +41,41 @@ class Cause:
 CAUSES = (
     Cause("integrated GPU chosen", engine_signs.integrated_gpu, _ALWAYS),
     Cause("GPU not used", engine_signs.gpu_unused, _ALWAYS),
-    Cause("too many threads", host_signs.more_threads_than_cpus, _ALWAYS),
+    Cause("too many threads", machine_signs.more_threads_than_cpus, _ALWAYS),
     Cause("partial offload", engine_signs.partial_offload, _ALWAYS),
     Cause("KV cache type without a GPU kernel", engine_signs.cache_type, _UNLESS_TYPICAL),
-    Cause("other programs on the CPU", host_signs.busy_neighbour, _UNLESS_TYPICAL),
-    Cause("build without AVX2", host_signs.no_avx2, _ALWAYS),
-    Cause("debug build", host_signs.debug_build, _UNLESS_TYPICAL),
-    Cause("threads on efficiency cores", host_signs.efficiency_cores, _UNLESS_TYPICAL),
-    Cause("too many threads", host_signs.more_threads_than_cores, _UNLESS_TYPICAL),
-    Cause("spill to system memory", gpu_signs.spill, _SHORT),
+    Cause("other programs on the CPU", machine_signs.busy_neighbour, _UNLESS_TYPICAL),
+    Cause("build without AVX2", machine_signs.no_avx2, _ALWAYS),
+    Cause("debug build", machine_signs.debug_build, _UNLESS_TYPICAL),
+    Cause("threads on efficiency cores", machine_signs.efficiency_cores, _UNLESS_TYPICAL),
+    Cause("too many threads", machine_signs.more_threads_than_cores, _UNLESS_TYPICAL),
+    Cause("spill to system memory", machine_signs.spill, _SHORT),
     Cause(
         "power limit",
-        gpu_signs.power_limit,
+        machine_signs.power_limit,
         _UNLESS_TYPICAL,
         fact="power limit",
         effect="a lower limit lowers the clocks, in prefill most",
     ),
     Cause(
         "throttling",
-        gpu_signs.heat,
+        machine_signs.heat,
         _UNLESS_TYPICAL,
         fact="throttling",
         effect="heat or a power brake lowers the clocks",
     ),
-    Cause("GPU stuck at a low clock", gpu_signs.low_clocks, _UNLESS_TYPICAL),
-    Cause("other programs on the GPU", gpu_signs.shared_gpu, _SHORT),
+    Cause("GPU stuck at a low clock", machine_signs.low_clocks, _UNLESS_TYPICAL),
+    Cause("other programs on the GPU", machine_signs.shared_gpu, _SHORT),
     Cause(
         "Resizable BAR off",
-        gpu_signs.small_bar,
+        machine_signs.small_bar,
         _SHORT,
         fact="BAR size",
         effect="without Resizable BAR, Vulkan can decode several times slower",
     ),
     Cause(
         "narrow PCIe link",
-        gpu_signs.narrow_link,
+        machine_signs.narrow_link,
         _UNLESS_TYPICAL,
         fact="PCIe link",
         effect="it matters where layers are on the CPU or on several GPUs",
@@ -84,19 +84,19 @@ CAUSES = (
     Cause("Vulkan on an NVIDIA card", engine_signs.vulkan_on_nvidia, _SLOW),
     Cause("flash attention", engine_signs.flash_attention, _SLOW),
     Cause("old or unsuited build", engine_signs.unsuited_build, _SLOW, leaves=0.35),
-    Cause("NUMA placement", host_signs.numa, _SHORT, leaves=0.4),
+    Cause("NUMA placement", machine_signs.numa, _SHORT, leaves=0.4),
     Cause(
         "power saving",
-        host_signs.power_saving,
+        machine_signs.power_saving,
         _SHORT,
         leaves=0.35,
         fact="governor",
         effect="a power-saving governor slows the CPU thread that feeds the GPU",
     ),
-    Cause("slow host CPU", host_signs.slow_host, _SLOW, leaves=0.6),
+    Cause("slow host CPU", machine_signs.slow_host, _SLOW, leaves=0.6),
     Cause(
         "ECC",
-        gpu_signs.ecc,
+        machine_signs.ecc,
         _SHORT,
         leaves=0.85,
         fact="ECC",
@@ -104,7 +104,7 @@ CAUSES = (
     ),
     Cause(
         "IOMMU",
-        host_signs.iommu,
+        machine_signs.iommu,
         _SLOW,
         leaves=0.94,
         fact="IOMMU",

@@ -4,7 +4,7 @@ import re
 
 from benchlock.base.units import GIB, MIB, size_text
 from benchlock.diagnosis.figure import Figure, Remedy, Sign
-from benchlock.diagnosis.host_signs import OTHER_BUILD
+from benchlock.diagnosis.machine_signs import OTHER_BUILD
 from benchlock.manifest.params import context_tokens
 from benchlock.recipes.catalog import catalog
 from benchlock.speed.expectation import RECENT_BUILD

@@ -5,14 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from benchlock.manifest import placeholders
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
+from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import SETTINGS, Params, spelled
-from benchlock.manifest.prompts.conversation import Chat
 from benchlock.records.machine import Gpu
 from benchlock.records.plan import EngineSite
 from benchlock.records.reasons import Code, CodedError
@@ -120,7 +122,7 @@ class Task:
             name = SETTINGS[key].spelling(self.engine.kind)
             if not isinstance(name, str):
                 return key in self.engine.placeholders
-            return not self.engine.outside or SETTINGS[key].reaches_outside(self.engine.kind)
+            return not self.engine.external or SETTINGS[key].reaches_external(self.engine.kind)
 
         self.note(unset=[key for key in self.params.used() if key in SETTINGS and not arrives(key)])
 
@@ -270,3 +272,9 @@ class Adapter:
     """A function that returns the perplexities by which an A/B compares its sides' output."""
     cannot_load: Callable[[str, Shape], str | None] = lambda *_: None
     """A function that says why the pinned build cannot load a model, before it is compiled."""
+
+
+def adapter_of(kind: str) -> Adapter:
+    """Return a kind of engine's adapter, from the module that its row in `KINDS` names."""
+    adapter: Adapter = import_module(f"benchlock.engines.{KINDS[kind].module}").ADAPTER
+    return adapter

@@ -19,16 +19,15 @@ from benchlock.engines.adapter import (
     Task,
     length_of,
 )
-from benchlock.engines.client import usage
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import DONE, StreamError, natural
 from benchlock.engines.client.server import TRIAL_PROMPT, Server
-from benchlock.engines.client.transcript import Chunk, Transcript
+from benchlock.engines.client.transcript import Chunk, Transcript, reconcile_usage
 from benchlock.engines.service import Service
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
-from benchlock.manifest.prompts.conversation import Chat
 from benchlock.records.reasons import Code
 
 _FAILED = ("error", "abort", "cancelled")
@@ -231,7 +230,7 @@ class OpenAi(Server):
 
     def reconcile(self, transcript: Transcript, limit: int) -> None:
         self._counts_prompts |= bool(transcript.usage.get("prompt_tokens"))
-        usage.reconcile(transcript, limit)
+        reconcile_usage(transcript, limit)
 
     def count(self, text: str) -> int | None:
         if not self._tokenizes:
@@ -274,9 +273,9 @@ def _read_choice(choice: dict[str, Any], chunk: Chunk, transcript: Transcript) -
 
 
 def refusal(params: Params, engine: Engine, _source: ModelSource) -> str | None:
-    if engine.outside and params.args:
+    if engine.external and params.args:
         return "args cannot reach an external server"
-    if engine.outside and params.start == "cold":
+    if engine.external and params.start == "cold":
         return "a cold start needs a server that benchlock starts, or Ollama"
     if taken := engine.placeholders & {"prompt", "prompt_file"}:
         return f"a server gets its prompts by HTTP, not as {{{min(taken)}}}"

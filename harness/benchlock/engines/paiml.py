@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchlock.base.ansi import without_escapes
+from benchlock.base.files import without_escapes
 from benchlock.engines import ggml_log, openai
 from benchlock.engines.adapter import Adapter, Generator, Prompt, Task
 from benchlock.engines.client.events import natural

@@ -17,7 +17,7 @@ import psutil
 from benchlock.base.errors import LaunchError
 from benchlock.base.limits import OUTPUT_BYTES
 from benchlock.base.units import size_text
-from benchlock.engines import fallback
+from benchlock.engines import ggml_log
 from benchlock.engines.adapter import Task, environment
 from benchlock.records.reasons import Code, CodedError
 
@@ -35,7 +35,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|requires more system memory",
     re.IGNORECASE,
 )
-_TELLS_DEVICE = re.compile(f"{fallback.CUDA_FAILED}|{fallback.WEIGHTS_PLACED}".encode())
+_TELLS_DEVICE = re.compile(f"{ggml_log.CUDA_FAILED}|{ggml_log.WEIGHTS_PLACED}".encode())
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
 
 
@@ -136,7 +136,7 @@ def run(task: Task, command: Sequence[str]) -> Output:
     chunks: list[tuple[int, bool, bytes]] = []
     size = 0
     # Other programs may work in child processes, or end too soon after their only line.
-    reads_memory = task.params.device == "cpu" and task.engine.can.uses_ggml
+    reads_memory = task.params.device == "cpu" and task.engine.capabilities.uses_ggml
     with (
         started(command, task.scratch, task.env, subprocess.PIPE, task.site.cwd) as process,
         selectors.DefaultSelector() as selector,
@@ -177,7 +177,7 @@ def run(task: Task, command: Sequence[str]) -> Output:
 def _raise_if_on_cpu(task: Task, chunks: list[tuple[int, bool, bytes]]) -> None:
     log = [line.text for line in _lines(chunks)]
     try:
-        fallback.raise_if_shown(task, "\n".join(log))
+        ggml_log.raise_if_shown(task, "\n".join(log))
     except LaunchError:
         task.log += log
         raise

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchlock.base.errors import LaunchError
-from benchlock.engines import fallback, process
+from benchlock.engines import ggml_log, process
 from benchlock.engines.adapter import Task
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.records.reasons import Code
@@ -82,7 +82,7 @@ def running(task: Task, command: list[str], endpoint: Endpoint, health: str) -> 
     try:
         service.start()
         task.note(load_ns=task.clock() - begun)
-        fallback.raise_if_shown(task, service.log())
+        ggml_log.raise_if_shown(task, service.log())
         yield service
         service.note_peak(task)
     finally:

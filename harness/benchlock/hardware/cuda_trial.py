@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchlock.hardware.doctor import Finding, judged
+from benchlock.hardware.doctor import Finding, finding
 from benchlock.hardware.target import Target
 
 TIMEOUT_S = 20
@@ -48,12 +48,12 @@ def findings(target: Target, in_container: bool) -> Iterator[Finding]:
     except subprocess.TimeoutExpired:
         # A large server without persistence mode may be slow rather than broken.
         detail = f"CUDA did not start within {TIMEOUT_S} s"
-        yield judged("CUDA", False, detail, RELOAD_UVM, "warn")
+        yield finding("CUDA", False, detail, RELOAD_UVM, "warn")
         return
     if not printed.startswith("cuInit "):
         # An engine may find the library where Python does not, as on NixOS.
         fix = "If the engine finds no card, install the driver's CUDA part (libcuda1 on Debian)."
-        yield judged("CUDA", False, "libcuda.so.1 cannot be loaded", fix, "warn")
+        yield finding("CUDA", False, "libcuda.so.1 cannot be loaded", fix, "warn")
         return
     _, number, name = printed.strip().split(" ", 2)
     code = int(number)
@@ -61,4 +61,4 @@ def findings(target: Target, in_container: bool) -> Iterator[Finding]:
     # A container gets the driver's own library, whichever one the host's programs find.
     is_harmless = in_container and code in _WRONG_LIBRARY
     fix = _FIXES.get(code, RELOAD_UVM)
-    yield judged("CUDA", not code, detail, fix, "warn" if is_harmless else "fail")
+    yield finding("CUDA", not code, detail, fix, "warn" if is_harmless else "fail")

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
-from benchlock.base.pydantic_models import Record
+from benchlock import cache
 from benchlock.base.units import GIB, MIB, size_text
-from benchlock.cache import cache
+from benchlock.base.validation import Record
 from benchlock.hardware.target import Target
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import pins
 from benchlock.records.machine import Gpu, Host
 from benchlock.telemetry.survey import MachineInfo
 
@@ -48,7 +48,7 @@ class Diagnosis(Record):
     checks: list[Finding]
 
 
-def judged(
+def finding(
     name: str, good: bool, detail: str, fix: str, bad: Literal["warn", "fail"] = "fail"
 ) -> Finding:
     if good:
@@ -87,7 +87,7 @@ def for_target(target: Target, versions: Mapping[str, str]) -> Iterator[Finding]
         if others:
             detail = f"the card is in use by {', '.join(others)}"
         fix = "Close them first (`ollama stop MODEL` for Ollama)."
-        yield judged("programs", not others, detail, fix, "warn")
+        yield finding("programs", not others, detail, fix, "warn")
 
 
 def _nvidia(gpu: Gpu, versions: Mapping[str, str]) -> Iterator[Finding]:
@@ -95,14 +95,14 @@ def _nvidia(gpu: Gpu, versions: Mapping[str, str]) -> Iterator[Finding]:
     upgrade = "Install driver {} or later (at most the 580 branch for Pascal and Volta)."
     detail = f"{gpu.name} has driver {gpu.driver}"
     oldest = BLACKWELL_DRIVER if int(gpu.architecture or 0) >= BLACKWELL else CUDA_12_DRIVER
-    yield judged("driver", branch >= oldest, detail, upgrade.format(oldest))
+    yield finding("driver", branch >= oldest, detail, upgrade.format(oldest))
     for kind, version in versions.items():
         # An image's version is in its tag. An unlisted version needs no particular driver.
         release = version.partition("@")[0].rpartition(":")[2]
         if needed := pins().nvidia_drivers.get(kind, {}).get(release):
             name = kind.title()
             detail = f"{name} {release} needs driver {needed}, and {gpu.name} has {gpu.driver}"
-            yield judged(f"driver for {name}", branch >= needed, detail, upgrade.format(needed))
+            yield finding(f"driver for {name}", branch >= needed, detail, upgrade.format(needed))
 
 
 def driver_branch(gpu: Gpu) -> int:
@@ -116,14 +116,14 @@ def _amd(gpu: Gpu, target: Target) -> Iterator[Finding]:
         # https://github.com/ROCm/legacy-rocm-build/issues/6146
         is_new = _numbers(host.kernel) >= STRIX_KERNEL
         fix = "If ROCm hangs, install 6.18.4 or later (Ubuntu: OEM 6.14.0-1018 or HWE 6.17.0-19)."
-        yield judged("kernel", is_new, f"kernel {host.kernel}", fix, "warn")
+        yield finding("kernel", is_new, f"kernel {host.kernel}", fix, "warn")
         if mes := gpu.firmware.get("mes"):
             fix = "linux-firmware 20251125 breaks ROCm. Install a later one, or use --image vulkan."
-            yield judged("firmware", int(mes, 16) != BROKEN_MES, f"MES firmware {mes}", fix)
+            yield finding("firmware", int(mes, 16) != BROKEN_MES, f"MES firmware {mes}", fix)
     if gpu.integrated and gpu.usable_mib and host.memory_mib:
         detail = f"the GPU can use {size_text(gpu.usable_mib * MIB)} (VRAM and GTT)"
         fix = "For larger models, raise GTT with the kernel option ttm.pages_limit (4 KiB pages)."
-        yield judged("GPU memory", gpu.usable_mib > 0.6 * host.memory_mib, detail, fix, "warn")
+        yield finding("GPU memory", gpu.usable_mib > 0.6 * host.memory_mib, detail, fix, "warn")
 
 
 def resources(
@@ -133,16 +133,16 @@ def resources(
     free = machine.free_memory
     fix = "Close other programs."
     detail = f"{size_text(free)} of memory is free"
-    yield judged("memory", free > LOW_MEMORY_GIB * GIB, detail, fix, "warn")
+    yield finding("memory", free > LOW_MEMORY_GIB * GIB, detail, fix, "warn")
     free = cache.free_bytes(models)
     detail = f"{size_text(free)} is free for models"
     fix = "Free some space, or name another disk with --models-dir."
     if free < model_bytes:
-        yield judged("disk", False, f"{detail}, which need {size_text(model_bytes)}", fix)
+        yield finding("disk", False, f"{detail}, which need {size_text(model_bytes)}", fix)
     else:
-        yield judged("disk", free > LOW_DISK_GIB * GIB, detail, fix, "warn")
+        yield finding("disk", free > LOW_DISK_GIB * GIB, detail, fix, "warn")
     if stack_bytes:
         free = cache.free_bytes(store) if machine.free_disk is None else machine.free_disk
         takes = f"the engines take about {size_text(stack_bytes)}"
         detail = f"{size_text(free)} is free in {store}; {takes}"
-        yield judged("build disk", free > stack_bytes, detail, "Free some space there.")
+        yield finding("build disk", free > stack_bytes, detail, "Free some space there.")

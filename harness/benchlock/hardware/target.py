@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.cache import cache
-from benchlock.recipes.card_names import card_name, suggestion
-from benchlock.recipes.catalog import CUDA_RECIPE, HIP_RECIPE, Backend, catalog, image_name
+from benchlock.recipes.catalog import (
+    CUDA_RECIPE,
+    HIP_RECIPE,
+    Backend,
+    card_name,
+    catalog,
+    image_name,
+    suggestion,
+)
 from benchlock.recipes.stack import Stack
 from benchlock.records import cards
 from benchlock.records.cards import Identity
@@ -82,15 +89,15 @@ class Target:
         return env
 
 
-def goes_by(gpu: Gpu, name: str) -> bool:
+def has_name(gpu: Gpu, name: str) -> bool:
     """Return whether `name` is the GPU's own name, its architecture, or a MIG slice's card."""
     return name in Identity.of(gpu, name).names
 
 
 def _named(machine: MachineInfo, name: str) -> list[FoundGpu]:
     """Return the GPUs of this name or, if there are none, its SXM2 modules, as of the V100."""
-    exact = [gpu for gpu in machine.gpus if name == "gpu" or goes_by(gpu.facts, name)]
-    return exact or [gpu for gpu in machine.gpus if goes_by(gpu.facts, f"{name}-sxm2")]
+    exact = [gpu for gpu in machine.gpus if name == "gpu" or has_name(gpu.facts, name)]
+    return exact or [gpu for gpu in machine.gpus if has_name(gpu.facts, f"{name}-sxm2")]
 
 
 def _recipe_for(gpu: Gpu, requested: str | None = None) -> tuple[str, str | None]:
@@ -146,7 +153,7 @@ def resolve(
             raise BadInputError("--gpu names a GPU, but this run is for the CPU. Drop one of them.")
         return _cpu(image, machine)
     if absent_ok and hardware and hardware in catalog().cards and not _named(machine, hardware):
-        gpu = FoundGpu(cards.imagined(hardware), address="absent")
+        gpu = FoundGpu(cards.described_gpu(hardware), address="absent")
         return replace(_for_gpus([gpu], hardware, image, machine), absent=True)
     if gpus := _select(machine, selectors, hardware):
         return _for_gpus(gpus, hardware, image, machine)

@@ -8,12 +8,11 @@ from typing import Any
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.validation import parse
-from benchlock.manifest import overrides, quants, withheld
+from benchlock.manifest import datasets, overrides, quants, withheld
 from benchlock.manifest.fleet import Served, on_servers
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params
-from benchlock.manifest.prompts import datasets
-from benchlock.manifest.prompts.prompt import Prompt
+from benchlock.manifest.prompt import Prompt
 
 _PROMPT_FILES = (("prompts", "file"), ("prompts", "dataset"))
 

@@ -2,23 +2,96 @@
 
 import ipaddress
 import re
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from benchlock.base.errors import nearest
-from benchlock.base.pydantic_models import Text, Typed
+from benchlock.base.validation import Text, Typed
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine_kinds import KINDS, EngineKind
-from benchlock.manifest.extras import ExtraBody, Headers, Variable, variable_of
 from benchlock.manifest.withheld import MARK
 
 if TYPE_CHECKING:
     Kind = str
 else:
     Kind = Literal[*KINDS]
+
+Variable = Annotated[str, Field(pattern=r"^\w+$")]
+# The fields that say what is measured, and the manifest's key for each.
+_CELL_FIELDS = {
+    "model": 'the model\'s "served_as"',
+    **dict.fromkeys(("prompt", "messages"), '"prompt"'),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), '"output_tokens"'),
+    "options.num_predict": '"output_tokens"',
+    "options.num_ctx": '"context"',
+    "options.num_gpu": '"gpu_layers"',
+    "options.num_thread": '"threads"',
+    "options.num_batch": '"ubatch"',
+    "ignore_eos": '"ignore_eos" in a benchmark',
+    "n": '"concurrency"',
+}
+_CLIENT_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
+
+
+class Secret(Typed):
+    """A reference to an environment variable, in place of a header's or a field's value."""
+
+    env: Variable
+    """The name of the variable that holds the value, which is never stored."""
+
+
+def variable_of(value: object) -> str | None:
+    """Return the variable that a value refers to, or None if it is a plain value."""
+    if isinstance(value, Secret):
+        return value.env
+    return str(value["env"]) if isinstance(value, dict) and value.keys() == {"env"} else None
+
+
+def resolved(values: Mapping[str, Any], secrets: Mapping[str, str]) -> dict[str, Any]:
+    """Return the headers or fields with each variable's value in place of its reference."""
+    return {
+        name: secrets[variable] if (variable := variable_of(value)) else value
+        for name, value in values.items()
+    }
+
+
+def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a request's body with the extra fields, merging tables such as Ollama's `options`."""
+    whole = dict(body)
+    for name, value in extra.items():
+        are_tables = isinstance(value, dict) and isinstance(body.get(name), dict)
+        whole[name] = merged(body[name], value) if are_tables else value
+    return whole
+
+
+def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    options = body.get("options")
+    inner = [f"options.{name}" for name in options] if isinstance(options, dict) else []
+    for name in (*body, *inner):
+        if name in _CELL_FIELDS:
+            raise ValueError(f'"{name}" says what is measured. Set {_CELL_FIELDS[name]} instead')
+    return body
+
+
+def _checked_headers(headers: dict[str, str | Secret]) -> dict[str, str | Secret]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is no name of a header. Write one such as X-Team')
+        if name.lower() in _CLIENT_HEADERS:
+            raise ValueError(f'"{name}" is set by the client. Remove it')
+        if isinstance(value, str) and not re.fullmatch(r"[ -~]*", value):
+            raise ValueError(f'"{name}" is not one line of ASCII. Change its value')
+    return headers
+
+
+ExtraBody = Annotated[dict[str, JsonValue], AfterValidator(_checked_body)]
+Headers = Annotated[dict[str, str | Secret], AfterValidator(_checked_headers)]
+
+
 Figure = Literal[
     "prompt_tokens",
     "output_tokens",
@@ -86,17 +159,17 @@ class Engine(Typed):
     """Whether the command's stdout is the generated text alone, written as it is made."""
 
     @property
-    def outside(self) -> Literal["loopback", "remote"] | None:
+    def external(self) -> Literal["loopback", "remote"] | None:
         """Where the external server is, or None if benchlock starts the engine."""
         return _server_location(self.url) if self.url and not self.command else None
 
     @property
-    def is_pinned(self) -> bool:
+    def is_supplied(self) -> bool:
         """True if benchlock supplies the engine, from its pins or from the table's `source`."""
         return not (self.path or self.url or self.command)
 
     @property
-    def can(self) -> EngineKind:
+    def capabilities(self) -> EngineKind:
         """The capabilities of this engine's kind."""
         return KINDS[self.kind]
 
@@ -105,7 +178,7 @@ class Engine(Typed):
         return self.model_copy(update=dict.fromkeys(("source", "path", "build", "cwd")))
 
     def times_itself(self, workload: str) -> bool:
-        return workload in self.can.times_itself and not self.url
+        return workload in self.capabilities.times_itself and not self.url
 
     @property
     def placeholders(self) -> set[str]:
@@ -154,7 +227,7 @@ class Engine(Typed):
             if kinds and self.kind not in kinds:
                 raise ValueError(f'"{key}" is for the kind {" or ".join(kinds)}. Remove it')
         for key in _ONLY_WHEN_STARTED:
-            if key in given and self.outside:
+            if key in given and self.external:
                 raise ValueError(f'"{key}" has no effect on an external server. Remove it')
         if self.kind == "command" and not self.command:
             raise ValueError('"command" is missing. Add the program and its arguments, as a list')
@@ -165,7 +238,7 @@ class Engine(Typed):
         for key in ("api_key_env", "headers"):
             if key in given and not (self.url or self.command):
                 raise ValueError(f'"{key}" goes with "url" or "command". Remove it')
-        if self.is_pinned and (self.build or self.cwd):
+        if self.is_supplied and (self.build or self.cwd):
             raise ValueError('"build" and "cwd" are for your own build. Name it in "path"')
         for pattern in self.collect:
             if pattern.startswith("/") or ".." in pattern.split("/"):

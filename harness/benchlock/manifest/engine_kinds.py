@@ -70,7 +70,7 @@ KINDS = {
         uses_ggml=True,
     ),
     "ollama": EngineKind(
-        "ollama.ollama",
+        "ollama",
         programs=("ollama",),
         binaries=(
             "ollama",
@@ -87,7 +87,7 @@ KINDS = {
         uses_ggml=True,
     ),
     "pytorch": EngineKind(
-        "pytorch.pytorch",
+        "pytorch",
         interface="library",
         workloads=("train", "generate"),
         times_itself=("train", "generate"),
@@ -99,7 +99,7 @@ KINDS = {
     ),
     "openai": EngineKind("openai", formats=_ANY_FORMAT, keys=(*_AT_URL, "command", "health")),
     "command": EngineKind(
-        "command.command",
+        "command",
         interface="command",
         workloads=("generate", "prefill", "decode", "batch"),
         formats=_ANY_FORMAT,
@@ -113,11 +113,11 @@ KINDS = {
 class Lacking(Enum):
     """The reasons why an engine has no spelling for a setting."""
 
-    NO_SUCH = "The engine has no such setting, so its cells are without it."
-    ITS_OWN = "The engine cannot be told. It chooses by itself, and the result says so."
+    UNSUPPORTED = "The engine has no such setting, so its cells are without it."
+    CHOSEN_BY_ENGINE = "The engine cannot be told. It chooses by itself, and the result says so."
 
 
-NO_SUCH, ITS_OWN = Lacking
+UNSUPPORTED, CHOSEN_BY_ENGINE = Lacking
 
 
 class Setting:
@@ -135,12 +135,12 @@ class Setting:
         self.label = label
         self.spellings = {kind.replace("_", "."): name for kind, name in spellings.items()}
 
-    def reaches_outside(self, kind: str) -> bool:
+    def reaches_external(self, kind: str) -> bool:
         """Return whether the setting is a request's option, which an external server can take."""
         name = self.spelling(kind)
         return isinstance(name, str) and name.islower() and not name.startswith("-")
 
     def spelling(self, kind: str) -> str | Lacking:
         if kind in self.spellings or not KINDS[kind].takes_placeholders:
-            return self.spellings.get(kind, NO_SUCH)
-        return NO_SUCH if self.group == "library" else ITS_OWN
+            return self.spellings.get(kind, UNSUPPORTED)
+        return UNSUPPORTED if self.group == "library" else CHOSEN_BY_ENGINE

@@ -10,14 +10,11 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from benchlock.base.errors import BadInputError, nearest
-from benchlock.base.pydantic_models import Text, Typed
+from benchlock.base.files import read_toml
 from benchlock.base.spelling import fixed_word, free_name
-from benchlock.base.toml_text import read_toml
-from benchlock.base.validation import parse
-from benchlock.manifest.benchmark import as_list
-from benchlock.manifest.engine import Engine
-from benchlock.manifest.extras import ExtraBody, Headers, Variable
-from benchlock.manifest.manifest import Manifest
+from benchlock.base.validation import Text, Typed, parse
+from benchlock.manifest.engine import Engine, ExtraBody, Headers, Variable
+from benchlock.manifest.manifest import Manifest, as_list
 from benchlock.manifest.overrides import ModelTables, with_models
 from benchlock.manifest.params import applies, lacked_by
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.base.errors import BadInputError, nearest
+from benchlock.base.files import parse_toml
 from benchlock.base.spelling import Spelling, folded, spelling_of
-from benchlock.base.toml_text import parse_toml
-from benchlock.manifest.benchmark import EXCLUSIVE_KEYS, Benchmark, as_list
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.manifest import EXCLUSIVE_KEYS, Benchmark, Manifest, as_list
 from benchlock.manifest.model_source import SOURCES
 from benchlock.manifest.params import PROTOCOL, Params, applies
 from benchlock.manifest.quants import quant_in
@@ -221,7 +220,9 @@ def with_formats(manifest: Manifest) -> dict[str, Any]:
     """Return a manifest's data with the format safetensors for models that only PyTorch runs."""
     data = manifest.as_written()
     others = {
-        name for name, engine in manifest.engines.items() if engine.can.interface != "library"
+        name
+        for name, engine in manifest.engines.items()
+        if engine.capabilities.interface != "library"
     }
     for_others = {
         name

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_serializer
 
-from benchlock.base.pydantic_models import Record, Sha256
-from benchlock.manifest.engine_kinds import ITS_OWN, NO_SUCH, Setting
-from benchlock.manifest.prompts.conversation import TURN_TOKENS
+from benchlock.base.validation import Record, Sha256
+from benchlock.manifest.conversation import TURN_TOKENS
+from benchlock.manifest.engine_kinds import CHOSEN_BY_ENGINE, UNSUPPORTED, Setting
 from benchlock.manifest.workloads import WORKLOADS
 
 Format = Literal["gguf", "safetensors", "apr"]
@@ -42,9 +42,13 @@ PLACEMENT_FLAGS = {
 BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
 BYTES_PER_VALUE |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
 # These fill in the other engines, for a setting that only ggml, llama.cpp or PyTorch has.
-_GGML_ONLY: dict[str, Any] = {"pytorch": NO_SUCH, "apr": ITS_OWN, "realizar": ITS_OWN}
-_LLAMA_ONLY: dict[str, Any] = _GGML_ONLY | {"ollama": NO_SUCH}
-_TORCH_ONLY: dict[str, Any] = dict.fromkeys(("llama_cpp", "ollama", "apr", "realizar"), NO_SUCH)
+_GGML_ONLY: dict[str, Any] = {
+    "pytorch": UNSUPPORTED,
+    "apr": CHOSEN_BY_ENGINE,
+    "realizar": CHOSEN_BY_ENGINE,
+}
+_LLAMA_ONLY: dict[str, Any] = _GGML_ONLY | {"ollama": UNSUPPORTED}
+_TORCH_ONLY: dict[str, Any] = dict.fromkeys(("llama_cpp", "ollama", "apr", "realizar"), UNSUPPORTED)
 
 
 class Params(Record):
@@ -69,7 +73,7 @@ class Params(Record):
     sequence_length: Positive | None = None
     context: Annotated[
         Positive | None,
-        Setting(None, None, llama_cpp="-c --ctx-size", ollama="num_ctx", pytorch=NO_SUCH,
+        Setting(None, None, llama_cpp="-c --ctx-size", ollama="num_ctx", pytorch=UNSUPPORTED,
                 apr="--context-length", realizar="--context-length"),
     ] = None
     """The context size of one sequence, in tokens."""
@@ -123,7 +127,7 @@ class Params(Record):
     gpu_layers: Annotated[
         Count | Literal["all", "auto"] | None,
         Setting("inference", "all", "ngl", llama_cpp="-ngl --n-gpu-layers --gpu-layers",
-                ollama="num_gpu", pytorch=NO_SUCH, apr="--gpu-layers", realizar="--gpu"),
+                ollama="num_gpu", pytorch=UNSUPPORTED, apr="--gpu-layers", realizar="--gpu"),
     ] = None
     """The layers on the GPU. With `auto`, the engine fits the model to the GPU as it sees best."""
     flash_attention: Annotated[
@@ -255,7 +259,7 @@ def applies(key: str, workload: str) -> bool:
 @cache
 def lacked_by(kind: str) -> list[str]:
     """Return the settings that a kind of engine does not have."""
-    return [key for key, row in SETTINGS.items() if row.spelling(kind) is NO_SUCH]
+    return [key for key, row in SETTINGS.items() if row.spelling(kind) is UNSUPPORTED]
 
 
 def spelled(params: Params, kind: str) -> dict[str, Any]:

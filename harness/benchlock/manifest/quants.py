@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from benchlock.manifest.benchmark import as_list
-from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.manifest import Manifest, as_list
 from benchlock.manifest.model_source import BEST, ModelSource
 
 UNQUANTIZED_BITS = 16

@@ -21,7 +21,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import sha256_of, write_whole
+from benchlock.base.files import sha256_of, write_atomically
 from benchlock.manifest import known_settings, placeholders
 
 MARK = re.compile(r"<(withheld|number|folder):([0-9a-f]{8})>")
@@ -47,7 +47,7 @@ def _key(folder: Path) -> bytes:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = path.with_name(f"key.{os.getpid()}")
-            write_whole(draft, fresh)
+            write_atomically(draft, fresh)
             # Linking fails if another process was first, whose key then counts.
             with suppress(FileExistsError):
                 path.hardlink_to(draft)
@@ -197,7 +197,7 @@ class Withholder:
             record = _state_folder() / "private" / keyed_hash(folder)
             with suppress(OSError):
                 if not record.exists():
-                    write_whole(record, os.fsencode(folder))
+                    write_atomically(record, os.fsencode(folder))
 
 
 def server_mark(host: str) -> str:
@@ -213,7 +213,7 @@ def remember_server(host: str) -> None:
     with suppress(OSError):
         record = _state_folder() / "private" / server_mark(host) / keyed_hash(host)
         if not record.exists():
-            write_whole(record, host)
+            write_atomically(record, host)
 
 
 def remembered_server(mark: str) -> str | None:

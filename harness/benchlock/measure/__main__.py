@@ -14,7 +14,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 from benchlock.analysis.stats.estimates import student
-from benchlock.base import allowances, errors, machine_lock
+from benchlock.base import allowances, errors, system
 from benchlock.measure.runner import Runner
 from benchlock.records.plan import Event, HarnessRequest
 
@@ -39,7 +39,7 @@ def _measure(request: HarnessRequest) -> None:
     with ExitStack() as locks:
         # The second lock keeps out the harness of a killed run, which may still be stopping.
         for folder in filter(None, (request.machine_lock, request.folder / "logs")):
-            locks.enter_context(machine_lock.held(folder, lambda: _tell(waiting)))
+            locks.enter_context(system.held(folder, lambda: _tell(waiting)))
         Runner(request, _tell).run()
 
 

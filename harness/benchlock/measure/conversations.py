@@ -10,12 +10,11 @@ from typing import Any
 from benchlock.base.errors import LaunchError
 from benchlock.base.units import SECOND
 from benchlock.engines.adapter import Generator, Pace, Reply, Task
+from benchlock.manifest.conversation import Chat
 from benchlock.manifest.params import Params, streams_of
-from benchlock.manifest.prompts.conversation import Chat
-from benchlock.manifest.prompts.sizes import chats_of
+from benchlock.manifest.prompt import chats_of
 from benchlock.measure import traffic
-from benchlock.measure.prompts import Prompts, Ruler, Series, passage
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Prompts, Ruler, Series, Setup, passage
 
 # Two turns run both the kernels of a first turn and those of a later one.
 WARM_UP_TURNS = 2

@@ -9,12 +9,11 @@ from typing import Any
 
 from benchlock.base.errors import LaunchError
 from benchlock.engines.adapter import Generator, Pace, Prompt, Reply, Task
+from benchlock.manifest.conversation import TURN_TOKENS, Chat
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, streams_of
-from benchlock.manifest.prompts.conversation import TURN_TOKENS, Chat
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure import traffic
-from benchlock.measure.prompts import Prompts, Ruler, Series
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Prompts, Ruler, Series, Setup
 
 # The context's length is extrapolated from this many tokens, so that it is computed only once.
 RULER_TOKENS = 512

@@ -1,7 +1,13 @@
-"""Running one launch: a fresh engine process for one cell, with the sensors recording."""
+"""Running one launch: a fresh engine process for one cell, with the sensors recording.
+
+An engine can quote a prompt in any encoding, or token by token, so no search would find it all.
+Once an engine has been sent private text, none of its own words are stored.
+"""
 
 import itertools
 import os
+import re
+import shutil
 import tempfile
 import threading
 import time
@@ -12,21 +18,114 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchlock.base.errors import LaunchError
-from benchlock.engines.adapter import Adapter, Task, inherited_settings
+from benchlock.base.units import MIB
+from benchlock.engines.adapter import Adapter, Task, adapter_of, inherited_settings
 from benchlock.engines.llama_cpp import llama_flags, llama_server
-from benchlock.engines.registry import ADAPTERS
 from benchlock.manifest.params import CONTEXT_STEP, context_for, sends_tasks
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.measure import artifacts, privacy
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Setup
+from benchlock.records import reasons
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import HarnessRequest, PlannedCell, Step
 from benchlock.records.reasons import Code, CodedError
-from benchlock.records.samples import Entry, Evidence, Probe
+from benchlock.records.redaction import Redactor
+from benchlock.records.samples import Entry, Evidence, Probe, Sample
 from benchlock.telemetry.sampler import Source, sampling
+
+LEFT_OUT = "the details are not stored, since they may quote your prompts"
+LOG = "This log is not stored, since it may quote your prompts. `publish = true` stores both.\n"
+_CAUSES: dict[str | None, str] = {
+    Code.OUT_OF_MEMORY: "out of memory",
+    Code.SERVER_ABSENT: "nothing answers",
+    Code.SERVER_GONE: "the server no longer answers",
+    Code.CONNECTION_REFUSED: "no connection (Connection refused)",
+    Code.CONNECTION_LOST: "the connection was cut",
+    Code.TIMEOUT: "the request stalled",
+    Code.SERVER_ERROR: "the server failed",
+    Code.CRASHED: "the engine ended with an error",
+    Code.OPEN_FILES: "benchlock ran out of open files",
+}
+_TOO_LONG = re.compile(r"context.(size|length|window)|too long", re.IGNORECASE)
+_FINISH_REASONS = (None, "stop", "length", "tool_calls", "content_filter")
+Failed = TypeVar("Failed", Entry, Sample)
+
+
+def _sentence(error: str, code: str | None) -> str:
+    """Return a sentence for an error that is made of benchlock's own words alone."""
+    status = re.match(r"HTTP [1-5]\d\d\b", error)
+    cause = status[0] if status else _CAUSES.get(code, "the request failed")
+    hint = " (the prompt may not fit the context)" if _TOO_LONG.search(error) else ""
+    return f"{cause}{hint}; {LEFT_OUT}"
+
+
+def _without_error_text(record: Failed) -> Failed:
+    if not record.error:
+        return record
+    code = record.error_code or reasons.code_in(record.error)
+    return record.model_copy(update={"error": _sentence(record.error, code)})
+
+
+def without_engine_text(entry: Entry) -> Entry:
+    """Return a launch's entry without the free text that its engine wrote."""
+    samples = [
+        sample
+        if sample.finish_reason in _FINISH_REASONS
+        else sample.model_copy(update={"finish_reason": "other"})
+        for sample in map(_without_error_text, entry.samples)
+    ]
+    evidence = entry.evidence
+    setup_errors = [_sentence(error, reasons.code_in(error)) for error in evidence.setup_errors]
+    evidence = evidence.model_copy(update={"setup_errors": setup_errors})
+    # What an engine lacks is told in benchlock's own words.
+    entry = entry if evidence.lacks else _without_error_text(entry)
+    return entry.model_copy(update={"samples": samples, "evidence": evidence})
+
+
+# A larger file is copied as it is.
+MAX_REDACTED_BYTES = 256 * MIB
+
+Snapshot = dict[Path, tuple[int, int]]
+
+
+def snapshot(folder: Path, patterns: list[str]) -> Snapshot:
+    """Return the modification time and the size of each file that matches a pattern."""
+    matches = (path for pattern in patterns for path in folder.glob(pattern))
+    # The weights are there as links.
+    files = (path for path in matches if path.is_file() and not path.is_symlink())
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
+
+
+def collect(
+    folder: Path, patterns: list[str], before: Snapshot, into: Path, redactor: Redactor
+) -> list[Path]:
+    """Copy the files that are new or changed since the snapshot, and return the copies."""
+    copies = []
+    for path, state in sorted(snapshot(folder, patterns).items()):
+        # The run folder may be inside the engine's own.
+        if before.get(path) == state or path.is_relative_to(into.parents[1]):
+            continue
+        copy = into / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if (text := _text_of(path)) is None:
+            shutil.copyfile(path, copy)
+        else:
+            copy.write_bytes(redactor.prose(text).encode())
+        copies.append(copy)
+    return copies
+
+
+def _text_of(path: Path) -> str | None:
+    if path.stat().st_size > MAX_REDACTED_BYTES:
+        return None
+    try:
+        text = path.read_bytes().decode()
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text
+
 
 # llama-bench takes just the context that it fills, which would be too little to serve with.
 USABLE_CONTEXT = 4096
@@ -70,12 +169,12 @@ def launch(
         task.say = cache(show)
         if previous and previous.error_code in (Code.SERVER_ERROR, Code.TIMEOUT):
             warn("trying the server again after its error")
-        adapter = ADAPTERS[task.engine.kind]
+        adapter = adapter_of(task.engine.kind)
         was_prompted = times_itself = task.engine.times_itself(params.workload)
         watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
-        before = {folder: artifacts.snapshot(folder, globs) for folder, globs in watched.items()}
+        before = {folder: snapshot(folder, globs) for folder, globs in watched.items()}
         # This machine's sensors say nothing of a server that may be elsewhere.
-        elsewhere = params.device == "server" or task.engine.outside == "remote"
+        elsewhere = params.device == "server" or task.engine.external == "remote"
         # In an A/B, nothing may come between the two launches of a pair.
         settle = bool(task.gpus) and not _ends_a_pair(request, step)
         with sampling([] if elsewhere else sources, task.clock, settle) as traces:
@@ -99,7 +198,7 @@ def launch(
         kept = [
             str(copy.relative_to(request.folder))
             for folder, globs in watched.items()
-            for copy in artifacts.collect(folder, globs, before[folder], into, request.redactor)
+            for copy in collect(folder, globs, before[folder], into, request.redactor)
         ]
         # An A/B probes during its warm-up, so that nothing runs between the launches of a pair.
         is_due = step.warmup if request.plan.ab_plan else step.launch == params.launches - 1
@@ -108,7 +207,7 @@ def launch(
                 _note_server_args(task)
                 if params.probe:
                     _probe_with_server(task)
-            if params.probe and request.plan.ab_plan and not task.engine.outside:
+            if params.probe and request.plan.ab_plan and not task.engine.external:
                 _note_scores(task, adapter, redact)
     task.note(setup_errors=list(map(redact, task.evidence.setup_errors)))
     entry = Entry(
@@ -126,14 +225,14 @@ def launch(
         **failure,
     )
     if was_prompted and params.prompt and request.texts[params.prompt].is_private:
-        return privacy.without_engine_text(entry), privacy.LOG
+        return without_engine_text(entry), LOG
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
     return entry, redact("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
 
 
 def _driver_name(task: Task) -> str:
     """Return the name of the module in this package that sends the cell's requests."""
-    if task.params.depth and task.engine.can.interface == "server":
+    if task.params.depth and task.engine.capabilities.interface == "server":
         return "depth"
     return "tasks" if sends_tasks(task.params) else WORKLOADS[task.params.workload].driver
 
@@ -200,7 +299,7 @@ def _task(
         task.texts = prompt.conversations or every_task or prompt.texts(params.task)
     task.artifacts.mkdir()
     task.note_unset()
-    if not engine.outside:
+    if not engine.external:
         task.note(env=settings | engine.env)
     # The user's program may keep its downloads and compiled kernels there.
     if engine.command and "HOME" in os.environ:

@@ -19,7 +19,7 @@ from benchlock.recipes.stack import (
     harness_sha256,
     hash_binaries,
 )
-from benchlock.telemetry.facts import os_name
+from benchlock.telemetry.host import os_name
 
 PACKAGES = Path("/var/lib/dpkg/status")
 

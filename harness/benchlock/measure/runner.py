@@ -10,26 +10,26 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from benchlock.analysis.cell_data import main_metric
-from benchlock.analysis.checks.coherence import counts_on
 from benchlock.analysis.checks.gpu_checks import SOFTWARE_DEVICE, claimed_bytes
-from benchlock.analysis.compare import support
+from benchlock.analysis.checks.output_checks import counts_on
+from benchlock.analysis.compare import reproduction
 from benchlock.analysis.judge import judge, judge_cell
 from benchlock.analysis.metrics import energy
 from benchlock.analysis.metrics.metrics import LIVE_SHARE
 from benchlock.analysis.progress import Progress, counts
 from benchlock.analysis.stats.repeatability import MOST_LAUNCHES
 from benchlock.base.errors import BadInputError, BenchlockError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.base.units import count_text
-from benchlock.engines import fallback
-from benchlock.manifest.labels import labels_of
+from benchlock.engines import ggml_log
+from benchlock.manifest.matrix import labels_of
 from benchlock.manifest.params import Params
 from benchlock.measure.launch import launch
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Event, HarnessRequest, PlannedCell, Step
 from benchlock.records.reasons import Code
+from benchlock.records.result import validate_result
 from benchlock.records.samples import Entry, Trace
-from benchlock.records.schemas import validate_result
 from benchlock.telemetry import sampler
 
 IDLE_S = 2
@@ -138,7 +138,7 @@ class Runner:
             failures = progress.failures(cell.id)
             if self._failures[cell.id] >= MAX_FAILURES or index < progress.wanted(cell.id):
                 continue
-            if failures or support.is_open(self._request.plan, judge_cell(progress, cell)[0]):
+            if failures or reproduction.is_open(self._request.plan, judge_cell(progress, cell)[0]):
                 steps.append(Step(cell=cell.id, launch=index))
         return steps
 
@@ -204,7 +204,7 @@ class Runner:
         """Run one launch of the schedule, after the pilots that find its number of repeats."""
         is_paired = cell.id in self._progress.pairings
         engine = cell.params.engine
-        is_external = self._request.engines[engine].engine.outside
+        is_external = self._request.engines[engine].engine.external
         outages = 0
 
         def show(text: str) -> None:
@@ -221,7 +221,7 @@ class Runner:
                 self._request, due, step, repeats, self._number, self._sources, previous, show
             )
             if not is_external and not entry.error and self._ran_on_cpu(cell.params, entry):
-                entry = entry.model_copy(update=fallback.error(log.splitlines()).fields)
+                entry = entry.model_copy(update=ggml_log.error(log.splitlines()).fields)
             again = (
                 not is_paired
                 and not entry.error
@@ -231,7 +231,7 @@ class Runner:
                 and sum(other.pilot for other in earlier) < MAX_PILOTS
             )
             entry = entry.model_copy(update={"pilot": again or step.warmup, "idle": self._idle})
-            write_whole(self._folder.path / entry.log, log)
+            write_atomically(self._folder.path / entry.log, log)
             self._folder.append(self._number, entry, self._request.redactor)
             self._number += 1
             self._idle = []
@@ -275,7 +275,7 @@ class Runner:
             raise BenchlockError(
                 f"{error} This is a bug; the samples are in the journal."
             ) from error
-        write_whole(self._folder.result_file, json.dumps(data, indent=1) + "\n")
+        write_atomically(self._folder.result_file, json.dumps(data, indent=1) + "\n")
 
 
 def pause_s(round_s: float, left_s: float, rounds_left: int) -> float:

@@ -7,8 +7,7 @@ from typing import Any
 
 from benchlock.engines.adapter import Generator, Pace, Reply, Task
 from benchlock.measure import traffic
-from benchlock.measure.prompts import Prompts
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Prompts, Setup
 
 # The warm-up is not a task, which an n-gram cache would learn. Its answer repeats enough to draft.
 WARM_UP = (

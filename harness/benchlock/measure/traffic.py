@@ -12,8 +12,7 @@ from benchlock.base.units import SECOND
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, Params, is_streamed_batch, streams_of
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.measure.prompts import Prompts, Ruler
-from benchlock.measure.setup import Setup
+from benchlock.measure.prompts import Prompts, Ruler, Setup
 
 # No tokenizer makes tokens of more letters than this from ordinary text, on average.
 LONGEST_TOKEN = 8

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError
-from benchlock.cache import cache
 from benchlock.models.download import UnreachableError
 from benchlock.models.origin import Origin, Piece
 from benchlock.models.shape import usually_adds_bos

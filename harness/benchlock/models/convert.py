@@ -5,18 +5,21 @@ import logging
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from benchlock import cache
 from benchlock.base import shipped
-from benchlock.base.errors import BadInputError, LaunchError, nearest
+from benchlock.base.errors import BadInputError, LaunchError, MissingRequirementError, nearest
 from benchlock.base.files import sha256_of
 from benchlock.builds import steps
-from benchlock.cache import cache
-from benchlock.engines.ollama.ollama_server import WEIGHTS, serving
+from benchlock.builds.steps import Command
+from benchlock.engines.ollama_server import WEIGHTS, serving
 from benchlock.manifest.model_source import BEST
+from benchlock.models.origin import Piece
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
-from benchlock.records.weights import File
+from benchlock.records.weights import Conversion, File, Weights
+from benchlock.runtimes.runtime import Installed
 
 # Ollama dropped its converter in 0.34.1, so this version stays when the engine's pin is raised.
 CONVERTER = {"ollama": "0.24.0"}
@@ -133,3 +136,36 @@ def _quantize(source: Path, target: Path, quant: str, inputs: BuildInputs) -> No
         raise BadInputError(
             f"the model cannot be quantized ({' '.join(last)}). Use a {quant} GGUF."
         )
+
+
+# apr stores as F32 the tensor types that it has no kernels for.
+APR_SPACE_FACTOR = 8
+
+
+def converted_to_apr(
+    weights: Weights, source: Path, apr: Installed, call: Callable[[Command], None], models: Path
+) -> tuple[Weights, dict[str, Path]]:
+    """Convert a GGUF with `apr import`, unless that is cached, and return the new weights."""
+
+    def make(folder: Path) -> None:
+        log.info("Converting %s to APR", weights.source)
+        cache.require_space(folder, APR_SPACE_FACTOR * weights.size, "converting")
+        (folder / "model.gguf").symlink_to(source)
+        program = (apr.site.programs or Path()) / "apr"
+        words = [str(program), "import", "model.gguf", "--output", "model.apr"]
+        try:
+            call(Command(words, "apr import", folder, reads=[source]))
+        except MissingRequirementError as error:
+            raise BadInputError(f"{weights.source}: {error}") from error
+        (folder / "model.gguf").unlink()
+
+    key = sha256_of([weights.sha256, apr.build.binaries])
+    path = cache.made(models / "converted" / key[:16], make) / "model.apr"
+    file = Piece.local(path.name, path).fetch()
+    conversion = Conversion(
+        source_files=weights.files,
+        source_sha256=weights.sha256,
+        tools={"apr": apr.build.version or f"sha256:{next(iter(apr.build.binaries.values()))}"},
+    )
+    new = {"format": "apr", "sha256": file.sha256, "files": [file], "conversion": conversion}
+    return weights.model_copy(update=new | {"companions": [], "shape": None}), {file.sha256: path}

@@ -19,10 +19,10 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
+from benchlock import cache
 from benchlock.base import meter
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB, size_text
-from benchlock.cache import cache
 
 log = logging.getLogger(__name__)
 TIMEOUT_S = (15, 300)

@@ -9,16 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from benchlock import cache
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, BenchlockError
-from benchlock.base.files import read_text, write_whole
+from benchlock.base.files import read_text, write_atomically
 from benchlock.base.units import size_text
 from benchlock.builds import steps, work
-from benchlock.cache import cache
 from benchlock.manifest import quants
 from benchlock.manifest.document import Document
-from benchlock.manifest.lock import Lock, Locked, key_of
-from benchlock.manifest.model_source import BEST, ModelSource
+from benchlock.manifest.model_source import BEST, Lock, Locked, ModelSource, key_of
 from benchlock.models import chat_template, convert, ollama_tags
 from benchlock.models.download import UnreachableError
 from benchlock.models.origin import Origin, Piece, config_at, weights_at
@@ -129,7 +128,7 @@ class Model:
             return replace(model, is_draft=name not in document.manifest.measured_models).checked()
 
     @property
-    def is_ready_made(self) -> bool:
+    def needs_no_conversion(self) -> bool:
         """Whether the names of the files already show that they need no conversion."""
         if self._is_unconverted or self.origin.is_safetensors:
             return self._is_unconverted
@@ -165,7 +164,7 @@ class Model:
 
     def _target_quant(self) -> str | None:
         """Return the quant that the files must be converted to, or None if they run as they are."""
-        if self.is_ready_made:
+        if self.needs_no_conversion:
             return None
         if self.origin.is_safetensors:
             return convert.checked_quant(self.source.quant)
@@ -217,7 +216,7 @@ class Model:
     def lock_entry(self) -> Locked:
         """Return the model's entry in a lock, without a download if its publisher lists hashes."""
         listed = [piece.sha256 for piece in self.origin.pieces if piece.sha256 and piece.url]
-        if self.is_ready_made and len(listed) == len(self.origin.pieces):
+        if self.needs_no_conversion and len(listed) == len(self.origin.pieces):
             return Locked(revision=self.origin.revision, sha256=joint_sha256(listed))
         return lock_entry(self.fetch()[0])
 
@@ -332,5 +331,5 @@ def write_lock(document: Document, folder: Path) -> Lock:
         for key, (name, source) in sources.items()
     }
     lock = Lock(schema=1, models=entries)
-    write_whole(path.resolve(), lock.text())
+    write_atomically(path.resolve(), lock.text())
     return lock

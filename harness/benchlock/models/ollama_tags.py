@@ -13,9 +13,9 @@ from typing import Any
 import requests
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.base.units import MIB
-from benchlock.engines.ollama.ollama_server import REGISTRY, WEIGHTS
+from benchlock.engines.ollama_server import REGISTRY, WEIGHTS
 from benchlock.models import download
 from benchlock.models.origin import Origin, Piece, cut_short
 
@@ -85,7 +85,7 @@ def locate(tags: list[str], models: Path, pinned: str | None = None) -> Origin:
     if manifest := _find(store / "manifests", parts):
         return _choose(tag, [manifest], store, _repository(manifest.parts[-4:]), pinned)
     manifest = store.joinpath("manifests", *parts)
-    write_whole(manifest, _get(tag, f"{_repository(parts)}/manifests/{parts[3]}"))
+    write_atomically(manifest, _get(tag, f"{_repository(parts)}/manifests/{parts[3]}"))
     try:
         return _choose(tag, [manifest], store, _repository(parts), pinned)
     except BadInputError:
@@ -179,7 +179,7 @@ def _variants(tag: str, manifest: Path, store: Path, repository: str | None) -> 
         paths = {sha256: store / f"blobs/sha256-{sha256}" for sha256 in map(_sha256, entries)}
     for sha256, path in paths.items():
         if repository and not path.is_file():
-            write_whole(path, _get(tag, f"{repository}/blobs/sha256:{sha256}"))
+            write_atomically(path, _get(tag, f"{repository}/blobs/sha256:{sha256}"))
     return [path for path in paths.values() if path.is_file()]
 
 

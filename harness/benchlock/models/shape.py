@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import sha256_of
-from benchlock.cache import cache
 from benchlock.models.gguf_header import Header, Tensor
 from benchlock.models.origin import Piece
 from benchlock.records.weights import Shape

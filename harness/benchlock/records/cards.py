@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from benchlock.recipes.card_names import slice_name
-from benchlock.recipes.catalog import Card, catalog
+from benchlock.recipes.catalog import Card, catalog, slice_name
 from benchlock.records.machine import Gpu
 
 T = TypeVar("T")
@@ -105,7 +104,7 @@ def layer_split_bandwidth(bandwidths: Sequence[float], weights: Sequence[float])
     return sum(weights) / sum(w / b for w, b in zip(weights, bandwidths, strict=True))
 
 
-def imagined(name: str) -> Gpu:
+def described_gpu(name: str) -> Gpu:
     """Return a card of the table as its driver would describe it."""
     card = catalog().cards[name]
     return Gpu(

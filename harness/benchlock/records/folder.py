@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import read_json, write_whole
+from benchlock.base.files import read_json, write_atomically
 from benchlock.base.validation import parse
 from benchlock.records.plan import Plan
 from benchlock.records.redaction import Redactor
+from benchlock.records.result import OF_JOURNAL, OF_RUN, require_known
 from benchlock.records.samples import Entry
-from benchlock.records.stored_names import OF_JOURNAL, OF_RUN, require_known
 
 log = logging.getLogger(__name__)
 # This file marks the folder that holds the run folders of a fleet's hosts.
@@ -99,4 +99,4 @@ class RunFolder:
     def append(self, number: int, entry: Entry, redactor: Redactor) -> None:
         """Write a launch to a file of its own, so that a crash cannot damage an earlier one."""
         data = redactor.data(entry.model_dump(mode="json", exclude_none=True))
-        write_whole(self.path / f"journal/{number:06}.json", json.dumps(data) + "\n")
+        write_atomically(self.path / f"journal/{number:06}.json", json.dumps(data) + "\n")

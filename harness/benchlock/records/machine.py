@@ -1,8 +1,12 @@
-"""The machine that did the work, as far as no container pins it. Null means unknown."""
+"""The machine that did the work, and the software round it. Null means unknown."""
+
+from typing import Literal
 
 from pydantic import Field
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
+from benchlock.recipes.stack import EngineBuild, Stack
+from benchlock.records.registry import CONTAINERS
 
 
 class MigSlice(Record):
@@ -106,3 +110,25 @@ class Host(Record):
     wsl: bool = False
     unknown: dict[str, str] = Field(default_factory=dict)
     """The reason for each fact that is null."""
+
+
+class RuntimeInfo(Record):
+    name: str
+    """The runtime, such as docker, podman, native or apptainer. An imported run has `unknown`."""
+    version: str | None = None
+    scheduler: Literal["slurm"] | None = None
+    image_id: str | None = None
+    """The image's id, which is never compared because it differs between Docker's image stores."""
+
+    @property
+    def is_container(self) -> bool:
+        return self.name in CONTAINERS
+
+
+class Environment(Record):
+    hardware: Hardware
+    host: Host
+    runtime: RuntimeInfo
+    stack: Stack
+    engines: dict[str, EngineBuild]
+    """The build of each engine, by its name in the manifest."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field, PositiveFloat
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.manifest.workloads import WORKLOADS, MetricSpec
 
 Scope = Literal["board", "SoC", "package"]

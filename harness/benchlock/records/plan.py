@@ -5,14 +5,13 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
-from benchlock.manifest.prompts.prompt import Prompt
-from benchlock.records.ab_plan import AbPlan, stored_origins
-from benchlock.records.comparison import Original
-from benchlock.records.environment import Environment
+from benchlock.manifest.prompt import Prompt
+from benchlock.records.comparison import AbPlan, Original, stored_origins
+from benchlock.records.machine import Environment
 from benchlock.records.metric import DatedRun
 from benchlock.records.redaction import Redactor
 from benchlock.records.weights import Weights
@@ -43,7 +42,7 @@ class Step(Record):
     warmup: bool = False
 
 
-class Further(Record):
+class ExtraLaunches(Record):
     """The goal and the time budget of launches that are added after the schedule.
 
     They go on until a reproduction has a verdict, or until a run supports the tolerance.
@@ -77,7 +76,7 @@ class Plan(Record):
     """The launches in order. With `target_ci_percent`, later ones run only if needed."""
     ab_plan: AbPlan | None = Field(default=None, alias="duel")
     original: Original | None = None
-    further: Further | None = None
+    further: ExtraLaunches | None = None
     label: str | None = None
     """The user's own name for the run."""
     prices: Prices | None = None

@@ -15,7 +15,7 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import Field
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.manifest import known_settings, placeholders, withheld
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.overrides import parse_value
@@ -137,7 +137,7 @@ class Redactor(Record):
         echoes = {text for value in (*keys, *withholder.values) for text in _spellings(value)}
         # The manifest's names must survive a placeholder key such as "lm-studio".
         names = "\n".join([*manifest.engines, *manifest.models, *model_names])
-        hosts = [str(urlsplit(e.url).hostname) for e in engines if e.url and e.outside == "remote"]
+        hosts = [str(urlsplit(e.url).hostname) for e in engines if e.url and e.external == "remote"]
         for host in hosts:
             withheld.remember_server(host)
         top_folders = {path.name for path in Path("/").glob("*/")} - SYSTEM_FOLDERS

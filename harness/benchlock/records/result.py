@@ -1,18 +1,68 @@
 """The contents of result.json: the judged cells, and everything that their figures depend on."""
 
+from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any, Literal, Self
 
+import jsonschema_rs
 from pydantic import AwareDatetime, ConfigDict, Field, model_validator
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base import shipped
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.files import read_json
+from benchlock.base.validation import Record, parse, place
+from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.params import Params
+from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records import reasons
 from benchlock.records.comparison import Ab, Reproduction
-from benchlock.records.environment import Environment
+from benchlock.records.machine import Environment
 from benchlock.records.metric import Metric, Ratio, with_formulas
 from benchlock.records.plan import Prices
+from benchlock.records.registry import PLATFORMS, RUNTIMES
 from benchlock.records.samples import Launch, Sample
 from benchlock.records.weights import Look, Weights
+
+# This maps a kind of name to the known names and their places in a file, with * for every item.
+Names = Mapping[str, tuple[Collection[str], str]]
+_SENSORS = ["rapl", *(platform.sensor for platform in PLATFORMS.values())]
+OF_JOURNAL: Names = {"sensor": (_SENSORS, "traces.*.sensor idle.*.sensor")}
+OF_MANIFEST: Names = {
+    "engine kind": (KINDS, "engines.*.kind"),
+    "workload": (WORKLOADS, "benchmarks.*.workload"),
+}
+# These names are found in both a plan and a result.
+OF_RUN: Names = {
+    "runtime": ([*RUNTIMES, "unknown"], "environment.runtime.name"),
+    "GPU vendor": (PLATFORMS, "environment.hardware.gpus.*.vendor"),
+    "engine kind": (KINDS, "environment.engines.*.kind environment.stack.engines.*.kind"),
+    "workload": (WORKLOADS, "cells.*.params.workload"),
+}
+
+
+def _values_at(data: Any, keys: list[str]) -> list[Any]:
+    if not keys:
+        return [data]
+    if keys[0] != "*":
+        return _values_at(data.get(keys[0]), keys[1:]) if isinstance(data, dict) else []
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return [value for item in items for value in _values_at(item, keys[1:])]
+
+
+def require_known(data: Any, names: Names, source: object) -> Any:
+    """Return a JSON value unchanged, or ask for an upgrade if it holds an unknown name.
+
+    Call this before validation, which the fields that come with a newer name may fail.
+    """
+    for what, (known, places) in names.items():
+        for name in (name for at in places.split() for name in _values_at(data, at.split("."))):
+            if isinstance(name, str) and name not in known:
+                raise MissingRequirementError(
+                    f"{source} was made by a newer benchlock: this one has no {what} "
+                    f"{name[:60]!a}. Upgrade it."
+                )
+    return data
+
 
 __all__ = ["Cell", "Check", "Environment", "Metric", "Result"]
 
@@ -157,3 +207,23 @@ class Result(Record):
         statuses = {cell.status for cell in self.cells}
         confirmed = not isinstance(self.comparison, Reproduction) or self.comparison.confirms
         return confirmed and "ok" in statuses and not statuses & {"invalid", "failed"}
+
+
+@cache
+def _validator() -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator(read_json(shipped.SCHEMAS / "result.schema.json"))
+
+
+def validate_result(data: Any, source: object) -> Result:
+    if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
+        raise MissingRequirementError(
+            f"{source}: schema {data['schema']} needs a later benchlock. Upgrade it."
+        )
+    require_known(data, OF_RUN, source)
+    if error := next(iter(_validator().iter_errors(data)), None):
+        where = place(tuple(error.instance_path)) or "top level"
+        raise BadInputError(
+            f"{source}, {where}: {error.message[:200]}. "
+            "It is not a valid result; get the file again from the run that wrote it."
+        )
+    return parse(Result, data, source)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.records import reasons
 from benchlock.records.metric import Scope
 from benchlock.records.weights import Shape

@@ -9,9 +9,8 @@ from pydantic import Field
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import read_json
-from benchlock.base.pydantic_models import Record
 from benchlock.base.units import count_text, duration_text
-from benchlock.base.validation import parse
+from benchlock.base.validation import Record, parse
 from benchlock.records.study_kinds import KINDS, module_of
 
 STUDY = "study.json"

@@ -9,8 +9,8 @@ from typing import Self
 from pydantic import Field
 
 from benchlock.base.files import sha256_of
-from benchlock.base.pydantic_models import Record, Sha256
 from benchlock.base.units import GIB, MIB
+from benchlock.base.validation import Record, Sha256
 from benchlock.manifest.params import Format
 
 

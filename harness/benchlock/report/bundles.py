@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import read_text, write_whole
+from benchlock.base.files import read_text, write_atomically
 from benchlock.bundle import archive, contents, several_runs, signing, study_contents, verification
 from benchlock.bundle.archive import FlawError
 from benchlock.bundle.verification import Opened, Verification
@@ -94,7 +94,7 @@ def _write_signed(members: archive.Members, key: Path, out: Path, anew: bool) ->
     members[signing.SUMS] = signing.text_for(members)
     members[signing.SIGNATURE] = signing.signature(members[signing.SUMS], key)
     if anew and _is_bundle_of_same_run(out, members):
-        write_whole(out.resolve(), archive.packed(members))
+        write_atomically(out.resolve(), archive.packed(members))
     else:
         advice = "Sign into another file with `benchlock sign --out`."
         _write_new(out, archive.packed(members), advice)
@@ -123,7 +123,7 @@ def say_support(result: Result) -> None:
 
 def _write_new(path: Path, data: bytes, advice: str) -> None:
     if not path.exists():
-        write_whole(path.resolve(), data)
+        write_atomically(path.resolve(), data)
     elif not path.is_file() or path.read_bytes() != data:
         raise BadInputError(f"{path} already exists, and is not replaced. {advice}")
 
@@ -149,7 +149,7 @@ def publish(
         line = signing.signer_line(key.expanduser(), name)
         outcome, opened = verification.verify(bundle.expanduser(), line)
         if outcome.verdict == "trusted":
-            write_whole(here.resolve(), f"{read_text(project_list).rstrip()}\n{line}")
+            write_atomically(here.resolve(), f"{read_text(project_list).rstrip()}\n{line}")
             log.info('Your key is now in %s, under the name "%s".', here, outcome.signer)
     if outcome.verdict != "trusted" or not opened:
         return outcome, None

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from benchlock.analysis.cell_data import PRIMARY
+from benchlock.analysis.cell_data import MAIN_METRICS
 from benchlock.analysis.compare.run_cell import RunCell, fair_metrics
 from benchlock.analysis.stats.estimates import Spread, holm, welch
 from benchlock.manifest.params import Params, is_streamed_batch, speculates
@@ -129,7 +129,7 @@ def choices(result: Result) -> list[Choice]:
     for number, cell in enumerate(result.cells, 1):
         params = cell.params
         is_timed = WORKLOADS[params.workload].is_timed and not speculates(params)
-        if cell.status == "ok" and is_timed and PRIMARY[params.workload] in cell.metrics:
+        if cell.status == "ok" and is_timed and MAIN_METRICS[params.workload] in cell.metrics:
             run_cell = RunCell(result, cell)
             key = run_cell.key.work, is_streamed_batch(params), _model(run_cell)
             groups[key][number] = run_cell
@@ -137,7 +137,7 @@ def choices(result: Result) -> list[Choice]:
     ranked = []
     for group in groups.values():
         cells = list(group.values())
-        rate = PRIMARY[cells[0].cell.params.workload]
+        rate = MAIN_METRICS[cells[0].cell.params.workload]
         rows = [
             Row(number, run_cell, run_cell.cell.metrics[name], costs.quality(run_cell.cell))
             for number, run_cell, name in zip(group, cells, fair_metrics(cells, rate), strict=True)

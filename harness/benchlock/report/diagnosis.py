@@ -10,8 +10,8 @@ from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import describe
 from benchlock.records.metric import METRICS
 from benchlock.records.result import Result
+from benchlock.report.expected import range_text
 from benchlock.report.layout import printable
-from benchlock.report.normal import range_text
 from benchlock.report.tables import number
 
 

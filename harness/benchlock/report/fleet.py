@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from benchlock.analysis.cell_data import main_metric
 from benchlock.analysis.compare.run_cell import RunCell
+from benchlock.records.cell_key import MACHINE_SETTINGS
 from benchlock.records.comparison import Match, Unpaired
 from benchlock.records.result import Result
-from benchlock.records.same_work import MACHINE_SETTINGS
 from benchlock.report.changes import interval_remarks
 from benchlock.report.heading import engines_text, machine, prebuilt_remark, which_run
 from benchlock.report.layout import Sheet, Table, labels, numbered_notes

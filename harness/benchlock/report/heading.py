@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from benchlock.analysis.compare.run_cell import RunCell, engine_versions
 from benchlock.recipes.stack import EngineBuild
-from benchlock.records.ab_plan import StoredSide
-from benchlock.records.comparison import Reproduction
+from benchlock.records.comparison import Reproduction, StoredSide
 from benchlock.records.result import Cell, Result
 
 PREBUILT = "conda-forge's prebuilt binary"

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from benchlock.analysis import commands
-from benchlock.analysis.cell_data import PRIMARY
+from benchlock.analysis.cell_data import MAIN_METRICS
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Ab, PairedChange, Reproduction
 from benchlock.records.metric import COST
 from benchlock.records.result import Cell, Check, Result
-from benchlock.report import answer, changes, normal, verdicts
+from benchlock.report import answer, changes, expected, verdicts
 from benchlock.report.heading import heading, is_external
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import is_rough, number, tables
 
-_WITH_INTERVALS = {"prefill_tok_s", "ttft_ms", "goodput_s", *PRIMARY.values()}
+_WITH_INTERVALS = {"prefill_tok_s", "ttft_ms", "goodput_s", *MAIN_METRICS.values()}
 # Advice is added when a result is shown, so that results which are already stored get it too.
 _ADVICE = {
     "vector_instructions": "for full speed, build the engine with -DGGML_NATIVE=ON, or pass "
@@ -152,5 +152,5 @@ def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Shee
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
     notes += (f"Left out, {row.place}: {row.reason}: {row.text}" for row in result.left_out)
     return Sheet(
-        lines, list(tables(result)), notes, normal.answer(result), answer.answers(result, locate)
+        lines, list(tables(result)), notes, expected.answer(result), answer.answers(result, locate)
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchlock.analysis.compare import support
+from benchlock.analysis.compare.reproduction import Support, of, rounded_up
 from benchlock.diagnosis.causes import causes_of
 from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
@@ -31,7 +31,7 @@ def _launches(count: int) -> str:
 
 
 def _rounded_up(percent: float) -> str:
-    return f"{support.rounded_up(percent):g}%"
+    return f"{rounded_up(percent):g}%"
 
 
 def _gap(change: RepeatedChange) -> str:
@@ -164,7 +164,7 @@ class Supported:
     """What would help, if the run falls short of the usual tolerance."""
 
 
-def _advice(cells: list[support.Support]) -> str:
+def _advice(cells: list[Support]) -> str:
     usual = f"{USUAL_PERCENT}%"
     needed = [cell.needed for cell in cells]
     which = f" The noisiest test is {describe(cells[0].cell.params)}." if cells[1:] else ""
@@ -179,7 +179,7 @@ def _advice(cells: list[support.Support]) -> str:
 
 def of_support(result: Result) -> Supported | None:
     """Say how closely a run can be reproduced, or return None if it measured no speed."""
-    if result.origin != "measured" or not (cells := support.of(result)):
+    if result.origin != "measured" or not (cells := of(result)):
         return None
     if (percent := cells[0].percent) is None:
         few = _launches(cells[0].run.n)

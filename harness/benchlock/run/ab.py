@@ -4,17 +4,17 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from benchlock.analysis.compare.ab import gate_failures
+from benchlock.analysis.compare.paired import gate_failures
 from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.spelling import folded
-from benchlock.builds.llama_build import Toolchain
+from benchlock.builds.compiling import Toolchain
 from benchlock.manifest import matrix
 from benchlock.manifest.document import Document, with_withheld_values
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
-from benchlock.records.ab_plan import SIDES, SideName, StoredSide
+from benchlock.records.comparison import SIDES, SideName, StoredSide
 from benchlock.records.result import Result
 from benchlock.run.design import Design
-from benchlock.run.engine_options import declared_sources, with_engines
+from benchlock.run.engines import declared_sources, with_engines
 from benchlock.run.experiment import Experiment, defaults_for, planned_cells
 from benchlock.run.pairing import Side, paired
 from benchlock.run.request import Request

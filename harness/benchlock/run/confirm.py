@@ -7,28 +7,31 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from benchlock.base.advice import command_line
-from benchlock.base.errors import BadInputError, MissingRequirementError, NotTrustedError
+from benchlock import cache
+from benchlock.base.errors import (
+    BadInputError,
+    MissingRequirementError,
+    NotTrustedError,
+    command_line,
+)
 from benchlock.base.validation import parse
 from benchlock.bundle import archive, contents, risks, signing
-from benchlock.cache import cache
 from benchlock.diagnosis.causes import CAUSES, Finding, causes_of
 from benchlock.diagnosis.figure import Figure, Remedy
 from benchlock.hardware import target as targets
 from benchlock.hardware.target import Target
 from benchlock.manifest import matrix
 from benchlock.manifest.document import Document, with_withheld_values
-from benchlock.manifest.lock import Lock
 from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.model_source import Lock
 from benchlock.manifest.params import Params, models_of
-from benchlock.models.by_hash import Search
 from benchlock.models.model import Model
+from benchlock.models.origin import Search
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
-from benchlock.records.ab_plan import SIDES, SideName, StoredSide
+from benchlock.records.comparison import SIDES, SideName, StoredSide
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Plan
-from benchlock.records.result import Result
-from benchlock.records.stored_names import OF_MANIFEST, require_known
+from benchlock.records.result import OF_MANIFEST, Result, require_known
 from benchlock.report.diagnosis import Confirmation, Trial
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment, planned_cells

@@ -7,13 +7,13 @@ from benchlock.base.errors import BenchlockError
 from benchlock.hardware.target import Target
 from benchlock.manifest import matrix
 from benchlock.manifest.document import Document, with_withheld_values
-from benchlock.manifest.lock import Lock
 from benchlock.manifest.manifest import Manifest
-from benchlock.models.hub_files import NoSuchQuantError
+from benchlock.manifest.model_source import Lock
+from benchlock.models.hub import NoSuchQuantError
 from benchlock.models.model import Model
-from benchlock.records.plan import Further
+from benchlock.records.plan import ExtraLaunches
 from benchlock.records.result import Result
-from benchlock.run.engine_options import declared_sources, with_engines
+from benchlock.run.engines import declared_sources, with_engines
 from benchlock.run.experiment import Experiment, defaults_for, planned_cells
 from benchlock.run.read import read
 from benchlock.run.request import Request
@@ -51,7 +51,9 @@ class Design:
         experiment = Experiment(document, manifest, target, planned, sources)
         if not (tolerance := manifest.tolerance_percent):
             return experiment
-        return replace(experiment, stored_fields={"further": Further(tolerance_percent=tolerance)})
+        return replace(
+            experiment, stored_fields={"further": ExtraLaunches(tolerance_percent=tolerance)}
+        )
 
     def preferred_runtime(self) -> str | None:
         """Return the runtime that `--runtime auto` is to mean, if this design prefers one."""

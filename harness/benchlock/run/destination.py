@@ -11,10 +11,10 @@ from typing import Any
 
 import tomli_w
 
-from benchlock.base import machine_lock
+from benchlock.base import system
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import write_whole
-from benchlock.manifest.lock import Lock
+from benchlock.base.files import write_atomically
+from benchlock.manifest.model_source import Lock
 from benchlock.models.model import lock_entry
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import Plan
@@ -70,7 +70,7 @@ def claimed(folder: RunFolder) -> AbstractContextManager[None]:
         raise BadInputError(f"{folder.path}: another benchlock is running there. Let it end.")
 
     folder.path.mkdir(parents=True, exist_ok=True)
-    return machine_lock.held(folder.path, refuse)
+    return system.held(folder.path, refuse)
 
 
 def lock_of(plan: Plan) -> Lock:
@@ -82,13 +82,13 @@ def lock_of(plan: Plan) -> Lock:
 def fill(folder: RunFolder, plan: Plan, recipes: Mapping[str, Mapping[str, str]]) -> None:
     """Write the plan, the lock, the manifest, and the texts that `recipes` has by subfolder."""
     # The plan comes first, since a run can be resumed as soon as it is there.
-    write_whole(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
-    write_whole(folder.lock_file, lock_of(plan).text())
-    write_whole(folder.path / "manifest.toml", tomli_w.dumps(plan.manifest))
+    write_atomically(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
+    write_atomically(folder.lock_file, lock_of(plan).text())
+    write_atomically(folder.path / "manifest.toml", tomli_w.dumps(plan.manifest))
     for subfolder, texts in recipes.items():
         for name, text in texts.items():
             if ".." not in Path(name).parts:
-                write_whole(folder.path / f"{subfolder}/{name}", text)
+                write_atomically(folder.path / f"{subfolder}/{name}", text)
 
 
 def _work_in(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -4,14 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError
 from benchlock.bundle import archive, signing
-from benchlock.cache import cache
 from benchlock.manifest import withheld
-from benchlock.manifest.benchmark import as_list
-from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.manifest import Manifest, as_list
 from benchlock.manifest.params import PROTOCOL, Params
-from benchlock.records.ab_plan import SIDES
+from benchlock.records.comparison import SIDES
 from benchlock.records.folder import FLEET, RunFolder
 from benchlock.records.plan import Plan
 from benchlock.records.study import STUDY

@@ -16,7 +16,7 @@ from benchlock.models.origin import Origin, weights_at
 from benchlock.models.shape import shape_of
 from benchlock.records.weights import Shape
 from benchlock.run.model_words import models_named
-from benchlock.speed import past
+from benchlock.speed import verdicts
 from benchlock.speed.estimates import Estimate, Estimator, ModelEstimate
 from benchlock.speed.verdicts import observations
 
@@ -96,7 +96,7 @@ def estimate(
     if chosen.absent:
         estimator = Estimator(hardware, None, depth)
     else:
-        by_engine = observations(past.runs_on(hardware, host))
+        by_engine = observations(verdicts.runs_on(hardware, host))
         earlier = by_engine.get("llama.cpp") or by_engine.get("ollama", [])
         estimator = Estimator(hardware, host.memory_mib and host.memory_mib * MIB, depth, earlier)
     estimates = [estimator.estimate(name, shape) for name, shape in _shapes(word, folder)]

@@ -13,7 +13,7 @@ from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params, models_of
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
-from benchlock.records import same_work
+from benchlock.records import cell_key
 from benchlock.records.plan import PlannedCell, Step
 from benchlock.records.reasons import Code
 from benchlock.sources.pinned import Pinned
@@ -39,7 +39,7 @@ def planned_cells(
             id=cell_id,
             params=params,
             given_weights=not (
-                manifest.engines[params.engine].outside or manifest.models[params.model].served_as
+                manifest.engines[params.engine].external or manifest.models[params.model].served_as
             ),
             baseline=baselines.get(cell_id),
         )
@@ -110,8 +110,8 @@ class Experiment:
         models = self.manifest.models
         engines = self.manifest.engines
         families = {name: model.family or name for name, model in models.items()}
-        libraries = {name for name in engines if engines[name].can.interface == "library"}
-        return same_work.schedule(self.cells, families, libraries)
+        libraries = {name for name in engines if engines[name].capabilities.interface == "library"}
+        return cell_key.schedule(self.cells, families, libraries)
 
     @cached_property
     def runnable(self) -> list[Params]:

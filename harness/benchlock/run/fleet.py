@@ -2,31 +2,105 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
 
 from benchlock.analysis.compare import matching
-from benchlock.base.errors import NOT_GOOD, BadInputError, BenchlockError
-from benchlock.base.files import read_json, sha256_of, write_whole
+from benchlock.base import meter
+from benchlock.base.errors import (
+    NOT_GOOD,
+    BadInputError,
+    BenchlockError,
+    MissingRequirementError,
+    ending_of,
+    error_for,
+)
+from benchlock.base.files import read_json, sha256_of, write_atomically
 from benchlock.base.spelling import folded
 from benchlock.bundle import signing
 from benchlock.bundle.results import load
+from benchlock.engines.process import on_parents_death
 from benchlock.manifest import withheld
 from benchlock.manifest.document import Document
 from benchlock.manifest.fleet import Member
 from benchlock.records.folder import FLEET, RunFolder
-from benchlock.records.schemas import validate_result
+from benchlock.records.result import validate_result
 from benchlock.report import fleet as fleet_table
-from benchlock.report.preview import Preview
-from benchlock.report.text import formats, markdown, terminal
-from benchlock.run import destination, model_words, parallel, pipeline, servers
+from benchlock.report import formats, rendering
+from benchlock.report.formats import Preview
+from benchlock.run import destination, model_words, pipeline, servers
 from benchlock.run.design import Design
 from benchlock.run.finish import Outcome, finish
 from benchlock.run.provide import provide
 from benchlock.run.request import Request
 from benchlock.runtimes import remote
+
+root_log = logging.getLogger("benchlock")
+T = TypeVar("T")
+
+
+def _work(name: str, task: Callable[[], object], pipe: Connection) -> None:
+    # If the parent is killed, this process dies too, and a remote run goes on by itself.
+    on_parents_death(signal.SIGKILL)
+    # An interruption comes once, from the parent.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def add_host_name(record: logging.LogRecord) -> bool:
+        record.msg = f"{name}: {record.getMessage()}"
+        record.args = ()
+        for key in meter.LINE:
+            vars(record).pop(key, None)
+        return True
+
+    meter.ticks.handlers.clear()
+    for handler in root_log.handlers:
+        handler.addFilter(add_host_name)
+    try:
+        pipe.send(task())
+    except KeyboardInterrupt:
+        return
+    except Exception as error:  # noqa: BLE001
+        failure = error_for(*ending_of(error))
+        root_log.error("%s", failure)
+        pipe.send(failure)
+
+
+def call_all(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T | BenchlockError]:
+    """Return what each task returns, or the error with which it ends, by the host's name."""
+    context = multiprocessing.get_context("fork")
+    processes = []
+    waiting: dict[Any, str] = {}
+    endings: dict[str, T | BenchlockError] = {}
+    try:
+        for name, task in tasks.items():
+            ours, theirs = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_work, args=(name, task, theirs)))
+            processes[-1].start()
+            theirs.close()
+            waiting[ours] = name
+            endings[name] = MissingRequirementError(f"The process for {name} was killed.")
+        while waiting:
+            ready: list[Any] = wait(waiting)
+            for pipe in ready:
+                name = waiting.pop(pipe)
+                with suppress(EOFError):
+                    endings[name] = pipe.recv()
+    except KeyboardInterrupt:
+        for process in processes:
+            process.terminate()
+        raise
+    finally:
+        for process in processes:
+            process.join()
+    return endings
+
 
 log = logging.getLogger(__name__)
 
@@ -55,15 +129,13 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET)
     requests = {name: _host_request(request, name, members[name], top) for name in members}
     if request.dry_run:
-        previews = parallel.call_all(
-            {name: partial(_preview, requests[name], document) for name in members}
-        )
+        previews = call_all({name: partial(_preview, requests[name], document) for name in members})
         return _show_previews(previews, request.as_json)
     folders = {name: RunFolder(top.path / name) for name in members}
     tasks = {n: partial(_run_host, requests[n], document, folders[n]) for n in members}
     with destination.claimed(top):
         _mark_folder(request, document, top)
-        endings = parallel.call_all(tasks)
+        endings = call_all(tasks)
         if not request.resume and not any(run.plan_file.exists() for run in folders.values()):
             # No host began, so the command can be corrected and repeated with the same --out.
             (top.path / FLEET).unlink()
@@ -137,7 +209,7 @@ def _mark_folder(request: Request, document: Document, top: RunFolder) -> None:
         # Release 0.1 stored the plain hash.
         if before != plain:
             destination.refuse_changed(top, "manifest or choice of tests", before, keyed)
-    write_whole(top.path / FLEET, json.dumps({"schema": 1, "asked_sha256": keyed}) + "\n")
+    write_atomically(top.path / FLEET, json.dumps({"schema": 1, "asked_sha256": keyed}) + "\n")
 
 
 def _preview(request: Request, document: Document) -> Preview:
@@ -202,8 +274,8 @@ def _outcome(
         return Outcome("", [], _exit_code(endings.values()), can_resume=True)
     comparisons = matching.across(list(results.values()))
     sheet = fleet_table.sheet_of(results, errors, comparisons)
-    write_whole(top.path / "comparison.md", markdown.render(sheet))
-    answer = terminal.render(sheet)
+    write_atomically(top.path / "comparison.md", rendering.as_markdown(sheet))
+    answer = rendering.for_terminal(sheet)
     if len(folders) == 1 and not errors:
         answer = formats.FORMATS["table"](*results.values())
     if as_json:

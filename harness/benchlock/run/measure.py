@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchlock.base import machine_lock
+from benchlock.base import system
 from benchlock.base.files import sha256_of
 from benchlock.base.units import count_text, duration_text
 from benchlock.history import recording
-from benchlock.records.environment import Environment
+from benchlock.records.machine import Environment
 from benchlock.records.plan import HarnessRequest, Plan, Prices
 from benchlock.records.redaction import Redactor
 from benchlock.records.study import STUDY
@@ -124,10 +124,10 @@ def _lock_folder(experiment: Experiment) -> Path | None:
     engines = experiment.engines
     for params in experiment.runnable:
         # A server on loopback most likely runs on this machine.
-        if params.device != "server" or engines[params.engine].outside == "loopback":
-            return machine_lock.place()
+        if params.device != "server" or engines[params.engine].external == "loopback":
+            return system.place()
     host = min(str(urlsplit(engine.url).hostname) for engine in engines.values())
-    return Path(f"{machine_lock.place()}-{sha256_of(host)[:12]}")
+    return Path(f"{system.place()}-{sha256_of(host)[:12]}")
 
 
 def _announce_launches(plan: Plan, folder: Path) -> None:

@@ -12,7 +12,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.base.spelling import folded, free_name
 from benchlock.base.units import count_text
 from benchlock.manifest.overrides import FILES, ModelTables
-from benchlock.models import hub_files
+from benchlock.models.hub import is_companion
 from benchlock.models.origin import parts_of, safetensors_among, weights_at
 from benchlock.models.shape import shape_of
 
@@ -120,7 +120,7 @@ def _is_model(file: Path) -> bool:
     """Return whether the file is a whole model. If it is not, say why it is left out."""
     if file.suffix.lower() in (".apr", ".safetensors"):
         return True
-    if hub_files.is_companion(file.name):
+    if is_companion(file.name):
         log.info("Leaving out %s, which is a projector, a draft head or another companion.", file)
         return False
     try:

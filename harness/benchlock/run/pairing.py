@@ -8,9 +8,9 @@ from benchlock.base.errors import BadInputError
 from benchlock.manifest import matrix
 from benchlock.manifest.manifest import Manifest
 from benchlock.manifest.params import Params
-from benchlock.recipes.origin import EngineOrigin
-from benchlock.records import same_work
-from benchlock.records.ab_plan import AbPlan, Pairing, SideName, StoredSide
+from benchlock.recipes.stack import EngineOrigin
+from benchlock.records import cell_key
+from benchlock.records.comparison import AbPlan, Pairing, SideName, StoredSide
 from benchlock.run.experiment import Experiment, planned_cells
 from benchlock.sources.source import Source
 
@@ -82,7 +82,7 @@ def in_pairs(
     return replace(
         experiment,
         partners=heads | {head: base for base, head in heads.items()},
-        scheduler=partial(same_work.paired_schedule, ab_plan=ab_plan),
+        scheduler=partial(cell_key.paired_schedule, ab_plan=ab_plan),
         stored_fields={**experiment.stored_fields, "duel": ab_plan},
         stored_files={
             f"sides/{name}": source.files() for name, source in sources.items() if source

@@ -8,22 +8,20 @@ from functools import partial
 from benchlock.base.files import read_json
 from benchlock.manifest.document import Document
 from benchlock.records.folder import RunFolder
-from benchlock.records.result import Result
-from benchlock.records.schemas import validate_result
-from benchlock.run import requirements
+from benchlock.records.result import Result, validate_result
 from benchlock.run.design import Design
-from benchlock.run.finish import finish, outcome_of, show_preview
+from benchlock.run.finish import finish, outcome_of, parse_requirements, show_preview
 from benchlock.run.measure import measure
 from benchlock.run.provide import Provisions, provide
 from benchlock.run.request import Request
 from benchlock.run.resolve import RunPlan, resolve
 from benchlock.run.survey import survey
-from benchlock.runtimes import slurm_jobs
+from benchlock.runtimes import slurm
 
 
 def run(request: Request, design: Design) -> int:
     """Carry out a run, an A/B or a reproduction, and return the command's exit code."""
-    requirements.parsed(request)
+    parse_requirements(request)
     document = design.read(request)
     with survey(request) as machine:
         plan = resolve(request, design, document, machine)
@@ -37,7 +35,7 @@ def run(request: Request, design: Design) -> int:
 @contextmanager
 def planned(request: Request, design: Design, document: Document) -> Iterator[RunPlan]:
     """Survey the machine and resolve the plan, for a fleet's host or a Slurm job's node."""
-    requirements.parsed(request)
+    parse_requirements(request)
     with survey(request) as machine:
         yield resolve(request, design, document, machine)
 
@@ -51,7 +49,7 @@ def measure_anywhere(provisions: Provisions) -> Result:
         request = replace(plan.request, out=plan.folder.path, allocations=(), runtime="native")
         request = replace(request, requirements=())  # They are judged here, not on the node.
         task = partial(_run_on_node, request, plan.design, plan.experiment.document)
-        slurm_jobs.call_in_jobs(task, allocation, plan.folder)
+        slurm.call_in_jobs(task, allocation, plan.folder)
     else:
         measure(provisions)
     return validate_result(read_json(plan.folder.result_file), plan.folder.result_file)

@@ -7,23 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from benchlock import cache
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
-from benchlock.cache import cache
 from benchlock.hardware import cuda_trial, doctor
 from benchlock.manifest.model_source import BEST
-from benchlock.models import apr_files
+from benchlock.models import convert
 from benchlock.models.model import Fetched, Model
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.records.registry import CONTAINERS
 from benchlock.run import refusals
 from benchlock.run.experiment import Experiment
 from benchlock.run.resolve import RunPlan
-from benchlock.runtimes import trial
+from benchlock.runtimes import containers
 from benchlock.runtimes.native import NativeRuntime
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 from benchlock.sources.container import ContainerImage
-from benchlock.sources.installed import OnPath
+from benchlock.sources.local import OnPath
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +71,10 @@ def _check_machine(plan: RunPlan) -> None:
     engines = plan.experiment.engines
     images = _images(plan)
     on_gpu = [params for params in plan.experiment.runnable if params.device == "gpu"]
-    if not plan.machine.remote and any(not engines[params.engine].outside for params in on_gpu):
+    if not plan.machine.remote and any(not engines[params.engine].external for params in on_gpu):
         in_container = plan.runtime.name in CONTAINERS or bool(images)
         _enforce(cuda_trial.findings(target, in_container))
-    _enforce(trial.findings(images[0].docker, target) if images else plan.runtime.findings())
+    _enforce(containers.findings(images[0].docker, target) if images else plan.runtime.findings())
 
 
 def _announce(plan: RunPlan) -> None:
@@ -117,7 +117,7 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
     engines = {}
     for name, (engine, source) in experiment.programs.items():
         # Under Slurm, the user's own programs may exist only on the node, which provides them.
-        if plan.request.allocations and (not engine.is_pinned or isinstance(source, OnPath)):
+        if plan.request.allocations and (not engine.is_supplied or isinstance(source, OnPath)):
             continue
         began = time.monotonic()
         level = logging.INFO if source.todo() else logging.DEBUG
@@ -128,7 +128,7 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
         gguf, paths = weights[name]
         if converter and gguf.format != "apr" and not plan.request.allocations:
             folder = plan.request.models_folder
-            weights[name] = apr_files.converted(
+            weights[name] = convert.converted_to_apr(
                 gguf, paths[gguf.sha256], converter, stack.call, folder
             )
     return Provisions(plan, experiment, stack, weights, engines)

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
 from benchlock.base.units import MIB, size_text
-from benchlock.engines.pytorch.torch_worker import choices
-from benchlock.engines.registry import ADAPTERS
-from benchlock.hardware import fit
+from benchlock.engines.adapter import adapter_of
+from benchlock.engines.torch_worker import job
 from benchlock.hardware.target import Target
 from benchlock.manifest import placeholders
 from benchlock.manifest.engine import Engine
@@ -20,13 +19,14 @@ from benchlock.manifest.params import Params, longest_request, models_of, sends_
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.models import chat_template
 from benchlock.models.model import Fetched, Model
+from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import catalog
-from benchlock.recipes.pins import pins
 from benchlock.records.reasons import Code
 from benchlock.records.weights import Shape
 from benchlock.run.experiment import Experiment
 from benchlock.runtimes.runtime import CellNeeds, Runtime
 from benchlock.sources.source import Source
+from benchlock.speed import estimates
 
 
 def on_this_machine(experiment: Experiment) -> Experiment:
@@ -64,15 +64,15 @@ def with_files(
         if lack := next(filter(None, map(missing.get, models_of(params))), None):
             return lack
         model = models.get(params.model)
-        if not model or engine.outside or not model.is_ready_made:
+        if not model or engine.external or not model.needs_no_conversion:
             return None
-        reads_parts = engine.can.reads_split_files and params.format != "apr"
+        reads_parts = engine.capabilities.reads_split_files and params.format != "apr"
         if len(model.origin.pieces) > 1 and not reads_parts and params.format != "safetensors":
             return f"{engine.kind} cannot load a split GGUF; merge it with llama-gguf-split"
         return None
 
     experiment = by_engines(experiment.skipping(reason), models)
-    ready = (name for name in experiment.needed_models if models[name].is_ready_made)
+    ready = (name for name in experiment.needed_models if models[name].needs_no_conversion)
     sizes = {name: models[name].shape() or models[name].origin.size for name in ready}
     return _with_shapes(experiment, sizes)
 
@@ -98,7 +98,7 @@ def by_engines(experiment: Experiment, models: Mapping[str, Model]) -> Experimen
 
 def cannot_load(source: Source, engine: Engine, model: Model) -> str | None:
     """Return why a source's engine is certain to reject a model, going by the model's header."""
-    if engine.outside or not engine.can.uses_ggml:
+    if engine.external or not engine.capabilities.uses_ggml:
         return None
     if engine.kind == "ollama" and (reason := model.needs_newer_ollama(source.version("ollama"))):
         return reason.partition(";")[0]
@@ -116,7 +116,9 @@ def with_weights(experiment: Experiment, fetched: Mapping[str, Fetched]) -> Expe
 def needs_chat_format(experiment: Experiment, params: Params) -> bool:
     """Return whether benchlock has to render the model's chat template for this cell's engine."""
     engine = experiment.manifest.engines[params.engine]
-    return bool(params.chat) and not engine.outside and not engine.can.reads_chat_templates
+    return (
+        bool(params.chat) and not engine.external and not engine.capabilities.reads_chat_templates
+    )
 
 
 def _with_shapes(experiment: Experiment, shapes: Mapping[str, Shape | int]) -> Experiment:
@@ -126,9 +128,11 @@ def _with_shapes(experiment: Experiment, shapes: Mapping[str, Shape | int]) -> E
     def unsuitable(params: Params) -> str | None:
         engine = engines[params.engine]
         shape = shapes.get(params.model)
-        if not isinstance(shape, Shape) or engine.outside:
+        if not isinstance(shape, Shape) or engine.external:
             return None
-        if engine.is_pinned and (reason := ADAPTERS[engine.kind].cannot_load(engine.kind, shape)):
+        if engine.is_supplied and (
+            reason := adapter_of(engine.kind).cannot_load(engine.kind, shape)
+        ):
             return reason
         if engine.kind == "llama.cpp" and shape.in_ollama_format:
             return (
@@ -146,9 +150,9 @@ def _with_shapes(experiment: Experiment, shapes: Mapping[str, Shape | int]) -> E
 
     def too_large(params: Params) -> str | None:
         engine = engines[params.engine]
-        if params.model not in shapes or engine.outside:
+        if params.model not in shapes or engine.external:
             return None
-        return fit.too_large(params, engine, experiment.target.hardware, shapes[params.model])
+        return estimates.too_large(params, engine, experiment.target.hardware, shapes[params.model])
 
     return experiment.skipping(unsuitable).skipping(too_large, Code.TOO_LARGE)
 
@@ -160,7 +164,7 @@ def reason_on_machine(experiment: Experiment, params: Params) -> str | None:
     engine = manifest.engines[params.engine]
     model = manifest.models[params.model]
     source = experiment.sources[params.engine]
-    if params.workload not in engine.can.workloads:
+    if params.workload not in engine.capabilities.workloads:
         return f"{engine.kind} does not run {params.workload}"
     if experiment.partners and not WORKLOADS[params.workload].is_timed:
         return "an A/B compares speeds; for quality, use `benchlock run`"
@@ -169,27 +173,31 @@ def reason_on_machine(experiment: Experiment, params: Params) -> str | None:
     reasons = (
         *_model_reasons(params, engine, model),
         *_device_reasons(params, engine, target),
-        *(_pytorch_reasons(params, engine, target) if engine.can.interface == "library" else ()),
+        *(
+            _pytorch_reasons(params, engine, target)
+            if engine.capabilities.interface == "library"
+            else ()
+        ),
         *_size_reasons(params, engine),
         *_prompt_reasons(params, manifest),
         *_companion_reasons(params, manifest),
-        *([] if engine.outside else _memory_reasons(params, model, target)),
+        *([] if engine.external else _memory_reasons(params, model, target)),
     )
-    return next(iter(reasons), None) or ADAPTERS[engine.kind].refusal(params, engine, model)
+    return next(iter(reasons), None) or adapter_of(engine.kind).refusal(params, engine, model)
 
 
 def _model_reasons(params: Params, engine: Engine, source: ModelSource) -> Iterator[str]:
-    if engine.outside:
-        if not (source.served_as or (source.ollama and engine.can.manages_models)):
+    if engine.external:
+        if not (source.served_as or (source.ollama and engine.capabilities.manages_models)):
             yield 'an external server has its own weights; name them with --model or "served_as"'
     elif source.served_as:
         if not engine.command:
             yield f"{engine.kind} needs weights, and this model is only served"
     elif engine.command and "model" not in engine.placeholders:
         yield 'the command takes no {model}; name the one that it loads with "served_as"'
-    elif source.config_only and engine.can.interface != "library":
+    elif source.config_only and engine.capabilities.interface != "library":
         yield f"{engine.kind} needs weights, and this model is only a config"
-    elif params.format not in (formats := engine.can.formats):
+    elif params.format not in (formats := engine.capabilities.formats):
         advice = f'; give it a model with format = "{formats[0]}"' if "gguf" not in formats else ""
         yield f"{engine.kind} does not read {params.format}{advice}"
     for name in sorted(engine.placeholders.intersection(placeholders.OF_PARAMS)):
@@ -200,7 +208,7 @@ def _model_reasons(params: Params, engine: Engine, source: ModelSource) -> Itera
 def _prompt_reasons(params: Params, manifest: Manifest) -> Iterator[str]:
     engine = manifest.engines[params.engine]
     is_told = engine.kind == "llama.cpp" or "speculation" in engine.placeholders
-    if speculates(params) and (engine.outside or not is_told):
+    if speculates(params) and (engine.external or not is_told):
         yield "benchlock can set speculation only on a llama-server that it starts"
     if speculates(params) and not params.prompt:
         yield "generated filler says nothing of speculation; remove prompt_tokens, for real tasks"
@@ -211,7 +219,7 @@ def _prompt_reasons(params: Params, manifest: Manifest) -> Iterator[str]:
         yield "a conversation is always a chat"
     if prompt and prompt.tasks and params.workload == "serve" and params.shared_prefix_tokens:
         yield "a set of prompts shares no prefix"
-    if sends_tasks(params) and engine.can.interface != "server":
+    if sends_tasks(params) and engine.capabilities.interface != "server":
         yield "a set of tasks needs a server"
     if sends_tasks(params) and (params.start == "cold" or params.shared_prefix_tokens):
         yield "tasks are asked of a warm server, and share no prefix"
@@ -225,12 +233,12 @@ def _companion_reasons(params: Params, manifest: Manifest) -> Iterator[str]:
 
 
 def _device_reasons(params: Params, engine: Engine, target: Target) -> Iterator[str]:
-    if params.device == "server" and not engine.outside:
+    if params.device == "server" and not engine.external:
         yield 'device = "server" is for an external server'
     # A server that says where its weights are needs no card of this machine to check that.
-    if params.device != "gpu" or (engine.outside and engine.can.manages_models):
+    if params.device != "gpu" or (engine.external and engine.capabilities.manages_models):
         return
-    if engine.outside == "remote":
+    if engine.external == "remote":
         yield 'nothing shows what another machine computes on; leave "device" out'
     if target.device == "cpu":
         yield "this run has no GPU"
@@ -238,25 +246,33 @@ def _device_reasons(params: Params, engine: Engine, target: Target) -> Iterator[
     cards = len(target.hardware.gpus)
     if len(shares) > cards > 0:
         yield f"tensor_split has {len(shares)} shares, for the run's {cards} cards; see --gpu"
-    if engine.is_pinned and target.backend not in ("cpu", *engine.can.gpus):
+    if engine.is_supplied and target.backend not in ("cpu", *engine.capabilities.gpus):
         yield f"the pinned {engine.kind} has no kernels for {target.backend}"
 
 
 def _pytorch_reasons(params: Params, engine: Engine, target: Target) -> Iterator[str]:
     """Yield what rules out the pinned PyTorch. The user's own is asked when it starts."""
-    if engine.is_pinned and not catalog().images[target.image].pytorch:
+    if engine.is_supplied and not catalog().images[target.image].pytorch:
         yield f"the {target.image_name} image has no PyTorch"
     if params.device == "gpu" and len(target.hardware.gpus) > 1:
         yield "PyTorch is measured on one card; choose it with --gpu"
     architecture = (target.architecture or "unknown") if params.device == "gpu" else None
-    if reason := choices.card_lacks(str(params.dtype), str(params.attention), architecture):
+    if reason := job.card_lacks(str(params.dtype), str(params.attention), architecture):
         yield reason
-    if params.attention in pins().flash_attention and engine.is_pinned and target.backend != "cuda":
+    if (
+        params.attention in pins().flash_attention
+        and engine.is_supplied
+        and target.backend != "cuda"
+    ):
         yield "the pinned FlashAttention is for NVIDIA's cards; name your own PyTorch in path"
 
 
 def _size_reasons(params: Params, engine: Engine) -> Iterator[str]:
-    if params.workload == "generate" and params.batch_size and engine.can.interface != "library":
+    if (
+        params.workload == "generate"
+        and params.batch_size
+        and engine.capabilities.interface != "library"
+    ):
         yield 'this engine takes one request at a time; use the workload "batch"'
     if params.context and sum(longest_request(params)) > params.context:
         yield f"prompt and output do not fit a context of {params.context}"
@@ -265,9 +281,9 @@ def _size_reasons(params: Params, engine: Engine) -> Iterator[str]:
         yield "the shared prefix leaves nothing of the prompt"
     if params.start == "cold" and (params.rate or params.shared_prefix_tokens):
         yield "a cold start has no arrival rate and no cache to share"
-    if params.ignore_eos is False and engine.can.interface != "server":
+    if params.ignore_eos is False and engine.capabilities.interface != "server":
         yield "only a server can be told to end its answers by itself"
-    if params.depth and engine.can.interface == "library":
+    if params.depth and engine.capabilities.interface == "library":
         yield f"{engine.kind} is not measured at a depth; add the tokens to prompt_tokens"
     for key in ("prompt", "rate", "spread_percent", "shared_prefix_tokens") if params.depth else ():
         if getattr(params, key):

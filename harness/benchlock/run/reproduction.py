@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from benchlock.analysis.cell_data import PRIMARY
-from benchlock.analysis.compare import differences, support
+from benchlock.analysis.cell_data import MAIN_METRICS
+from benchlock.analysis.compare import differences, reproduction
 from benchlock.analysis.compare.reproduction import texts_of
 from benchlock.base.errors import (
     BadInputError,
@@ -22,23 +22,21 @@ from benchlock.hardware import target as targets
 from benchlock.hardware.target import Target
 from benchlock.manifest import matrix
 from benchlock.manifest.document import Document, with_withheld_values
-from benchlock.manifest.lock import Lock
 from benchlock.manifest.manifest import Manifest
+from benchlock.manifest.model_source import Lock
 from benchlock.manifest.overrides import parse_setting
 from benchlock.manifest.params import Params, models_of
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.models.by_hash import Search
 from benchlock.models.model import Model
+from benchlock.models.origin import Search
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
 from benchlock.recipes.catalog import catalog
-from benchlock.records.ab_plan import AbPlan, StoredSide
-from benchlock.records.comparison import USUAL_PERCENT, Original, Provenance
-from benchlock.records.plan import BUDGET_S, Further, Plan
-from benchlock.records.result import Result
-from benchlock.records.stored_names import OF_MANIFEST, require_known
+from benchlock.records.comparison import USUAL_PERCENT, AbPlan, Original, Provenance, StoredSide
+from benchlock.records.plan import BUDGET_S, ExtraLaunches, Plan
+from benchlock.records.result import OF_MANIFEST, Result, require_known
 from benchlock.report import bundles, verdicts
 from benchlock.run.design import Design
-from benchlock.run.engine_options import with_engines
+from benchlock.run.engines import with_engines
 from benchlock.run.experiment import Experiment, planned_cells
 from benchlock.run.pairing import in_pairs
 from benchlock.run.request import Request
@@ -88,7 +86,7 @@ class ReproductionDesign(Design):
 
     @cached_property
     def _tolerance(self) -> float:
-        return self.tolerance_percent or support.default_tolerance(self._result)
+        return self.tolerance_percent or reproduction.default_tolerance(self._result)
 
     def read(self, request: Request) -> Document:
         verification = self._verified[0]
@@ -160,7 +158,9 @@ class ReproductionDesign(Design):
         is_trusted &= self._check_trust(request, list(engines.changed_releases(kept)))
         fields: dict[str, object] = {"original": self._original()}
         if self.budget_s and not cell_changes and not plan.ab_plan:
-            fields["further"] = Further(tolerance_percent=self._tolerance, budget_s=self.budget_s)
+            fields["further"] = ExtraLaunches(
+                tolerance_percent=self._tolerance, budget_s=self.budget_s
+            )
         experiment = Experiment(
             document,
             manifest,
@@ -193,7 +193,7 @@ class ReproductionDesign(Design):
         """Return the publisher's figures, with which the harness compares its own."""
         verification, opened = self._verified
         result = self._result
-        rates = {*PRIMARY.values(), "output_tok_s"}
+        rates = {*MAIN_METRICS.values(), "output_tok_s"}
         sound = [cell for cell in result.cells if cell.status == "ok"]
         return Original(
             provenance=Provenance(
@@ -344,7 +344,7 @@ def _similar_target(plan: Plan, request: Request, machine: MachineInfo) -> Targe
             "See `benchlock doctor` if it should have one."
         )
     gpus = enumerate(machine.gpus)
-    alike = [str(index) for index, gpu in gpus if targets.goes_by(gpu.facts, hardware.name)]
+    alike = [str(index) for index, gpu in gpus if targets.has_name(gpu.facts, hardware.name)]
     selectors = request.gpus or alike[: len(hardware.gpus)]
     target = targets.resolve("gpu", selectors, request.image, machine)
     if image == "vulkan" and target.backend == "hip" and not request.image:

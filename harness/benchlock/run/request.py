@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchlock import cache
 from benchlock.base.spelling import fixed_word
 from benchlock.builds.stages import BuildOptions
-from benchlock.cache import cache
 from benchlock.hardware import target
 from benchlock.hardware.target import Target
 from benchlock.manifest.fleet import Allocation, Member
-from benchlock.recipes.card_names import image_spelled
-from benchlock.recipes.catalog import catalog
+from benchlock.recipes.catalog import catalog, image_spelled
 from benchlock.telemetry.survey import MachineInfo
 
 

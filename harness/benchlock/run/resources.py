@@ -1,16 +1,19 @@
-"""Whether a run fits the memory, the open files, the disk and the limits of a bundle."""
+"""What a run needs of memory, open files, disk and time, and whether that is within its limits."""
 
 import logging
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
+from benchlock import cache
 from benchlock.base import allowances, limits, system
 from benchlock.base.allowances import Allowance
-from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError
 from benchlock.base.units import MIB, size_text
-from benchlock.cache import cache
-from benchlock.engines.client.exchange import HELD_BYTES
+from benchlock.engines.client.receiver import HELD_BYTES
 from benchlock.manifest.params import (
     Params,
     describe,
@@ -19,10 +22,17 @@ from benchlock.manifest.params import (
     streams_of,
 )
 from benchlock.measure.runner import MAX_PILOTS
+from benchlock.models.model import Model
 from benchlock.records.folder import RunFolder
 from benchlock.records.samples import Sample
 from benchlock.records.weights import Shape
+from benchlock.report.formats import Duration
 from benchlock.run.experiment import Experiment
+from benchlock.speed import cases, devices, verdicts
+from benchlock.speed.devices import Device, NoBasisError
+from benchlock.speed.expectation import Observation, expect
+from benchlock.speed.model import Phase
+from benchlock.speed.verdicts import observations
 
 log = logging.getLogger(__name__)
 # The sizes are measured, and rounded down. A result has an indented line for each field.
@@ -196,3 +206,99 @@ def require_room_for_logits(
             f"{folder.path}: the reference's logits need {size_text(size)}, and {size_text(free)} "
             "is free. Lower chunks, or name another disk with --out."
         )
+
+
+# A launch starts the engine and loads the weights. These are assumptions for a slow disk, an
+# ordinary one and the page cache, in the order of a range of speeds.
+_LOADING_BYTES_S = (0.5e9, 2e9, 8e9)
+_STARTING_S = (4, 1.5, 0.3)
+# Weights are published in 16 bits, and a quant's scales add about half a bit to those in its name.
+_SOURCE_BYTES_PER_WEIGHT = 2
+_SCALE_BITS = 0.5
+
+
+def _repeat(params: Params) -> tuple[float, float, float]:
+    """Return one repeat's prompt tokens, its decode passes, and the least time that it can take."""
+    if params.workload == "quality":
+        return (params.chunks or 1) * (params.context or 0), 0, 0
+    if params.workload == "train" or params.prompt:
+        raise NoBasisError("training and real prompts are not predicted")
+    requests = params.requests or params.batch_size or 1
+    streams = params.concurrency or params.batch_size or (requests if params.rate else 1)
+    prompt = params.prompt_tokens or 0
+    if params.turns:
+        prompt = (prompt + (params.turns - 1) * (params.turn_tokens or 0)) // params.turns
+    # Requests that are under way together share their decode passes.
+    passes = math.ceil(requests / streams) * (params.output_tokens or 0)
+    return requests * prompt, passes, requests / params.rate if params.rate else 0
+
+
+def _seconds(
+    params: Params, shape: Shape, device: Device | None, earlier: Sequence[Observation]
+) -> list[float]:
+    """Return a cell's time at the low, the typical and the high speed."""
+    prompt, passes, least_s = _repeat(params)
+
+    def speeds(phase: Phase, tokens: float) -> tuple[float, ...]:
+        case = cases.case_of(params, phase, shape, device)
+        if phase == "prefill" and not params.prompt_tokens:
+            case = replace(case, tokens=params.depth or params.context or 1, depth=0)
+        return astuple(expect(case, earlier)) if tokens else (1, 1, 1)
+
+    depth = params.depth or 0
+    times = []
+    for prefill, decode, loading, starting_s in zip(
+        speeds("prefill", prompt + depth),
+        speeds("decode", passes),
+        _LOADING_BYTES_S,
+        _STARTING_S,
+        strict=True,
+    ):
+        repeat_s = max(least_s, prompt / prefill + passes / decode)
+        measured_s = max(params.min_measured_s, params.repeats * repeat_s)
+        setup_s = params.cooldown_s + starting_s + shape.tensor_bytes / loading + depth / prefill
+        times.append(params.launches * (setup_s + params.warmup * repeat_s + measured_s))
+    return times
+
+
+def _shape(model: Model | None) -> Shape:
+    """Return the model's shape, or a dense model's of its size if it is still to be converted."""
+    with suppress(BenchlockError):
+        if model and model.source.format == "gguf" and not model.source.is_apr_file:
+            shape = model.shape()
+            if shape and not model.conversion():
+                return shape
+            if shape or model.origin.is_safetensors:
+                size = sum(piece.size for piece in model.origin.pieces)
+                parameters = shape.parameters if shape else size / _SOURCE_BYTES_PER_WEIGHT
+                digits = re.search(r"\d+", model.source.quant or "")
+                bits = min(16, int(digits[0]) + _SCALE_BITS) if digits else 16
+                return cases.inferred("llama ", parameters * bits / 8, parameters)
+    raise NoBasisError("the size of a model is not known yet")
+
+
+def predict(experiment: Experiment, models: Mapping[str, Model]) -> Duration:
+    """Return how long the experiment's planned launches will take, as far as that can be said."""
+    target = experiment.target
+    runs = [] if target.absent else verdicts.runs_on(target.hardware, target.machine.host)
+    by_engine = observations(runs)
+    by_model: dict[str, Shape] = {}
+    times = []
+    reasons = []
+    for params in experiment.runnable:
+        engine = experiment.engines[params.engine]
+        earlier = by_engine.get(engine.kind) or by_engine.get("llama.cpp", [])
+        try:
+            if engine.kind not in cases.ENGINES or engine.external:
+                raise NoBasisError("only a llama.cpp or Ollama that benchlock starts is predicted")
+            device = devices.of_hardware(target.hardware) if params.device == "gpu" else None
+            if not device and not earlier:
+                raise NoBasisError("this CPU has no earlier run to predict it from")
+            if params.model not in by_model:
+                by_model[params.model] = _shape(models.get(params.model))
+            times.append(_seconds(params, by_model[params.model], device, earlier))
+        except NoBasisError as error:
+            reasons.append(str(error))
+    high, typical, low = map(sum, zip(*times, strict=True)) if times else (None, None, None)
+    reason = reasons[0] if reasons else None
+    return Duration(low=low, typical=typical, high=high, tests_left_out=len(reasons), reason=reason)

@@ -22,8 +22,7 @@ from benchlock.base.units import MIB
 from benchlock.base.validation import parse
 from benchlock.engines.client.endpoint import PATIENCE_S, trusted_certificates
 from benchlock.engines.client.server import TRIAL_PROMPT
-from benchlock.manifest import extras
-from benchlock.manifest.engine import Engine
+from benchlock.manifest.engine import Engine, resolved
 from benchlock.manifest.fleet import Served
 
 log = logging.getLogger(__name__)
@@ -113,7 +112,7 @@ class _Client:
         secrets = {name: os.environ.get(name, "").strip() for name in engine.variables.values()}
         key = secrets.get(engine.api_key_env or "")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._headers |= extras.resolved(engine.headers, secrets)
+        self._headers |= resolved(engine.headers, secrets)
 
     def ask(self, url: str, body: Mapping[str, Any] | None = None) -> _Answer:
         """Return the answer to one request. Its status is 0 if there was none."""

@@ -15,14 +15,13 @@ from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
 from benchlock.recipes.build_inputs import BuildInputs
-from benchlock.recipes.origin import EngineOrigin
-from benchlock.records.ab_plan import stored_origins
+from benchlock.recipes.stack import EngineOrigin
+from benchlock.records.comparison import stored_origins
 from benchlock.records.plan import Plan
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources import registry
-from benchlock.sources.assets import NoSuitableAssetError
 from benchlock.sources.default import Default
-from benchlock.sources.github import NoSuchReleaseError
+from benchlock.sources.github import NoSuchReleaseError, NoSuitableAssetError
 from benchlock.sources.pinned import Pinned, Prebuilt
 from benchlock.sources.release import UpstreamRelease
 from benchlock.sources.source import Context, Source
@@ -117,9 +116,9 @@ class StoredEngines:
                 return stand_in, None
             if restored:
                 return restored, f"{name}: {_likeness(origin, restored.stored())}."
-            if origin.source in ("installed", "local", "release") and engine.is_pinned:
+            if origin.source in ("installed", "local", "release") and engine.is_supplied:
                 return stand_in, None
-        if not engine.is_pinned:
+        if not engine.is_supplied:
             return registry.from_manifest(engine.model_copy(update={"source": None}), context), None
         is_prebuilt = recipe.prebuilt and engine.kind == "llama.cpp"
         source = Prebuilt(recipe, recipe.prebuilt) if is_prebuilt else Pinned(recipe)
@@ -137,9 +136,9 @@ class StoredEngines:
         elif origin and (origin.reference or origin.image):
             text = f"Docker or Podman, for the image {origin.reference or origin.image}"
             to_do = [work.Work(kind="pull", what=origin.reference)] if origin.reference else []
-        elif engine.is_pinned:
+        elif engine.is_supplied:
             return None
-        elif engine.outside:
+        elif engine.external:
             text = f"a server at {engine.url}, or your own with --set engines.{name}.url=URL"
         else:
             program = shlex.quote(engine.command[0]) if engine.command else engine.kind

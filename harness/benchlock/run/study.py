@@ -6,9 +6,13 @@ import math
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from benchlock.analysis.judge import METHOD
 from benchlock.analysis.study import (
@@ -21,26 +25,118 @@ from benchlock.analysis.study import (
     strategy_of,
 )
 from benchlock.base.errors import NOT_GOOD, BadInputError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.bundle import signing
 from benchlock.bundle.results import load, opened
 from benchlock.bundle.study_contents import StudyResults
+from benchlock.manifest.document import Document
+from benchlock.manifest.params import PROTOCOL, Params, describe, work_of
 from benchlock.records.folder import RunFolder
+from benchlock.records.plan import PlannedCell
 from benchlock.records.redaction import Redactor
 from benchlock.records.result import Result
-from benchlock.records.study import STUDY, Round, Study, read_study
+from benchlock.records.study import STUDY, Question, Round, Study, read_study
 from benchlock.records.study_kinds import module_of
-from benchlock.report.text import formats
-from benchlock.run import default_engines, destination, measure, refusals, requirements
+from benchlock.report import formats
+from benchlock.run import destination, engines, measure, refusals
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment
-from benchlock.run.finish import Outcome, finish, show_preview
+from benchlock.run.finish import Outcome, finish, parse_requirements, show_preview
 from benchlock.run.pipeline import measure_anywhere
+from benchlock.run.provide import Provisions, provide
 from benchlock.run.request import Request
-from benchlock.run.study_session import MakeRounds, Session
-from benchlock.run.survey import survey
+from benchlock.run.resolve import RunPlan, resolve
+from benchlock.run.survey import Machine, survey
+from benchlock.telemetry.survey import MachineInfo
 
 log = logging.getLogger(__name__)
+StudyT = TypeVar("StudyT", bound=Study)
+RoundT = TypeVar("RoundT", bound=Round)
+
+
+def first_test(
+    base: Experiment, cells: Sequence[PlannedCell], varying: Collection[str]
+) -> list[Params]:
+    """Return the first cell that can run, and the others that differ from it only in `varying`."""
+    runnable = [cell.params for cell in cells if not cell.skipped]
+    if not runnable:
+        raise BadInputError(f"{base.document.path}: no test can run: {cells[0].skipped}.")
+    ignored = {*varying, *PROTOCOL}
+    work = work_of(runnable[0], ignored)
+    matches = [params for params in runnable if work_of(params, ignored) == work]
+    if len(matches) < len(runnable):
+        log.info("The study is of %s. --only chooses another test.", describe(runnable[0]))
+    return matches
+
+
+class Rounds(ABC, Generic[StudyT, RoundT]):
+    """The question of a study, and the way in which each of its rounds becomes an experiment."""
+
+    question: Question
+
+    @abstractmethod
+    def experiment(self, step: RoundT, base: Experiment) -> Experiment:
+        """Return the experiment of a round. `base` is the one that `run` would measure."""
+
+    def prepare(self, study: StudyT, step: RoundT, session: "Session") -> StudyT | None:
+        """Build what a round needs. If that fails, return the study with the failure recorded."""
+        return None
+
+
+MakeRounds = Callable[[Request, Experiment], Rounds[Any, Any]]
+
+
+@dataclass(frozen=True)
+class _RoundDesign(Design):
+    """The design of one round of a study."""
+
+    rounds: Rounds[Any, Any]
+    step: Round
+    base: Experiment
+    runtime: str | None
+
+    def experiment(self, request: Request, document: Document, machine: MachineInfo) -> Experiment:
+        # Only a Slurm node is another machine than the one that the study surveyed.
+        is_same = machine == self.base.target.machine
+        base = self.base if is_same else super().experiment(request, document, machine)
+        return self.rounds.experiment(self.step, base)
+
+    def preferred_runtime(self) -> str | None:
+        return self.runtime
+
+
+@dataclass
+class Session:
+    """The machine, the runtime, the engines and the weights that a study's rounds share."""
+
+    request: Request
+    machine: Machine
+    base: Experiment
+    rounds: Rounds[Any, Any]
+    folder: RunFolder
+    preferred_runtime: str | None = None
+    harness: ExitStack = field(default_factory=ExitStack)
+    """The harness that serves all rounds. Closing this stops it, and any round that it runs."""
+    _provided: Provisions | None = None
+
+    def plan(self, step: Round, out: Path | None = None) -> RunPlan:
+        """Return the plan of a round in the folder `out`, which it resumes if it has begun."""
+        out = out or self.folder.path / "never-written"
+        request = replace(self.request, out=out, resume=RunFolder(out).plan_file.exists(), key=None)
+        design = _RoundDesign(self.rounds, step, self.base, self.preferred_runtime)
+        earlier = self._provided.plan if self._provided else None
+        return resolve(request, design, self.base.document, self.machine, earlier)
+
+    @contextmanager
+    def provide(self, step: Round, out: Path | None = None) -> Iterator[Provisions]:
+        """Provide what a round needs beyond what the earlier rounds have."""
+        is_first = not self._provided
+        with provide(self.plan(step, out), self._provided) as self._provided:
+            if is_first and not self.request.allocations:
+                self.harness.enter_context(self._provided.plan.runtime.keeping_harness())
+            yield self._provided
+
+
 # A round may overrun the budget by this share of it, so that one that is nearly done is not lost.
 OVERRUN = 0.1
 _WATCH_S = 0.25
@@ -65,7 +161,7 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
             base = _on_first_engines(request, base, folder)
         session = Session(request, machine, base, rounds, folder)
         unbegun = _new_study(session, budget_s)
-        requirements.parsed(request, unbegun)
+        parse_requirements(request, unbegun)
         if request.dry_run:
             log.info("This is the first round. Each later one depends on those before it.")
             first = strategy_of(unbegun, []).next()
@@ -84,7 +180,7 @@ def _on_first_engines(request: Request, base: Experiment, folder: RunFolder) -> 
     """Return the experiment on the engines of the study's first round, since `latest` moves."""
     rounds = (RunFolder(folder.path / name) for name in read_study(folder.path).rounds)
     first = next((place for place in rounds if place.plan_file.exists()), None)
-    return default_engines.as_begun(request, base, first.plan()) if first else base
+    return engines.as_begun(request, base, first.plan()) if first else base
 
 
 def _measure_study(session: Session, budget_s: float | None) -> None:
@@ -124,7 +220,7 @@ def _save(session: Session, study: Study, **changes: object) -> Study:
     data = _redacted(session, study).model_dump(mode="json")
     # The answer comes from redacted rounds, and must stay exactly what they give.
     data |= study.model_dump(mode="json", include={"answer"})
-    write_whole(session.folder.path / STUDY, json.dumps(data, indent=1) + "\n")
+    write_atomically(session.folder.path / STUDY, json.dumps(data, indent=1) + "\n")
     return study
 
 

@@ -9,7 +9,7 @@ from benchlock.builds.docker_engine import DockerEngine
 from benchlock.hardware.target import Target
 from benchlock.records.registry import CONTAINERS
 from benchlock.run.request import Request
-from benchlock.runtimes import remote, slurm_jobs, trial
+from benchlock.runtimes import containers, remote, slurm
 from benchlock.runtimes.remote import Remote
 from benchlock.telemetry.survey import MachineInfo
 
@@ -31,7 +31,7 @@ class Machine:
         """
         if not self.container_engine or target.absent:
             return None
-        findings = trial.findings(self.container_engine, target, may_pull)
+        findings = containers.findings(self.container_engine, target, may_pull)
         return next((f"{f.detail}. {f.fix}" for f in findings if f.outcome == "fail"), None)
 
 
@@ -71,11 +71,11 @@ def _slurm_node(request: Request) -> Machine:
         raise BadInputError("A comparison or a study runs on one card. Give one --gres.")
     # An earlier description of a node only decides what is fetched beforehand, so it serves
     # unless it lacks the card that is asked for now.
-    if info := slurm_jobs.remembered_node(allocation):
+    if info := slurm.remembered_node(allocation):
         with suppress(MissingRequirementError):
             request.target(info)
             return Machine(info)
-    return Machine(slurm_jobs.survey_node(allocation))
+    return Machine(slurm.survey_node(allocation))
 
 
 def _require_passthrough(info: MachineInfo, request: Request) -> None:

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchlock import cache
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of
 from benchlock.builds import steps, work
 from benchlock.builds.steps import Command
-from benchlock.cache import cache
 from benchlock.recipes.stack import PREFIX, RECORD, ImageRecord
-from benchlock.records.environment import RuntimeInfo
+from benchlock.records.machine import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
 from benchlock.runtimes.runtime import (
     OUT,

@@ -7,6 +7,7 @@ from typing import Any
 
 from docker.types import Mount
 
+from benchlock import cache
 from benchlock.base import head_start, meter
 from benchlock.base.errors import MissingRequirementError, StepError
 from benchlock.builds import steps, upstream
@@ -15,14 +16,13 @@ from benchlock.builds.image import ImageBuild
 from benchlock.builds.stages import Stages
 from benchlock.builds.steps import Command
 from benchlock.builds.work import Work, pulling
-from benchlock.cache import cache
 from benchlock.hardware.doctor import Finding
 from benchlock.hardware.target import CUDA_CACHE
 from benchlock.recipes.catalog import catalog
 from benchlock.recipes.recipe import Recipe
-from benchlock.records.environment import RuntimeInfo
+from benchlock.records.machine import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
-from benchlock.runtimes import containers, passthrough, trial
+from benchlock.runtimes import containers, passthrough
 from benchlock.runtimes.runtime import (
     OUT,
     ReadyStack,
@@ -61,7 +61,7 @@ class DockerRuntime(Runtime):
         return 1.5 if self._engine.keeps_compressed_layers else 1
 
     def findings(self) -> Iterable[Finding]:
-        return trial.findings(self._engine, self.setup.target)
+        return containers.findings(self._engine, self.setup.target)
 
     def _build(self, engines: set[str]) -> ImageBuild:
         target = self.setup.target
@@ -129,7 +129,7 @@ class DockerRuntime(Runtime):
     def _for_harness(self, request: HarnessRequest) -> dict[str, Any]:
         """Return the arguments of `containers.create` for the harness, without the mounts."""
         settings = containers.confined(self._engine, str(request.plan.environment.runtime.image_id))
-        if any(site.engine.outside for site in request.engines.values()):
+        if any(site.engine.external for site in request.engines.values()):
             # On the host's network a URL, a loopback one too, means what it means on the host.
             settings["network_mode"] = "host"
         for_harness = {"labels": {LABEL: request.plan.run_id}, "stdin_open": True}

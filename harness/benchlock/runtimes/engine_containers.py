@@ -26,10 +26,10 @@ from docker.models.containers import Container
 from docker.types import Mount
 from pydantic import InstanceOf
 
+from benchlock import cache
 from benchlock.base.errors import BenchlockError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.builds.docker_engine import LABEL, DockerEngine, docker_errors
-from benchlock.cache import cache
 from benchlock.engines import process
 from benchlock.hardware.target import Target
 from benchlock.records.folder import RunFolder
@@ -121,7 +121,9 @@ class _Launches:
             ) as made,
             containers.attached(made) as (stdin, frames),
         ):
-            write_whole(process.container_pid_file(self.scratch, launch["pid"]), str(_pid_of(made)))
+            write_atomically(
+                process.container_pid_file(self.scratch, launch["pid"]), str(_pid_of(made))
+            )
             threading.Thread(target=_stop_with, args=(caller, stdin), daemon=True).start()
             for stream, data in frames:
                 streams[stream - 1].write(data)

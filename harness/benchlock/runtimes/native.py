@@ -5,17 +5,16 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+from benchlock import cache
 from benchlock.base.head_start import NATIVE_PYTHON
-from benchlock.builds import flash_attention, llama_build, steps, work
-from benchlock.builds.llama_build import LlamaBuild
+from benchlock.builds import compiling, steps, work
+from benchlock.builds.compiling import LlamaBuild
 from benchlock.builds.steps import Command
-from benchlock.cache import cache
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.recipes.build_inputs import flash_layers, step_file
-from benchlock.recipes.native_recipe import NativeRecipe
-from benchlock.recipes.pins import pins
+from benchlock.recipes.build_inputs import flash_layers, pins, step_file
+from benchlock.recipes.recipe import NativeRecipe
 from benchlock.recipes.stack import Stack, hash_binaries
-from benchlock.records.environment import RuntimeInfo
+from benchlock.records.machine import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
 from benchlock.runtimes import engine_containers
 from benchlock.runtimes.runtime import (
@@ -64,24 +63,24 @@ class NativeRuntime(Runtime):
         todo = steps.todo(filter(None, map(self._recipe.lock_of, sorted(engines))), self._inputs)
         compiles = "llama.cpp" in engines and not self._inputs.prebuilt
         if compiles and (parts := LlamaBuild(self._recipe).todo()):
-            if not cache.is_made(llama_build.source_folder(self._inputs)):
+            if not cache.is_made(compiling.source_folder(self._inputs)):
                 todo.append(work.SOURCE)
             todo += parts
         for kind in sorted(engines & pins().crates.keys()):
             if not cache.is_made(self._crate_prefix(kind)):
                 todo += steps.todo([self._recipe.libraries, "toolchain-rust"], self._inputs)
                 todo.append(work.compiling(kind))
-        return [*todo, *flash_attention.todo(self._recipe, flash_layers(engines))]
+        return [*todo, *compiling.todo(self._recipe, flash_layers(engines))]
 
     def _prefix(self, kind: str, layers: list[str]) -> Path:
         if kind in layers:
-            return flash_attention.compiled(self._recipe, kind)
+            return compiling.compiled(self._recipe, kind)
         if kind == "pytorch" and layers:
-            return flash_attention.pytorch_with(self._recipe, layers)
+            return compiling.pytorch_with(self._recipe, layers)
         if lock := self._recipe.lock_of(kind):
             return steps.installed(lock, self._inputs)
         if kind == "llama.cpp":
-            source = partial(llama_build.pinned_source, self._inputs)
+            source = partial(compiling.pinned_source, self._inputs)
             return LlamaBuild(self._recipe).made(source, _run)
         return cache.made(self._crate_prefix(kind), partial(self._install_crate, kind))
 

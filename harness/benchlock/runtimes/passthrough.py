@@ -7,9 +7,9 @@ from typing import Any
 
 from docker.types import DeviceRequest
 
-from benchlock.builds import podman
+from benchlock.builds import docker_engine
 from benchlock.builds.docker_engine import DockerEngine
-from benchlock.hardware.doctor import Finding, judged
+from benchlock.hardware.doctor import Finding, finding
 from benchlock.hardware.target import Target
 from benchlock.telemetry.sensor import system_path, text_of
 from benchlock.telemetry.survey import Node
@@ -122,14 +122,14 @@ def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
     # https://github.com/ROCm/ROCm-docker/issues/90
     groups = sorted({str(target.machine.nodes[node].gid) for node in nodes})
     if groups and engine.is_podman and engine.is_rootless:
-        groups = [podman.KEEP_GROUPS]
+        groups = [docker_engine.KEEP_GROUPS]
     return {"devices": [f"{node}:{node}:rw" for node in nodes], "group_add": groups}
 
 
 def findings(target: Target, docker: DockerEngine | None) -> Iterator[Finding]:
     if docker and target.gpus and docker.is_podman and docker.is_remote:
         fix = "Run benchlock on that machine itself."
-        yield judged("toolkit", False, "Podman's Docker API ignores GPU requests", fix)
+        yield finding("toolkit", False, "Podman's Docker API ignores GPU requests", fix)
     elif docker and target.gpus and target.backend == "cuda":
         yield from _toolkit(docker, target)
     nodes = device_nodes(target)
@@ -139,7 +139,7 @@ def findings(target: Target, docker: DockerEngine | None) -> Iterator[Finding]:
     if docker and docker.is_podman and docker.is_rootless and nodes:
         runtime = docker.info.get("DefaultRuntime")
         fix = "Install crun: no other runtime keeps the groups that may give you access to the GPU."
-        yield judged("groups", runtime == "crun", f"Podman runs with {runtime}", fix, "warn")
+        yield finding("groups", runtime == "crun", f"Podman runs with {runtime}", fix, "warn")
 
 
 def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
@@ -158,7 +158,7 @@ def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
     # Docker Desktop brings its own toolkit, which cannot be seen from the distribution.
     if not route and "Docker Desktop" in str(docker.info.get("OperatingSystem")):
         route = "Docker Desktop"
-    yield judged(
+    yield finding(
         "toolkit",
         bool(route),
         f"{name} passes the card through {route}" if route else f"{name} cannot pass NVIDIA cards",
@@ -166,13 +166,13 @@ def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
     )
     if route == "nvidia" and docker.is_rootless and not docker.is_remote:
         detail = "Docker is rootless, so the toolkit must leave cgroups alone"
-        yield judged("rootless", not _hook_sets_cgroups(), detail, f"Run: {NO_CGROUPS}", "warn")
+        yield finding("rootless", not _hook_sets_cgroups(), detail, f"Run: {NO_CGROUPS}", "warn")
 
 
 def _permission(node: str, status: Node | None, by_group: bool) -> Finding:
     if not status:
         fix = "Load the driver: sudo modprobe amdgpu (for an Arc, xe)"
-        return judged("permissions", False, f"{node} is missing", fix)
+        return finding("permissions", False, f"{node} is missing", fix)
     usable = status.usable or (by_group and status.usable_by_group)
     fix = f"Join that group (sudo usermod -aG {status.gid} $USER) and log in again."
-    return judged("permissions", usable, f"{node} belongs to group {status.gid}", fix)
+    return finding("permissions", usable, f"{node} belongs to group {status.gid}", fix)

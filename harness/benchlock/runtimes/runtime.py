@@ -11,19 +11,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from benchlock.base import head_start, machine_lock, meter
+from benchlock import cache
+from benchlock.base import head_start, meter, system
 from benchlock.base.errors import MissingRequirementError, error_for
 from benchlock.base.units import duration_text
 from benchlock.builds.stages import BuildOptions
 from benchlock.builds.steps import Command
 from benchlock.builds.work import Work
-from benchlock.cache import cache
 from benchlock.hardware.doctor import Finding
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.recipes.build_inputs import TODAY, BuildInputs
 from benchlock.recipes.stack import PREFIX, EngineBuild, ImageRecord, Stack
-from benchlock.records.environment import RuntimeInfo
+from benchlock.records.machine import RuntimeInfo
 from benchlock.records.plan import EngineSite, Event, HarnessRequest
 from benchlock.runtimes import passthrough
 
@@ -191,7 +191,7 @@ def binds(request: HarnessRequest) -> dict[Path, Path]:
         if site.programs and not site.programs.is_relative_to(PREFIX):
             readable[site.programs.parent] = site.programs.parent
     if request.machine_lock:
-        readable[MACHINE_LOCK] = machine_lock.made(request.machine_lock)
+        readable[MACHINE_LOCK] = system.made(request.machine_lock)
     return readable
 
 

@@ -16,11 +16,11 @@ from typing import Literal, NoReturn, get_args
 from docker.errors import APIError
 from pydantic import Field
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
-from benchlock.base.pydantic_models import Record
 from benchlock.base.spelling import fixed_word
+from benchlock.base.validation import Record
 from benchlock.builds.docker_engine import DockerEngine, docker_errors
-from benchlock.cache import cache
 from benchlock.runtimes.remote import VOLUME
 
 log = logging.getLogger(__name__)

@@ -1,33 +1,132 @@
-"""An engine in another project's container image, which is locked by its digest."""
+"""An engine in a container image, which is locked by its digest."""
 
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import requests
 from docker.auth import resolve_repository_name
 from docker.errors import DockerException
 from docker.utils import parse_repository_tag
 
+from benchlock import cache
 from benchlock.base import shipped, system
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.builds import programs, registry, upstream
+from benchlock.builds import programs, upstream, work
 from benchlock.builds.docker_engine import DockerEngine, docker_errors, short_name
+from benchlock.builds.image import ImageBuild
 from benchlock.builds.work import Work, pulling
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
-from benchlock.recipes.origin import EngineOrigin
-from benchlock.recipes.stack import PREFIX, EngineBuild
-from benchlock.runtimes import containers, trial
+from benchlock.recipes.build_inputs import BuildInputs
+from benchlock.recipes.catalog import catalog
+from benchlock.recipes.stack import PREFIX, EngineBuild, EngineOrigin, hash_binaries
+from benchlock.records.plan import EngineSite
+from benchlock.records.registry import CONTAINERS
+from benchlock.runtimes import containers
 from benchlock.runtimes.engine_containers import EngineImage, ImageSite
 from benchlock.runtimes.runtime import Installed, ReadyStack
-from benchlock.sources.image import ImageCopy, connect, is_benchlocks
-from benchlock.sources.source import Context, Source
+from benchlock.sources.source import CachedBuild, Context, Source
+
+
+def connect(context: Context) -> DockerEngine:
+    """Connect to the container engine that `--runtime` names, or else to Docker or Podman."""
+    return DockerEngine.connect(context.runtime if context.runtime in CONTAINERS else "container")
+
+
+def is_benchlocks(docker: DockerEngine, name: str) -> bool:
+    """Return whether the image is here, and was built from benchlock's recipes."""
+    with suppress(BadInputError):
+        return bool(docker.image(name) and docker.record(name))
+    return False
+
+
+@dataclass(frozen=True)
+class ImageCopy(CachedBuild):
+    """The engines of a benchlock image: one that Docker has, or one that a bundle describes."""
+
+    word = "image"
+
+    docker: DockerEngine
+    image: str | ImageBuild
+    identity: EngineOrigin
+    recipe_files: Mapping[str, str]
+    engine_kinds: Sequence[str]
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        docker = connect(context)
+        with docker_errors(f"read {argument}"):
+            record = docker.record(argument)
+        context.target.require_fit(argument, record.stack)
+        identity = EngineOrigin(
+            source=cls.word,
+            # The registry is left out of the name, since it may be a private host.
+            name=f"image:{argument.rpartition('/')[2]}",
+            image=record.stack.image,
+            files=BuildInputs(record.recipe).hashes,
+            arguments=record.stack.arguments,
+        )
+        return cls(docker, argument, identity, record.recipe, list(record.stack.engines))
+
+    @classmethod
+    def restore(
+        cls, origin: EngineOrigin, files: Mapping[str, str], kinds: Sequence[str], context: Context
+    ) -> Self | None:
+        if not origin.image:
+            return None
+        target = context.target
+        image = catalog().images.get(origin.image)
+        if not image or image.backend != target.backend:
+            raise MissingRequirementError(
+                f"{origin.name} is built as {origin.image}, which does not fit this card. "
+                "Use a card like the publisher's."
+            )
+        docker = connect(context)
+        options = context.build.for_architecture(target.architecture)
+        build = ImageBuild(
+            docker, target.image, kinds, options, BuildInputs(files, origin.arguments)
+        )
+        return cls(docker, build, origin, files, kinds)
+
+    def describe(self) -> str:
+        return self.identity.name
+
+    def stored(self) -> EngineOrigin:
+        return self.identity
+
+    def files(self) -> Mapping[str, str]:
+        return self.recipe_files
+
+    def kinds(self) -> Collection[str]:
+        return self.engine_kinds
+
+    def todo(self) -> list[Work]:
+        return [] if isinstance(self.image, str) else self.image.todo()
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        image = self.image if isinstance(self.image, str) else self.image.build()
+        with docker_errors(f"read {image}"):
+            record = self.docker.record(image).stack
+            if record.drivers != stack.record.drivers:
+                raise BadInputError(
+                    f"The image {image} has other GPU libraries than the system that both sides "
+                    "run on. Run it by itself with --image, and use `benchlock compare`."
+                )
+            image_id = str(self.docker.client.images.get(image).id).partition(":")[2][:12]
+            copy = partial(self.docker.copy_out, image, PREFIX / engine.kind)
+            prefix = cache.made(cache.root() / "prefixes" / f"image-{engine.kind}-{image_id}", copy)
+        programs = prefix / engine.kind / "bin"
+        binaries = hash_binaries(programs, cache.sha256)
+        build = record.engines[engine.kind].model_copy(update={"binaries": binaries})
+        return Installed(EngineSite(engine=engine, programs=programs), self.identified(build, True))
+
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/-]{0,300}(@sha256:[0-9a-f]{64})?", re.ASCII)
 _PUBLIC_REGISTRY = re.compile(r"(docker|ghcr|quay|nvcr)\.io|public\.ecr\.aws|registry\.gitlab\.com")
@@ -62,7 +161,7 @@ def _remote_digest(docker: DockerEngine, reference: str) -> str:
     # Docker asks with the user's credentials and its own proxy. Podman lacks this route.
     with suppress(DockerException, requests.RequestException):
         return str(docker.client.images.get_registry_data(reference).id)
-    if digest := registry.digest_of(reference):
+    if digest := work.digest_of(reference):
         return digest
     raise MissingRequirementError(
         f"{docker.name.title()} has no image {reference}, and its registry does not give it. Check "
@@ -158,7 +257,7 @@ class ContainerImage(Source):
 
     def adapt(self, engine: Engine) -> Engine | None:
         is_startable = engine.command or engine.kind in ("llama.cpp", "ollama")
-        return engine.without_own_build() if is_startable and not engine.outside else None
+        return engine.without_own_build() if is_startable and not engine.external else None
 
     def needs_host(self) -> str | None:
         return f"{self.name} is started by benchlock on this machine."
@@ -195,14 +294,14 @@ class ContainerImage(Source):
             raise MissingRequirementError(
                 f"{self.name} cannot run /bin/sh: {' '.join(printed)[-300:]}. benchlock needs a "
                 "shell in the image, to end the container even if benchlock is killed."
-                + (f" {trial.LEAVE_SNAP}" if self.docker.is_snap else "")
+                + (f" {containers.LEAVE_SNAP}" if self.docker.is_snap else "")
             )
         return "\n".join(printed)
 
     def _programs(self, engine: Engine) -> dict[str, list[str]]:
         """Return the words that start each of the engine's programs that the image has."""
         subcommands = programs.SUBCOMMANDS if engine.kind == "llama.cpp" else {}
-        wanted = (engine.command or [])[:1] or list(subcommands or engine.can.programs)
+        wanted = (engine.command or [])[:1] or list(subcommands or engine.capabilities.programs)
         single = [programs.SINGLE_PROGRAM] if subcommands else []
         if unknown := [name for name in (*wanted, *single) if name not in self._found]:
             printed = self._printed(_FIND, *unknown)
@@ -220,7 +319,9 @@ class ContainerImage(Source):
     def cannot_run(self, engine: Engine, params: Params) -> str | None:
         if not self._image_id:
             return None
-        program = Path(engine.command[0]).name if engine.command else engine.can.programs[0]
+        program = (
+            Path(engine.command[0]).name if engine.command else engine.capabilities.programs[0]
+        )
         advice = "check the command" if engine.command else "check the engine's kind"
         if engine.kind == "llama.cpp":
             program = programs.llama_tool(params.workload)

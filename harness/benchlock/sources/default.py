@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from benchlock import cache
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.base.files import sha256_of, write_whole
+from benchlock.base.files import sha256_of, write_atomically
 from benchlock.builds.programs import llama_tool
-from benchlock.cache import cache
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
 from benchlock.recipes.stack import EngineBuild
 from benchlock.runtimes.runtime import Installed, ReadyStack
-from benchlock.sources import github, installed, pinned
+from benchlock.sources import github, local, pinned
 from benchlock.sources.github import ListedRelease
-from benchlock.sources.installed import OnPath
+from benchlock.sources.local import OnPath
 from benchlock.sources.release import LlamaRelease, OllamaRelease, UpstreamRelease
 from benchlock.sources.source import Context, Source
 
@@ -45,7 +45,7 @@ class Default(Source):
         return "the default build"
 
     def adapt(self, engine: Engine) -> Engine | None:
-        if engine.outside or engine.command:
+        if engine.external or engine.command:
             return None
         return engine.without_own_build().model_copy(update={"source": "auto"})
 
@@ -82,7 +82,7 @@ def choose(needs: Needs, stand_in: Default) -> tuple[Source, str]:
 
 def _nearest(needs: Needs, like: EngineBuild, must_match: bool) -> tuple[Source, str]:
     """Return the source that comes nearest to a build which cannot simply be fetched again."""
-    theirs = installed.title(like)
+    theirs = local.title(like)
     for source in _same_versions(needs, like):
         title = title_of(source, needs.kind)
         ours = source.record(needs.kind).binaries if isinstance(source, OnPath) else {}
@@ -148,7 +148,7 @@ def _quickest(needs: Needs) -> tuple[Source, list[str]]:
 def title_of(source: Source, kind: str) -> str:
     """Return the words that name the engine of this kind which a source gives."""
     if isinstance(source, OnPath) and (programs := source.programs(kind)):
-        return f"the installed {installed.title(programs)} in {programs.folder}"
+        return f"the installed {local.title(programs)} in {programs.folder}"
     if isinstance(source, UpstreamRelease):
         return f"{source.describe()} of {kind}, {source.archives[0].name}"
     if isinstance(source, pinned.Prebuilt):
@@ -205,7 +205,7 @@ def _recent_release(needs: Needs) -> UpstreamRelease:
     source = release(needs, "latest")
     if source.listed.is_stale and source.todo():
         raise MissingRequirementError("GitHub does not answer")
-    write_whole(note, source.listed.model_dump_json())
+    write_atomically(note, source.listed.model_dump_json())
     return source
 
 

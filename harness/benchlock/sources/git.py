@@ -8,23 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from benchlock import cache
 from benchlock.builds import own_build, revisions
-from benchlock.builds.llama_build import LlamaBuild
+from benchlock.builds.compiling import LlamaBuild
 from benchlock.builds.revisions import Tree
 from benchlock.builds.work import Work
-from benchlock.cache import cache
 from benchlock.manifest.engine import Engine
 from benchlock.recipes.build_inputs import CMAKE_OPTIONS, BuildInputs
-from benchlock.recipes.native_recipe import NativeRecipe
-from benchlock.recipes.origin import PATCH, EngineOrigin
-from benchlock.recipes.stack import EngineBuild, binaries_in, hash_binaries
+from benchlock.recipes.recipe import NativeRecipe
+from benchlock.recipes.stack import PATCH, EngineBuild, EngineOrigin, binaries_in, hash_binaries
 from benchlock.records.plan import EngineSite
 from benchlock.records.redaction import Redactor
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources import model_support
-from benchlock.sources.cached_build import CachedBuild
-from benchlock.sources.source import Context
+from benchlock.sources.source import CachedBuild, Context
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,21 @@
-"""The user's own build of an engine, which is already on this machine."""
+"""An engine that is already on this machine: on the PATH, or in a folder that the user names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from benchlock import cache
 from benchlock.base import system
-from benchlock.base.errors import BadInputError
-from benchlock.builds.own_build import OwnBuild
+from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.builds.own_build import OwnBuild, signs_in
 from benchlock.builds.programs import Programs
+from benchlock.hardware.doctor import Finding
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
+from benchlock.recipes.stack import EngineBuild
+from benchlock.records.plan import EngineSite
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources import model_support
@@ -52,7 +57,7 @@ class LocalBuild(Source):
         if not self.spelled_folder:
             return engine
         folder = Path(self.spelled_folder).expanduser().absolute()
-        if engine.outside or not (engine.command or Programs.at(folder, engine.kind)):
+        if engine.external or not (engine.command or Programs.at(folder, engine.kind)):
             return None
         return engine.model_copy(update={"path": str(folder), "build": None, "source": None})
 
@@ -86,3 +91,89 @@ class LocalBuild(Source):
             self._built.add(command)
         site = own_build.site()
         return Installed(site, self.identified(own_build.record(site), False))
+
+
+INSTALLABLE_KINDS = ("llama.cpp", "ollama")
+
+
+@dataclass(frozen=True)
+class OnPath(Source):
+    """Whichever build of an engine's kind comes first on the PATH."""
+
+    word = "installed"
+
+    _builds: dict[str, Programs | None] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        return cls()
+
+    def describe(self) -> str:
+        return "the installed build"
+
+    def programs(self, kind: str) -> Programs | None:
+        """Return the installed build of this kind of engine, if there is one."""
+        if kind in INSTALLABLE_KINDS and kind not in self._builds:
+            self._builds[kind] = Programs.on_path(kind)
+        return self._builds.get(kind)
+
+    def _required(self, kind: str) -> Programs:
+        if not (programs := self.programs(kind)):
+            others = filter(self.programs, INSTALLABLE_KINDS)
+            offer = "".join(f" --engine {other}@installed takes your {other}." for other in others)
+            raise MissingRequirementError(
+                f"No {kind} is installed: none of its programs is on the PATH. Name its folder "
+                f"with --engine, or take upstream's with --engine {kind}@latest.{offer}"
+            )
+        return programs
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        if engine.external or engine.kind not in INSTALLABLE_KINDS:
+            return None
+        return engine.without_own_build().model_copy(update={"source": self.word})
+
+    def needs_host(self) -> str | None:
+        return "An installed engine runs natively."
+
+    def check(self, name: str, engine: Engine) -> None:
+        system.require_linux(f'Starting the engine "{name}"', False)
+        self._required(engine.kind)
+
+    def version(self, kind: str) -> str | None:
+        programs = self.programs(kind)
+        return programs.version if programs else None
+
+    def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
+        programs = self.programs(engine.kind)
+        return model_support.of_programs(programs, shape) if programs else None
+
+    def record(self, kind: str) -> EngineBuild:
+        """Return the version and the hashes of the installed build."""
+        programs = self._required(kind)
+        return EngineBuild(
+            kind=kind,
+            version=programs.version,
+            commit=programs.commit,
+            pinned=False,
+            binaries={name: cache.sha256(path) for name, path in programs.files.items()},
+            instrumented=signs_in(programs.files.values()),
+        )
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        site = EngineSite(engine=engine, programs=self._required(engine.kind).folder)
+        return Installed(site, self.identified(self.record(engine.kind), False))
+
+
+def title(programs: Programs | EngineBuild) -> str:
+    """Return the kind, version and commit of a build, as far as it tells them."""
+    commit = programs.commit and f"(commit {programs.commit})"
+    return " ".join(filter(None, (programs.kind, programs.version, commit)))
+
+
+def findings() -> Iterator[Finding]:
+    """Yield a line for `benchlock doctor` about each installed engine."""
+    for kind in INSTALLABLE_KINDS:
+        if programs := Programs.on_path(kind):
+            detail = f"{title(programs)} is installed in {programs.folder}"
+            detail += f"; --engine {kind}@installed measures it"
+            yield Finding(name=kind, outcome="pass", detail=detail)

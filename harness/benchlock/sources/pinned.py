@@ -11,9 +11,8 @@ from benchlock.hardware.doctor import driver_branch
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
-from benchlock.recipes.build_inputs import TODAY, BuildInputs, flash_layers
+from benchlock.recipes.build_inputs import TODAY, BuildInputs, PrebuiltPin, flash_layers, pins
 from benchlock.recipes.catalog import Backend
-from benchlock.recipes.pins import PrebuiltPin, pins
 from benchlock.records.plan import EngineSite
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
@@ -39,7 +38,7 @@ class Pinned(Source):
         return "the pinned build"
 
     def adapt(self, engine: Engine) -> Engine | None:
-        return None if engine.outside or engine.command else engine.without_own_build()
+        return None if engine.external or engine.command else engine.without_own_build()
 
     def check(self, name: str, engine: Engine) -> None:
         system.require_linux(f'Starting the engine "{name}"', True)

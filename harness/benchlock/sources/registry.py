@@ -2,23 +2,51 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.spelling import folded
 from benchlock.builds import revisions
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.recipes.origin import EngineOrigin
-from benchlock.sources import container, default, git, installed, local, pinned, release, server
+from benchlock.recipes.stack import EngineBuild, EngineOrigin
+from benchlock.records.plan import EngineSite
+from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
+from benchlock.sources import container, default, git, local, pinned, release
 from benchlock.sources.source import Context, Source
+
+
+@dataclass(frozen=True)
+class ExternalServer(Source):
+    """A server at a URL. Nothing is installed; each launch records what it says of itself."""
+
+    word = "server"
+
+    is_on_loopback: bool
+
+    @classmethod
+    def resolve(cls, argument: str, context: Context) -> Self:
+        return cls(is_on_loopback=argument == "loopback")
+
+    def describe(self) -> str:
+        return f"an external server on {'this' if self.is_on_loopback else 'another'} machine"
+
+    def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
+        return replace(setup, uses_loopback=setup.uses_loopback or self.is_on_loopback)
+
+    def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
+        build = EngineBuild(
+            kind=engine.kind, version=None, pinned=False, binaries={}, outside=engine.external
+        )
+        return Installed(EngineSite(engine=engine), self.identified(build, False))
+
 
 # Each source has a spelling: a word, or a prefix and the name of what follows it.
 SOURCES: dict[str, type[Source]] = {
     "auto": default.Default,
-    "installed": installed.OnPath,
+    "installed": local.OnPath,
     "llama.cpp@VERSION": release.LlamaRelease,
     "ollama@VERSION": release.OllamaRelease,
     "pinned": pinned.Pinned,
@@ -88,8 +116,8 @@ def engine_table(text: str) -> tuple[str, dict[str, Any]]:
 
 def from_manifest(engine: Engine, context: Context) -> Source:
     """Return the source that an engine's table in the manifest implies."""
-    if engine.outside:
-        return server.ExternalServer.resolve(engine.outside, context)
+    if engine.external:
+        return ExternalServer.resolve(engine.external, context)
     if engine.path or (engine.command and not engine.source):
         return local.LocalBuild(context.document)
     where = f"{context.document.path}, source"

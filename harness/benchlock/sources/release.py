@@ -12,28 +12,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from benchlock import cache
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, MissingRequirementError, StepError
 from benchlock.base.files import sha256_of
 from benchlock.builds import steps, work
 from benchlock.builds.programs import Programs
-from benchlock.cache import cache
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.models import download
+from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import Backend
-from benchlock.recipes.origin import PLAIN_NAME, Asset, EngineOrigin, Release
-from benchlock.recipes.pins import pins
-from benchlock.recipes.stack import EngineBuild, hash_binaries
+from benchlock.recipes.stack import (
+    PLAIN_NAME,
+    Asset,
+    EngineBuild,
+    EngineOrigin,
+    Release,
+    hash_binaries,
+)
 from benchlock.records.plan import EngineSite
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
-from benchlock.sources import assets, github, model_support
-from benchlock.sources.assets import NoSuitableAssetError
-from benchlock.sources.cached_build import CachedBuild
-from benchlock.sources.github import ListedRelease, NoSuchReleaseError
-from benchlock.sources.source import Context
+from benchlock.sources import github, model_support
+from benchlock.sources.github import ListedRelease, NoSuchReleaseError, NoSuitableAssetError
+from benchlock.sources.source import CachedBuild, Context
 
 # The newest releases may still be uploading their archives, so `latest` looks at this many.
 RECENT_RELEASES = 10
@@ -51,7 +55,7 @@ class UpstreamRelease(CachedBuild):
     prefers_container = system.runs_pinned_engines()
 
     listed: ListedRelease
-    choice: assets.Choice
+    choice: github.Choice
     archives: tuple[Asset, ...]
     host_lacks: str | None
     """What this machine's own system lacks to run the build, if anything."""
@@ -64,7 +68,7 @@ class UpstreamRelease(CachedBuild):
     @classmethod
     def of(cls, listed: ListedRelease, target: Target) -> Self:
         """Choose the release's archives for the target."""
-        choice = assets.choose(cls.kind, listed.files, target)
+        choice = github.choose(cls.kind, listed.files, target)
         archives = tuple(_locked(listed, name) for name in choice.names)
         return cls(listed, choice, archives, None if target.absent else choice.host_lacks())
 

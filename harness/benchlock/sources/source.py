@@ -2,20 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from benchlock.builds.llama_build import Toolchain
+from benchlock.base import system
+from benchlock.builds.compiling import Toolchain
 from benchlock.builds.stages import BuildOptions
 from benchlock.builds.work import Work
 from benchlock.hardware.target import Target
 from benchlock.manifest.document import Document
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
-from benchlock.recipes.catalog import Backend
-from benchlock.recipes.origin import EngineOrigin
-from benchlock.recipes.stack import EngineBuild
+from benchlock.recipes.build_inputs import pins
+from benchlock.recipes.catalog import Backend, catalog
+from benchlock.recipes.stack import EngineBuild, EngineOrigin
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 
@@ -147,3 +148,34 @@ class Source(ABC):
     def notes(self, target: Target) -> list[str]:
         """Return what a user should know about this source before the run."""
         return []
+
+
+class CachedBuild(Source):
+    """An engine in a folder of the cache, which runs on the runtime's base system.
+
+    One harness can therefore alternate between several such builds.
+    """
+
+    prefers_container = True
+
+    @abstractmethod
+    def kinds(self) -> Collection[str]:
+        """Return the kinds of engine that the build holds."""
+
+    def adapt(self, engine: Engine) -> Engine | None:
+        is_held = engine.kind in self.kinds() and not engine.external
+        return engine.without_own_build() if is_held else None
+
+    def backend(self, target: Target) -> Backend:
+        return target.backend
+
+    def check(self, name: str, engine: Engine) -> None:
+        system.require_linux(f'Starting the engine "{name}"', True)
+
+    def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
+        if setup.target.backend != "hip" or "BASE" in setup.recipe.arguments:
+            return setup
+        # The build needs ROCm, which a stack without the pinned llama.cpp would leave out.
+        base = pins().images[catalog().images[setup.target.image].base].reference
+        arguments = {"BASE": base, **setup.options.arguments}
+        return replace(setup, options=replace(setup.options, arguments=arguments))

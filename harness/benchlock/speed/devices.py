@@ -6,9 +6,8 @@ from functools import cache, lru_cache
 from statistics import median
 from typing import NamedTuple
 
-from benchlock.recipes.card_names import card_name
-from benchlock.recipes.catalog import catalog
-from benchlock.records.cards import Identity, imagined
+from benchlock.recipes.catalog import card_name, catalog
+from benchlock.records.cards import Identity, described_gpu
 from benchlock.records.machine import Gpu, Hardware
 
 
@@ -149,7 +148,7 @@ def _usual_tflops_per(family: Family, specification: str) -> float | None:
         card.peak_tflops / divisor
         for name, card in catalog().cards.items()
         if card.peak_tflops and (divisor := getattr(card, specification))
-        if _family(Identity(imagined(name), {name: card})) == family
+        if _family(Identity(described_gpu(name), {name: card})) == family
     ]
     return median(ratios) if ratios else None
 
@@ -189,7 +188,7 @@ def named(title: str) -> Device:
     card = "strix-halo" if is_strix_halo else card_name(_FILLER_WORDS.sub("", title))
     if card not in catalog().cards and (card := next(names, None)) is None:
         raise NoBasisError(f'benchlock\'s table of cards does not have "{title}"')
-    return _of_gpu(imagined(card), card)
+    return _of_gpu(described_gpu(card), card)
 
 
 def together(devices: list[Device]) -> Device:

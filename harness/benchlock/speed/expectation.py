@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import median
 from typing import Literal, NamedTuple
 
-from benchlock.base.pydantic_models import Typed
-from benchlock.base.toml_text import read_toml
+from benchlock.base.files import read_toml
+from benchlock.base.validation import Typed
 from benchlock.speed.devices import NoBasisError
 from benchlock.speed.model import Case, Phase, term_times
 

@@ -1,6 +1,9 @@
 """The sensor of AMD GPUs, which reads them through the kernel's sysfs."""
 
 import re
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +11,7 @@ from benchlock.base.units import MIB
 from benchlock.records.machine import Gpu
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
-from benchlock.telemetry import pci
-from benchlock.telemetry.gpu_metrics import GpuMetrics
+from benchlock.telemetry import sensor
 from benchlock.telemetry.sensor import (
     FoundGpu,
     Program,
@@ -19,6 +21,104 @@ from benchlock.telemetry.sensor import (
     system_path,
     text_of,
 )
+
+ABSENT = 0xFFFFFFFF
+APU_SOCKET_POWER = 112
+
+
+def _bits(first: int, last: int) -> int:
+    return (2 << last) - (1 << first)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The layout of a throttle status word, which has a bit for each limit that is in effect."""
+
+    layout: str
+    """The struct format of six temperatures, the second being the hot spot's, and the word."""
+    power: int
+    heat: int
+    hot_spot: int
+    alarm: int = 0
+
+
+FLAGS = {
+    # Vega 20 (MI50, Radeon VII), with the bits of smu11_driver_if.h.
+    (1, 0): Flags("<16x6H40xI", power=_bits(11, 13), heat=_bits(1, 10), hot_spot=1 << 2),
+    # RDNA, MI100 and MI200: indep_throttle_status, with the bits of amdgpu_smu.h.
+    (1, 3): Flags("<4x6H96xQ", _bits(0, 23), _bits(32, 43), 1 << 36, alarm=_bits(44, 47)),
+}
+# RDNA 3 and 4 set the hot spot's bit even when idle, 70 °C below its limit of 110 °C:
+# https://github.com/ROCm/rocm-systems/issues/11781
+HOT_SPOT_C = 100
+# The other bits flicker on cool cards: https://github.com/flightlessmango/MangoHud/issues/790
+HOT_C = 85
+
+_INSTINCT = ("thermal", "power cap", "thermal", "thermal", "thermal")
+# These versions count the time spent at each limit. A row has the counters' offset and kinds.
+COUNTERS = {
+    (1, 6): (36, _INSTINCT),
+    (1, 7): (44, _INSTINCT),
+    (1, 8): (44, _INSTINCT),
+    (3, 0): (228, ("thermal", *["power cap"] * 3, *["thermal"] * 3)),
+}
+# An early 3.0 had fewer fields.
+APU_HEADER = struct.pack("<HBB", 264, 3, 0)
+
+
+def _throttle_reasons(table: bytes, flags: Flags) -> list[str] | None:
+    *degrees, word = struct.unpack_from(flags.layout, table)
+    if word in (ABSENT, ABSENT << 32 | ABSENT):
+        return None
+    degrees = [0 if value == 0xFFFF else value for value in degrees]
+    limits = {
+        "power cap": word & flags.power,
+        "thermal": word & flags.alarm
+        or (word & flags.hot_spot and degrees[1] >= HOT_SPOT_C)
+        or (word & flags.heat & ~flags.hot_spot and max(degrees) >= HOT_C),
+    }
+    return [name for name, binds in limits.items() if binds]
+
+
+class GpuMetrics:
+    def __init__(self, device: Path) -> None:
+        self._path = device / "gpu_metrics"
+        self._counts: tuple[int, ...] | None = None
+
+    def _table(self) -> bytes:
+        try:
+            with self._path.open("rb", buffering=0) as file:
+                return file.read(4096)
+        except OSError:
+            return b""
+
+    def is_of_apu(self) -> bool:
+        """Return whether the table has an APU's format. Discrete GPUs have format 1."""
+        return self._table()[2:3] in (b"\2", b"\3")
+
+    def read(self) -> tuple[float | None, list[str] | None]:
+        """Return an APU's socket power and the throttle reasons, each None if not in the table."""
+        table = self._table()
+        with suppress(struct.error):
+            revision = struct.unpack_from("<2xBB", table)
+            if revision in FLAGS:
+                return None, _throttle_reasons(table, FLAGS[revision])
+            if table.startswith(APU_HEADER):
+                [milliwatts] = struct.unpack_from("<I", table, APU_SOCKET_POWER)
+                power = None if milliwatts in (0, 0xFFFF, ABSENT) else milliwatts / 1000
+                return power, self._limits_hit(table, *COUNTERS[3, 0])
+            if revision in COUNTERS and revision[0] == 1:
+                return None, self._limits_hit(table, *COUNTERS[revision])
+        return None, None
+
+    def _limits_hit(self, table: bytes, offset: int, kinds: tuple[str, ...]) -> list[str] | None:
+        now = struct.unpack_from(f"<{len(kinds)}I", table, offset)
+        before, self._counts = self._counts, now
+        if before is None or set(now) == {ABSENT}:
+            return None
+        counts = zip(kinds, before, now, strict=True)
+        return sorted({kind for kind, old, new in counts if old < new != ABSENT})
+
 
 VENDOR = "1002"
 # These are the APUs among ROCm's targets. Their power reading covers the CPU too.
@@ -42,7 +142,7 @@ def _compute_nodes() -> list[Node]:
 
 def _node_of(address: str, device: Path, nodes: list[Node]) -> Node:
     def is_this(node: Node) -> bool:
-        if render := pci.render_node(device):
+        if render := sensor.render_node(device):
             return render == f"renderD{node.get('drm_render_minor')}"
         bus, place = divmod(node.get("location_id", 0), 256)
         return address == f"{node.get('domain', 0):04x}:{bus:02x}:{place >> 3:02x}.{place & 7}"
@@ -57,12 +157,12 @@ def _target(node: Node) -> str | None:
 
 def discover() -> list[FoundGpu]:
     nodes = _compute_nodes()
-    return [_describe(address, device, nodes) for address, device in pci.gpus(VENDOR).items()]
+    return [_describe(address, device, nodes) for address, device in sensor.gpus(VENDOR).items()]
 
 
 def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
     node = _node_of(address, device, nodes)
-    hwmon = pci.hwmon(device)
+    hwmon = sensor.hwmon(device)
     integrated = _target(node) in INTEGRATED or GpuMetrics(device).is_of_apu()
     firmware = {
         path.name.removesuffix("_fw_version"): text_of(path)
@@ -75,9 +175,9 @@ def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
         id=gpu_id(address),
         vendor="amd",
         name=_name(device),
-        pci_id=pci.id_of(device),
-        pci_subsystem=(pci.uevent(device, "PCI_SUBSYS_ID") or "").lower() or None,
-        pci_revision=pci.revision(device),
+        pci_id=sensor.id_of(device),
+        pci_subsystem=(sensor.uevent(device, "PCI_SUBSYS_ID") or "").lower() or None,
+        pci_revision=sensor.revision(device),
         architecture=_target(node),
         simd_count=node.get("simd_count"),
         memory_mib=None if vram is None else int(vram),
@@ -87,33 +187,33 @@ def _describe(address: str, device: Path, nodes: list[Node]) -> FoundGpu:
         firmware={name: value for name, value in firmware.items() if value},
         power_limit_w=number_of(hwmon / "power1_cap", 1e6) or None,
         default_power_limit_w=number_of(hwmon / "power1_cap_default", 1e6) or None,
-        bar_mib=int(visible) if visible else pci.largest_bar_mib(device),
+        bar_mib=int(visible) if visible else sensor.largest_bar_mib(device),
         max_clock_mhz=max(map(int, clocks), default=None),
         **({} if integrated else _link(device)),
     )
-    return FoundGpu(facts, address, pci.render_node(device), nodes.index(node) if node else None)
+    return FoundGpu(facts, address, sensor.render_node(device), nodes.index(node) if node else None)
 
 
 def _name(device: Path) -> str:
     """Return the name in libdrm's list, which tells revisions apart, or else the next best one."""
-    pci_id = pci.id_of(device)
-    row = rf"^{pci_id[5:]},\s*{pci.revision(device)},\s*(.+)"
+    pci_id = sensor.id_of(device)
+    row = rf"^{pci_id[5:]},\s*{sensor.revision(device)},\s*(.+)"
     ids = text_of(system_path("/usr/share/libdrm/amdgpu.ids")) or ""
     if listed := re.search(row, ids, re.MULTILINE | re.IGNORECASE):
         return listed[1]
     if product := text_of(device / "product_name"):
         return product
-    return f"AMD {pci.listed_name(pci_id) or f'Radeon ({pci_id})'}"
+    return f"AMD {sensor.listed_name(pci_id) or f'Radeon ({pci_id})'}"
 
 
 def _link(device: Path) -> dict[str, Any]:
     """Return the PCIe link's fields, from the bridges or else from the driver's highest level."""
-    if link := pci.link(pci.own_bridge(device) or device):
+    if link := sensor.link(sensor.own_bridge(device) or device):
         return link
     levels = re.findall(r"([\d.]+)GT/s, x(\d+)", text_of(device / "pp_dpm_pcie") or "")
     if not levels:
         return {}
-    return {"pcie_generation": pci.generation(levels[-1][0]), "pcie_width": int(levels[-1][1])}
+    return {"pcie_generation": sensor.generation(levels[-1][0]), "pcie_width": int(levels[-1][1])}
 
 
 def scope(gpu: Gpu, address: str) -> Scope:
@@ -122,10 +222,10 @@ def scope(gpu: Gpu, address: str) -> Scope:
 
 class GpuSensor:
     def __init__(self, address: str) -> None:
-        if (device := pci.gpus(VENDOR).get(address)) is None:
+        if (device := sensor.gpus(VENDOR).get(address)) is None:
             raise SensorError("amdgpu: the card is not in /sys/class/drm")
         self._node = _node_of(address, device, _compute_nodes())
-        hwmon = pci.hwmon(device)
+        hwmon = sensor.hwmon(device)
         powers = (hwmon / "power1_average", hwmon / "power1_input")
         # A card that sleeps has the file, but gives no figure until it wakes.
         power = max(powers, key=lambda path: (bool(number_of(path)), path.exists()))
@@ -138,7 +238,7 @@ class GpuSensor:
             "busy_percent": (device / "gpu_busy_percent", 1),
         }
         self._metrics = GpuMetrics(device)
-        self._port = pci.own_bridge(device) or device
+        self._port = sensor.own_bridge(device) or device
 
     def read(self, at_ns: int) -> Reading:
         values: dict[str, Any] = {
@@ -148,7 +248,7 @@ class GpuSensor:
             raise SensorError("amdgpu: the card's files cannot be read")
         socket_power, throttle = self._metrics.read()
         values["power_w"] = values["power_w"] or socket_power
-        return Reading(at_ns=at_ns, throttle=throttle, **values, **pci.present_link(self._port))
+        return Reading(at_ns=at_ns, throttle=throttle, **values, **sensor.present_link(self._port))
 
     def programs(self) -> list[Program]:
         """Return the ROCm programs that KFD lists. Vulkan programs show only by their memory."""

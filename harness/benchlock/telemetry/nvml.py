@@ -16,7 +16,7 @@ from benchlock.base.units import MIB
 from benchlock.records.machine import Gpu, MigSlice
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
-from benchlock.telemetry import pci
+from benchlock.telemetry import sensor
 from benchlock.telemetry.sensor import (
     FoundGpu,
     Program,
@@ -96,13 +96,13 @@ def _describe(handle: Any) -> FoundGpu:
     ecc = _ask(pynvml.nvmlDeviceGetCurrentEccMode, handle)
     bar = _ask(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
     # NVML does not tell the card's own lanes from those of its slot.
-    link = pci.link(device)
+    link = sensor.link(device)
     facts = Gpu(
         id=gpu_id(uuid),
         vendor="nvidia",
         name=pynvml.nvmlDeviceGetName(handle),
         pci_id=f"{bus.pciDeviceId & 0xFFFF:04x}:{bus.pciDeviceId >> 16:04x}",
-        pci_revision=pci.revision(device),
+        pci_revision=sensor.revision(device),
         architecture=f"{major}{minor}",
         memory_mib=memory.total // MIB if memory else None,
         driver=pynvml.nvmlSystemGetDriverVersion(),

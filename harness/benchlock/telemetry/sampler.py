@@ -13,9 +13,9 @@ from types import ModuleType
 from benchlock.records.machine import Gpu
 from benchlock.records.registry import PLATFORMS
 from benchlock.records.samples import Activity, Reading, Trace
-from benchlock.telemetry import facts, rest
-from benchlock.telemetry.cpu import CpuWatch, OwnProcesses, RaplSensor
-from benchlock.telemetry.rest import GpuWatch
+from benchlock.telemetry import gpu_activity, host
+from benchlock.telemetry.gpu_activity import GpuWatch
+from benchlock.telemetry.host import CpuWatch, OwnProcesses, RaplSensor
 from benchlock.telemetry.sensor import Sensor, SensorError, competing, for_storing
 
 PERIOD_S = 0.1
@@ -102,7 +102,7 @@ class _Recorder:
         if not self.sensor or not gpu:
             return True
         now = self.readings[-1]
-        if rest.load(now, gpu) or (
+        if gpu_activity.load(now, gpu) or (
             PLATFORMS[gpu.vendor].reads_counters and len(self.readings) == 1
         ):
             return False
@@ -127,7 +127,7 @@ class _Recorder:
         An APU's memory is the system's, and WSL does not list Windows' own programs.
         """
         is_apu = self.source.gpu and self.source.gpu.integrated
-        return None if is_apu or facts.is_wsl() else self.readings[-1].memory_mib
+        return None if is_apu or host.is_wsl() else self.readings[-1].memory_mib
 
     def watch(self, own: OwnProcesses, cpu: Activity | None, start_ns: int, end_ns: int) -> None:
         if not self.source.gpu:
@@ -182,7 +182,7 @@ def other_programs(sources: list[Source]) -> list[list[str]]:
     descriptions = []
     for recorder in _started(sources, time.monotonic_ns, settle=True):
         gpu = recorder.source.gpu
-        load = rest.other_load(recorder.rest, gpu) if gpu else None
+        load = gpu_activity.other_load(recorder.rest, gpu) if gpu else None
         descriptions.append(recorder.programs or ([load] if load else []))
     return descriptions
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
-from benchlock.base.pydantic_models import Record
+from benchlock.base.validation import Record
 from benchlock.records.machine import Host
 from benchlock.records.registry import PLATFORMS
-from benchlock.telemetry import facts, sampler
+from benchlock.telemetry import host, sampler
 from benchlock.telemetry.sensor import FoundGpu, SensorError, system_path, text_of
 
 
@@ -57,7 +57,7 @@ class MachineInfo(Record):
                 gpus += sampler.platform_module(vendor).discover()
             except SensorError as failure:
                 error = str(failure)
-        threads = facts.default_threads()
+        threads = host.default_threads()
         in_job = "SLURM_JOB_ID" in os.environ
         gpus = _allocated(gpus) if in_job else gpus
         # Look for other programs now, since the run's container cannot see their names.
@@ -67,9 +67,9 @@ class MachineInfo(Record):
             nvml_error=error,
             nvidia_on_bus=0 if in_job else _nvidia_on_bus(),
             nodes=_nodes(dev or system_path("/dev")),
-            host=facts.host_facts(),
+            host=host.host_facts(),
             threads=min(threads, int(os.environ.get("SLURM_CPUS_ON_NODE", threads))),
-            free_memory=facts.free_memory(),
+            free_memory=host.free_memory(),
             scheduler="slurm" if in_job else None,
         )
 

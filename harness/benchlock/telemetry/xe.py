@@ -6,7 +6,7 @@ from pathlib import Path
 from benchlock.records.machine import Gpu
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
-from benchlock.telemetry import pci
+from benchlock.telemetry import sensor
 from benchlock.telemetry.sensor import FoundGpu, Program, SensorError, gpu_id, number_of, text_of
 
 VENDOR = "8086"
@@ -25,12 +25,12 @@ SHORTEST_STEP_S = 0.05
 
 
 def _driver(device: Path) -> str | None:
-    return text_of(pci.hwmon(device) / "name")
+    return text_of(sensor.hwmon(device) / "name")
 
 
 def _cards() -> dict[str, Path]:
     """Return the discrete GPUs by address. Neither driver gives integrated graphics an hwmon."""
-    return {at: device for at, device in pci.gpus(VENDOR).items() if _driver(device) in FILES}
+    return {at: device for at, device in sensor.gpus(VENDOR).items() if _driver(device) in FILES}
 
 
 def discover() -> list[FoundGpu]:
@@ -38,30 +38,30 @@ def discover() -> list[FoundGpu]:
 
 
 def _describe(address: str, device: Path) -> FoundGpu:
-    pci_id = pci.id_of(device)
-    hwmon = pci.hwmon(device)
-    bridge = pci.own_bridge(device)
+    pci_id = sensor.id_of(device)
+    hwmon = sensor.hwmon(device)
+    bridge = sensor.own_bridge(device)
     # Prefer the sustained power limit to the limit for bursts.
     limits = (number_of(hwmon / name, 1e6) for name in ("power1_max", "power2_max", "power1_cap"))
     facts = Gpu(
         id=gpu_id(address),
         vendor="intel",
-        name=f"Intel {pci.listed_name(pci_id) or f'Arc ({pci_id})'}",
+        name=f"Intel {sensor.listed_name(pci_id) or f'Arc ({pci_id})'}",
         pci_id=pci_id,
-        pci_revision=pci.revision(device),
+        pci_revision=sensor.revision(device),
         driver=f"{_driver(device)} of the kernel",
         power_limit_w=next(filter(None, limits), None),
-        bar_mib=pci.largest_bar_mib(device),
+        bar_mib=sensor.largest_bar_mib(device),
         # The GPU itself always claims one lane of the first generation.
-        **(pci.link(bridge) if bridge else {}),
+        **(sensor.link(bridge) if bridge else {}),
     )
-    return FoundGpu(facts, address, pci.render_node(device))
+    return FoundGpu(facts, address, sensor.render_node(device))
 
 
 def scope(gpu: Gpu, address: str) -> Scope:
     """Return what the energy covers: the whole board in the B series, the chip in the A series."""
     device = _cards().get(address)
-    has_card = device and text_of(pci.hwmon(device) / "energy1_label") == "card"
+    has_card = device and text_of(sensor.hwmon(device) / "energy1_label") == "card"
     return "board" if has_card else "package"
 
 
@@ -69,7 +69,7 @@ class GpuSensor:
     def __init__(self, address: str) -> None:
         if (device := _cards().get(address)) is None:
             raise SensorError("xe: the card is not in /sys/class/drm")
-        hwmon = pci.hwmon(device)
+        hwmon = sensor.hwmon(device)
         driver = str(_driver(device))
         folder = device if driver == "xe" else device.parent
         self._clock, self._asleep, self._reasons = (folder / name for name in FILES[driver])
@@ -77,7 +77,7 @@ class GpuSensor:
         self._temperature = min(hwmon.glob("temp?_input"), default=hwmon / "temp1_input")
         self._last: tuple[float, float | None, float | None] | None = None
         self._lost_j = 0.0
-        self._port = pci.own_bridge(device)
+        self._port = sensor.own_bridge(device)
 
     def read(self, at_ns: int) -> Reading:
         now = time.monotonic()
@@ -107,7 +107,7 @@ class GpuSensor:
             temperature_c=number_of(self._temperature, 1000),
             throttle=self._throttles(),
             busy_percent=busy,
-            **(pci.present_link(self._port) if self._port else {}),
+            **(sensor.present_link(self._port) if self._port else {}),
         )
 
     def _throttles(self) -> list[str] | None:

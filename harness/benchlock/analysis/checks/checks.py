@@ -13,10 +13,9 @@ from benchlock.analysis.cell_data import (
     main_metric,
 )
 from benchlock.analysis.checks import (
-    ab_checks,
-    coherence,
     engine_checks,
     gpu_checks,
+    output_checks,
     prompt_checks,
     stream_checks,
 )
@@ -82,7 +81,7 @@ def cooled(data: CellData) -> Finding:
 
 def relaunched(data: CellData) -> Finding:
     errors = [entry.error for entry in data.attempts if entry.error]
-    launches = "passes" if data.is_outside else "launches"
+    launches = "passes" if data.is_external else "launches"
     return ("warn", f"{len(errors)} of the {launches} failed: {errors[0]}") if errors else None
 
 
@@ -116,14 +115,14 @@ CHECKS: dict[str, CheckFunction] = {
     "chunks": stream_checks.chunks,
     "client_load": stream_checks.client_load,
     "timers": stream_checks.timers,
-    "output_text": coherence.output_text,
-    "real_drafts": coherence.real_drafts,
-    "learnt_prompt": coherence.learnt_prompt,
-    "looping": coherence.looping,
+    "output_text": output_checks.output_text,
+    "real_drafts": output_checks.real_drafts,
+    "learnt_prompt": output_checks.learnt_prompt,
+    "looping": output_checks.looping,
     "reference": engine_checks.reference,
-    "same_text": ab_checks.same_text,
-    "same_gpu_library": ab_checks.same_gpu_library,
-    "perplexity": ab_checks.perplexity,
+    "same_text": output_checks.same_text,
+    "same_gpu_library": output_checks.same_gpu_library,
+    "perplexity": output_checks.perplexity,
     "flash_attention": engine_checks.flash_attention,
     "served_model": engine_checks.served_model,
     "ran_here": engine_checks.ran_here,

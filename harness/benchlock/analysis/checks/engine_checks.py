@@ -120,7 +120,7 @@ def served_model(data: CellData) -> Finding:
 
 
 def vector_instructions(data: CellData) -> Finding:
-    if data.on_gpu or data.is_outside or not data.build:
+    if data.on_gpu or data.is_external or not data.build:
         return None
     # With llama.cpp's benchmarks, it may be that only the launch with the probe lists them.
     evidence = max((entry.evidence for entry in data.finished), key=lambda e: len(e.cpu_features))

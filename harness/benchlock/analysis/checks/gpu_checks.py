@@ -10,7 +10,7 @@ from benchlock.analysis.metrics import energy
 from benchlock.analysis.metrics.efficiency import most_gb_s, most_passes_a_second
 from benchlock.base.units import MIB, SECOND, size_text
 from benchlock.records.samples import Activity, Entry, Trace
-from benchlock.telemetry import rest
+from benchlock.telemetry import gpu_activity
 from benchlock.telemetry.sensor import HIDDEN
 
 SOFTWARE_DEVICE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
@@ -97,7 +97,7 @@ def _seen_working(data: CellData) -> Finding:
             continue
         if not any(_added_percent(t, entry) >= WORKING_PERCENT for t in data.traces(entry)):
             advice = (
-                '; if the server is elsewhere, set device = "server"' if data.is_outside else ""
+                '; if the server is elsewhere, set device = "server"' if data.is_external else ""
             )
             return "fail", f"neither the engine nor a sensor shows that the GPU worked{advice}"
     return "pass", "the card held the weights, or was busy while the engine was measured"
@@ -181,7 +181,7 @@ def _other_load(data: CellData) -> list[str]:
     for entry in data.entries:
         # Match them by position, since a scheduler may have given another GPU of the same model.
         for gpu, trace in zip(gpus, data.traces(entry), strict=False):
-            if load := rest.other_load(trace.rest, gpu):
+            if load := gpu_activity.other_load(trace.rest, gpu):
                 return [load]
     return []
 
@@ -202,7 +202,7 @@ def _gpu_activity(entry: Entry, trace: Trace) -> list[Activity]:
     return seen or [
         Activity(start_ns=before.at_ns, end_ns=after.at_ns, programs=["a video encoder"])
         for before, after in itertools.pairwise(trace.readings)
-        if (after.encoder_percent or 0) >= rest.LOADED_PERCENT
+        if (after.encoder_percent or 0) >= gpu_activity.LOADED_PERCENT
     ]
 
 
@@ -234,7 +234,7 @@ def _disturbances(data: CellData, entry: Entry) -> Iterator[str]:
 def other_programs(data: CellData) -> Finding:
     """Warn of other programs on the GPU before a launch, or on the GPU or the CPU during one."""
     # An external server's processes cannot be told from those of other programs.
-    if data.is_outside:
+    if data.is_external:
         return None
     names = [name for trace in data.all_traces() for name in trace.other_programs]
     names = data.environment.hardware.other_programs or names or _other_load(data)

@@ -4,11 +4,11 @@ import statistics
 from contextlib import suppress
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
-from benchlock.analysis.metrics import depth, speed
-from benchlock.analysis.metrics.turns import is_later
+from benchlock.analysis.metrics import context, speed
+from benchlock.analysis.metrics.context import is_later
 from benchlock.base.units import MILLISECOND
+from benchlock.manifest.conversation import TURN_TOKENS
 from benchlock.manifest.params import is_streamed_batch
-from benchlock.manifest.prompts.conversation import TURN_TOKENS
 from benchlock.records.samples import Sample
 
 # Seven words give 66 ** 7 prefixes, so that runs with different salts never share one.
@@ -119,7 +119,7 @@ def _is_hit(sample: Sample, warmup_ns: int, max_speedup: int) -> bool:
 
 def context_depth(data: CellData) -> Finding:
     """Check that a server's context was as long as the depth, and came from its cache."""
-    if not depth.is_served_at_depth(data):
+    if not context.is_served_at_depth(data):
         return None
     requested = data.params.depth or 0
     counts = [sample.depth_tokens for sample in data.samples if sample.depth_tokens]
@@ -127,7 +127,7 @@ def context_depth(data: CellData) -> Finding:
     length = f"the context had {worst} tokens where {requested} were asked"
     if worst < TRUNCATED_BELOW * requested:
         return "fail", length
-    if miss := depth.cache_miss(data):
+    if miss := context.cache_miss(data):
         advice = "is its cache off, too small, or of no use to this model?"
         slots = data.entries[0].evidence.slots or data.params.slots or 1
         if slots < (data.params.concurrency or 1):

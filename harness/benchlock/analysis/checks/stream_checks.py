@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
-from benchlock.analysis.metrics import reconciling, speed
+from benchlock.analysis.metrics import speed
 from benchlock.base.units import MILLISECOND, SECOND, count_text
 from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.result import Requests
@@ -62,7 +62,7 @@ def stall(data: CellData) -> Finding:
         waits = [sample.queue_ns for sample in entry.measured if sample.queue_ns]
         usual = min(filter(None, (sample.queue_ns for sample in entry.samples)), default=0)
         loading = max((entry.evidence.load_ns or 0) / 2, RELOAD_FACTOR * usual, RELOAD_NS)
-        if data.is_outside and data.params.slots == 1 and max(waits, default=0) > loading:
+        if data.is_external and data.params.slots == 1 and max(waits, default=0) > loading:
             return "fail", (
                 f"a request waited {max(waits) / SECOND:.1f} s for the model, so the server "
                 "loaded it again; its runner may have died, or another client replaced the model"
@@ -136,10 +136,10 @@ def chunks(data: CellData) -> Finding:
             "have been loading the model, and that time is in the TTFT"
         )
     for sample in data.samples:
-        for doubt in (reconciling.surplus, reconciling.late_start, reconciling.early_end):
+        for doubt in (speed.surplus, speed.late_start, speed.early_end):
             if reason := doubt(sample):
                 return "warn", reason
-        if "ttft_ms" in data.metrics and reconciling.may_start_late(sample):
+        if "ttft_ms" in data.metrics and speed.may_start_late(sample):
             return "warn", (
                 f"{sample.output_tokens} tokens came in {sample.chunks} chunks, and the TTFT is "
                 "that of the first chunk; tokens without text may have come before it"

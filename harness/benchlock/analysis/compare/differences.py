@@ -11,11 +11,10 @@ from benchlock.analysis.metrics.speed import computed_tokens
 from benchlock.base.files import sha256_of
 from benchlock.manifest.params import OPTIONAL, SPECULATION, is_streamed_batch, lacked_by
 from benchlock.recipes.stack import EngineBuild
+from benchlock.records.cell_key import SETTING_KEYS
 from benchlock.records.comparison import Difference
-from benchlock.records.environment import Environment
-from benchlock.records.machine import Gpu
+from benchlock.records.machine import Environment, Gpu
 from benchlock.records.result import Cell
-from benchlock.records.same_work import SETTING_KEYS
 from benchlock.records.samples import Launch, Sample
 
 UNKNOWN = "unknown"

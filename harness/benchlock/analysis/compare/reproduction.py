@@ -1,21 +1,89 @@
-"""An equivalence test of whether a run got the figures of the run that it repeats."""
+"""Whether a run got the figures of the run that it repeats, and how closely it can be repeated.
+
+Another machine moves similar cells together and leaves their ratio. A wrong figure moves alone.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from benchlock.analysis.compare import differences, relative
-from benchlock.analysis.compare.clocks import Timed, main_metrics
+from benchlock.analysis.cell_data import main_metric
+from benchlock.analysis.compare import differences
+from benchlock.analysis.compare.run_cell import Timed, main_metrics
 from benchlock.analysis.stats import repeatability
-from benchlock.analysis.stats.allowance import Run, change
-from benchlock.analysis.stats.estimates import percent
-from benchlock.analysis.stats.repeatability import LEVEL, MOST_ADVISED, verdict
+from benchlock.analysis.stats.estimates import Estimate, Spread, percent, total, welch
+from benchlock.analysis.stats.repeatability import (
+    LEVEL,
+    MOST_ADVISED,
+    Run,
+    change,
+    verdict,
+    verdict_of,
+)
 from benchlock.base.files import sha256_of
 from benchlock.manifest.params import FEWEST_LAUNCHES
-from benchlock.records.ab_plan import SideName
-from benchlock.records.comparison import USUAL_PERCENT, Ab, Original, RepeatedChange, Reproduction
-from benchlock.records.environment import Environment
+from benchlock.manifest.workloads import WORKLOADS
+from benchlock.records.comparison import (
+    USUAL_PERCENT,
+    Ab,
+    Original,
+    RelativeChange,
+    RepeatedChange,
+    Reproduction,
+    SideName,
+)
+from benchlock.records.machine import Environment
 from benchlock.records.metric import Metric
-from benchlock.records.result import Cell
+from benchlock.records.plan import Plan
+from benchlock.records.result import Cell, Result
+
+
+def _reference(change: RepeatedChange, others: Sequence[RepeatedChange]) -> RepeatedChange:
+    """Return the cell that likeliest shares a bottleneck: the same rate, at the nearest speed."""
+
+    def distance(other: RepeatedChange) -> tuple[bool, float]:
+        speeds = (other.base_mean or 1) / (change.base_mean or 1)
+        return other.metric != change.metric, abs(math.log(speeds))
+
+    return min(others, key=distance)
+
+
+def _points_to(
+    change: RepeatedChange, reference: RepeatedChange, ratio: Estimate, tolerance_percent: float
+) -> Literal["machine", "figure"] | None:
+    if change.verdict != "differs":
+        return None
+    verdict = verdict_of(ratio, tolerance_percent)
+    if verdict == "reproduced":
+        return "machine"
+    # Prefill and decode have other bottlenecks, so another machine may well move only one of them.
+    is_alone = reference.verdict == "reproduced" and reference.metric == change.metric
+    return "figure" if verdict == "differs" and is_alone else None
+
+
+def with_relative_changes(
+    changes: Sequence[RepeatedChange],
+    rates: Mapping[str, tuple[Metric, Metric]],
+    tolerance_percent: float,
+) -> list[RepeatedChange]:
+    """Add to each change that of its ratio to a similar cell. `rates` are theirs and ours."""
+    timed = [change for change in changes if change.cell in rates and change.ci_percent]
+    if len(timed) < 2:
+        return list(changes)
+    gaps = {c.cell: welch(*(Spread.of(m.launch_means) for m in rates[c.cell])) for c in timed}
+    relatives = {}
+    for own in timed:
+        reference = _reference(own, [other for other in timed if other is not own])
+        ratio = total([gaps[own.cell], -gaps[reference.cell]])
+        relatives[own.cell] = RelativeChange(
+            reference=reference.cell,
+            change_percent=percent(ratio.value),
+            ci_percent=ratio.percents(LEVEL),
+            points_to=_points_to(own, reference, ratio, tolerance_percent),
+        )
+    return [c.model_copy(update={"relative": relatives.get(c.cell)}) for c in changes]
+
 
 # This is a fourteenth of what Q8_0 loses on Llama 3 8B. No choice of a quant turns on so little.
 NEGLIGIBLE_KLD = 0.0001
@@ -127,10 +195,76 @@ def compare(
         same_binaries={
             n: a.binaries == b.binaries for n, (a, b) in builds.items() if a and a.binaries
         },
-        cells=relative.with_relative_changes(changes, rates, original.tolerance_percent),
+        cells=with_relative_changes(changes, rates, original.tolerance_percent),
         differences=differences.between(
             theirs, environment, (original.throttled, differences.throttled(cells)), builds.values()
         ),
         ab=ab,
         original_ab=original.ab,
     )
+
+
+# Beyond this, `reproduced` would say too little to be given unasked.
+WIDEST_DEFAULT_PERCENT = 25
+
+
+@dataclass(frozen=True)
+class Support:
+    """How closely one cell can be reproduced."""
+
+    cell: Cell
+    run: Run
+    percent: float | None
+    """The tightest tolerance that its launches support, or None with fewer than three."""
+    needed: int | None
+    """The launches that the usual tolerance needs, or None if no number would reach it."""
+
+
+def _run_of(cell: Cell) -> Run | None:
+    name = main_metric(cell.params.workload, cell.metrics)
+    if cell.status != "ok" or not name or not WORKLOADS[cell.params.workload].is_timed:
+        return None
+    means = cell.metrics[name].launch_means
+    return Run.of_metric(cell.metrics[name]) if means and min(means) > 0 else None
+
+
+def of(result: Result) -> list[Support]:
+    """Return the support of each cell that measured a speed, the weakest first."""
+    cells = [
+        Support(
+            cell,
+            run,
+            repeatability.supported_percent(run),
+            repeatability.launches_for(run, USUAL_PERCENT),
+        )
+        for cell in result.cells
+        if (run := _run_of(cell))
+    ]
+    return sorted(cells, key=lambda cell: -(float("inf") if cell.percent is None else cell.percent))
+
+
+def rounded_up(percent: float) -> float:
+    """Round a percentage up, so that it still holds as a tolerance."""
+    return math.ceil(percent) if percent > 2 else math.ceil(10 * percent) / 10
+
+
+def default_tolerance(result: Result) -> float:
+    """Return the tolerance that a run claims, within the limits of a default.
+
+    A claim below the usual tolerance holds for the publisher's machine, but two cards of one model
+    commonly differ by more.
+    """
+    claim = max((cell.percent or 0 for cell in of(result)), default=0)
+    return max(USUAL_PERCENT, min(WIDEST_DEFAULT_PERCENT, rounded_up(claim)))
+
+
+def is_open(plan: Plan, cell: Cell) -> bool:
+    """Tell whether more launches of a cell could still settle a verdict or reach a tolerance."""
+    if not plan.further or not (own := _run_of(cell)) or own.n >= repeatability.MOST_LAUNCHES:
+        return False
+    if not plan.original:
+        return repeatability.lacks_support(own, plan.further.tolerance_percent)
+    if not (both := rates_of(plan.original, plan.environment, cell)):
+        return False
+    base, head = map(Run.of_metric, both[1:])
+    return repeatability.is_open(base, head, plan.further.tolerance_percent)

@@ -1,4 +1,4 @@
-"""The metrics of efficiency: energy, memory, and the share of the GPU's limits that was used."""
+"""The metrics of efficiency: energy, cost, memory, and the share of the GPU's limits in use."""
 
 import re
 import statistics
@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
-from benchlock.analysis.metrics import energy, torch_metrics
+from benchlock.analysis.metrics import context, energy, torch_metrics
+from benchlock.analysis.stats.statistics import summarize
 from benchlock.base.units import MIB
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.params import BYTES_PER_VALUE, PLACEMENT_FLAGS, layer_count
 from benchlock.records import cards
-from benchlock.records.metric import Clock
+from benchlock.records.metric import COST, Clock, Metric
+from benchlock.records.plan import Prices
+from benchlock.records.result import Cell
 from benchlock.records.samples import Entry, Sample
 from benchlock.records.weights import Shape
 
@@ -48,7 +51,7 @@ def formulas(data: CellData) -> Iterator[tuple[str, Clock, PerLaunch]]:
 
 
 def _power_w(data: CellData, entry: Entry) -> float:
-    if data.is_outside and not entry.traces:
+    if data.is_external and not entry.traces:
         raise UnknownError("no sensor of an external server's machine can be read")
     if data.is_command and not all(sample.load_ns for sample in entry.measured):
         raise UnknownError("the command gives no load time, so its loading cannot be left out")
@@ -100,7 +103,7 @@ def _peak_memory_mib(data: CellData, entry: Entry) -> float:
     growths = [energy.memory_growth_mib(trace) for trace in data.traces(entry)]
     if not growths or None in growths:
         raise UnknownError("no sensor for the GPU's memory")
-    if data.is_outside and entry.evidence.load_ns is None:
+    if data.is_external and entry.evidence.load_ns is None:
         raise UnknownError("the server had taken its memory before the launch")
     return sum(filter(None, growths))
 
@@ -232,3 +235,42 @@ def most_gb_s(data: CellData) -> float:
     speeds = _bandwidths(data)
     one_stream = data.params.workload in ("decode", "generate")
     return max(speeds) if one_stream and _gpus_take_turns(data) else sum(speeds)
+
+
+MILLIJOULES_PER_KWH = 3.6e9
+
+
+def _hours_per_token(data: CellData, entry: Entry) -> float:
+    """Return the measured time for each token. A failed request takes time and gives no tokens."""
+    tokens = counted_tokens(data, [s for s in entry.measured if not s.error])
+    if data.is_command and not all(sample.load_ns for sample in entry.measured):
+        raise UnknownError("the command gives no load time, so its loading cannot be left out")
+    return energy.measured_seconds(entry.measured) / 3600 / tokens
+
+
+def _cost(data: CellData, prices: Prices, unknown: dict[str, str]) -> Metric:
+    """Add up both prices. If the energy is unknown, the sum is too, since a part would be false."""
+    context.require_cache(data, COST)
+    measured_energy = data.metrics.get("mj_per_token")
+    if prices.per_kwh and not measured_energy:
+        raise UnknownError(unknown["mj_per_token"])
+    costs = []
+    for index, entry in enumerate(data.entries):
+        cost = prices.per_hour * _hours_per_token(data, entry) if prices.per_hour else 0
+        if prices.per_kwh and measured_energy:
+            cost += prices.per_kwh * measured_energy.launch_means[index] / MILLIJOULES_PER_KWH
+        costs.append([[1e6 * cost]])
+    first = data.params.launches if data.params.target_ci_percent else None
+    clock: Clock = "client" if data.sends_requests else "engine"
+    return summarize(COST, "sensor" if prices.per_kwh else clock, costs, first)
+
+
+def with_cost(cell: Cell, data: CellData | None, prices: Prices | None) -> Cell:
+    """Return the cell with its cost, or with the reason why that is unknown."""
+    if not prices or not data or not data.workload.is_timed:
+        return cell
+    try:
+        metrics = cell.metrics | {COST: _cost(data, prices, cell.unknown)}
+    except UnknownError as reason:
+        return cell.model_copy(update={"unknown": cell.unknown | {COST: str(reason)}})
+    return cell.model_copy(update={"metrics": metrics})

@@ -8,16 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from benchlock.analysis.cell_data import CellData, PerLaunch, UnknownError
-from benchlock.analysis.checks.coherence import PROBE_TOKENS
-from benchlock.analysis.metrics import (
-    depth,
-    efficiency,
-    energy,
-    reconciling,
-    speed,
-    torch_metrics,
-    turns,
-)
+from benchlock.analysis.checks.output_checks import PROBE_TOKENS
+from benchlock.analysis.metrics import context, efficiency, energy, speed, torch_metrics
 from benchlock.analysis.metrics.speed import Repeat
 from benchlock.analysis.stats.estimates import student
 from benchlock.analysis.stats.statistics import summarize
@@ -63,7 +55,7 @@ def _with_metrics(data: CellData, formulas: Formulas, unknown: dict[str, str]) -
     first = data.params.launches if data.params.target_ci_percent else None
     for name, clock, values in formulas:
         try:
-            depth.require_cache(data, name)
+            context.require_cache(data, name)
             series[name] = [values(entry) for entry in data.entries]
             metrics[name] = summarize(name, clock, series[name], first)
         except UnknownError as reason:
@@ -134,9 +126,9 @@ _OF_WORKLOADS: dict[str, PerLaunch] = {
     "requests_s": _per_repeat(speed.requests_s),
     "in_flight": _per_repeat(speed.in_flight),
     "dispatch_ms": _per_sample(speed.dispatch_ms),
-    "first_turn_ttft_ms": turns.first_turn_ttft_ms,
-    "later_turn_ttft_ms": turns.later_turn_ttft_ms,
-    "cache_reuse_percent": turns.cache_reuse_percent,
+    "first_turn_ttft_ms": context.first_turn_ttft_ms,
+    "later_turn_ttft_ms": context.later_turn_ttft_ms,
+    "cache_reuse_percent": context.cache_reuse_percent,
 }
 
 
@@ -144,7 +136,7 @@ def _live(data: CellData, name: str, values: PerLaunch) -> Formulas:
     """Yield a metric that is true only if tokens are sent as they are made, or withhold it."""
     reason = NOT_STREAMED if _replays(data) else None
     if not reason and data.sends_requests:
-        reason = next(filter(None, map(reconciling.surplus, data.samples)), None)
+        reason = next(filter(None, map(speed.surplus, data.samples)), None)
 
     def withheld(_: Entry) -> list[list[float]]:
         raise UnknownError(reason)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Literal
 
 from benchlock.analysis.cell_data import Series
-from benchlock.analysis.stats.allowance import Run, change
 from benchlock.analysis.stats.estimates import Estimate, Spread, student, welch
+from benchlock.analysis.stats.repeatability import Run, change
 from benchlock.records.metric import METRICS, Clock, Metric, Ratio
 
 # A percentile is reported only from this many values.

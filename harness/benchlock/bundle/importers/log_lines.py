@@ -1,10 +1,168 @@
 """The log round a table, which gives its rows their GPUs, build, model and heading."""
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from benchlock.bundle.importers import gpus
+from benchlock.base.spelling import folded
+from benchlock.bundle.importers import rows
 from benchlock.bundle.importers.rows import Gpu, Row
+from benchlock.recipes.catalog import card_name
+
+_NAME = r"(?P<backend>CUDA|ROCm|MUSA|Vulkan|SYCL|MTL|Metal|CANN|GPUOpenCL)(?P<index>\d{0,2})"
+# Each backend lists its devices in a form of its own, which has changed over the years.
+_BANNERS = [
+    (backend, re.compile(pattern))
+    for backend, pattern in (
+        ("", rf"using device {_NAME} \((?P<title>.+?)\)(?: \((?:[\w:.]+|unknown id)\))? - \d+ MiB"),
+        ("", rf"\b{_NAME} *: (?P<title>.+?) \(\d+ MiB"),
+        ("Vulkan", r"Vulkan(?P<index>\d\d?): (?P<title>.+?)(?: \| |(?<=\))$)"),
+        (
+            "Vulkan",
+            r"ggml_vulkan: (?:(?P<index>\d\d?) =|Using(?=.* \| fp16)) (?P<title>.+?)(?: \| |$)",
+        ),
+        ("CUDA", r"Device (?P<index>\d\d?): (?P<title>[^,]*),\s*(?P<architecture>gfx\w+)?"),
+        (
+            "SYCL",
+            r"\| *(?P<index>\d\d?) *\| *\[(?P<api>\w+):gpu:\d+\] *\| *(?P<title>\w[^|]{3,})\|",
+        ),
+        (
+            "MTL",
+            r"(?:GPU name|default device): +(?:MTL(?P<index>\d\d?) \()?(?P<title>[^()]{5,})",
+        ),
+        ("GPUOpenCL", r"ggml_opencl: (?:select\w+ )?device: '(?P<title>.+)'"),
+    )
+]
+_MAY_BE_BANNER = re.compile(r"[Dd]evice|\d *: |ggml_vulkan|:gpu:|GPU name|Metal")
+# No banner or list of GPUs is longer, and the patterns would be slow on a text that is.
+_LONGEST_BANNER = 1000
+_MAKER = "NVIDIA|GeForce|Tesla|Quadro|AMD|Radeon|Intel"
+# Early builds joined gpu_info with slashes, which names such as "MI50/MI60" also hold.
+_SEPARATOR = re.compile(rf", +(?![^()]*\))|(?<! )/(?=(?:{_MAKER}) )")
+_INTEGRATED = re.compile(
+    r"(?i)\b(?:UHD|Iris|Radeon(?:\(TM\))? (?:\d{3}M|80\d0S)|RADV (?:RAPHAEL|RENOIR|REMBRANDT))"
+)
+
+
+def in_banner(line: str) -> Gpu | None:
+    """Return the GPU that a line of llama.cpp's log announces, if it announces one."""
+    for backend, pattern in _BANNERS if _MAY_BE_BANNER.search(line) else ():
+        if not (match := pattern.search(line, 0, _LONGEST_BANNER)):
+            continue
+        parts = match.groupdict()
+        title = parts["title"].strip() or parts.get("architecture")
+        if not title:
+            return None
+        family = (parts.get("backend") or backend).replace("Metal", "MTL")
+        if family == "CUDA" and (parts.get("architecture") or re.search("AMD|Radeon", title)):
+            family = "ROCm"
+        return Gpu(
+            backend="MUSA" if title.startswith("MTT ") else family,
+            index=int(parts.get("index") or 0),
+            title=_without_driver(title),
+            is_integrated="uma: 1" in line,
+            is_used="using device" in line,
+            # SYCL lists a GPU once for each API that reaches it, and prefers Level Zero.
+            is_second_listing=parts.get("api") == "opencl",
+        )
+    return None
+
+
+@lru_cache
+def _without_driver(title: str) -> str:
+    """Remove the brackets that follow a GPU's name, unless only they tell which GPU it is."""
+    match = re.fullmatch(r"(.+?)((?: \((?:[^()]|\([^()]*\))*\))*)", title.strip(), re.DOTALL)
+    if not match:
+        return title
+    chip = re.search(r" \((?:RADV \w+|[A-Z]{2,3}\d? G\w+)\)", match[2])
+    return match[1] + (chip[0] if chip and not re.search(r"\d", match[1]) else "")
+
+
+@lru_cache
+def _key(title: str) -> str:
+    return card_name(title.removesuffix(" Graphics")) or folded(title).rstrip(".")
+
+
+def key_of(titles: Sequence[str]) -> tuple[str, ...]:
+    """Return a key that is equal for the same GPUs, however a backend or a person spells them."""
+    return tuple(sorted(map(_key, titles)))
+
+
+def _listed(row: Row) -> list[Gpu]:
+    """Return every GPU that the program saw, by the banner unless `gpu_info` contradicts it."""
+    if "gpu_info" not in row.values:
+        return row.banner
+    gpu_info = rows.text(row, "gpu_info")[:_LONGEST_BANNER]
+    texts = list(filter(str.strip, _SEPARATOR.split(gpu_info)))
+    titles = list(map(_without_driver, texts))
+    if key_of(titles) == key_of([gpu.title for gpu in row.banner]):
+        return row.banner
+    # gpu_info runs through the backends in order, and does not say where the second one begins.
+    backends = rows.gpu_backends(row)
+    gpus = []
+    for index, (text, title) in enumerate(zip(texts, titles, strict=True)):
+        is_repeat = len(backends) > 1 and _key(title) in map(_key, titles[:index])
+        backend = backends[0] if len(backends) == 1 or (backends and not index) else ""
+        is_integrated = backends == ["VULKAN"] and bool(_INTEGRATED.search(text))
+        gpus.append(Gpu(backend, index, title, is_integrated, is_second_listing=is_repeat))
+    return gpus
+
+
+def _by_default(listed: list[Gpu]) -> list[Gpu]:
+    """Return the GPUs that llama.cpp takes when it is not told: each discrete one, once."""
+    first_backends: dict[str, str] = {}
+    gpus = [
+        gpu
+        for gpu in [gpu for gpu in listed if not gpu.is_second_listing] or listed
+        if first_backends.setdefault(_key(gpu.title), gpu.backend) == gpu.backend
+    ]
+    return [gpu for gpu in gpus if not gpu.is_integrated] or gpus
+
+
+def _named(name: str, listed: list[Gpu]) -> Gpu:
+    """Return the GPU that a name from --device, such as Vulkan1, stands for."""
+    for gpu in listed:
+        if name.upper() in (f"{gpu.backend}{gpu.index}".upper(), gpu.backend.upper()):
+            return gpu
+    if name.upper().startswith("RPC"):
+        return Gpu("RPC", 0, "a remote device")
+    is_missing_from_list = any(
+        name.upper().startswith(gpu.backend.upper()) for gpu in listed if gpu.backend
+    )
+    if len(set(key_of([gpu.title for gpu in listed]))) > 1 or (
+        is_missing_from_list and len(listed) == 1
+    ):
+        raise LookupError(name)
+    return listed[0]
+
+
+def titles_of(row: Row) -> list[str]:
+    """Return the names of the GPUs that a row ran on, or nothing if the text names no GPU.
+
+    Raises:
+        LookupError: The text names GPUs, but does not show which of them the row's device is.
+    """
+    if not (listed := _listed(row)):
+        return []
+    if used := [gpu.title for gpu in listed if gpu.is_used]:
+        return used
+    names = [name for name in re.split(r"[/, ]+", rows.text(row, "devices", "dev")) if name]
+    is_chosen = names and names[0].lower() != "auto"
+    gpus = [_named(name, listed) for name in names] if is_chosen else _by_default(listed)
+    if rows.text(row, "split_mode", "sm").lower() == "none":
+        main = rows.count(row, "main_gpu") or rows.count(row, "mg") or 0
+        # Older builds numbered the integrated GPUs too.
+        candidates = gpus if main < len(gpus) else listed
+        if not 0 <= main < len(candidates):
+            raise LookupError(f"number {main}")
+        return [candidates[main].title]
+    shares = [bool(re.search("[1-9]", s)) for s in rows.text(row, "tensor_split", "ts").split("/")]
+    if len(shares) > len(gpus) and not is_chosen:
+        gpus = listed
+    in_split = [gpu for gpu, has_share in zip(gpus, shares, strict=False) if has_share]
+    return [gpu.title for gpu in in_split or gpus]
+
 
 _NO_GPU = re.compile(r"failed to initialize (?:CUDA|ROCm|MUSA)|ggml_vulkan: No devices found")
 _BUILD_BELOW = re.compile(r"build: ([0-9a-f]+)(?: \((\d+)\))?(?! *\(|\w| with)")
@@ -41,7 +199,7 @@ class Log:
 
     def read(self, line: str) -> bool:
         """Take in a line if it is one that llama.cpp logs, and tell whether it was."""
-        if (gpu := gpus.in_banner(line)) or _NO_GPU.search(line):
+        if (gpu := in_banner(line)) or _NO_GPU.search(line):
             if self._is_banner_used:
                 self._banner = {}
                 self._has_failed_backend = self._is_banner_used = False

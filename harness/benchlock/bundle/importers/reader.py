@@ -2,13 +2,12 @@
 
 import re
 
-from benchlock.base.ansi import without_escapes
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import without_halves
-from benchlock.bundle.importers import json_objects, other_formats
-from benchlock.bundle.importers.csv_and_sql import SQL_START, CsvLines, SqlStatements
+from benchlock.base.files import replace_lone_surrogates, without_escapes
+from benchlock.bundle.importers import rows, structured
 from benchlock.bundle.importers.log_lines import Log
 from benchlock.bundle.importers.rows import DAMAGED, ParsedFile
+from benchlock.bundle.importers.structured import SQL_START, CsvLines, SqlStatements
 from benchlock.bundle.importers.tables import LONGEST_ROW, Tables
 
 _SPELLINGS = {"\r\n": "\n", "\r": "\n", "\N{NO-BREAK SPACE}": " ", "\ufeff": "", "\u200b": ""}
@@ -16,7 +15,7 @@ _SPELLINGS |= dict.fromkeys("\u2502\u2503\u2551", "|")
 _QUOTING = re.compile(r"\n(?:[ >]+|\t+(?=[|>{\"]))")
 # Such a comma is left where someone deleted an object's last field.
 _LAST_COMMA = re.compile(r',(?:(?<=["\]}],)(?= *[\]}])|(?=\n *[\]}]))')
-_BLOCK = re.compile(f"{json_objects.START}|{SQL_START}")
+_BLOCK = re.compile(f"{structured.START}|{SQL_START}")
 _LINE = re.compile(r"[^\n]+")
 _LOOSE_RATE = re.compile(r"(?:avg_ts|speed_tg)\W{1,5}\d")
 _NOTHING_MORE = re.compile(r"[\s`]*\Z")
@@ -31,7 +30,7 @@ def _cleaned(text: str) -> str:
     for old, new in _SPELLINGS.items():
         text = text.replace(old, new)
     text = _LAST_COMMA.sub("", text)
-    return without_halves(_QUOTING.sub("\n", "\n" + without_escapes(text))[1:])
+    return replace_lone_surrogates(_QUOTING.sub("\n", "\n" + without_escapes(text))[1:])
 
 
 class _Reader:
@@ -45,7 +44,7 @@ class _Reader:
         self._tables = Tables(parsed, log)
         self._csv = CsvLines(parsed, log)
         self._sql = SqlStatements(parsed)
-        self._json = json_objects.JsonObjects(
+        self._json = structured.JsonObjects(
             parsed, log, lambda place, inner: _Reader(parsed, log, within + place, inner).read()
         )
 
@@ -102,7 +101,7 @@ def read(text: str, source: object) -> ParsedFile:
     _Reader(parsed, Log(), "", text).read()
     if parsed.rows:
         return parsed
-    name = other_formats.name_of(text)
+    name = rows.name_of(text)
     # batched-bench and sweep-bench end with llama-cli's timings.
     if name and not (parsed.left_out and re.search(r"n_kv_max|S_TG", text)):
         raise BadInputError(f"{source} is {name}, which is not read. {_WHAT_IS_READ}")

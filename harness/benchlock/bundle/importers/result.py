@@ -15,18 +15,24 @@ from benchlock import __version__
 from benchlock.analysis.judge import METHOD
 from benchlock.base import limits
 from benchlock.base.errors import BadInputError
-from benchlock.base.files import read_text, write_whole
+from benchlock.base.files import read_text, write_atomically
 from benchlock.base.spelling import folded
-from benchlock.bundle.importers import cells, fields, gpus, identity, other_formats, reader
-from benchlock.bundle.importers.rows import ParsedFile, Row
+from benchlock.bundle.importers import cells, log_lines, reader
+from benchlock.bundle.importers.rows import (
+    ParsedFile,
+    Row,
+    engine_name,
+    file_name,
+    kind_of_file,
+    look_of,
+    model_name,
+)
 from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.recipes.build_inputs import BuildInputs
-from benchlock.recipes.card_names import card_name
-from benchlock.recipes.catalog import catalog
+from benchlock.recipes.catalog import card_name, catalog
 from benchlock.recipes.stack import EngineBuild, Stack
-from benchlock.records.environment import Environment, RuntimeInfo
 from benchlock.records.folder import RunFolder
-from benchlock.records.machine import Hardware, Host
+from benchlock.records.machine import Environment, Hardware, Host, RuntimeInfo
 from benchlock.records.redaction import Redactor
 from benchlock.records.result import LeftOut, Result
 
@@ -56,10 +62,10 @@ def _with_gpus(
     A run has one machine. If the text has tests on several, `named` chooses among them.
     """
     titles = [_gpu_titles(test, named, parsed.source) for test in tests]
-    sets = {gpus.key_of(names): ", ".join(names) for names in reversed(titles) if names}
+    sets = {log_lines.key_of(names): ", ".join(names) for names in reversed(titles) if names}
     # A driver may give a GPU a name with no model number, which could be the card that is named.
     others = {key for key, title in sets.items() if re.search(r"\d", title.partition(" (")[0])}
-    chosen = gpus.key_of(named.split(",")) if named else None
+    chosen = log_lines.key_of(named.split(",")) if named else None
     if len(sets) < 2 or (named and chosen not in sets and len(others) < 2):
         return tests, next(iter(sets.values()), None)
     if chosen not in sets:
@@ -69,9 +75,9 @@ def _with_gpus(
         )
     kept = []
     for test, names in zip(tests, titles, strict=True):
-        if gpus.key_of(names) in others - {chosen}:
+        if log_lines.key_of(names) in others - {chosen}:
             reason = f"it ran on {', '.join(names)}"
-            parsed.leave_out(test.row.place, fields.model_name(test.row), reason)
+            parsed.leave_out(test.row.place, model_name(test.row), reason)
         else:
             kept.append(test)
     return kept, sets[chosen]
@@ -82,7 +88,7 @@ def _gpu_titles(test: cells.Test, named: str | None, source: object) -> list[str
     row = test.row
     try:
         with _reading(row, source):
-            titles = [] if test.params.device == "cpu" else gpus.titles_of(row)
+            titles = [] if test.params.device == "cpu" else log_lines.titles_of(row)
     except LookupError as error:
         if named:
             return []
@@ -135,12 +141,12 @@ def _tests(parsed: ParsedFile, hardware: str | None) -> Iterator[cells.Test]:
     looks = defaultdict(set)
     for row in parsed.rows:
         with _reading(row, parsed.source):
-            name = fields.model_name(row)
-            look = fields.look_of(row)
+            name = model_name(row)
+            look = look_of(row)
         named.append((row, name, look))
         looks[name].add(look.key)
     for row, name, look in named:
-        is_shared = len(looks[name]) > 1 and fields.file_name(row)
+        is_shared = len(looks[name]) > 1 and file_name(row)
         model = f"{name} ({look.name}, {look.size})" if is_shared else name
         with _reading(row, parsed.source):
             yield from cells.tests_of(row, model, hardware)
@@ -151,11 +157,11 @@ def result_of(parsed: ParsedFile, name: str, hardware: str | None) -> Result:
     _spell_alike(parsed.rows)
     tests, title = _with_gpus(list(_tests(parsed, hardware)), hardware, parsed)
     rows = [test.row for test in tests]
-    arguments = identity.arguments(rows, [work_of(test.params, PROTOCOL) for test in tests])
+    arguments = cells.arguments(rows, [work_of(test.params, PROTOCOL) for test in tests])
     described = enumerate(zip(tests, arguments, strict=True), 1)
     processors = _distinct(rows, "cpu_info")
     builds = {
-        fields.engine_name(row): EngineBuild(
+        engine_name(row): EngineBuild(
             kind="llama.cpp",
             version=str(row.values.get("build_commit") or "of an unknown build"),
             pinned=False,
@@ -196,7 +202,7 @@ def import_file(file: Path, out: Path, hardware: str | None) -> Result:
     folder = RunFolder(out.expanduser())
     if folder.path.exists() and (not folder.path.is_dir() or any(folder.path.iterdir())):
         raise BadInputError(f"{out} already exists. Name a new folder with --out.")
-    if kind := other_formats.kind_of_file(file):
+    if kind := kind_of_file(file):
         raise BadInputError(f"{file} is {kind}.")
     text = read_text(file, limits.IMPORT_BYTES)
     redact = Redactor.for_this_machine().data
@@ -205,8 +211,8 @@ def import_file(file: Path, out: Path, hardware: str | None) -> Result:
         row.values, row.remarks, row.captions = redact([row.values, row.remarks, row.captions])
     parsed.left_out = [LeftOut(**redact(row.model_dump())) for row in parsed.left_out]
     result = result_of(parsed, *redact([file.stem, hardware]))
-    write_whole(folder.path / "imported.txt", redact(text))
-    write_whole(folder.result_file, result.model_dump_json(indent=1) + "\n")
+    write_atomically(folder.path / "imported.txt", redact(text))
+    write_atomically(folder.result_file, result.model_dump_json(indent=1) + "\n")
     for omitted in result.left_out[:MAX_WARNINGS]:
         log.warning("%s, %s is left out: %s.", file, omitted.place, omitted.reason)
     return result

@@ -16,7 +16,7 @@ from benchlock.base.units import SECOND
 from benchlock.engines import process
 from benchlock.engines.adapter import Task
 from benchlock.engines.client.events import complaint
-from benchlock.manifest import extras
+from benchlock.manifest import engine
 from benchlock.records.reasons import Code, CodedError, code_of_status
 
 _POLL_S = 0.01
@@ -45,7 +45,7 @@ class Endpoint:
     def of(cls, task: Task, url: str) -> Self:
         site = task.site
         key = {"Authorization": f"Bearer {site.api_key}"} if site.api_key else {}
-        added = extras.resolved(site.engine.headers, site.secrets)
+        added = engine.resolved(site.engine.headers, site.secrets)
         headers = key | {name: value.strip() for name, value in added.items()}
         return cls(url, task.params.timeout_s, headers, list(site.secrets.values()))
 

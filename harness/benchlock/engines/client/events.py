@@ -14,10 +14,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from benchlock.base.files import without_halves
+from benchlock.base.files import replace_lone_surrogates
 from benchlock.base.limits import EVENT_BYTES
 from benchlock.base.units import size_text
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 from benchlock.records.reasons import Code, CodedError, code_of_status
 
 DONE: dict[str, Any] = {}
@@ -150,7 +150,7 @@ def _parsed(data: bytes) -> dict[str, Any] | None:
             return DONE
     # The slower parser also takes a character that was split between two tokens.
     with suppress(ValueError, RecursionError):
-        return _checked(json.loads(without_halves(data.decode(errors="replace"))))
+        return _checked(json.loads(replace_lone_surrogates(data.decode(errors="replace"))))
     return None
 
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from benchlock.base.files import without_halves
+from benchlock.base.files import replace_lone_surrogates
 from benchlock.engines import process
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import StreamError, complaint, events
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 from benchlock.engines.client.transcript import Transcript
 from benchlock.engines.client.transport import Wire
 from benchlock.engines.service import Service
-from benchlock.manifest import extras
+from benchlock.manifest import engine
 from benchlock.records.reasons import Code, CodedError, code_of_status
 from benchlock.records.samples import Measurement
 
@@ -44,7 +44,7 @@ class Server(Generator):
         """The server's process, or None for an external server."""
         self._health = health
         self._wire = Wire(endpoint.url, endpoint.headers, endpoint.timeout_s, task.clock)
-        self._extra = extras.resolved(task.engine.extra_body, task.site.secrets)
+        self._extra = engine.resolved(task.engine.extra_body, task.site.secrets)
 
     @abstractmethod
     def route(self, chat: bool) -> str: ...
@@ -60,12 +60,12 @@ class Server(Generator):
         transcript.reconcile()
 
     def request(self, prompt: Prompt, tokens: int, chat: bool) -> dict[str, Any]:
-        return extras.merged(self.body(prompt, tokens, chat), self._extra)
+        return engine.merged(self.body(prompt, tokens, chat), self._extra)
 
     def note_request(self) -> None:
         """Record the request's body, with the names of the user's secrets for their values."""
         body = self.body("", None, bool(self.task.params.chat))
-        self.task.note(request=extras.merged(body, self.task.engine.extra_body))
+        self.task.note(request=engine.merged(body, self.task.engine.extra_body))
 
     def send(
         self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
@@ -150,7 +150,7 @@ class Server(Generator):
     def _http_error(self, exchange: Exchange) -> CodedError:
         content: Any = exchange.body[:10_000].decode(errors="replace")
         with suppress(ValueError, RecursionError):
-            content = json.loads(without_halves(content))
+            content = json.loads(replace_lone_surrogates(content))
         code = code_of_status(exchange.status)
         message = f"HTTP {exchange.status}: {complaint(content)}"
         if code == Code.UNAUTHORIZED:

@@ -24,8 +24,13 @@ from benchlock.base.errors import LaunchError
 from benchlock.base.limits import ANSWER_BYTES, SHORT_ANSWER_BYTES, TOKEN_BYTES
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.engines.adapter import Pace
-from benchlock.engines.client.exchange import Exchange
-from benchlock.engines.client.receiver import HAS_KERNEL_STAMPS, Readers, Receiver, stamping
+from benchlock.engines.client.receiver import (
+    HAS_KERNEL_STAMPS,
+    Exchange,
+    Readers,
+    Receiver,
+    stamping,
+)
 from benchlock.records.reasons import Code, CodedError
 
 # A request with a due time connects this much earlier, so that a handshake is not in its latency.

@@ -18,7 +18,7 @@ from benchlock.records.samples import Entry
 from benchlock.report import changes, heading, sheet, verdicts
 from benchlock.report import study as study_sheet
 from benchlock.report.heading import machine
-from benchlock.report.html import opening, over_time, run_charts, template
+from benchlock.report.html import run_charts, several_runs, template
 from benchlock.report.html.charts import Chart
 from benchlock.report.html.speeds import Speeds
 from benchlock.report.layout import Answer, Sheet, labels
@@ -136,9 +136,9 @@ def _named(runs: Sequence[Shown]) -> list[tuple[str, Result]]:
     return [(name, run.result) for name, run in zip(names, plain, strict=True)]
 
 
-def _opening(runs: Sequence[Shown]) -> opening.Opening | None:
+def _opening(runs: Sequence[Shown]) -> several_runs.Opening | None:
     named = _named(runs)
-    return opening.of_runs(named) if 1 < len(named) == len(runs) else None
+    return several_runs.of_runs(named) if 1 < len(named) == len(runs) else None
 
 
 def _at_a_glance(runs: Sequence[Shown], speeds: Speeds) -> list[Chart]:
@@ -166,8 +166,8 @@ def sections(runs: Sequence[Shown], past: Sequence[PastRun] = ()) -> dict[str, l
     speeds = Speeds(named)
     main = _at_a_glance(runs, speeds)
     results = [result for _, result in named]
-    all_series = over_time.series_through(results, past) if past or named[1:] else []
-    histories = (over_time.chart(series, all_series) for series in all_series)
+    all_series = several_runs.series_through(results, past) if past or named[1:] else []
+    histories = (several_runs.chart(series, all_series) for series in all_series)
     drawn = {
         GLANCE: main,
         "Over time": [chart for chart in histories if chart not in main],

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchlock.base.errors import BadInputError, BenchlockError, NotTrustedError
-from benchlock.base.files import write_whole
+from benchlock.base.files import write_atomically
 from benchlock.bundle import results
 from benchlock.bundle.archive import is_bundle
 from benchlock.bundle.study_contents import StudyResults
@@ -115,4 +115,4 @@ def write_report(
     files[out.expanduser()] = report.render(shown, sections)
     for path, text in files.items():
         # The file that a symbolic link points to is replaced, so that the link stays.
-        write_whole(path.resolve(), sealed(text))
+        write_atomically(path.resolve(), sealed(text))

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from benchlock.cli import comparisons, groups, studies
+from benchlock.cli import comparisons, options, run
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
 
 
-@groups.taking("request", groups.choosing)
+@options.taking("request", options.choosing)
 def command(
     *,
     repo: Annotated[Path, Option(metavar="DIR", help="The checkout. It is only read.")] = Path(),
     good: Annotated[str, Option(metavar="REF", help="A commit from before the change.")],
     bad: Annotated[str, Option(metavar="REF", help="A commit from after it.")] = "HEAD",
-    budget: studies.Budget = None,
+    budget: run.Budget = None,
     architecture: comparisons.Architecture = None,
     host_compiler: comparisons.HostCompiler = None,
     cmake: comparisons.Cmake = None,
@@ -25,8 +25,8 @@ def command(
     request: "Request",
 ) -> None:
     """Find the commit that made an engine slower, or faster."""
-    from benchlock.builds.llama_build import Toolchain
+    from benchlock.builds.compiling import Toolchain
     from benchlock.studies.bisect.rounds import BisectOptions
 
     toolchain = Toolchain(architecture, host_compiler, tuple(cmake or ()))
-    studies.run(request, BisectOptions(repo, good, bad, toolchain, share_source).rounds, budget)
+    run.study(request, BisectOptions(repo, good, bad, toolchain, share_source).rounds, budget)

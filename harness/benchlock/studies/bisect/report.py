@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from benchlock import cache
 from benchlock.analysis.stats.estimates import percent
-from benchlock.cache import cache
 from benchlock.manifest.params import describe
 from benchlock.records.result import Result
 from benchlock.report.changes import signed, with_span

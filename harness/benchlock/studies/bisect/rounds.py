@@ -5,23 +5,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.builds import checkouts, failures, revisions
-from benchlock.builds.checkouts import Checkout
-from benchlock.builds.llama_build import Toolchain
-from benchlock.builds.own_build import OwnBuild
+from benchlock.builds import revisions, steps
+from benchlock.builds.compiling import Toolchain
+from benchlock.builds.own_build import Checkout, OwnBuild, leaves_repository
 from benchlock.builds.revisions import GitError, Repository
-from benchlock.cache import cache
 from benchlock.manifest import matrix
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.params import Params
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.records.ab_plan import SIDES, SideName, StoredSide
+from benchlock.records.comparison import SIDES, SideName, StoredSide
 from benchlock.records.redaction import Redactor
 from benchlock.run.experiment import Experiment, defaults_for
 from benchlock.run.pairing import Side, paired, with_launches
 from benchlock.run.request import Request
-from benchlock.run.study_session import Rounds, Session
+from benchlock.run.study import Rounds, Session
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources.git import GitRevision
 from benchlock.sources.local import LocalBuild
@@ -51,11 +50,11 @@ class BisectOptions:
         cells = _cells_of_one_engine(base)
         name = cells[0].engine
         engine = base.manifest.engines[name]
-        if engine.is_pinned:
+        if engine.is_supplied:
             revisions.checkout(repository.folder)
         elif self.toolchain != Toolchain():
             raise BadInputError(f"{name} has a build of its own. Drop the compiler's options.")
-        elif key := checkouts.leaves_repository(base.document, engine, repository):
+        elif key := leaves_repository(base.document, engine, repository):
             raise BadInputError(
                 f'{base.document.path}, engines.{name}: "{key}" is outside {repository.folder}, so '
                 "every commit would run the same program. Point it inside --repo."
@@ -89,7 +88,7 @@ def _cells_of_one_engine(base: Experiment) -> list[Params]:
     buildable = [
         name
         for name, engine in base.manifest.engines.items()
-        if engine.build or engine.command or (engine.is_pinned and engine.kind == "llama.cpp")
+        if engine.build or engine.command or (engine.is_supplied and engine.kind == "llama.cpp")
     ]
     cells = [
         cell.params
@@ -133,7 +132,7 @@ class _BisectRounds(Rounds[BisectStudy, BisectRound]):
     own_build: OwnBuild
 
     def _checkout(self, number: int) -> Checkout | None:
-        if self.own_build.engine.is_pinned:
+        if self.own_build.engine.is_supplied:
             return None
         return Checkout(self.repository, self.question.commits[number], self.own_build)
 
@@ -162,14 +161,14 @@ class _BisectRounds(Rounds[BisectStudy, BisectRound]):
             build = partial(self._build_commit, step, session, number)
             try:
                 if number in (0, len(self.question.commits) - 1):
-                    failures.build_end(build)
+                    steps.build_end(build)
                     continue
-                message = failures.lasting_error(build, self._rebuild_first_commit)
+                message = steps.lasting_error(build, self._rebuild_first_commit)
             except (MissingRequirementError, BadInputError) as error:
                 raise type(error)(f"At {commit[:12]}: {error}") from error
             if message:
                 redactor = Redactor.for_manifest(session.base.manifest)
-                why = failures.first_error(redactor.prose(message))
+                why = steps.first_error(redactor.prose(message))
                 log.info("Skipping commit %s: the build failed (%s)", commit[:12], why)
                 return study.model_copy(update={"unbuilt": study.unbuilt | {commit: why}})
         return None

@@ -10,17 +10,16 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from benchlock.analysis import commands
-from benchlock.analysis.compare.ab import gain_of
+from benchlock.analysis.compare.paired import gain_of
 from benchlock.analysis.stats.estimates import Estimate, Spread, percent
-from benchlock.analysis.study import Strategy
-from benchlock.base.pydantic_models import Record
+from benchlock.analysis.study import FEWEST_ATTEMPTS, Strategy, failure_streak, is_hopeless, pause_s
+from benchlock.base.validation import Record
 from benchlock.manifest.params import Params
+from benchlock.records.cell_key import CellKey
 from benchlock.records.comparison import Interval
 from benchlock.records.reasons import Code
 from benchlock.records.result import Result
-from benchlock.records.same_work import CellKey
 from benchlock.records.study import Question, Round, Study
-from benchlock.studies import retries
 from benchlock.studies.bisect.bisection import (
     LEAST_NOISE,
     SEARCH_PAIRS,
@@ -162,14 +161,14 @@ class Search(Strategy):
     @property
     def _streak(self) -> Sequence[Round]:
         failed = [not outcome.comparisons for outcome in self._outcomes]
-        return retries.failure_streak(self._study, failed)
+        return failure_streak(self._study, failed)
 
     @property
     def _keeps_failing(self) -> bool:
         # If nothing has ever worked, the manifest is likelier to be at fault than the moment.
         if not self.state.rounds:
-            return len(self._streak) >= retries.FEWEST_ATTEMPTS
-        return retries.is_hopeless(self._streak)
+            return len(self._streak) >= FEWEST_ATTEMPTS
+        return is_hopeless(self._streak)
 
     def next(self) -> BisectRound | None:
         if not (step := self.state.next()) or self._keeps_failing:
@@ -183,7 +182,7 @@ class Search(Strategy):
         cells = len(self._question.cells) if step.cell is None else 1
         # Each side is launched once more than there are pairs, to warm up.
         launches = cells * 2 * (step.pairs + 1)
-        wait_s = retries.pause_s(len(self._streak))
+        wait_s = pause_s(len(self._streak))
         if wait_s + launches * self._study.launch_s > self._study.left_s:
             return None
         return BisectRound(

@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from benchlock.cli import groups, studies
+from benchlock.cli import options, run
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
 
 
-@groups.taking("request", groups.choosing)
+@options.taking("request", options.choosing)
 def command(
     *,
     by: Annotated[
         Literal["concurrency", "rate"], Option(help="Streams that start together, or requests/s.")
     ] = "concurrency",
-    budget: studies.Budget = None,
+    budget: run.Budget = None,
     request: "Request",
 ) -> None:
     """Find the highest load at which 95% of requests meet the manifest's limits."""
     from benchlock.studies.capacity.rounds import capacity_rounds
 
-    studies.run(request, partial(capacity_rounds, by=by), budget)
+    run.study(request, partial(capacity_rounds, by=by), budget)

@@ -6,12 +6,12 @@ from typing import Literal
 
 from benchlock.base.errors import BadInputError
 from benchlock.manifest.params import Params
-from benchlock.manifest.prompts.sizes import chats_of
+from benchlock.manifest.prompt import chats_of
 from benchlock.manifest.workloads import LIMITS, RATE_SLOTS, WORKLOADS
 from benchlock.run.experiment import Experiment
 from benchlock.run.pairing import with_launches
 from benchlock.run.request import Request
-from benchlock.run.study_session import Rounds, first_test
+from benchlock.run.study import Rounds, first_test
 from benchlock.studies.capacity.strategy import (
     CapacityQuestion,
     CapacityRound,
@@ -51,7 +51,7 @@ def capacity_rounds(request: Request, base: Experiment, by: By) -> "_CapacityRou
     slots = max(params.slots or 1 for params in cells)
     if not base.manifest.keys_set_for(first.workload) & {"slots", "concurrency"}:
         slots = RATE_SLOTS
-    if not base.manifest.engines[first.engine].outside:
+    if not base.manifest.engines[first.engine].external:
         log.info("The server keeps %d slots at every load. --set slots=N changes that.", slots)
     # Over a short run, the mean of plain Poisson arrivals is far from their rate.
     arrival = "constant" if first.arrival == "constant" else "scattered"

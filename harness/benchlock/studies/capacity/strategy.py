@@ -12,14 +12,21 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from benchlock.analysis.commands import Locate
-from benchlock.analysis.study import Conclusion, Strategy
-from benchlock.base.pydantic_models import Record
+from benchlock.analysis.study import (
+    FEWEST_ATTEMPTS,
+    RECURRENCES,
+    Conclusion,
+    Strategy,
+    failure_streak,
+    is_hopeless,
+    pause_s,
+)
 from benchlock.base.units import count_text
+from benchlock.base.validation import Record
 from benchlock.manifest.params import Params
 from benchlock.records.reasons import OUTAGES, Code
 from benchlock.records.result import Result
 from benchlock.records.study import Question, Round, Study
-from benchlock.studies import retries
 from benchlock.studies.capacity.load_outcome import WITHIN_PERCENT, LoadOutcome, outcome_of
 
 SEARCH_REQUESTS = 20
@@ -150,7 +157,7 @@ class Capacity(Strategy):
         self._served = [attempt.load for attempt in self._evidence if not attempt.outcome.broke]
         self.below, self.above = _edge(self.latest)
         faults = [attempt.outcome.is_fault for attempt in self.attempts]
-        self._streak = retries.failure_streak(study, faults)
+        self._streak = failure_streak(study, faults)
 
     @property
     def launches_to_come(self) -> float:
@@ -212,7 +219,7 @@ class Capacity(Strategy):
         broke = bool(self.latest[load].broke)
         failures = self._failures(load)
         clear = sum(not outcome.is_fault for outcome in failures)
-        if broke and len(failures) < retries.RECURRENCES and (clear < 2 or failures[-1].is_fault):
+        if broke and len(failures) < RECURRENCES and (clear < 2 or failures[-1].is_fault):
             return False
         # Another server may answer after --resume, so earlier confirmations do not count.
         return any(
@@ -230,7 +237,7 @@ class Capacity(Strategy):
         lighter = (load for load in self._served if load <= failed[0].load / 2)
         step = self._round(max(lighter, default=self._lightest), confirms=False)
         # The first check comes at once, since the fault may be the load's after all.
-        wait_s = retries.pause_s(len(failed) - 1)
+        wait_s = pause_s(len(failed) - 1)
         return step.model_copy(update={"purpose": "check", "wait_s": wait_s})
 
     def _due(self) -> CapacityRound | None:
@@ -247,7 +254,7 @@ class Capacity(Strategy):
             if (load := next((x for x in sides if not self._is_confirmed(x)), None)) is None:
                 return None
             step = self._round(load, confirms=True)
-        return step.model_copy(update={"wait_s": retries.pause_s(len(self._streak))})
+        return step.model_copy(update={"wait_s": pause_s(len(self._streak))})
 
     def _lasting_fault(self) -> str | None:
         """Return why the latest rounds leave no hope of an answer, if they do not."""
@@ -259,14 +266,14 @@ class Capacity(Strategy):
             return f"the run at {self._text(load)} cannot be used: {outcome.flaw}"
         # A wrong URL or model is not worth a long wait, but a server that says it is away is.
         may_come = self._served or outcome.error_codes & {*OUTAGES, Code.RATE_LIMITED}
-        is_futile = not may_come and len(self._streak) >= retries.FEWEST_ATTEMPTS
-        if is_futile or retries.is_hopeless(self._streak):
+        is_futile = not may_come and len(self._streak) >= FEWEST_ATTEMPTS
+        if is_futile or is_hopeless(self._streak):
             return (
                 f"{len(self._streak)} runs in a row failed, the last at {self._text(load)}: "
                 f"{outcome.flaw or outcome.error}. Once that is mended, --resume goes on"
             )
         outcomes = (attempt.outcome for attempt in recent if attempt.step.purpose != "check")
-        if sum(outcome.met_quota for outcome in outcomes) >= retries.RECURRENCES:
+        if sum(outcome.met_quota for outcome in outcomes) >= RECURRENCES:
             return (
                 f"a rate limit keeps refusing requests at {self._text(load)}: {outcome.error}. "
                 "Lift it for this client, or measure the server behind it"

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from benchlock.cli import groups, studies
+from benchlock.cli import options, run
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
 
 
-@groups.taking("request", groups.choosing)
+@options.taking("request", options.choosing)
 def command(
     *,
     goal: Annotated[
         str | None, Option(metavar="METRIC", help="decode, prefill or request. Default: decode.")
     ] = None,
-    budget: studies.Budget = "20m",
+    budget: run.Budget = "20m",
     max_kld: Annotated[
         float | None,
         Option(
@@ -32,4 +32,4 @@ def command(
     """Find the fastest settings, and measure them again against the engine's defaults."""
     from benchlock.studies.tune.rounds import tune_rounds
 
-    studies.run(request, partial(tune_rounds, goal=goal, max_kld=max_kld), budget)
+    run.study(request, partial(tune_rounds, goal=goal, max_kld=max_kld), budget)

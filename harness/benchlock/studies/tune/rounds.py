@@ -1,28 +1,39 @@
 """The question that `tune` takes from a manifest, and the experiment for each of its rounds."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from benchlock.base.errors import BadInputError, nearest
 from benchlock.base.spelling import fixed_word
-from benchlock.hardware import fit
-from benchlock.manifest import matrix
-from benchlock.manifest.lock import Lock
+from benchlock.base.units import MIB
+from benchlock.hardware.target import Target
+from benchlock.manifest import datasets, matrix
+from benchlock.manifest.engine import Engine
 from benchlock.manifest.manifest import Manifest
-from benchlock.manifest.params import DEFAULTS, PROTOCOL, SETTINGS, Params, describe, work_of
-from benchlock.manifest.prompts import datasets
-from benchlock.manifest.prompts.prompt import SAMPLE
-from benchlock.manifest.workloads import WORKLOADS
-from benchlock.records.ab_plan import SideName, StoredSide
+from benchlock.manifest.model_source import Lock
+from benchlock.manifest.params import (
+    DEFAULTS,
+    PROTOCOL,
+    SETTINGS,
+    Params,
+    applies,
+    context_tokens,
+    describe,
+    work_of,
+)
+from benchlock.manifest.prompt import SAMPLE
+from benchlock.manifest.workloads import DRAFT_TOKENS, WORKLOADS
+from benchlock.records.comparison import SideName, StoredSide
 from benchlock.records.weights import Shape
 from benchlock.run import refusals
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment, defaults_for
 from benchlock.run.pairing import Side, paired, with_launches
 from benchlock.run.request import Request
-from benchlock.run.study_session import Rounds, first_test
-from benchlock.studies.tune import ranges
+from benchlock.run.study import Rounds, first_test
+from benchlock.speed import estimates
 from benchlock.studies.tune.strategy import (
     Settings,
     TuneQuestion,
@@ -31,6 +42,86 @@ from benchlock.studies.tune.strategy import (
     is_lossy,
     params_of,
 )
+
+UBATCHES = (128, 256, 512, 1024, 2048)
+LOSSY_CACHES = ("q8_0", "q4_0")
+# The layers are tried in about this many steps, however large the model is.
+LAYER_STEPS = 24
+# A card with this much more than the weights and the cache surely holds all layers.
+ROOMY = 1.25
+COMPUTE_BYTES = 1024 * MIB
+Axis = list[Settings]
+
+
+def _axis(key: str, values: Collection[object]) -> Axis:
+    return [{key: value} for value in values]
+
+
+def _is_tight(params: Params, target: Target, shape: Shape) -> bool:
+    """Return whether the GPUs may be too small for all of the model's layers."""
+    memory = sum(gpu.usable_mib or 0 for gpu in target.hardware.gpus) * MIB
+    needed = shape.tensor_bytes + 4 * shape.kv_values * context_tokens(params)
+    return params.device == "gpu" and ROOMY * needed + COMPUTE_BYTES > memory > 0
+
+
+def _axes(params: Params, target: Target, shape: Shape | None, lossy: bool) -> Iterator[Axis]:
+    """Yield the values that are worth trying for each setting, or group of settings."""
+    is_tight = bool(shape and _is_tight(params, target, shape))
+    cores = target.machine.threads
+    threads = {max(1, cores // 2), cores}
+    if is_tight or params.device != "gpu":
+        threads |= {
+            max(1, cores // 4),
+            max(1, cores * 3 // 4),
+            target.machine.host.threads or cores,
+        }
+    yield _axis("threads", sorted(threads))
+    # A micro-batch that is longer than the prompt only takes memory.
+    prompt = params.prompt_tokens or (params.context if params.prompt else 0) or UBATCHES[2]
+    yield _axis("ubatch", [size for size in UBATCHES if size < 2 * prompt] or UBATCHES[:1])
+    if prompt > UBATCHES[-1]:
+        yield _axis("logical_batch", (UBATCHES[-1], 4 * UBATCHES[-1]))
+    yield _axis("flash_attention", (False, True))
+    if lossy:
+        yield [{"cache_type_k": name, "cache_type_v": name} for name in ("f16", *LOSSY_CACHES)]
+    if params.task:
+        ngram = {"speculation": "ngram", "draft_tokens": DRAFT_TOKENS["ngram"]}
+        yield [{"speculation": "none", "draft_tokens": None}, ngram]
+    if shape and is_tight:
+        steps = range(shape.layers, 0, -max(1, round(shape.layers / LAYER_STEPS)))
+        # In a mixture of experts, the experts are the cheapest part to leave on the CPU.
+        if shape.expert_bytes:
+            yield [{"gpu_layers": "all", "cpu_moe_layers": layers} for layers in (0, *steps)]
+            # Unmapped weights are pinned, and reach the GPU faster (llama.cpp#27742).
+            yield _axis("mmap", (True, False))
+        yield _axis("gpu_layers", ("all", *steps))
+
+
+def default_candidates(
+    params: Params,
+    engine: Engine,
+    fixed: Collection[str],
+    target: Target,
+    shape: Shape | None,
+    lossy: bool,
+) -> list[Settings]:
+    """Return every combination of the settings that reach this engine and that are not fixed."""
+
+    def is_free(key: str) -> bool:
+        row = SETTINGS[key]
+        is_passed = isinstance(row.spelling(engine.kind), str) or key in engine.placeholders
+        is_passed &= not engine.external or row.reaches_external(engine.kind)
+        return is_passed and key not in fixed and applies(key, params.workload)
+
+    axes = []
+    taken = set[str]()
+    for axis in _axes(params, target, shape, lossy):
+        if len(axis) > 1 and all(map(is_free, axis[0])) and taken.isdisjoint(axis[0]):
+            axes.append(axis)
+            taken.update(axis[0])
+    combinations = itertools.product(*axes) if axes else ()
+    return [{key: value for part in parts for key, value in part.items()} for parts in combinations]
+
 
 log = logging.getLogger(__name__)
 GOALS = {"decode": "decode_tok_s", "prefill": "prefill_tok_s", "request": "output_tok_s"}
@@ -92,7 +183,7 @@ def _with_defaults(params: Params, tuned_keys: set[str], base: Experiment) -> Pa
     machine = defaults_for(base.target)
     values = DEFAULTS[params.workload] | {"args": [], "slots": params.slots}
     values |= {"device": machine.device, "threads": machine.threads}
-    if engine.can.uses_ggml:
+    if engine.capabilities.uses_ggml:
         # These engines choose their own threads and layers.
         values |= {"threads": None, "gpu_layers": None}
     if machine.device == "cpu":
@@ -110,11 +201,11 @@ def tune_rounds(
     cells = _one_test(base, goal)
     first = cells[0]
     engine = manifest.engines[first.engine]
-    can_score = "quality" in engine.can.workloads and not engine.outside
+    can_score = "quality" in engine.capabilities.workloads and not engine.external
     shape = _shape(request, base, first)
     lossy = max_kld is not None and can_score
     fixed = manifest.keys_set_for(first.workload)
-    grid = _listed_candidates(cells) or ranges.candidates(
+    grid = _listed_candidates(cells) or default_candidates(
         first, engine, fixed, target, shape, lossy
     )
     cell = _with_defaults(first, {key for settings in grid for key in settings}, base)
@@ -124,7 +215,9 @@ def tune_rounds(
         if not lossy and is_lossy(params) and not is_lossy(cell):
             return "a quantized KV cache is tried only with --max-kld, on llama.cpp"
         too_large = (
-            shape and not engine.outside and fit.too_large(params, engine, target.hardware, shape)
+            shape
+            and not engine.external
+            and estimates.too_large(params, engine, target.hardware, shape)
         )
         return too_large or refusals.reason_on_machine(base, params)
 

@@ -11,18 +11,24 @@ import numpy as np
 
 from benchlock.analysis import commands
 from benchlock.analysis.compare.run_cell import RunCell
-from benchlock.analysis.study import Conclusion, Strategy
-from benchlock.base.pydantic_models import Record
+from benchlock.analysis.study import (
+    FEWEST_ATTEMPTS,
+    RECURRENCES,
+    Conclusion,
+    Strategy,
+    failure_streak,
+    is_hopeless,
+    pause_s,
+)
 from benchlock.base.units import SECOND
+from benchlock.base.validation import Record
 from benchlock.manifest.params import ALL_LAYERS, PROTOCOL, Params, work_of
 from benchlock.records.comparison import Interval
 from benchlock.records.reasons import DOES_NOT_FIT
 from benchlock.records.result import Cell, Result
 from benchlock.records.study import Question, Round, Study
-from benchlock.studies import retries
 from benchlock.studies.tune import screening
-from benchlock.studies.tune.screening import Trial
-from benchlock.studies.tune.speed_model import Space
+from benchlock.studies.tune.screening import Space, Trial
 
 Settings = dict[str, Any]
 DEFAULTS = -1
@@ -154,7 +160,7 @@ class Tuning(Strategy):
         self._question = study.question
         self._rounds = list(zip(study.asked, results, strict=False))
         self._space = space_of(study.question.candidates)
-        self._streak = retries.failure_streak(study, list(starmap(_is_disturbed, self._rounds)))
+        self._streak = failure_streak(study, list(starmap(_is_disturbed, self._rounds)))
         self._screened: list[Trial] = []
         self._strikes: Counter[int] = Counter()
         self._control: tuple[int, Cell] | None = None
@@ -185,7 +191,7 @@ class Tuning(Strategy):
         if not too_large:
             self.errors[candidate] = str(cell.reason)
         self._strikes[candidate] += any(other.status == "ok" for other in result.cells)
-        if not _may_pass(cell) or self._strikes[candidate] >= retries.RECURRENCES:
+        if not _may_pass(cell) or self._strikes[candidate] >= RECURRENCES:
             self._screened.append(Trial(candidate, None, too_large))
 
     @cached_property
@@ -252,7 +258,7 @@ class Tuning(Strategy):
 
     def _spare_launches(self, pairs: int) -> float:
         """Return the screening launches that fit in the budget beside a confirmation."""
-        spare_s = self._study.left_s - retries.pause_s(len(self._streak))
+        spare_s = self._study.left_s - pause_s(len(self._streak))
         return (spare_s - self._confirmation_s(pairs)) / self._launch_s
 
     def _quality_round(self) -> TuneRound | None:
@@ -260,7 +266,7 @@ class Tuning(Strategy):
         rounds = self._rounds_for("quality")
         may_pass = all(any(map(_may_pass, result.cells)) for _, result in rounds)
         unscored = {caches: n for n, caches in self._lossy.items() if caches not in self.klds}
-        if not unscored or not may_pass or len(rounds) >= retries.FEWEST_ATTEMPTS:
+        if not unscored or not may_pass or len(rounds) >= FEWEST_ATTEMPTS:
             return None
         return TuneRound(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
 
@@ -272,7 +278,7 @@ class Tuning(Strategy):
         candidates = list(dict.fromkeys([*candidates, *(self._control or ())[:1]]))
         if len(candidates) > self._spare_launches(FEWEST_PAIRS):
             return None
-        wait_s = retries.pause_s(max(self._strikes[candidate] for candidate in candidates))
+        wait_s = pause_s(max(self._strikes[candidate] for candidate in candidates))
         return TuneRound(
             purpose="check", candidates=candidates, launches=len(candidates), wait_s=wait_s
         )
@@ -310,8 +316,8 @@ class Tuning(Strategy):
         )
 
     def _has_lasting_fault(self) -> bool:
-        never_ran = not self._control and len(self._streak) > retries.FEWEST_ATTEMPTS
-        return never_ran or retries.is_hopeless(self._streak)
+        never_ran = not self._control and len(self._streak) > FEWEST_ATTEMPTS
+        return never_ran or is_hopeless(self._streak)
 
     def next(self) -> TuneRound | None:
         is_over = self._rounds and self._study.left_s <= 0
@@ -322,7 +328,7 @@ class Tuning(Strategy):
             step = self._quality_round() or self._screening_round()
         if not (step := step or self._confirmation()):
             return None
-        wait_s = max(step.wait_s, retries.pause_s(len(self._streak)))
+        wait_s = max(step.wait_s, pause_s(len(self._streak)))
         return step.model_copy(update={"wait_s": wait_s})
 
     def _confirmed(self, locate: commands.Locate) -> TuneAnswer | None:

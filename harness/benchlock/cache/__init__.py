@@ -1,1 +1,0 @@
-"""The cache of models, tools and builds that runs share."""

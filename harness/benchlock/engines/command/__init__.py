@@ -1,1 +1,0 @@
-"""The adapter for any program that prints its figures."""

@@ -1,1 +1,0 @@
-"""The texts that a manifest names: prompts, sets of tasks, and conversations."""

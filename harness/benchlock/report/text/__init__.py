@@ -1,1 +1,0 @@
-"""The text formats: the terminal, Markdown, llama-bench's table, and exports for programs."""
