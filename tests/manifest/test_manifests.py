@@ -223,6 +223,7 @@ def test_standard_begins_with_the_scoreboard():
         ({"kind": "openai"}, 'set "url", or a "command" that takes {port}'),
         ({"kind": "openai", "url": "localhost:8080"}, "http or https URL"),
         ({"kind": "openai", "url": "http://me:key@host/v1"}, "api_key_env"),
+        ({"kind": "openai", "url": "http://:key@host/v1"}, "api_key_env"),
         ({"kind": "ollama", "url": "http://host", "env": {"A": "1"}}, "external server"),
         ({"kind": "ollama", "command": ["ollama"]}, "is for the kind openai or command"),
         ({"kind": "llama.cpp", "build": ["make"]}, 'Name it in "path"'),

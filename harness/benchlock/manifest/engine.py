@@ -201,7 +201,7 @@ class Engine(Typed):
         plain = re.fullmatch(r"[!-~]+", url) and parts.port != 0
         if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
             raise ValueError("this is not an http or https URL. Write it as http://HOST:PORT/v1")
-        if parts.username or parts.query or parts.fragment:
+        if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError('a URL may not hold a user, key or query. Use "api_key_env" for a key')
         return url
 
