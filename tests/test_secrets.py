@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import shlex
 import shutil
 import string
 import sys
@@ -18,6 +19,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.bundle.results import opened
 from benchlock.manifest import matrix
 from benchlock.manifest.document import with_withheld_values
+from benchlock.manifest.known_settings import require_cmake_settings
 from benchlock.manifest.manifest import Manifest
 from benchlock.records.redaction import Redactor
 from benchlock.report import formats
@@ -149,6 +151,57 @@ def test_a_typical_command_is_stored_whole(line):
 )
 def test_a_pin_or_a_short_password_is_withheld(line):
     assert "<withheld:" in stored_command(*line.split())[-1]
+
+
+@pytest.mark.parametrize("secret", ["hunter2x", "Zq81LmXw04pT", "715928104455"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "-DCUDA_PATH={}",
+        "-DCMAKE_PREFIX_PATH=/tmp/{}",
+        "-DCMAKE_PREFIX_PATH:PATH=/usr/local;/usr/{}",
+        "-DCUDAToolkit_ROOT=/srv/{}/cuda",
+        "-DCMAKE_TOOLCHAIN_FILE=./{}",
+        "-DEXTRA={}/a.so",
+        "-DCMAKE_PROJECT_NAME={}",
+        "-DCMAKE_BUILD_TYPE={}",
+        "-DCMAKE_C_COMPILER=gcc-{}",
+        "-DCMAKE_C_FLAGS=-O2 -I/srv/{}",
+        "-DCMAKE_C_FLAGS=-march={}",
+        "-DCMAKE_C_FLAGS=-frandom-name={}",
+        "-DCMAKE_C_FLAGS=-Dx{}",
+        "-DCMAKE_C_FLAGS=-x{}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--build-id={}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-Wl,-rpath,/opt/{}",
+        "-L/srv/{}/libx.so",
+    ],
+)
+def test_a_secret_in_a_cmake_path_or_compiler_flag_is_refused_or_withheld(shape, secret):
+    option = shape.format(secret)
+    with pytest.raises(BadInputError) as refusal:
+        require_cmake_settings(shlex.quote(option), "--cmake")
+    assert secret not in str(refusal.value)
+    manifest = manifest_of({"kind": "llama.cpp", "path": "bin", "build": ["cmake", option]})
+    assert secret not in json.dumps(stored(manifest))
+    assert secret not in Redactor.for_manifest(manifest).prose(f"cmake {option} failed")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "-DCUDAToolkit_ROOT=/usr/local/cuda-12.4",
+        "-DCMAKE_HIP_COMPILER:FILEPATH=/opt/rocm/llvm/bin/clang++",
+        "-DCMAKE_INSTALL_RPATH=$ORIGIN/../lib",
+        "-DAMDGPU_TARGETS=gfx90a;gfx1100",
+        "-DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod",
+        "-DGGML_BLAS_VENDOR=Intel10_64lp",
+        "-DCMAKE_C_FLAGS=-Ofast -g -march=znver4 -mno-avx512f -flto=thin -fno-math-errno -Wall",
+        "-DCMAKE_CUDA_FLAGS=--use_fast_math -arch=sm_86 -std=c++17 -DGGML_CUDA_MMV_Y=2",
+        "-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold -Wl,--as-needed -L/usr/lib/x86_64-linux-gnu -lm",
+    ],
+)
+def test_a_standard_path_or_common_compiler_flag_is_taken(option):
+    require_cmake_settings(shlex.quote(option), "--cmake")
 
 
 def test_a_secret_that_a_message_cuts_short_is_replaced():

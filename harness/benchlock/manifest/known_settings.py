@@ -1,6 +1,6 @@
-"""Which values of a command line, an environment or a request are known to be settings.
+"""This module decides which values of a command, an environment or a request may be stored.
 
-Everything here is a list of what may be stored. A value that no rule recognizes is withheld.
+The rules here are allowlists. A value that no rule recognizes is withheld.
 """
 
 import re
@@ -9,7 +9,7 @@ import shlex
 from benchlock.base.errors import BadInputError
 from benchlock.manifest.params import SETTINGS
 
-# The values that engines and build tools take from a fixed list.
+# Engines and build tools take these values from fixed lists.
 _WORDS = frozenset(
     """true false on off yes no auto all none default cpu gpu cuda hip rocm vulkan metal mps xpu
     layer row tensor distribute isolate numactl half float float16 float32 bfloat16 awq gptq gguf
@@ -18,7 +18,7 @@ _WORDS = frozenset(
     chat profile record stat ninja make cmake cargo uv env python python3 node sh bash vllm sglang
     llama-server llama-cli llama-bench localhost 127.0.0.1 0.0.0.0 application/json""".split()
 )
-# The parts of a URL's path that name a standard route. Any other may be an account or a key.
+# These parts of a URL's path name a standard route. Any other may be an account or a key.
 ROUTES = re.compile(r"|v\d\w{0,6}|api|openai|engines|models|health\w{0,10}|ready|ping|version|tags")
 _TYPE = re.compile(r"(b?f|fp|int)\d{1,2}(_e\dm\d)?|i?q\d(_[a-z0-9]{1,3}){1,2}|cuda:\d", re.I)
 # A PIN has four digits or more, so a shorter number is a setting whatever it is called.
@@ -56,21 +56,30 @@ _NAMES = frozenset(
     if len(name) > len("-t")
 }
 _FILE = re.compile(
-    r"(~|\.\.?)(/[\w.+-]*)+|\.\.?|[\w+-][\w.+/-]*\."
+    r"(~|\.\.?)(/[\w.+-]*)+|\.\.?|[\w+][\w.+/-]*\."
     r"(py|pyz|sh|js|mjs|ts|jar|jl|pl|rb|wasm|c|cpp|cu|rs|go|so|gguf|apr|onnx|safetensors|bin"
     r"|json|jsonl|toml|ya?ml|txt|jinja|csv|log|prof)"
 )
 FLAG = re.compile(r"--|--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,5}|-[a-zA-Z]\d\d?")
-# This list can only withhold more, such as a key that happens to look like a file's name.
+# A value under such a name is withheld even if it looks like a setting or a file's name.
 _CREDENTIALS = frozenset("key apikey token secret password passwd pass pin auth code".split())
 _SWITCH = re.compile(r"\d\d?|true|false|on|off|--[a-z-]+")
-# These CMake variables name a tool, a place, a platform or a processor, so any word is a setting.
-_CMAKE_NAMES = re.compile(
-    r"(CMAKE|GGML|LLAMA|CUDA|CUDAToolkit|HIP|ROCM|Vulkan|BLAS?|(AMD)?GPU)_(\w+_)?"
-    r"(COMPILER|LAUNCHER|LINKER|ARCH|ARCHITECTURES|TARGETS|VENDOR|TYPE|VER|NAME|PROCESSOR|MODE"
-    r"|ROOT|PATH|RPATH|DIRS?|FILE|INCLUDE|LIBRARY|LIBRARIES|EXECUTABLE)"
+_CMAKE_OPTION = re.compile(r"-D([A-Z_][A-Z0-9_]*|[A-Z]\w*_[A-Z0-9_]+)(?::[A-Z]+)?(?:=(.*))?", re.S)
+# A build's options may name these folders, tools and platforms, each with or without a version.
+_BUILD_WORDS = """local include share targets stubs toolchain source cmake origin cuda rocm vulkan
+    intel oneapi latest compiler llvm clang nvcc hipcc amdclang icpx glslc ccache sccache gold mold
+    linux conda openblas flame 64lp generic thin full fast address undefined thread minsizerel size
+    speed balance native major real virtual aarch armv compute znver haswell broadwell skylake
+    cascadelake icelake alderlake sapphirerapids server neoverse cortex dotprod i8mm avx gfx lib
+    sm""".split()
+# A word of up to three characters, such as usr or gcc, is too short to be a secret.
+_BUILD_WORD = re.compile(rf"(?i)({'|'.join(_BUILD_WORDS)})\d{{0,4}}[a-f]?|[a-z0-9]{{0,3}}")
+# This matches a compiler's or a linker's flag. The group is its value, which is checked apart.
+_COMPILER_FLAG = re.compile(
+    r"-m(?:no-)?(?:avx|amx|sse|ssse|bmi|fma|f16c)[a-z0-9.-]{0,12}"
+    r"|-(?:pthread|static|rdynamic|lineinfo|isystem|allow-unsupported-compiler)"
+    r"|(?:-[ILBl]|-Wl,-rpath[,=]|-Wl,(?=-)|(?:-[fmWX-][a-z_-]+|-std|-arch)(?:=|$))(.*)"
 )
-_COMPILER_FLAG = re.compile(r"--?[a-zA-CE-Z][\w+.,=:/-]*|-D[A-Z_][A-Z0-9_]*")
 
 
 def _last_word(name: str) -> str:
@@ -97,16 +106,31 @@ def is_setting(name: str, value: str) -> bool:
     return is_quantity and bool(_NUMBERS.fullmatch(value))
 
 
-def _is_cmake_setting(option: str) -> bool:
-    typed_name, _, value = option.removeprefix("-D").partition("=")
-    name = typed_name.partition(":")[0]
-    if not option.startswith("-D") or may_be_credential(name, value) or re.search("@|://", value):
+def _is_build_value(name: str, value: str) -> bool:
+    """Return whether a value of a build option is a setting, a standard path or a known tool."""
+    if is_setting("" if name in _NAMES else name, value) and not _FILE.fullmatch(value):
+        return True
+    return all(map(_BUILD_WORD.fullmatch, re.split(r"[/;,._+$-]", value)))
+
+
+def _is_compiler_flag(flag: str) -> bool:
+    if not (match := _COMPILER_FLAG.fullmatch(flag)):
+        return is_cmake_setting(flag) or (flag.startswith("/") and _is_build_value("", flag))
+    name = flag.partition("=")[0]
+    value = match[1] or ""
+    if value.startswith("-"):
+        return _is_compiler_flag(value)
+    return _is_build_value(name, value) and not (value and may_be_credential(name, value))
+
+
+def is_cmake_setting(option: str) -> bool:
+    """Return whether an argument for CMake, such as -DNAME=VALUE, is known to be a setting."""
+    if not (match := _CMAKE_OPTION.fullmatch(option)):
         return bool(FLAG.fullmatch(option))
+    name, value = match.groups("")
     if "_FLAGS" in name:
-        return all(
-            _COMPILER_FLAG.fullmatch(flag) or _is_cmake_setting(flag) for flag in value.split()
-        )
-    return is_setting(name, value) or bool(_CMAKE_NAMES.fullmatch(name))
+        return all(map(_is_compiler_flag, value.split()))
+    return _is_build_value(name, value) and not may_be_credential(name, value)
 
 
 def require_cmake_settings(options: str, source: str) -> None:
@@ -119,9 +143,10 @@ def require_cmake_settings(options: str, source: str) -> None:
     except ValueError as error:
         raise BadInputError(f"{source}: {error}. Check its quotes.") from error
     for number, option in enumerate(words, 1):
-        if not _is_cmake_setting(option):
+        if not is_cmake_setting(option):
             raise BadInputError(
                 f"{source}: option {number} is not a known setting of the form -DNAME=VALUE, and "
-                "it would be stored in the run and its bundle. Drop it, or build llama.cpp "
-                "yourself and name that build with --engine."
+                "it would be stored in the run and its bundle. Only standard paths and common "
+                "compiler flags are known. Drop the option, or build llama.cpp yourself and name "
+                "that build with --engine."
             )

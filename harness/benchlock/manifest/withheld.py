@@ -102,12 +102,17 @@ class Withholder:
         self.values.add(value)
         return self._noted(value, f"<{kind}:{keyed_hash(value)}>")
 
-    def _value(self, key: str, name: str, value: str, kind: str = "withheld") -> str:
-        """Return the stored form of a value. `key` is the manifest's key that holds it."""
+    def _value(
+        self, key: str, name: str, value: str, kind: str = "withheld", is_suspect: bool = False
+    ) -> str:
+        """Return the stored form of a value. `key` is the manifest's key that holds it.
+
+        A suspect value is withheld whole, even if it looks like a path or a setting.
+        """
         if MARK.search(value):
             return value
         is_public = any(word in self._public for word in (key, name, value))
-        if known_settings.may_be_credential(name, value) and not is_public:
+        if (is_suspect or known_settings.may_be_credential(name, value)) and not is_public:
             return self._mark(name, value, kind)
         for paths in (value.split(":"), [value]):
             if all(map(_is_absolute_path, paths)):
@@ -132,7 +137,9 @@ class Withholder:
             assignment = _ASSIGNMENT.fullmatch(word)
             if assignment and (word.startswith("--") or not is_credential):
                 name = assignment[1].removeprefix("-D").partition(":")[0]
-                value = self._value(key, name, assignment[2])
+                is_cmake_option = key == "build" and word.startswith("-D")
+                is_suspect = is_cmake_option and not known_settings.is_cmake_setting(word)
+                value = self._value(key, name, assignment[2], is_suspect=is_suspect)
                 stored.append(self._noted(word, f"{assignment[1]}={value}"))
             else:
                 stored.append(self._value(key, flag, word))
