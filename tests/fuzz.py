@@ -55,7 +55,7 @@ def _or_none(error, read, *arguments):
 
 
 def stream(data):
-    """Any server's answer gives a sample that can be stored. The text of each good reply."""
+    """Any server's answer gives a sample that can be stored. The text of event good reply."""
     texts = {}
     for kind in (openai.OpenAi, ollama.Ollama, paiml._Realizar):  # noqa: SLF001
         server = kind.__new__(kind)
@@ -79,10 +79,10 @@ def printed(data):
     read = {}
     for engine in ENGINES:
         with suppress(LaunchError):
-            found = command.read(engine, output)
-            read |= found
-            found.pop("text", "").encode()
-            Sample(**TIMES, start_ns=0, end_ns=1, **command.as_fields(found)).model_dump_json()
+            figures = command.read(engine, output)
+            read |= figures
+            figures.pop("text", "").encode()
+            Sample(**TIMES, start_ns=0, end_ns=1, **command.as_fields(figures)).model_dump_json()
     evidence = Evidence(**ggml_log.read_ollama(text))
     llama_flags.known_to(text, ["--mmap", "0", "-x"])
     return read | json.loads(evidence.model_dump_json(exclude_defaults=True))
@@ -90,14 +90,14 @@ def printed(data):
 
 def pasted(data):
     """Each cell's model and rates."""
-    found = None
+    imported = None
     with suppress(BenchlockError):
-        found = result.result_of(reader.read(data.decode("latin-1"), "in"), "in", None)
+        imported = result.result_of(reader.read(data.decode("latin-1"), "in"), "in", None)
         for name in ("json", "md", "csv", "scoreboard"):
-            FORMATS[name](found)
-    return found and [
-        (cell.imported.look.name, *(round(each.mean, 2) for each in cell.metrics.values()))
-        for cell in found.cells
+            FORMATS[name](imported)
+    return imported and [
+        (cell.imported.look.name, *(round(metric.mean, 2) for metric in cell.metrics.values()))
+        for cell in imported.cells
     ]
 
 
@@ -126,13 +126,14 @@ def typed(data):
         cells = matrix.expand(manifest, matrix.MachineDefaults())
         matrix.select(cells, words)
     hosts = [
-        _or_none(BenchlockError, fleet.members, *each) for each in (([word], None), ((), FILE))
+        _or_none(BenchlockError, fleet.members, *arguments)
+        for arguments in (([word], None), ((), FILE))
     ]
-    return tuple(None if each is None else len(each) for each in (cells, *hosts))
+    return tuple(None if items is None else len(items) for items in (cells, *hosts))
 
 
 def _events(*events, frame="data: {}\n\n"):
-    return "".join(frame.format(json.dumps(each)) for each in events).encode()
+    return "".join(frame.format(json.dumps(event)) for event in events).encode()
 
 
 _KEY = "ssh-ed25519 AAAA" + "C3NzaC1lZDI1NTE5" * 4

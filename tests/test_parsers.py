@@ -67,7 +67,7 @@ def cut(data, draws):
 
 def stream_of(sent, frame):
     """Its bytes, and the events that are due."""
-    text = "".join(frame.format(json.dumps(each, ensure_ascii=False)) for each in sent)
+    text = "".join(frame.format(json.dumps(event, ensure_ascii=False)) for event in sent)
     if "data:" in frame:
         return (text + frame.format("[DONE]")).encode(), [*sent, DONE]
     return text.encode(), sent
@@ -117,7 +117,7 @@ def test_an_http_answer_gives_the_same_events_wherever_it_is_cut(sent, frame, en
     header = b"Content-Length: %d" % len(body) if ending == "length" else b"Connection: close"
     if ending == "chunks":
         header = b"Transfer-Encoding: chunked"
-        body = b"".join(b"%x\r\n%b\r\n" % (len(each), each) for each in [*cut(body, draws), b""])
+        body = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in [*cut(body, draws), b""])
     packets = cut(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n%b" % (header, body), draws)
     exchange = received(packets)
     assert (exchange.status, exchange.error, len(exchange.stamps)) == (200, None, len(packets))
@@ -206,7 +206,7 @@ def test_csv_reads_back_with_every_digit(seconds, args):
 def test_a_scoreboard_reads_back_through_the_importer(seconds, tokens, depth, ubatch):
     result = measured(seconds, tokens, depth=depth, ubatch=ubatch)
     [cell] = result_of(reader.read(FORMATS["scoreboard"](result), "in"), "in", None).cells
-    ours, theirs = (each.metrics["decode_tok_s"] for each in (result.cells[0], cell))
+    ours, theirs = (side.metrics["decode_tok_s"] for side in (result.cells[0], cell))
     assert (theirs.mean, theirs.stdev or 0) == pytest.approx((ours.mean, ours.stdev), abs=0.00501)
     read = cell.params.output_tokens, cell.params.depth, cell.params.ubatch or 512
     assert read == (tokens, depth, ubatch)

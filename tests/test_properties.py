@@ -26,7 +26,7 @@ from support import new_key
 
 AXIS = st.lists(st.integers(1, 6), min_size=1, max_size=4)
 RATES = st.lists(st.floats(0.01, 1e5), min_size=1, max_size=6)
-SERIES = st.lists(RATES.map(lambda each: [[rate] for rate in each]), min_size=2, max_size=8)
+SERIES = st.lists(RATES.map(lambda rates: [[rate] for rate in rates]), min_size=2, max_size=8)
 NAMES = st.from_regex(r"[a-z0-9][\w.+-]{0,60}(/[a-z][\w.-]{0,60}){0,3}", fullmatch=True).filter(
     str.isascii
 )

@@ -31,14 +31,12 @@ TOOL_MARK = ".benchlock"
 
 
 def root() -> Path:
-    if given := os.environ.get("BENCHLOCK_CACHE"):
-        return Path(given).expanduser().absolute()
-    return default_root()
+    return Path(os.environ.get("BENCHLOCK_CACHE") or default_root()).expanduser().absolute()
 
 
-def models_folder(given: Path | None) -> Path:
-    """Return the folder of downloaded and converted models: the given one, or the cache's."""
-    return given.expanduser().absolute() if given else root() / "models"
+def models_folder(models_dir: Path | None) -> Path:
+    """Return the folder of downloaded and converted models, which is in the cache by default."""
+    return models_dir.expanduser().absolute() if models_dir else root() / "models"
 
 
 def default_root() -> Path:
@@ -103,7 +101,7 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        # Some versions of filelock remove the file.
+        # The lock file proves that benchlock made the entry, and some filelock versions remove it.
         lock_of(path).touch()
 
 
@@ -128,19 +126,21 @@ def made(folder: Path, make: Callable[[Path], object]) -> Path:
 
     The folder is filled in place, because a conda prefix cannot be moved.
     """
-    if not is_made(folder):
-        if any(folder.glob("*")) and not lock_of(folder).exists():
-            raise MissingRequirementError(
-                f"benchlock needs the folder {folder}, which holds files that it did not make. "
-                "Move them, or set $BENCHLOCK_CACHE to another folder."
-            )
-        with exclusive(folder):
-            if not is_made(folder):
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                with busy():
-                    make(folder)
-                (folder / COMPLETE).touch()
+    if is_made(folder):
+        return folder
+    if any(folder.glob("*")) and not lock_of(folder).exists():
+        raise MissingRequirementError(
+            f"benchlock needs the folder {folder}, which holds files that it did not make. "
+            "Move them, or set $BENCHLOCK_CACHE to another folder."
+        )
+    with exclusive(folder):
+        # Another process may have made the folder while this one waited for the lock.
+        if not is_made(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            with busy():
+                make(folder)
+            (folder / COMPLETE).touch()
     return folder
 
 
@@ -163,9 +163,9 @@ def note_place(sha256: str, path: Path) -> None:
 
 def place_of(sha256: str) -> Path | None:
     """Return where these weights were when a run last used them, if a file is still there."""
-    if not (noted := note("places", sha256)).exists():
+    if not (record := note("places", sha256)).exists():
         return None
-    return path if (path := Path(os.fsdecode(noted.read_bytes()))).exists() else None
+    return path if (path := Path(os.fsdecode(record.read_bytes()))).exists() else None
 
 
 def free_bytes(folder: Path) -> int:
@@ -188,7 +188,11 @@ def sha256(path: Path) -> str:
 
     def compute() -> str:
         if status.st_size > GIB:
-            log.info("Hashing %s (%s), once", path.name, size_text(status.st_size))
+            log.info(
+                "Hashing %s (%s). The hash is kept for later runs.",
+                path.name,
+                size_text(status.st_size),
+            )
         return sha256_of_file(path)
 
     return remembered("sha256", sha256_of(key), compute)

@@ -20,14 +20,14 @@ from support import ONCE, paced, run, start, wait_until, write_manifest
 
 @pytest.fixture(autouse=True)
 def _no_docker(empty_cache, monkeypatch):
-    """Or they would free this machine's images."""
+    """Hide Docker and Podman, or the tests would free this machine's images."""
     monkeypatch.setenv("DOCKER_HOST", f"unix://{empty_cache}/none")
     monkeypatch.setenv("PATH", "")
 
 
 def cache(*words):
-    found = json.loads(run("cache", "--json", *words).stdout)
-    return [{item["name"]: item["bytes"] for item in found[key]} for key in ("kept", "freed")]
+    listing = json.loads(run("cache", "--json", *words).stdout)
+    return [{item["name"]: item["bytes"] for item in listing[key]} for key in ("kept", "freed")]
 
 
 @pytest.mark.slow
@@ -117,14 +117,14 @@ def test_the_images_of_both_docker_and_podman_are_listed_and_freed(monkeypatch):
     def connect(name):
         api = SimpleNamespace(
             images=lambda _: [{"Size": 1, "RepoTags": [tag]}],
-            remove_image=lambda each: removed.append((name, each)),
+            remove_image=lambda image: removed.append((name, image)),
         )
         client = SimpleNamespace(api=api, volumes=SimpleNamespace(list=lambda **_: []))
         return DockerEngine(client, {}, is_podman=name == "podman")
 
     monkeypatch.setattr(DockerEngine, "connect", connect)
     kept, freed = stores.list_and_free(["images"], Path("models"))
-    assert removed == [(each.engine, each.name) for each in freed]
+    assert removed == [(item.engine, item.name) for item in freed]
     assert (kept, removed) == ([], [("docker", tag), ("podman", tag)])
 
 
@@ -155,8 +155,8 @@ def test_two_runs_fill_an_empty_cache_at_once(model, empty_cache):
     brief = ONCE | {"prompt_tokens": 32, "launches": 1, "threads": 1, "context": 512}
     name = write_manifest(brief, engine={"kind": "ollama"})
     both = [start("run", name, "--hardware=cpu", "--out", out) for out in "ab"]
-    said = [each.communicate()[1].decode() for each in both]
-    assert [each.returncode for each in both] == [0, 0], said
+    said = [process.communicate()[1].decode() for process in both]
+    assert [process.returncode for process in both] == [0, 0], said
     assert "".join(said).count("Installing ollama") == 1
     one, other = (benchlock.load(out) for out in "ab")
     assert (one.environment.engines, one.models) == (other.environment.engines, other.models)

@@ -32,7 +32,7 @@ def test_a_list_of_quants_is_a_model_for_each_and_its_name_stands_for_all():
     rule = {"model": "m-Q8_0", "depth": 8}
     benchmark = {"workload": "decode", "model": "m", "depth": [0, 8], "exclude": [rule]}
     manifest, found = expanded(benchmark, model=LISTED)
-    assert {name: each.quant for name, each in manifest.models.items()} == {
+    assert {name: model.quant for name, model in manifest.models.items()} == {
         "m-Q8_0": "Q8_0",
         "m-Q4_K_M": "Q4_K_M",
     }
@@ -59,7 +59,7 @@ def test_the_unlisted_source_is_the_reference_and_is_measured_against_itself_onl
     assert [(p.workload, p.model, p.reference, p.launches) for p in found] == [
         ("decode", "m-Q8_0", None, 7),
         ("decode", "m-Q4_K_M", None, 7),
-        *(("quality", f"m-{each}", "m-reference", 1) for each in ("reference", "Q8_0", "Q4_K_M")),
+        *(("quality", f"m-{quant}", "m-reference", 1) for quant in ("reference", "Q8_0", "Q4_K_M")),
     ]
     # As a reproduction does.
     assert cells(**{k: v for k, v in manifest.as_stored().items() if k != "name"}) == found
@@ -155,7 +155,7 @@ ENTRIES = [
     {"messages": [{"role": "user", "content": "Two\u2028lines."}], "category": "code"},
     "Three.",
 ]
-LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in ENTRIES)
+LINES = "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in ENTRIES)
 
 
 @pytest.mark.parametrize(

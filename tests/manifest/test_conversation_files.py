@@ -104,6 +104,6 @@ def test_a_large_file_is_sampled_evenly_in_little_memory(frame, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < Path("large").stat().st_size / 10
-    numbers = [int(Chat.loads(each).messages[0]["content"].split()[0]) for each in drawn]
+    numbers = [int(Chat.loads(text).messages[0]["content"].split()[0]) for text in drawn]
     assert numbers == sorted(set(numbers))
     assert 5 <= sum(number < 500 for number in numbers) <= 15

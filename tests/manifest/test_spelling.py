@@ -55,7 +55,7 @@ def test_an_untidy_manifest_is_stored_clean_and_has_the_same_cell_ids():
     Path("untidy.toml").write_text(UNTIDY.replace("HASH", "AB" * 32))
     written, cells = outcome("untidy.toml")
     assert (written, cells) == outcome("clean.toml")
-    assert [each.cache_type_k for each in cells.values()] == ["q8_0"] * 3
+    assert [cell.cache_type_k for cell in cells.values()] == ["q8_0"] * 3
     assert written["engines"]["Llama"]["env"] == {"Kind": "OpenAI"}
     assert written["engines"]["Own"]["command"] == ["Run", " X "]
     assert written["benchmarks"][0]["args"] == ["--Flag", "ALL"]
@@ -105,10 +105,10 @@ def test_a_fleet_takes_any_spelling():
         '[Hosts.A]\nAddress = "Local "\nGPU = "All"\nimage = "Vulkan"\nhardware = " GPU"\n'
         '[Hosts.b]\naddress = "http://127.0.0.1:9"\nkind = "Open AI"\n'
     )
-    found = members(["SLURM"], Path("f.toml"))
-    assert {n: m.way for n, m in found.items()} == {"A": "local", "b": "server", "slurm": "slurm"}
-    assert found["b"].engine.kind == "openai"
-    own = found["A"]
+    hosts = members(["SLURM"], Path("f.toml"))
+    assert {n: m.way for n, m in hosts.items()} == {"A": "local", "b": "server", "slurm": "slurm"}
+    assert hosts["b"].engine.kind == "openai"
+    own = hosts["A"]
     request = Request(hardware=own.hardware, gpus=[own.gpu], image=own.image)
     assert request == Request(hardware="gpu", gpus=["all"], image="vulkan")
     assert Request(image="mine:Tag").image == "mine:Tag"

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# The keys are controllers' names in /proc/self/cgroup. In cgroup version 2 the name is empty.
+# These files hold a control group's memory limit, by controller. Version 2 names no controller.
 _CGROUP_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 # Besides its connections, benchlock opens files for its event loop, sensors, locks and pipes.
-OWN_FILES = 32
-# macOS has no hard limit, but refuses an unlimited soft one.
+_OWN_FILES = 32
+# macOS has no hard limit on open files, but refuses an unlimited soft one.
 _MACOS_OPEN_MAX = 10240
 
 
@@ -47,7 +47,8 @@ def open_files() -> int:
 
 
 def lack_of_files(streams: int) -> str | None:
-    needed = streams + OWN_FILES
+    """Return a message if the limit on open files is too low for this many streams."""
+    needed = streams + _OWN_FILES
     most = open_files()
     if needed <= most or most == resource.RLIM_INFINITY:
         return None

@@ -1,4 +1,4 @@
-"""One error for each exit code. A message says what happened, where, and what to do."""
+"""The errors, their exit codes, and the advice with which their messages end."""
 
 import errno
 import logging
@@ -12,10 +12,11 @@ from pathlib import Path
 from benchlock.base import allowances
 from benchlock.base.units import size_text
 
+log = logging.getLogger(__name__)
 NOT_GOOD = 1
 BUG = 70
 INTERRUPTED = 130
-# These are other tools' names for our keys.
+# This maps other tools' names for a setting to benchlock's key.
 _OTHER_NAMES = {"steps": "repeats", "warmup_steps": "warmup", "ngl": "gpu_layers"}
 
 
@@ -26,7 +27,7 @@ class BenchlockError(Exception):
 
 
 class BadInputError(BenchlockError):
-    """The user can fix this by changing an argument or a file."""
+    """The user can fix this error by changing an argument or a file."""
 
     exit_code = 2
 
@@ -36,7 +37,7 @@ class OwnBuildError(BadInputError):
 
 
 class MissingRequirementError(BenchlockError):
-    """The machine or this release lacks something."""
+    """The machine or this release of benchlock lacks something that the command needs."""
 
     exit_code = 3
 
@@ -56,7 +57,7 @@ class NotTrustedError(BenchlockError):
 
 
 class LaunchError(Exception):
-    """An engine failed. It costs one launch and is recorded with it."""
+    """An engine failed. The launch is recorded with this error, and the run goes on."""
 
 
 def explain(error: OSError | MemoryError) -> BenchlockError:
@@ -80,7 +81,7 @@ def explain(error: OSError | MemoryError) -> BenchlockError:
 def ending_of(error: BaseException) -> tuple[int, str]:
     """Return the exit code and the message to pass to the process that waits for this one."""
     if isinstance(error, KeyboardInterrupt):
-        return INTERRUPTED, "It was stopped."
+        return INTERRUPTED, "The process was interrupted."
     known = explain(error) if isinstance(error, OSError | MemoryError) else error
     if isinstance(known, BenchlockError):
         return known.exit_code, str(known)
@@ -93,15 +94,13 @@ def error_for(exit_code: int, message: str) -> BenchlockError:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """Return a sentence that points from an unknown word to the known ones."""
+    """Return a sentence that suggests the closest known word, or else lists them all."""
     choices = {choice.lower(): choice for choice in sorted(known)}
-    word = meant if (meant := _OTHER_NAMES.get(word, word)) in choices else word
+    if _OTHER_NAMES.get(word) in choices:
+        word = _OTHER_NAMES[word]
     if close := get_close_matches(word.lower(), choices, n=1):
         return f'Did you mean "{choices[close[0]]}"?'
     return f"Known: {', '.join(choices.values())}." if choices else "None is defined."
-
-
-log = logging.getLogger(__name__)
 
 
 def command_line(*words: str | Path) -> str:

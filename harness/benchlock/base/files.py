@@ -1,4 +1,4 @@
-"""Reading files that people save, and writing files that survive a crash."""
+"""Reading text, JSON and TOML as people save them, writing files atomically, and hashing."""
 
 import hashlib
 import json
@@ -15,12 +15,13 @@ from benchlock.base import limits
 from benchlock.base.errors import BadInputError
 from benchlock.base.units import size_text
 
+log = logging.getLogger(__name__)
 _ESCAPES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
-TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
+_TOO_DEEP = f"it is nested past the limit of {limits.NESTING} levels"
 CHECK_PATH = "Check the path: letter case counts, and folders are separated by /."
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
-# By default the library also scores how natural a text looks, and it then takes valid UTF-8 with
-# much punctuation, such as code or a table, for Windows-1252. That would change a user's prompt.
+# By default charset-normalizer also scores how natural a text looks, and then takes valid UTF-8
+# with much punctuation, such as code, for Windows-1252. That would change a user's prompt.
 _DECODING: dict[str, Any] = {
     "cp_isolation": ["utf_8", "utf_16", "cp1252"],
     "steps": 1,
@@ -28,7 +29,18 @@ _DECODING: dict[str, Any] = {
     "threshold": math.inf,
     "preemptive_behaviour": False,
 }
-log = logging.getLogger(__name__)
+# tomllib's time and memory grow with the square of a dotted key's length.
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])[ \t]*+(?:{_KEY_PART}){{{limits.NESTING}}}")
+_TOML_MISTAKES = {
+    "[\u201c\u201d\u2018\u2019]": "The line has curly quotes; type straight ones.",
+    "[\xa0\u200b\u202f\ufeff]": "The line has a no-break or invisible space; type it again.",
+    "^```": "The line is a Markdown fence; remove it and the closing one.",
+    "\0": "The file is UTF-16 without a byte order mark; save it as UTF-8.",
+    "\r(?!$)": "The file's lines end in a bare CR; save it with LF or CRLF.",
+    r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",
+    r"= *(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+}
 
 
 def read_text(path: Path, limit: int = limits.TYPED_BYTES) -> str:
@@ -62,13 +74,13 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(replace_lone_surrogates(read_text(path, limits.JSON_BYTES)))
     except RecursionError as error:
-        raise BadInputError(f"{path}: {TOO_DEEP}. Is it the right file?") from error
+        raise BadInputError(f"{path}: {_TOO_DEEP}. Is it the right file?") from error
     except ValueError as error:
         raise BadInputError(f"{path}: not valid JSON: {error}. Is the file whole?") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write a file atomically, so that a crash leaves its old content or the new, never a part."""
+    """Write a file so that a crash leaves its old content or the new, but never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -97,17 +109,12 @@ def without_escapes(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
 
 
-# tomllib's time and memory grow with the square of a dotted key's length.
-_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
-_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])[ \t]*+(?:{_KEY_PART}){{{limits.NESTING}}}")
-
-
 def parse_toml(text: str) -> dict[str, Any]:
     """Parse TOML, and raise ValueError if it is invalid or nested too deeply."""
     with suppress(RecursionError):
         if not _DEEP_KEY.search(text) and _depth(data := tomllib.loads(text)) <= limits.NESTING:
             return data
-    raise ValueError(TOO_DEEP)
+    raise ValueError(_TOO_DEEP)
 
 
 def _depth(value: object) -> int:
@@ -127,13 +134,5 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _cause(text: str, error: ValueError) -> str:
     number = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1] if number else ""
-    causes = {
-        "[\u201c\u201d\u2018\u2019]": "It has curly quotes; type straight ones.",
-        "[\xa0\u200b\u202f\ufeff]": "It has a no-break or invisible space; type it again.",
-        "^```": "That is a Markdown fence; remove it and the closing one.",
-        "\0": "It is UTF-16 without a byte order mark; save it as UTF-8.",
-        "\r(?!$)": "Its lines end in a bare CR; save it with LF or CRLF.",
-        r'"[^"]*\\': "In double quotes a backslash is special; write a path with /.",
-        r"= *(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
-    }
-    return next((cause for sign, cause in causes.items() if re.search(sign, line)), "Fix it.")
+    causes = (cause for pattern, cause in _TOML_MISTAKES.items() if re.search(pattern, line))
+    return next(causes, "Fix it.")

@@ -19,21 +19,20 @@ _waiting: list[tuple["subprocess.Popen[bytes]", dict[str, str]]] = []
 def harness(
     python: Sequence[str | Path], options: Sequence[str], env: Mapping[str, str]
 ) -> "subprocess.Popen[bytes]":
-    """Return a harness that waits for its plan. It is the early one, if that was started alike."""
-    command = [*python, "-m", "benchlock.measure", *options]
+    """Return a harness process that waits for its plan, reusing the early one if it fits."""
     environment = {**os.environ, **env}
-    is_plain = tuple(python) == NATIVE_PYTHON and not options
-    for process, its_environment in _waiting:
-        if is_plain and its_environment == environment and process.poll() is None:
+    if _waiting and tuple(python) == NATIVE_PYTHON and not options:
+        process, early_environment = _waiting[0]
+        if early_environment == environment and process.poll() is None:
             return _waiting.pop()[0]
     cancel()
     return subprocess.Popen(
-        command,
+        [*python, "-m", "benchlock.measure", *options],
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        # Ctrl-C reaches the harness one way only: its stdin closes.
+        # The harness gets no SIGINT from the terminal. It stops when its stdin closes.
         start_new_session=True,
     )
 

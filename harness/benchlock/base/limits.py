@@ -1,4 +1,4 @@
-"""The size limits on each kind of input. docs/commands.md lists these."""
+"""The size limits on each kind of input. docs/commands.md lists them for users."""
 
 from benchlock.base.units import GIB, MIB
 
@@ -11,12 +11,12 @@ TASK_KINDS = 50
 CONVERSATION_BYTES = 8 * MIB
 SAMPLE_BYTES = 16 * MIB
 IMPORT_BYTES = 32 * MIB
-# With these, an import and the `show` of its result each stay under 1 GB.
+# These limits keep an import, and showing its result, under 1 GB of memory.
 IMPORT_ROWS = 10_000
 IMPORT_SAMPLES = 50_000
 IMPORT_VALUES = 1_000_000
 IMPORT_LINES = 1_000_000
-# A result has about 1 KiB a sample.
+# A result takes about 1 KiB for each sample.
 JSON_BYTES = 2 * GIB
 NESTING = 32
 CELLS = 100_000

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-# Only the handler that draws bars gets these.
+# Only the handler that draws progress bars gets this logger's records.
 ticks = logging.getLogger("benchlock.meter")
 ticks.propagate = False
 # Pass this as `extra` with a log line that only repeats what the bar shows.

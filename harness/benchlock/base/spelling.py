@@ -13,19 +13,20 @@ if TYPE_CHECKING:
 
 
 def folded(text: str) -> str:
-    return "".join(_parts_of(text))
+    """Return the text in lower case and without spaces."""
+    return "".join(_lower_words(text))
 
 
-def _parts_of(text: str) -> list[str]:
+def _lower_words(text: str) -> list[str]:
     """Split text into lower-case words. NFKC also maps full-width letters to plain ones."""
     return unicodedata.normalize("NFKC", text).lower().split()
 
 
 def fixed_word(text: str, words: Collection[str]) -> str:
-    """Return the word that the text means, or else the text. A space may stand for ., _ or -."""
+    """Return the word that the text spells, or else the text. A space may stand for ., _ or -."""
     if text in words:
         return text
-    meant = {mark.join(_parts_of(text)) for mark in ("", *"._-")}
+    meant = {mark.join(_lower_words(text)) for mark in ("", *"._-")}
     return next((word for word in words if word.lower() in meant), text)
 
 
@@ -93,10 +94,11 @@ def spelling_of(model: "type[BaseModel]") -> Spelling:
     return _spelling([model])
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def _union_members(annotation: Any) -> Iterator[Any]:
     """Yield the members of an annotation's unions, and the metadata that they carry."""
     if get_origin(annotation) in (Annotated, Union, UnionType):
-        yield from (part for member in get_args(annotation) for part in _parts(member))
+        for member in get_args(annotation):
+            yield from _union_members(member)
     elif isinstance(annotation, KeysOf):
         yield from annotation.models
     else:
@@ -108,13 +110,15 @@ def _spelling(annotations: Sequence[Any]) -> Spelling:
     spelling = Spelling()
     items = []
     keys: dict[str, list[Any]] = {}
-    for part in (part for annotation in annotations for part in _parts(annotation)):
-        origin, arguments = get_origin(part), get_args(part)
+    for part in (part for annotation in annotations for part in _union_members(annotation)):
+        origin = get_origin(part)
+        arguments = get_args(part)
         if origin is Literal:
             spelling.words += (word for word in arguments if isinstance(word, str))
         elif origin in (list, dict):
             items.append(arguments[-1])
-            spelling.names = _spelling(arguments[:1]) if origin is dict else spelling.names
+            if origin is dict:
+                spelling.names = _spelling(arguments[:1])
         elif isinstance(part, type) and hasattr(part, "model_fields"):
             for name, info in part.model_fields.items():
                 keys.setdefault(info.alias or name, []).append(info.rebuild_annotation())

@@ -42,7 +42,7 @@ def memory_bytes() -> int:
 
 
 def place() -> Path:
-    """Return the lock's path. It is a folder, which any user can lock and Docker can create."""
+    """Return the machine's benchmark lock: a folder, which any user can lock and Docker create."""
     return Path(os.environ.get("BENCHLOCK_HOST_LOCK", "/tmp/benchlock.lock"))
 
 
@@ -55,6 +55,7 @@ def made(folder: Path) -> Path:
 
 @contextmanager
 def held(folder: Path, on_wait: Callable[[], object], alone: bool = True) -> Iterator[None]:
+    """Lock a folder for the block, and call `on_wait` first if another process holds the lock."""
     descriptor = os.open(made(folder), os.O_RDONLY)
     kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
     try:

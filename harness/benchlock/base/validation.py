@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -13,6 +12,7 @@ from benchlock.base.spelling import spelling_of
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Record(BaseModel):
@@ -33,10 +33,8 @@ class Typed(Record):
     model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False)
 
 
-M = TypeVar("M", bound=BaseModel)
-
-
-def parse(model: type[M], data: Any, source: object) -> M:
+def parse(model: type[Model], data: Any, source: object) -> Model:
+    """Validate data against a model, or raise one error that names `source` and the place."""
     try:
         if issubclass(model, Typed):
             data = spelling_of(model).clean(data)
@@ -59,7 +57,8 @@ def _message(model: type[BaseModel], data: Any, errors: list[ErrorDetails], sour
     if first["type"] == "extra_forbidden":
         key = str(path[-1])
         path = path[:-1]
-        problem = f'unknown key "{key}". {nearest(key, _keys_at(model, path))}'
+        _, table = spelling_of(model).at(list(map(str, path)))
+        problem = f'unknown key "{key}". {nearest(key, table.keys)}'
     elif first["type"] == "missing" and first["loc"] == ("schema",) and issubclass(model, Typed):
         problem = '"schema" is missing. Begin the file with the line schema = 1.'
     elif first["type"] == "missing":
@@ -90,23 +89,8 @@ def _path_in(data: Any, location: tuple[int | str, ...]) -> tuple[int | str, ...
     """Return the location without the names that pydantic gives to the members of a union."""
     path = []
     for part in location:
-        if (isinstance(data, dict) and part in data) or (
-            isinstance(data, list) and isinstance(part, int)
-        ):
-            data = data[part]  # type: ignore[index]
+        is_index = isinstance(data, list) and isinstance(part, int)
+        if is_index or (isinstance(data, dict) and part in data):
+            data = data[part]
             path.append(part)
     return tuple(path)
-
-
-def _keys_at(model: type[BaseModel], path: tuple[int | str, ...]) -> list[str]:
-    # A path alternates between a field and an index or name in it.
-    for key in path[::2]:
-        model = next(_models_in(model.model_fields[str(key)].annotation), model)
-    return [field.alias or name for name, field in model.model_fields.items()]
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _models_in(argument)

@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
     "function_call": "assistant",
 }
-_LISTS = ("messages", "conversations", "conversation")
+_MESSAGE_KEYS = ("messages", "conversations", "conversation")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -41,9 +41,8 @@ class Chat:
         asks = ("user", "tool")
         return [n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in asks]
 
-    def first(self, messages: int) -> "Chat":
-        """Return the history that consists of the first `messages` messages."""
-        return Chat(self.messages[:messages], self.tools)
+    def first(self, message_count: int) -> "Chat":
+        return Chat(self.messages[:message_count], self.tools)
 
     @property
     def uses_tools(self) -> bool:
@@ -59,20 +58,20 @@ class Chat:
             yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
 
 
-def _lowered(entry: object, what: str) -> dict[str, Any]:
+def _with_lower_keys(entry: object, what: str) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise ValueError(f"{what} is not a JSON object")
     return {key.strip().lower(): value for key, value in entry.items()}
 
 
-def _content(given: object) -> str:
-    match given:
+def _content(content: object) -> str:
+    match content:
         case None:
             return ""
         case str():
-            return given
+            return content
         case list():
-            return "".join(map(_content, given))
+            return "".join(map(_content, content))
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
             raise ValueError(f'it has a part of the type "{kind[:40]}", and only text can be sent')
         case {"text": str(text)}:
@@ -80,29 +79,29 @@ def _content(given: object) -> str:
     raise ValueError("its content is not text")
 
 
-def _decoded(given: object, what: str) -> Any:
+def _decode_if_text(value: object, what: str) -> Any:
     try:
-        return json.loads(given or "{}") if isinstance(given, str) else given
+        return json.loads(value or "{}") if isinstance(value, str) else value
     except ValueError:
         raise ValueError(f"{what} are not valid JSON") from None
 
 
-def _call(given: object, number: int) -> Message:
-    call = _lowered(given, "a tool call")
-    function = _lowered(call.get("function", call), "a tool call's function")
-    arguments = _decoded(function.get("arguments") or {}, "a tool call's arguments")
+def _call(entry: object, number: int) -> Message:
+    call = _with_lower_keys(entry, "a tool call")
+    function = _with_lower_keys(call.get("function", call), "a tool call's function")
+    arguments = _decode_if_text(function.get("arguments") or {}, "a tool call's arguments")
     if not isinstance(name := function.get("name"), str) or not isinstance(arguments, dict):
         raise ValueError("a tool call needs a name, and arguments that are an object")
     return {
-        # Mistral's templates take nine letters and digits.
+        # Mistral's chat templates accept only ids of nine letters and digits.
         "id": str(call.get("id") or f"call{number:05}"),
         "type": "function",
         "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
     }
 
 
-def _message(given: object, number: int, unanswered: list[str]) -> Message:
-    fields = _lowered(given, "it")
+def _message(entry: object, number: int, unanswered: list[str]) -> Message:
+    fields = _with_lower_keys(entry, "it")
     speaker = str(fields.get("role", fields.get("from"))).strip().lower()
     if speaker not in _ROLES:
         raise ValueError(f'its role is "{speaker[:40]}", not system, user, assistant or tool')
@@ -111,7 +110,8 @@ def _message(given: object, number: int, unanswered: list[str]) -> Message:
     content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call") or []
     if speaker == "function_call":
-        content, calls = None, _decoded(content, "its function calls")
+        calls = _decode_if_text(content, "its function calls")
+        content = None
     message: Message = {"role": _ROLES[speaker], "content": _content(content).replace("\r\n", "\n")}
     if calls:
         listed = calls if isinstance(calls, list) else [calls]
@@ -124,10 +124,10 @@ def _message(given: object, number: int, unanswered: list[str]) -> Message:
 
 
 def _tools(fields: dict[str, Any]) -> list[Message]:
-    given = _decoded(fields.get("tools") or fields.get("functions") or [], "its tools")
-    if not isinstance(given, list):
+    tools = _decode_if_text(fields.get("tools") or fields.get("functions") or [], "its tools")
+    if not isinstance(tools, list):
         raise ValueError('its "tools" are not a list')
-    functions = [_lowered(tool, "a tool").get("function", tool) for tool in given]
+    functions = [_with_lower_keys(tool, "a tool").get("function", tool) for tool in tools]
     if not all(isinstance(spec, dict) and spec.get("name") for spec in functions):
         raise ValueError("a tool has no name")
     return [{"type": "function", "function": spec} for spec in functions]
@@ -138,26 +138,27 @@ def chat_of(entry: object) -> Chat | None:
 
     Many of ShareGPT's entries are of that kind. A malformed entry raises ValueError.
     """
-    fields = {"messages": entry} if isinstance(entry, list) else _lowered(entry, "it")
-    if isinstance(fields.get("body"), dict):  # a line of OpenAI's batch files
-        fields = _lowered(fields["body"], "its body")
-    listed = next((fields[key] for key in _LISTS if key in fields), None)
+    fields = {"messages": entry} if isinstance(entry, list) else _with_lower_keys(entry, "it")
+    if isinstance(fields.get("body"), dict):  # OpenAI's batch files wrap each request so.
+        fields = _with_lower_keys(fields["body"], "its body")
+    listed = next((fields[key] for key in _MESSAGE_KEYS if key in fields), None)
     if not isinstance(listed, list):
         raise ValueError('it has no list under "messages" or "conversations"')
     messages = []
     unanswered: list[str] = []
     if system := _content(fields.get("system")):
         messages.append({"role": "system", "content": system})
-    for number, given in enumerate(listed, 1):
+    for number, raw_message in enumerate(listed, 1):
         try:
-            message = _message(given, number, unanswered)
+            message = _message(raw_message, number, unanswered)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-        last = messages[-1] if messages else {"role": "system"}
         # Many templates want the user to begin, and the speakers to take turns.
-        if message["role"] == last["role"] != "tool" and messages and "tool_calls" not in last:
+        last = messages[-1] if messages else {}
+        has_begun = len(messages) > 1 or last.get("role") == "user"
+        if message["role"] == last.get("role") != "tool" and "tool_calls" not in last:
             last |= message | {"content": f"{last['content']}\n\n{message['content']}".strip()}
-        elif message["role"] in ("system", "user") or messages[1:] or last["role"] != "system":
+        elif has_begun or message["role"] in ("system", "user"):
             messages.append(message)
     chat = Chat(messages, _tools(fields))
     return chat.first(turns[-1]) if (turns := chat.turns) else None

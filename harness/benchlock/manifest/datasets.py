@@ -1,5 +1,6 @@
-"""Reads prompts, tasks and conversations from the user's files, or from those of benchlock."""
+"""Reading prompts, tasks and conversations from the user's files or from benchlock's own."""
 
+import io
 import json
 import logging
 import random
@@ -7,6 +8,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from importlib import resources
 from pathlib import Path
@@ -20,11 +22,11 @@ from benchlock.manifest.conversation import Chat, chat_of
 from benchlock.manifest.prompt import TASKS
 
 log = logging.getLogger(__name__)
-_TASK_EXAMPLE = 'Write each line as {"prompt": "...", "kind": "code"}.'
-LONGEST_KIND = 40
+_TASK_EXAMPLE = 'Write each line as {"prompt": "...", "kind": "code"}, or name the file .txt.'
 _CHAT_EXAMPLE = 'Write each line as {"messages": [{"role": "user", "content": "..."}]}.'
+_LONGEST_KIND = 40
 _BLOCK = 1 << 20
-# This matches one list of conversations, but not a line that is a list of messages.
+# This matches the start of a JSON list of conversations, but not that of a list of messages.
 _WHOLE_LIST = re.compile(r'\s*\[(?!\s*\{\s*"(role|from|content|value)")', re.IGNORECASE)
 _BETWEEN = re.compile(r"[\s,]*")
 # A byte that is not UTF-8 is read as one of these surrogates.
@@ -48,23 +50,23 @@ def _tidy(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
 
 
-def tasks_in(path: Path, unnamed: str, most: int) -> dict[str, list[str]]:
-    """Return the first `most` tasks of each kind. Tasks without a kind get the kind `unnamed`."""
+def tasks_in(path: Path, default_kind: str, most: int) -> dict[str, list[str]]:
+    """Return the first `most` tasks of each kind in a dataset."""
+    text = read_text(path, limits.DATASET_BYTES)
     tasks = defaultdict[str, list[str]](list)
     count = 0
-    for place, entry in _entries(path):
-        try:
-            kind, text = _task(entry)
-        except ValueError as error:
-            raise BadInputError(f"{path}, {place}: {error}. {_TASK_EXAMPLE}") from error
-        count += 1
-        if len(kept := tasks[kind or unnamed]) < most:
-            kept.append(text)
-        if len(tasks) > limits.TASK_KINDS:
-            raise BadInputError(
-                f"{path}, {place}: it is past the limit of {limits.TASK_KINDS} kinds of task, "
-                "each of which is a separate test. Merge some."
-            )
+    with _errors_in(path):
+        for line, entry in _task_entries(text, is_plain=path.suffix.lower() == ".txt"):
+            try:
+                kind, prompt = _task(entry)
+            except ValueError as error:
+                raise _flaw(line, f"{error}. {_TASK_EXAMPLE}") from error
+            count += 1
+            if len(kept := tasks[kind or default_kind]) < most:
+                kept.append(prompt)
+            if len(tasks) > limits.TASK_KINDS:
+                limit = f"the limit of {limits.TASK_KINDS} kinds of task"
+                raise _flaw(line, f"the file is past {limit}, each a separate test. Merge some.")
     if not tasks:
         raise BadInputError(f"{path} holds no prompt. {_TASK_EXAMPLE}")
     if (taken := sum(map(len, tasks.values()))) < count:
@@ -72,27 +74,12 @@ def tasks_in(path: Path, unnamed: str, most: int) -> dict[str, list[str]]:
     return dict(tasks)
 
 
-def _entries(path: Path) -> Iterator[tuple[str, object]]:
-    text = read_text(path, limits.DATASET_BYTES)
-    if text.lstrip().startswith("[") and path.suffix.lower() != ".txt":
-        yield from ((f"entry {n}", entry) for n, entry in enumerate(_json(text, path, 0), 1))
-        return
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n")):
-        if line.strip():
-            is_plain = path.suffix.lower() == ".txt"
-            yield f"line {number + 1}", line if is_plain else _json(line, path, number)
-
-
-def _json(text: str, path: Path, lines_before: int) -> Any:
-    try:
-        return json.loads(replace_lone_surrogates(text))
-    except (ValueError, RecursionError) as error:
-        line = lines_before + getattr(error, "lineno", 1)
-        why = getattr(error, "msg", "too deep")
-        raise BadInputError(
-            f"{path}, line {line}: not valid JSON ({why}). {_TASK_EXAMPLE} "
-            "For one plain prompt a line, name the file .txt."
-        ) from error
+def _task_entries(text: str, is_plain: bool) -> Iterator[tuple[int, Any]]:
+    if is_plain:
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        return ((number, line) for number, line in lines if line.strip())
+    read = _json_list if text.lstrip().startswith("[") else _json_lines
+    return read(io.StringIO(replace_lone_surrogates(text), newline=None), _TASK_EXAMPLE)
 
 
 def _task(entry: object) -> tuple[str, str]:
@@ -111,35 +98,40 @@ def _task(entry: object) -> tuple[str, str]:
         raise ValueError("its prompt is empty, or holds a NUL")
     kind = str(fields.get("kind") or fields.get("category") or "")
     kind = " ".join(unicodedata.normalize("NFKC", kind).lower().split())
-    if len(kind) > LONGEST_KIND:
-        raise ValueError(f"its kind is longer than {LONGEST_KIND} characters")
+    if len(kind) > _LONGEST_KIND:
+        raise ValueError(f"its kind is longer than {_LONGEST_KIND} characters")
     return kind, _tidy(text)
 
 
-class _FlawError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+@contextmanager
+def _errors_in(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"{path}, {error}") from None
+
+
+def _flaw(line: int, problem: str) -> BadInputError:
+    return BadInputError(f"line {line}: {problem}")
 
 
 def _checked_utf8(text: str, line: int) -> str:
     if not text.isascii() and (bad := _UNDECODED.search(text)):
         line += text.count("\n", 0, bad.start())
-        raise _FlawError(line, "this is not UTF-8 text. Save the file as UTF-8.")
+        raise _flaw(line, "this is not UTF-8 text. Save the file as UTF-8.")
     return text
 
 
-def _too_long(line: int) -> _FlawError:
+def _too_long(line: int) -> BadInputError:
     limit = size_text(limits.CONVERSATION_BYTES)
-    return _FlawError(line, f"a conversation is past the limit of {limit}. Shorten it.")
+    return _flaw(line, f"this entry is past the limit of {limit}. Shorten it.")
 
 
-def _not_json(line: int, error: Exception) -> _FlawError:
-    return _FlawError(
-        line, f"not valid JSON ({getattr(error, 'msg', 'too deep')}). {_CHAT_EXAMPLE}"
-    )
+def _not_json(line: int, error: Exception, advice: str) -> BadInputError:
+    return _flaw(line, f"not valid JSON ({getattr(error, 'msg', 'too deep')}). {advice}")
 
 
-def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
+def _json_lines(file: IO[str], advice: str) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(iter(lambda: file.readline(limits.CONVERSATION_BYTES), ""), 1):
         if len(line) == limits.CONVERSATION_BYTES:
             raise _too_long(number)
@@ -148,13 +140,13 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise _not_json(number, error) from None
+                raise _not_json(number, error, advice) from None
 
 
-def _items(file: IO[str]) -> Iterator[tuple[int, Any]]:
+def _json_list(file: IO[str], advice: str) -> Iterator[tuple[int, Any]]:
     """Yield the items of one JSON list as they are read, each with the line on which it starts."""
     text = _checked_utf8(file.read(_BLOCK), 1)
-    at = text.index("[") + 1
+    at = text.find("[") + 1
     line = 1 + text.count("\n", 0, at)
     while True:
         start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
@@ -162,7 +154,7 @@ def _items(file: IO[str]) -> Iterator[tuple[int, Any]]:
         at = start
         if text.startswith("]", at):
             if (text[at + 1 :] + file.read(_BLOCK)).strip():
-                raise _FlawError(line, f"more follows the end of the list. {_CHAT_EXAMPLE}")
+                raise _flaw(line, f"more follows the end of the list. {advice}")
             return
         try:
             item, end = _decode(text, at)
@@ -172,7 +164,7 @@ def _items(file: IO[str]) -> Iterator[tuple[int, Any]]:
             if is_cut and len(text) - at > limits.CONVERSATION_BYTES:
                 raise _too_long(line) from None
             if not is_cut or not (more := file.read(_BLOCK)):
-                raise _not_json(line + text.count("\n", at, stop), error) from None
+                raise _not_json(line + text.count("\n", at, stop), error, advice) from None
             text = _checked_utf8(text[at:] + more, line)
             at = 0
             continue
@@ -184,12 +176,13 @@ def _items(file: IO[str]) -> Iterator[tuple[int, Any]]:
 def _chats(file: IO[str]) -> Iterator[Chat]:
     is_list = _WHOLE_LIST.match(file.read(4096))
     file.seek(0)
-    for number, (line, entry) in enumerate((_items if is_list else _lines)(file), 1):
+    read = _json_list if is_list else _json_lines
+    for number, (line, entry) in enumerate(read(file, _CHAT_EXAMPLE), 1):
         try:
             chat = chat_of(entry)
         except (ValueError, RecursionError) as error:
             which = f"conversation {number}: " if is_list else ""
-            raise _FlawError(line, f"{which}{error}. {_CHAT_EXAMPLE}") from None
+            raise _flaw(line, f"{which}{error}. {_CHAT_EXAMPLE}") from None
         if chat:
             yield chat
 
@@ -198,7 +191,8 @@ def _reservoir_sample(chats: Iterator[Chat], most: int) -> tuple[list[str], int]
     """Return a seeded uniform sample of the chats in the file's order, and how many there were."""
     draw = random.Random(0)
     kept: list[tuple[int, str]] = []
-    size = count = 0
+    size = 0
+    count = 0
     for count, chat in enumerate(chats, 1):
         place = len(kept) if len(kept) < most else int(draw.random() * count)
         if place >= most:
@@ -217,11 +211,8 @@ def _reservoir_sample(chats: Iterator[Chat], most: int) -> tuple[list[str], int]
 
 @lru_cache(maxsize=4)
 def _sample(path: Path, most: int, _version: tuple[int, int]) -> list[str]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        try:
-            sample, count = _reservoir_sample(_chats(file), most)
-        except (_FlawError, BadInputError) as error:
-            raise BadInputError(f"{path}, {error}") from None
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file, _errors_in(path):
+        sample, count = _reservoir_sample(_chats(file), most)
     if not sample:
         raise BadInputError(f"{path} holds no conversation in which a user speaks. {_CHAT_EXAMPLE}")
     if len(sample) < count:

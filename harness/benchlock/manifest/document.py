@@ -30,7 +30,7 @@ class Document:
     servers: Sequence[Served] = ()
     """The servers of the command line, which take the place of its engines and its models."""
     changes: Mapping[str, Sequence[overrides.Change]] = field(default_factory=dict)
-    """The changes that options such as `--depth` ask for, by the option."""
+    """The changes that options such as `--depth` ask for, by the option's name."""
     sides: Mapping[str, "Document"] = field(default_factory=dict)
     """If an A/B names two models or two servers, the document of each one alone, by its name."""
 
@@ -55,62 +55,50 @@ class Document:
         """
         data = self.manifest.as_written()
         tables = {key: data.pop(key, {}) for key in ("hardware", "hosts")}
-        hardware_tables = (
+        names = [
             ("hardware", written)
             for name in dict.fromkeys(hardware)
             for written in tables["hardware"]
             if name in (written, self.cards.get(written))
-        )
-        named = [*hardware_tables, ("hosts", host)]
-        steps = [
-            (f"{self.path}, [{key}.{name}]", list(overrides.flatten(tables[key][name])))
-            for key, name in named
-            if name in tables[key]
         ]
-        for source, changes in steps:
-            data = parse(Manifest, overrides.changed(data, changes, source), source).as_written()
+        for key, name in (*names, ("hosts", host)):
+            if name in tables[key]:
+                source = f"{self.path}, [{key}.{name}]"
+                table_changes = overrides.flatten(tables[key][name])
+                data = _validated(overrides.apply_changes(data, table_changes, source), source)
         if self.servers:
-            data = parse(Manifest, on_servers(data, self.servers), "The server").as_written()
+            data = _validated(on_servers(data, self.servers), "The server")
         elif self.models:
-            data = parse(Manifest, overrides.with_models(data, self.models), "--model").as_written()
+            data = _validated(overrides.with_models(data, self.models), "--model")
         for option, its_changes in self.changes.items():
-            data = parse(
-                Manifest, overrides.changed(data, its_changes, f"{option}, as"), option
-            ).as_written()
+            data = _validated(overrides.apply_changes(data, its_changes, f"{option}, as"), option)
         changes = [_with_absolute_path(*overrides.parse_setting(setting)) for setting in settings]
-        data = overrides.changed(data, changes, "--set")
-        # Whoever names a number of launches gets that number.
+        data = overrides.apply_changes(data, changes, "--set")
+        # A number of launches in --set is exact, so no tolerance may add to it.
         keys = {path[-1] for path, _ in changes}
         if "launches" in keys and "tolerance_percent" not in keys:
             data.pop("tolerance_percent", None)
-        return self._completed(parse(Manifest, data, f"{self.path} with --set"))
-
-    def _completed(self, manifest: Manifest) -> Manifest:
-        for step in (
-            quants.one_each,
-            overrides.with_formats,
-            quants.with_references,
-            self._with_prompt_texts,
-        ):
+        manifest = parse(Manifest, data, f"{self.path} with --set")
+        for step in (quants.split_quant_lists, overrides.with_formats, quants.with_references):
             manifest = parse(Manifest, step(manifest), self.path)
-        return manifest
+        return parse(Manifest, self._with_prompt_texts(manifest), self.path)
 
     def _with_prompt_texts(self, manifest: Manifest) -> dict[str, Any]:
         """Return the manifest's data with the text of every prompt that it uses."""
         data = manifest.as_written()
+        uses = [
+            (name, workload)
+            for benchmark in manifest.benchmarks
+            for workload in benchmark.axes()["workload"]
+            for name in benchmark.prompts_for(workload)
+        ]
         for name, prompt in manifest.prompts.items():
             if prompt.is_private:
-                is_chats = any(
-                    "conversation" in benchmark.axes()["workload"]
-                    and name in benchmark.prompts_for("conversation")
-                    for benchmark in manifest.benchmarks
-                )
+                is_chats = (name, "conversation") in uses
                 data["prompts"][name] = self._read_prompt(name, prompt, is_chats)
-        for benchmark in manifest.benchmarks:
-            for workload in benchmark.axes()["workload"]:
-                for name in benchmark.prompts_for(workload):
-                    if name not in data.setdefault("prompts", {}):
-                        data["prompts"][name] = datasets.shipped(name)
+        for name, _ in uses:
+            if name not in data.setdefault("prompts", {}):
+                data["prompts"][name] = datasets.shipped(name)
         return data
 
     def _read_prompt(self, name: str, prompt: Prompt, is_chats: bool) -> dict[str, Any]:
@@ -135,6 +123,10 @@ class Document:
         return content if prompt.publish else origin | content
 
 
+def _validated(data: dict[str, Any], source: str) -> dict[str, Any]:
+    return parse(Manifest, data, source).as_written()
+
+
 def with_withheld_values(
     manifest: Manifest, cells: Mapping[str, Params], source: Path
 ) -> tuple[Manifest, Mapping[str, Params]]:
@@ -149,10 +141,11 @@ def with_withheld_values(
     used = dict.fromkeys(params.engine for params in cells.values())
     engines = [(f"engines.{name}", data["engines"][name]) for name in used]
     withheld.ask_for([*engines, *(("args", args) for args in arguments.values())], source)
-    return parse(Manifest, withheld.filled(data), source), {
+    filled_cells = {
         name: params.model_copy(update={"args": withheld.filled(params.args)})
         for name, params in cells.items()
     }
+    return parse(Manifest, withheld.filled(data), source), filled_cells
 
 
 def _with_absolute_path(path: tuple[str, ...], value: object) -> overrides.Change:

@@ -1,4 +1,4 @@
-"""An engine, as a manifest declares it."""
+"""A manifest's engine table, with the headers and fields that it adds to requests."""
 
 import ipaddress
 import re
@@ -21,7 +21,34 @@ else:
     Kind = Literal[*KINDS]
 
 Variable = Annotated[str, Field(pattern=r"^\w+$")]
-# The fields that say what is measured, and the manifest's key for each.
+Figure = Literal[
+    "prompt_tokens",
+    "output_tokens",
+    "prefill_tok_s",
+    "prefill_ms",
+    "prefill_s",
+    "decode_tok_s",
+    "decode_ms",
+    "decode_s",
+    "load_ms",
+    "load_s",
+    "text",
+]
+FIGURES: tuple[str, ...] = get_args(Figure)
+Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Words = Annotated[list[Word], Field(min_length=1)]
+
+_TRACE_FILES = [
+    "*trace*",
+    "*profile*",
+    "*.prof*",
+    "*.nsys-rep",
+    "*.ncu-rep",
+    "perf.data",
+    "gmon.out",
+]
+_ONLY_WHEN_STARTED = ("path", "cwd", "build", "env", "collect")
+# These fields of a request say what is measured, so the manifest's own keys must set them.
 _CELL_FIELDS = {
     "model": 'the model\'s "served_as"',
     **dict.fromkeys(("prompt", "messages"), '"prompt"'),
@@ -44,7 +71,7 @@ class Secret(Typed):
     """The name of the variable that holds the value, which is never stored."""
 
 
-def variable_of(value: object) -> str | None:
+def _variable_of(value: object) -> str | None:
     """Return the variable that a value refers to, or None if it is a plain value."""
     if isinstance(value, Secret):
         return value.env
@@ -54,18 +81,18 @@ def variable_of(value: object) -> str | None:
 def resolved(values: Mapping[str, Any], secrets: Mapping[str, str]) -> dict[str, Any]:
     """Return the headers or fields with each variable's value in place of its reference."""
     return {
-        name: secrets[variable] if (variable := variable_of(value)) else value
+        name: secrets[variable] if (variable := _variable_of(value)) else value
         for name, value in values.items()
     }
 
 
 def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     """Return a request's body with the extra fields, merging tables such as Ollama's `options`."""
-    whole = dict(body)
+    merged_body = dict(body)
     for name, value in extra.items():
         are_tables = isinstance(value, dict) and isinstance(body.get(name), dict)
-        whole[name] = merged(body[name], value) if are_tables else value
-    return whole
+        merged_body[name] = merged(body[name], value) if are_tables else value
+    return merged_body
 
 
 def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -80,7 +107,7 @@ def _checked_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
 def _checked_headers(headers: dict[str, str | Secret]) -> dict[str, str | Secret]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ValueError(f'"{name}" is no name of a header. Write one such as X-Team')
+            raise ValueError(f'"{name}" is not a valid header name. Write one such as X-Team')
         if name.lower() in _CLIENT_HEADERS:
             raise ValueError(f'"{name}" is set by the client. Remove it')
         if isinstance(value, str) and not re.fullmatch(r"[ -~]*", value):
@@ -90,27 +117,6 @@ def _checked_headers(headers: dict[str, str | Secret]) -> dict[str, str | Secret
 
 ExtraBody = Annotated[dict[str, JsonValue], AfterValidator(_checked_body)]
 Headers = Annotated[dict[str, str | Secret], AfterValidator(_checked_headers)]
-
-
-Figure = Literal[
-    "prompt_tokens",
-    "output_tokens",
-    "prefill_tok_s",
-    "prefill_ms",
-    "prefill_s",
-    "decode_tok_s",
-    "decode_ms",
-    "decode_s",
-    "load_ms",
-    "load_s",
-    "text",
-]
-FIGURES: tuple[str, ...] = get_args(Figure)
-Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-Words = Annotated[list[Word], Field(min_length=1)]
-
-TRACES = ["*trace*", "*profile*", "*.prof*", "*.nsys-rep", "*.ncu-rep", "perf.data", "gmon.out"]
-_ONLY_WHEN_STARTED = ("path", "cwd", "build", "env", "collect")
 
 
 @lru_cache
@@ -130,14 +136,14 @@ class Engine(Typed):
     source: Text | None = None
     """Where the engine comes from, spelled as for `--engine`. A `path` or a `url` overrides it."""
     path: Text | None = None
-    """Your own build, or its folder. It runs outside any container."""
+    """The program or folder of your own build of the engine. It runs outside any container."""
     cwd: Text | None = None
     """The folder in which the engine and its build run."""
     build: Words | None = None
     """A command that runs once before anything is timed."""
     env: dict[Variable, Word] = Field(default_factory=dict)
     """The engine's environment variables."""
-    collect: list[Text] = Field(default=TRACES)
+    collect: list[Text] = Field(default=_TRACE_FILES)
     """Patterns of the trace and profile files that the engine writes in its `cwd`."""
     url: Text | None = None
     """The address of an external server, or of the one that `command` starts."""
@@ -170,7 +176,6 @@ class Engine(Typed):
 
     @property
     def capabilities(self) -> EngineKind:
-        """The capabilities of this engine's kind."""
         return KINDS[self.kind]
 
     def without_own_build(self) -> Self:
@@ -187,10 +192,10 @@ class Engine(Typed):
     @property
     def variables(self) -> dict[str, str]:
         """The variables that hold this engine's secrets, by the key that names each."""
-        named = {"api_key_env": self.api_key_env}
+        by_key = {"api_key_env": self.api_key_env}
         for key, table in (("headers", self.headers), ("extra_body", self.extra_body)):
-            named |= {f"{key}.{name}": variable_of(value) for name, value in table.items()}
-        return {key: variable for key, variable in named.items() if variable}
+            by_key |= {f"{key}.{name}": _variable_of(value) for name, value in table.items()}
+        return {key: variable for key, variable in by_key.items() if variable}
 
     @field_validator("url")
     @classmethod
@@ -198,8 +203,8 @@ class Engine(Typed):
         if url is None:
             return None
         parts = urlsplit(url)
-        plain = re.fullmatch(r"[!-~]+", url) and parts.port != 0
-        if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
+        is_plain = re.fullmatch(r"[!-~]+", url) and parts.port != 0
+        if parts.scheme not in ("http", "https") or not parts.hostname or not is_plain:
             raise ValueError("this is not an http or https URL. Write it as http://HOST:PORT/v1")
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError('a URL may not hold a user, key or query. Use "api_key_env" for a key')
@@ -221,13 +226,13 @@ class Engine(Typed):
 
     @model_validator(mode="after")
     def _has_keys_that_go_together(self) -> Self:
-        given = self.model_dump(exclude_defaults=True)
-        for key in given:
+        set_keys = self.model_dump(exclude_defaults=True)
+        for key in set_keys:
             kinds = [name for name, kind in KINDS.items() if key in kind.keys]
             if kinds and self.kind not in kinds:
                 raise ValueError(f'"{key}" is for the kind {" or ".join(kinds)}. Remove it')
         for key in _ONLY_WHEN_STARTED:
-            if key in given and self.external:
+            if key in set_keys and self.external:
                 raise ValueError(f'"{key}" has no effect on an external server. Remove it')
         if self.kind == "command" and not self.command:
             raise ValueError('"command" is missing. Add the program and its arguments, as a list')
@@ -236,7 +241,7 @@ class Engine(Typed):
         if self.kind == "openai" and not (self.url or takes_port):
             raise ValueError('set "url", or a "command" that takes {port}')
         for key in ("api_key_env", "headers"):
-            if key in given and not (self.url or self.command):
+            if key in set_keys and not (self.url or self.command):
                 raise ValueError(f'"{key}" goes with "url" or "command". Remove it')
         if self.is_supplied and (self.build or self.cwd):
             raise ValueError('"build" and "cwd" are for your own build. Name it in "path"')

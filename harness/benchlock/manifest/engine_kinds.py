@@ -5,9 +5,9 @@ from enum import Enum
 from typing import Literal
 
 Group = Literal["any", "inference", "library"]
-_SERVED = ("prefill", "decode", "generate", "serve", "batch", "conversation")
+_SERVER_WORKLOADS = ("prefill", "decode", "generate", "serve", "batch", "conversation")
 _ANY_FORMAT = ("gguf", "safetensors", "apr")
-_AT_URL = ("url", "api_key_env", "headers", "extra_body")
+_URL_KEYS = ("url", "api_key_env", "headers", "extra_body")
 _EVERY_GPU = ("cuda", "hip", "vulkan")
 
 
@@ -18,11 +18,11 @@ class EngineKind:
     module: str
     """The module under engines/ whose `ADAPTER` starts the engine and talks to it."""
     interface: Literal["server", "command", "library"] = "server"
-    workloads: tuple[str, ...] = _SERVED
+    workloads: tuple[str, ...] = _SERVER_WORKLOADS
     times_itself: tuple[str, ...] = ()
-    """The workloads that it runs and times by itself, when benchlock starts it."""
+    """The workloads that the engine runs and times by itself when benchlock starts it."""
     formats: tuple[str, ...] = ("gguf",)
-    keys: tuple[str, ...] = _AT_URL
+    keys: tuple[str, ...] = _URL_KEYS
     """The keys of an engine table that this kind accepts, beyond those that every kind does."""
     programs: tuple[str, ...] = ()
     """The programs by which a folder is recognized as a build of this engine."""
@@ -31,9 +31,9 @@ class EngineKind:
     stage: str | None = None
     """The engine's stage in the Dockerfiles. A crate in pins.toml needs none."""
     lock: str | None = None
-    """The conda lock that installs it natively."""
+    """The conda lock from which the native runtime installs the engine."""
     gpus: tuple[str, ...] = _EVERY_GPU
-    """The backends that its pinned build has kernels for."""
+    """The GPU backends that the engine's pinned build has kernels for."""
     native_gpus: tuple[str, ...] = _EVERY_GPU
     reads_split_files: bool = True
     reads_chat_templates: bool = True
@@ -62,7 +62,7 @@ def _paiml_kind(program: str) -> EngineKind:
 KINDS = {
     "llama.cpp": EngineKind(
         "llama_cpp.llama_bench",
-        workloads=("quality", *_SERVED),
+        workloads=("quality", *_SERVER_WORKLOADS),
         times_itself=("prefill", "decode", "batch", "quality"),
         programs=("llama-bench", "llama-server", "llama-batched-bench"),
         binaries=("llama", "llama-*", "libllama*.so*", "libggml*.so*", "libmtmd.so*"),
@@ -97,7 +97,7 @@ KINDS = {
         binaries=("flash_attn_2_cuda.*.so", "flash_attn_3/_C.*.so"),
         native_gpus=("cuda",),
     ),
-    "openai": EngineKind("openai", formats=_ANY_FORMAT, keys=(*_AT_URL, "command", "health")),
+    "openai": EngineKind("openai", formats=_ANY_FORMAT, keys=(*_URL_KEYS, "command", "health")),
     "command": EngineKind(
         "command",
         interface="command",
@@ -113,11 +113,12 @@ KINDS = {
 class Lacking(Enum):
     """The reasons why an engine has no spelling for a setting."""
 
-    UNSUPPORTED = "The engine has no such setting, so its cells are without it."
-    CHOSEN_BY_ENGINE = "The engine cannot be told. It chooses by itself, and the result says so."
+    UNSUPPORTED = "The engine has no such setting, so its cells leave the key out."
+    CHOSEN_BY_ENGINE = "The engine chooses the value by itself, and the result says so."
 
 
-UNSUPPORTED, CHOSEN_BY_ENGINE = Lacking
+UNSUPPORTED = Lacking.UNSUPPORTED
+CHOSEN_BY_ENGINE = Lacking.CHOSEN_BY_ENGINE
 
 
 class Setting:

@@ -18,11 +18,11 @@ from benchlock.manifest.manifest import Manifest, as_list
 from benchlock.manifest.overrides import ModelTables, with_models
 from benchlock.manifest.params import applies, lacked_by
 
-Way = Literal["local", "docker", "server", "slurm"]
+HostKind = Literal["local", "docker", "server", "slurm"]
 # A host's name is also the name of its folder.
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _REQUEST_KEYS = {"api_key_env", "headers", "extra_body"}
-_WAYS_OF_KEY = {
+_HOST_KINDS_OF_KEY = {
     **dict.fromkeys(("hardware", "image"), ("local", "docker", "slurm")),
     "gpu": ("local", "docker"),
     **dict.fromkeys(("kind", "models", *_REQUEST_KEYS), ("server",)),
@@ -54,12 +54,12 @@ class Member(Allocation):
     extra_body: ExtraBody = Field(default_factory=dict)
 
     @property
-    def way(self) -> Way:
+    def way(self) -> HostKind:
         if self.address.lower().startswith(("http://", "https://")):
             return "server"
-        return (
-            "local" if self.address == "local" else "slurm" if self.address == "slurm" else "docker"
-        )
+        if self.address == "local":
+            return "local"
+        return "slurm" if self.address == "slurm" else "docker"
 
     @property
     def engine(self) -> Engine:
@@ -73,16 +73,14 @@ class Member(Allocation):
 
     @field_validator("address")
     @classmethod
-    def _spelled(cls, address: str) -> str:
+    def _standard_spelling(cls, address: str) -> str:
         return fixed_word(address.strip(), ("local", "slurm"))
 
     @model_validator(mode="after")
     def _has_keys_that_go_together(self) -> Self:
         for key in self.model_dump(exclude_defaults=True).keys() - {"address"}:
-            if self.way not in _WAYS_OF_KEY[key]:
-                raise ValueError(
-                    f'"{key}" is for a {" or ".join(_WAYS_OF_KEY[key])} host. Remove it'
-                )
+            if self.way not in (kinds := _HOST_KINDS_OF_KEY[key]):
+                raise ValueError(f'"{key}" is for a {" or ".join(kinds)} host. Remove it')
         if self.way == "server":
             Engine.checked_url(self.address)
         elif self.way == "docker" and not _NAME.fullmatch(self.address):
@@ -149,13 +147,14 @@ def on_servers(data: dict[str, Any], servers: Sequence[Served]) -> dict[str, Any
 def _for_servers(benchmark: dict[str, Any], kinds: Sequence[str]) -> dict[str, Any]:
     lacked = set.intersection(*(set(lacked_by(kind)) for kind in kinds))
     engine_keys = {"engine", "baseline", "args", "exclude", *lacked}
-    kept = {k: v for k, v in benchmark.items() if k not in engine_keys}
-    rules = benchmark.get("exclude", [])
-    # A rule that spares some engine must not take the server's only cell.
+    table = {key: value for key, value in benchmark.items() if key not in engine_keys}
     engines = set(as_list(benchmark.get("engine", [None])))
-    rules = [r for r in rules if "engine" not in r or engines <= set(as_list(r["engine"]))]
-    rules = [rest for rule in rules if (rest := {k: v for k, v in rule.items() if k != "engine"})]
-    return kept | {"device": "server"} | ({"exclude": rules} if rules else {})
+    for rule in benchmark.get("exclude", []):
+        other_keys = {key: value for key, value in rule.items() if key != "engine"}
+        # A rule that excludes only some of the engines must not remove the server's only cell.
+        if other_keys and ("engine" not in rule or engines <= set(as_list(rule["engine"]))):
+            table.setdefault("exclude", []).append(other_keys)
+    return table | {"device": "server"}
 
 
 class Fleet(Typed):
@@ -176,14 +175,15 @@ def members(
     hosts: Sequence[str], file: Path | None, jobs: Sequence[Allocation] = ()
 ) -> dict[str, Member]:
     """Return the hosts of `--host`, a fleet file and Slurm by name. A repeated name is numbered."""
-    files = [*filter(None, [file]), *(Path(t) for t in hosts if t.lower().endswith(".toml"))]
-    listed = (parse(Fleet, read_toml(path.expanduser()), path).hosts for path in files)
-    pairs = [pair for table in listed for pair in table.items()]
+    files = [file] if file else []
+    files += (Path(text) for text in hosts if text.lower().endswith(".toml"))
+    pairs: list[tuple[str, Member]] = []
+    for path in files:
+        pairs += parse(Fleet, read_toml(path.expanduser()), path).hosts.items()
     pairs += (_parse_host_option(text) for text in hosts if not text.lower().endswith(".toml"))
-    pairs += (
-        (re.sub(r"\W+", "-", job.gres or "slurm"), Member(address="slurm", **job.model_dump()))
-        for job in jobs
-    )
+    for job in jobs:
+        name = re.sub(r"\W+", "-", job.gres or "slurm")
+        pairs.append((name, Member(address="slurm", **job.model_dump())))
     by_name: dict[str, Member] = {}
     for name, member in pairs:
         if not _NAME.fullmatch(name):

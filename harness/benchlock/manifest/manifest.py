@@ -9,22 +9,25 @@ from benchlock.base.spelling import KeysOf
 from benchlock.base.validation import Text, Typed
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
-from benchlock.manifest.params import (
-    DERIVED,
-    FEWEST_LAUNCHES,
-    PROTOCOL,
-    Params,
-    applies,
-    lacked_by,
-)
+from benchlock.manifest.params import DERIVED, FEWEST_LAUNCHES, PROTOCOL, Params, applies, lacked_by
 from benchlock.manifest.prompt import SAMPLE, TASKS, Prompt
 from benchlock.manifest.workloads import DRAFT_KINDS, WORKLOADS
 
+SCHEMA = 1
 # A benchmark may set only one key of each of these pairs.
 EXCLUSIVE_KEYS = (
-    *(("concurrency", other) for other in ("rate", "arrival")),
-    *(("prompt", other) for other in ("prompt_tokens", "turn_tokens", "spread_percent")),
+    ("concurrency", "rate"),
+    ("concurrency", "arrival"),
+    ("prompt", "prompt_tokens"),
+    ("prompt", "turn_tokens"),
+    ("prompt", "spread_percent"),
 )
+_NEEDED_KEYS = {
+    "draft_model": "speculation",
+    "draft_tokens": "speculation",
+    "arrival": "rate",
+    "max_launches": "target_ci_percent",
+}
 
 
 def as_list(value: Any) -> list[Any]:
@@ -47,6 +50,21 @@ def _axes() -> dict[str, Any]:
     return fields
 
 
+def _plain_split(value: Any) -> Any:
+    """Spell every tensor split as 3/1, whether it was written so, as 3,1 or as a list."""
+    if not isinstance(value, list):
+        return "".join(value.split()).replace(",", "/") if isinstance(value, str) else value
+    if value and all(type(share) in (int, float) for share in value):
+        return "/".join(map(str, value))
+    return list(map(_plain_split, value))
+
+
+def _with_plain_split(table: Any) -> Any:
+    if isinstance(table, dict) and "tensor_split" in table:
+        return table | {"tensor_split": _plain_split(table["tensor_split"])}
+    return table
+
+
 if TYPE_CHECKING:
     Axes = Typed
 else:
@@ -55,21 +73,21 @@ Rule = Annotated[dict[str, Any], KeysOf((Axes, Params))]
 
 
 class Benchmark(Axes):
-    """A matrix of cells, which runs every engine and model of the manifest unless it names some."""
+    """A matrix of tests, which runs every engine and model of the manifest unless it names some."""
 
     exclude: list[Rule] = Field(default_factory=list)
-    """Cells that match every key of one of these tables are left out."""
+    """Tests that match every key of one of these tables are left out."""
     baseline: str | None = None
     """The engine that the others are compared with."""
     control: bool = False
-    """Whether an A/B expects these cells to be unaffected by the change."""
+    """Whether an A/B expects these tests to be unaffected by the change."""
 
     def axes(self) -> dict[str, list[Any]]:
         """Return the list of values of each parameter that the author set."""
-        given = self.model_dump(exclude_unset=True, exclude_none=True)
-        if "args" in given and not any(isinstance(item, list) for item in given["args"]):
-            given["args"] = [given["args"]]
-        return {key: as_list(value) for key, value in given.items() if key in Params.model_fields}
+        table = self.model_dump(exclude_unset=True, exclude_none=True)
+        if "args" in table and not any(isinstance(item, list) for item in table["args"]):
+            table["args"] = [table["args"]]
+        return {key: as_list(value) for key, value in table.items() if key in Params.model_fields}
 
     def prompts_for(self, workload: str) -> list[str]:
         """Return the names of the prompts that a workload uses, or none for generated text.
@@ -86,39 +104,18 @@ class Benchmark(Axes):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_plain_splits(cls, given: Any) -> Any:
-        """Spell every tensor split as 3/1, whether it was written so, as 3,1 or as a list."""
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, list) and value and all(type(n) in (int, float) for n in value):
-                return "/".join(map(str, value))
-            if isinstance(value, list):
-                return list(map(plain, value))
-            return "".join(value.split()).replace(",", "/") if isinstance(value, str) else value
-
-        if not isinstance(given, dict):
-            return given
-        given = given | {key: plain(given[key]) for key in given.keys() & {"tensor_split"}}
-        if isinstance(rules := given.get("exclude"), list):
-            given["exclude"] = list(map(cls._with_plain_splits, rules))  # type: ignore[call-overload]
-        return given
+    def _with_plain_splits(cls, table: Any) -> Any:
+        table = _with_plain_split(table)
+        if isinstance(table, dict) and isinstance(table.get("exclude"), list):
+            return table | {"exclude": list(map(_with_plain_split, table["exclude"]))}
+        return table
 
     @model_validator(mode="after")
-    def _has_its_draft(self) -> Self:
+    def _has_keys_that_go_together(self) -> Self:
         axes = self.axes()
-        for way in axes.get("speculation", ()):
-            if way in DRAFT_KINDS - {"mtp"} and "draft_model" not in axes:
-                raise ValueError(
-                    f'speculation = "{way}" needs "draft_model". Name one of the models'
-                )
-        for key in axes.keys() & {"draft_model", "draft_tokens"}:
-            if "speculation" not in axes:
-                raise ValueError(f'"{key}" goes with "speculation". Set that too')
-        return self
-
-    @model_validator(mode="after")
-    def _has_no_ineffective_key(self) -> Self:
-        axes = self.axes()
+        for kind in axes.get("speculation", ()):
+            if kind in DRAFT_KINDS - {"mtp"} and "draft_model" not in axes:
+                raise ValueError(f'speculation = "{kind}" needs "draft_model". Name a model there')
         for key in axes:
             if not any(applies(key, workload) for workload in axes["workload"]):
                 workloads = " or ".join(axes["workload"])
@@ -126,12 +123,12 @@ class Benchmark(Axes):
         for one, other in EXCLUSIVE_KEYS:
             if one in axes and other in axes:
                 raise ValueError(f'"{one}" and "{other}" rule each other out. Remove one')
-        if "arrival" in axes and "rate" not in axes:
-            raise ValueError('"arrival" goes with "rate". Set that too')
-        if "max_launches" in axes and "target_ci_percent" not in axes:
-            raise ValueError('"max_launches" goes with "target_ci_percent". Set that too')
+        for key, needed in _NEEDED_KEYS.items():
+            if key in axes and needed not in axes:
+                raise ValueError(f'"{key}" goes with "{needed}". Set that too')
         if "target_ci_percent" in axes and "launches" in axes:
-            [first], [limit] = axes["launches"], axes.get("max_launches", axes["launches"])
+            [first] = axes["launches"]
+            [limit] = axes.get("max_launches", [first])
             if not FEWEST_LAUNCHES <= first <= limit:
                 raise ValueError(
                     f'with "target_ci_percent", "launches" is from {FEWEST_LAUNCHES} to '
@@ -148,9 +145,6 @@ class Benchmark(Axes):
         return self
 
 
-SCHEMA = 1
-
-
 class Manifest(Typed):
     """The models, engines and benchmarks of a run, checked against each other."""
 
@@ -158,7 +152,7 @@ class Manifest(Typed):
     name: Text
     description: str | None = None
     tolerance_percent: Annotated[float, Field(ge=0, lt=100)] | None = None
-    """Launches are added until others could reproduce each cell within it."""
+    """Launches are added until others could reproduce each test within this tolerance."""
     public: list[Text] = Field(default_factory=list)
     """The variables, headers, fields, flags and words whose values may be stored with a run."""
     models: Annotated[dict[str, ModelSource], Field(min_length=1)]
@@ -176,7 +170,7 @@ class Manifest(Typed):
         listed = [full for name, model in models for full in model.by_quant(name) if full != name]
         if twice := min(self.models.keys() & listed, default=None):
             raise ValueError(f'"{twice}" is a model, and also one of a list of quants. Rename one')
-        tables: dict[str, tuple[str, ...]] = {
+        known: dict[str, tuple[str, ...]] = {
             **dict.fromkeys(("engine", "baseline"), tuple(self.engines)),
             **dict.fromkeys(("model", "draft_model", "reference"), (*self.models, *listed)),
             "prompt": (*self.prompts, TASKS, SAMPLE),
@@ -184,10 +178,10 @@ class Manifest(Typed):
         for index, benchmark in enumerate(self.benchmarks):
             keys: dict[str, Any] = {**benchmark.axes(), "baseline": benchmark.baseline}
             for part in (keys, *benchmark.exclude):
-                for key in part.keys() & tables.keys():
+                for key in part.keys() & known.keys():
                     for name in as_list(part[key]):
-                        if name is not None and str(name) not in tables[key]:
-                            hint = nearest(str(name), tables[key])
+                        if name is not None and str(name) not in known[key]:
+                            hint = nearest(str(name), known[key])
                             raise ValueError(f'benchmarks[{index}]: unknown {key} "{name}". {hint}')
         return self
 
@@ -206,7 +200,7 @@ class Manifest(Typed):
 
     @property
     def drafts(self) -> set[str]:
-        return {name for matrix in self.benchmarks for name in matrix.axes().get("draft_model", ())}
+        return {name for table in self.benchmarks for name in table.axes().get("draft_model", ())}
 
     @property
     def measured_models(self) -> list[str]:

@@ -34,13 +34,25 @@ from benchlock.manifest.params import (
 from benchlock.manifest.withheld import Withholder
 from benchlock.manifest.workloads import DRAFT_KINDS, WORKLOADS
 
-# Stein's interval keeps the t of the first stage, which is 4.3 for three launches and 2.8 for five.
+# Stein's two-stage interval keeps the first stage's t: 4.3 for three launches, and 2.8 for five.
 FIRST_STAGE = 5
 MAX_LAUNCHES = 30
-# Real tasks are chats, whose answers end by themselves. Each is asked once a launch.
+# Real tasks are chats, whose answers end by themselves. Each task is sent once in a launch.
 _TASK_DEFAULTS = {"chat": True, "ignore_eos": False, "output_tokens": 512, "repeats": 1}
 # The reference for quality is computed with these settings, whatever the cell's are.
 LOSSLESS = {"cache_type_k": "f16", "cache_type_v": "f16", "flash_attention": "auto", "args": []}
+# These keys are part of a test's name, so they are never shown as KEY=VALUE.
+_IN_NAME = """workload prompt_tokens output_tokens depth batch_size sequence_length prompt_sha256
+    task ignore_eos concurrency rate chat start shared_prefix_tokens spread_percent turns
+    turn_tokens pause_s prompt_cache gradient_checkpointing optimizer""".split()
+# These keys mostly follow from others, and are shown only where nothing else tells cells apart.
+_LAST_RESORT = (
+    """context slots requests gpu_layers format draft_model draft_tokens prompt reference
+    chunks""".split()
+    + list(PROTOCOL)
+)
+_QUANT_NAME = re.compile(r"(.+?-)((UD-|i1-)?([IT]?Q\d\w*|B?F(16|32))|reference)")
+_SHORT_KEYS = {key: row.label for key, row in SETTINGS.items() if row.label}
 
 
 @dataclass(frozen=True)
@@ -75,34 +87,28 @@ def controls(manifest: Manifest, machine: MachineDefaults) -> set[str]:
 
 
 def cell_id(params: Params) -> str:
-    return _id_of(params.used())
-
-
-def _id_of(values: dict[str, Any]) -> str:
+    values = params.used()
     if values["args"]:
         # A plain hash would let anyone test guesses of a secret among the arguments.
-        values = values | {"args": Withholder().arguments("args", values["args"])}
+        values["args"] = Withholder().arguments("args", values["args"])
     return f"{values['workload']}-{sha256_of(values)[:10]}"
 
 
 def _cells(manifest: Manifest, machine: MachineDefaults) -> Iterator[tuple[str, Params, Benchmark]]:
     for benchmark, axes in _matrices(manifest):
         for values in itertools.product(*axes.values()):
-            given = dict(zip(axes, values, strict=True))
-            if given.get("speculation") == "mtp" and len(DRAFT_KINDS & {*axes["speculation"]}) > 1:
-                given.pop("draft_model", None)  # It is the other kind's, which needs one.
-            params = Params.model_validate(_resolved(given, manifest, machine))
-            resolved = params.used()
-            if any(_matches(resolved, rule) for rule in benchmark.exclude):
+            chosen = dict(zip(axes, values, strict=True))
+            if chosen.get("speculation") == "mtp" and len(DRAFT_KINDS & {*axes["speculation"]}) > 1:
+                chosen.pop("draft_model", None)  # The draft model is for another kind in the list.
+            params = Params.model_validate(_with_defaults(chosen, manifest, machine))
+            if any(_matches(params, rule) for rule in benchmark.exclude):
                 continue
-            if (
-                params.reference
-                and "quality" in manifest.engines[params.engine].capabilities.workloads
-            ):
-                # The reference against itself is the noise floor.
+            workloads = manifest.engines[params.engine].capabilities.workloads
+            if params.reference and "quality" in workloads:
+                # Scoring the reference against itself gives the noise floor.
                 floor = params.model_copy(update=LOSSLESS | {"model": params.reference})
                 yield cell_id(floor), floor, benchmark
-            yield _id_of(resolved), params, benchmark
+            yield cell_id(params), params, benchmark
 
 
 def _prompt_axes(
@@ -127,9 +133,10 @@ def _prompt_axes(
 
 
 def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]]:
-    """Return the axes of each workload of each benchmark, refusing more cells than the limit."""
+    """Return the axes of each workload of each benchmark, after checking the limit on cells."""
     matrices = []
-    cells = launches = 0
+    cells = 0
+    launches = 0
     for index, benchmark in enumerate(manifest.benchmarks):
         axes: dict[str, list[Any]] = {
             "engine": list(manifest.engines),
@@ -137,7 +144,7 @@ def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]
         } | benchmark.axes()
         for workload in dict.fromkeys(axes["workload"]):
             used = {key: values for key, values in axes.items() if applies(key, workload)}
-            # These axes come last, so that the ways of speculating at one task stand together.
+            # These axes vary fastest, so that one task's kinds of speculation are listed together.
             last = {key: used.pop(key) for key in SPECULATION if key in used}
             for prompts in _prompt_axes(manifest, benchmark, workload):
                 matrices.append((benchmark, used | prompts | last | {"workload": [workload]}))
@@ -153,30 +160,30 @@ def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]
     return matrices
 
 
-def _resolved(
-    given: dict[str, Any], manifest: Manifest, machine: MachineDefaults
+def _with_defaults(
+    chosen: dict[str, Any], manifest: Manifest, machine: MachineDefaults
 ) -> dict[str, Any]:
-    """Return all the parameters of one cell, from those that its benchmark gives."""
-    engine = manifest.engines[given["engine"]]
-    workload = given["workload"]
+    """Return all the parameters of one cell, from the values that its benchmark chooses."""
+    engine = manifest.engines[chosen["engine"]]
+    workload = chosen["workload"]
     # A server on this machine is expected to use its GPU. Nothing is assumed of any other.
-    outside = engine.external
-    is_local = not outside or (outside == "loopback" and machine.device == "gpu")
-    is_task = given.get("task") or given.keys() >= {"prompt", "speculation"}
+    external = engine.external
+    is_local = not external or (external == "loopback" and machine.device == "gpu")
+    is_task = chosen.get("task") or chosen.keys() >= {"prompt", "speculation"}
     values: dict[str, Any] = DEFAULTS[workload] | {
-        "format": manifest.models[given["model"]].given_as,
+        "format": manifest.models[chosen["model"]].given_as,
         "device": machine.device if is_local else "server",
-        "threads": None if outside else machine.threads,
-        "min_measured_s": 0 if "repeats" in given else machine.min_measured_s,
+        "threads": None if external else machine.threads,
+        "min_measured_s": 0 if "repeats" in chosen else machine.min_measured_s,
         **(_TASK_DEFAULTS if is_task else {}),
-        **given,
+        **chosen,
     }
     for key in lacked_by(engine.kind):
         values.pop(key, None)
     if values.get("ignore_eos"):
         values["ignore_eos"] = None  # This is the default, so it must give the same id.
-    if "target_ci_percent" in given:
-        limit = values.setdefault("max_launches", max(MAX_LAUNCHES, given.get("launches", 0)))
+    if "target_ci_percent" in chosen:
+        limit = values.setdefault("max_launches", max(MAX_LAUNCHES, chosen.get("launches", 0)))
         values.setdefault("launches", min(limit, max(FIRST_STAGE, machine.launches)))
     values.setdefault("launches", machine.launches)
     if "gpu_layers" in values and values["device"] == "cpu":
@@ -188,16 +195,18 @@ def _resolved(
     # starts are not lengthened, since the loading between them rules out an energy figure.
     is_built_in = manifest.name in _built_in_names()
     if is_built_in and values["device"] == "gpu" and values.get("start") != "cold":
-        values["min_measured_s"] = given.get("min_measured_s", machine.min_measured_s)
+        values["min_measured_s"] = chosen.get("min_measured_s", machine.min_measured_s)
     values |= WORKLOADS[workload].complete(
         values, engine.capabilities, engine.times_itself(workload)
     )
     prompt_tokens, output_tokens = longest_of(values)
     if values.get("prompt"):
-        from_prompt, prompt_tokens = prompt.sized(manifest.prompts[values["prompt"]], values, given)
+        from_prompt, prompt_tokens = prompt.derive_params(
+            manifest.prompts[values["prompt"]], values, chosen
+        )
         values |= from_prompt
     if "reference" in values and not values["reference"]:
-        values["reference"] = quants.reference_of(manifest, given["model"])
+        values["reference"] = quants.reference_of(manifest, chosen["model"])
     if "slots" in values and not values.get("context"):
         values["context"] = context_for(prompt_tokens, output_tokens)
     return values
@@ -208,7 +217,8 @@ def _built_in_names() -> set[str]:
     return {path.stem for path in shipped.MANIFESTS.glob("*.toml")}
 
 
-def _matches(cell: dict[str, Any], rule: dict[str, Any]) -> bool:
+def _matches(params: Params, rule: dict[str, Any]) -> bool:
+    cell = params.used()
     return all(
         key in cell and cell[key] in ([wanted] if key == "args" else as_list(wanted))
         for key, wanted in rule.items()
@@ -239,35 +249,6 @@ def select(cells: dict[str, Params], filters: Sequence[str]) -> dict[str, Params
     return cells
 
 
-# These keys are part of a test's name, so they are never shown as KEY=VALUE.
-_IN_NAME = {
-    "workload",
-    "prompt_tokens",
-    "output_tokens",
-    "depth",
-    "batch_size",
-    "sequence_length",
-    "prompt_sha256",
-    "task",
-    "ignore_eos",
-    "concurrency",
-    "rate",
-    "chat",
-    "start",
-    "shared_prefix_tokens",
-    *("spread_percent", "turns", "turn_tokens", "pause_s", "prompt_cache"),
-    "gradient_checkpointing",
-    "optimizer",
-}
-# These mostly follow from other keys, and are shown only where nothing else tells cells apart.
-_LAST_RESORT = (
-    *("context", "slots", "requests", "gpu_layers", "format", "draft_model", "draft_tokens"),
-    *("prompt", "reference", "chunks", *PROTOCOL),
-)
-_QUANT_NAME = re.compile(r"(.+?-)((UD-|i1-)?([IT]?Q\d\w*|B?F(16|32))|reference)")
-_SHORT_KEYS = {key: row.label for key, row in SETTINGS.items() if row.label}
-
-
 def labels_of(cells: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
     """Return the column titles and a row of labels for each cell.
 
@@ -276,8 +257,7 @@ def labels_of(cells: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
     values = _distinct_values(cells)
     varying = [key for key in values if len(values[key]) > 1]
     columns = [key for key in ("engine", "model") if key in varying]
-    named = (*columns, *_LAST_RESORT)
-    extra = [key for key in varying if key not in named]
+    extra = [key for key in varying if key not in columns + _LAST_RESORT]
     if values["gpu_layers"] - {0, "all"} and "gpu_layers" in varying:
         extra.append("gpu_layers")
 
@@ -296,15 +276,13 @@ def labels_of(cells: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
         keys = [key for key in extra if (test, key) in unusual or key in _LAST_RESORT]
         return [*map(names.__getitem__, columns), " ".join([test, *_setting_words(params, keys)])]
 
-    def rows() -> list[list[str]]:
-        return list(map(row, tests, cells))
-
-    labels = rows()
+    labels = list(map(row, tests, cells))
     for key in (name for name in _LAST_RESORT if name in varying and name not in extra):
         if (distinct := len(set(map(tuple, labels)))) == len(cells):
             break
         extra.append(key)
-        if len(set(map(tuple, longer := rows()))) > distinct:
+        longer = list(map(row, tests, cells))
+        if len(set(map(tuple, longer))) > distinct:
             labels = longer
         else:
             extra.pop()
@@ -320,7 +298,7 @@ def _common_stem(models: Sequence[str]) -> str:
 def _distinct_values(cells: Sequence[Params]) -> dict[str, set[object]]:
     """Return the values that the cells have for each key that is not part of a test's name."""
     keys = [key for key in Params.model_fields if key not in (*_IN_NAME, "args")]
-    # Most cells agree in all of them, so whole rows are told apart first.
+    # Most cells agree in all of these keys, so removing equal rows first saves time.
     rows = set(map(itemgetter(*keys), map(vars, cells)))
     values = {key: {row[index] for row in rows} - {None} for index, key in enumerate(keys)}
     # For an optional setting, leaving it to the engine counts as a value.
@@ -339,5 +317,5 @@ def _setting_words(params: Params, keys: list[str]) -> Iterator[str]:
         elif key in ("device", "arrival") and value:
             yield str(value)
         elif value is not None:
-            text = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+            text = ("on" if value else "off") if isinstance(value, bool) else value
             yield f"{_SHORT_KEYS.get(key, key)}={text}"

@@ -1,4 +1,4 @@
-"""Where a manifest's model comes from, and the lock of its revision and hashes."""
+"""A manifest's model table, and the lock file that pins the model's revision and hashes."""
 
 import re
 from pathlib import Path
@@ -17,20 +17,26 @@ BEST = "best"
 Quant = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
+def _strip_parts(value: Any) -> Any:
+    if isinstance(value, str):
+        return "".join(part.strip() for part in re.split("([:/])", value))
+    return list(map(_strip_parts, value)) if isinstance(value, list) else value
+
+
 class ModelSource(Typed):
     """One `[models.NAME]` table: where the weights are, and in which form engines get them."""
 
     hub: Annotated[str, Field(pattern=r"^[\w][\w.-]*(/[\w][\w.-]*)?$")] | None = None
     """A Hugging Face repository, as OWNER/NAME."""
     file: Text | None = None
-    """A GGUF or APR file in that repository. For a split model, any of its parts will do."""
+    """A GGUF or APR file in the `hub` repository. For a split model, any of its parts will do."""
     revision: Text | None = None
     path: Text | None = None
     """A GGUF or APR file, or a folder of safetensors, absolute or from the manifest's folder."""
     ollama: Text | None = None
-    """An Ollama tag."""
+    """The model's tag in Ollama's registry or store."""
     also_tagged: list[Text] = Field(default_factory=list)
-    """Other tags that a store or server may have it under."""
+    """Other tags under which an Ollama store or a server may have the model."""
     served_as: Text | None = None
     """The name that an external server has for the model."""
     quants: Quant | Annotated[list[Quant], Field(min_length=1)] | None = Field(
@@ -78,26 +84,18 @@ class ModelSource(Typed):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_spaces(cls, given: Any) -> Any:
+    def _without_spaces(cls, table: Any) -> Any:
         """Strip the spaces around a repository, quant or tag, none of which can hold one."""
-        if not isinstance(given, dict):
-            return given
-
-        def tidy(value: Any) -> Any:
-            if isinstance(value, list):
-                return [tidy(item) for item in value]
-            if not isinstance(value, str):
-                return value
-            return "".join(part.strip() for part in re.split("([:/])", value))
-
-        keys = ("hub", "quant", "ollama", *(["also_tagged"] if given.get("ollama") else []))
-        return given | {key: tidy(given[key]) for key in keys if key in given}
+        if not isinstance(table, dict):
+            return table
+        keys = {"hub", "quant", "ollama"} | ({"also_tagged"} if table.get("ollama") else set())
+        return table | {key: _strip_parts(table[key]) for key in keys & table.keys()}
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        given = [key for key in SOURCES if getattr(self, key)]
-        if len(given) != 1:
-            sources = " and ".join(given) or "none"
+        set_keys = [key for key in SOURCES if getattr(self, key)]
+        if len(set_keys) != 1:
+            sources = " and ".join(set_keys) or "none"
             raise ValueError(f"a model has one source, not {sources}. Set {' or '.join(SOURCES)}")
         if not self.hub and (self.file or self.revision):
             raise ValueError('"file" and "revision" go with "hub". Remove them')
@@ -124,8 +122,6 @@ class Locked(Typed):
 
 
 class Lock(Typed):
-    """The contents of a manifest's `.lock` file."""
-
     schema_: Literal[1] = Field(alias="schema")
     models: dict[str, Locked] = Field(default_factory=dict)
 

@@ -1,9 +1,9 @@
-"""Changes to a manifest before it is validated: `[hardware.NAME]`, `--set` and `--model`."""
+"""The changes that are made to a manifest's data: `[hardware.NAME]`, `--set` and `--model`."""
 
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,9 @@ from benchlock.manifest.quants import quant_in
 
 Change = tuple[tuple[str, ...], Any]
 ModelTables = dict[str, dict[str, Any]]
-"""The data of `[models.NAME]` tables, by their names."""
 FILES = (".gguf", ".apr")
 _PROMPT_SOURCES = ("text", "file", "dataset", "tasks", "conversations")
-# A comma makes a list of these keys' values. In the others it may be part of one value.
+# In these keys a comma separates the values of a list. In others it may be part of one value.
 _AXES = Params.model_fields.keys() - {*PROTOCOL, "args", "tensor_split"}
 _ENGINE_KEYS = spelling_of(Engine).keys
 
@@ -48,7 +47,7 @@ def parse_setting(setting: str) -> Change:
 
     def typed(text: str) -> Any:
         if path[-1] == "flash_attention" and folded(text) in ("on", "off"):
-            return folded(text) == "on"  # llama.cpp spells it so.
+            return folded(text) == "on"  # llama.cpp spells the values on and off.
         return parse_value(place.lowered(text))
 
     parsed = typed(value)
@@ -80,7 +79,7 @@ def flatten(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Chang
             yield (*path, key), value
 
 
-def changed(data: dict[str, Any], changes: Iterable[Change], source: str) -> dict[str, Any]:
+def apply_changes(data: dict[str, Any], changes: Iterable[Change], source: str) -> dict[str, Any]:
     """Return a copy of a manifest's data with the changes made. Errors name the `source`."""
     data = copy.deepcopy(data)
     places = [(*_canonical_path(path), value) for path, value in changes]
@@ -105,18 +104,11 @@ def _set(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
         node = node[_index(node, part)] if isinstance(node, list) else node.setdefault(part, {})
         if not isinstance(node, dict | list):
             raise ValueError(f'"{part}" is not a table. Set it as a whole.')
-    if len(parents) == 2 and parents[0] == "models":
-        if key in SOURCES:
-            _clear_source(node, key, str(value))
-        if key in (*SOURCES, "revision") and not isinstance(value, list | dict):
-            value = str(value)
-    if len(parents) == 2 and parents[0] == "engines" and key in ("path", "url", "command"):
-        node.pop("source", None)
-    if len(parents) == 2 and parents[0] == "prompts" and key in _PROMPT_SOURCES:
-        for stale in _PROMPT_SOURCES:
-            node.pop(stale, None)
-    if len(parents) == 2 and parents[0] == "benchmarks":
-        _clear_exclusive_keys(node, key)
+    section = parents[0] if len(parents) == 2 else None
+    if section == "models" and key in (*SOURCES, "revision") and not isinstance(value, list | dict):
+        value = str(value)
+    for stale in _replaced_keys(section, key, value):
+        node.pop(stale, None)
     node[_index(node, key) if isinstance(node, list) else key] = value
 
 
@@ -147,29 +139,32 @@ def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -
         or any(applies(key, str(workload)) for workload in as_list(benchmark["workload"]))
     ]
     if not affected and applies(key, "serve"):
-        # A load makes single requests to a server into a test of that server.
-        affected = [b for b in benchmarks if "generate" in as_list(b["workload"])]
+        # A key that only `serve` has, such as concurrency, turns `generate` into `serve`.
+        affected = [table for table in benchmarks if "generate" in as_list(table["workload"])]
         for benchmark in affected:
             workloads = as_list(benchmark["workload"])
-            benchmark["workload"] = ["serve" if w == "generate" else w for w in workloads]
+            benchmark["workload"] = ["serve" if name == "generate" else name for name in workloads]
     if not affected:
         raise ValueError(f'"{key}" has no effect on any workload of this manifest. Remove it.')
     for benchmark in affected:
-        _clear_exclusive_keys(benchmark, key)
+        for stale in _replaced_keys("benchmarks", key, value):
+            benchmark.pop(stale, None)
         benchmark[key] = value
 
 
-def _clear_exclusive_keys(benchmark: dict[str, Any], key: str) -> None:
-    for pair in EXCLUSIVE_KEYS:
-        if key in pair:
-            benchmark.pop(pair[pair[0] == key], None)
-
-
-def _clear_source(model: dict[str, Any], key: str, value: str) -> None:
-    for stale in (*SOURCES, "file", "revision", "sha256", "also_tagged", "min_memory_gb"):
-        model.pop(stale, None)
-    if key in ("ollama", "served_as") or value.lower().endswith(FILES):
-        model.pop("quant", None)
+def _replaced_keys(section: str | None, key: str, value: Any) -> Sequence[str]:
+    """Return the keys that a table of a manifest's section loses when this key is set."""
+    if section == "benchmarks":
+        return [other for pair in EXCLUSIVE_KEYS if key in pair for other in pair if other != key]
+    if section == "engines" and key in ("path", "url", "command"):
+        return ["source"]
+    if section == "prompts" and key in _PROMPT_SOURCES:
+        return _PROMPT_SOURCES
+    if section == "models" and key in SOURCES:
+        stale = [*SOURCES, "file", "revision", "sha256", "also_tagged", "min_memory_gb"]
+        has_own_quant = key in ("ollama", "served_as") or str(value).lower().endswith(FILES)
+        return [*stale, "quant"] if has_own_quant else stale
+    return []
 
 
 def with_models(data: dict[str, Any], tables: ModelTables) -> dict[str, Any]:
@@ -180,15 +175,17 @@ def with_models(data: dict[str, Any], tables: ModelTables) -> dict[str, Any]:
     manifest = Manifest.model_validate(data)
     old = manifest.measured_models[0]
     listed = manifest.models[old].quants
-    # Where engines are sorted by the format that they read, the model is needed in each.
-    is_sorted = any("format" in rule for matrix in manifest.benchmarks for rule in matrix.exclude)
-    needs_both = is_sorted and any(m.format == "safetensors" for m in manifest.models.values())
+    # If `exclude` gives each engine its own format, the new model is needed in both formats.
+    splits_formats = any(
+        "format" in rule for matrix in manifest.benchmarks for rule in matrix.exclude
+    )
+    needs_both = splits_formats and any(m.format == "safetensors" for m in manifest.models.values())
     models: ModelTables = {}
     renamed: dict[str, list[str]] = {}
     for name, table in tables.items():
         models[name] = source = dict(table)
-        is_open = "hub" in source or (len(tables) == 1 and "served_as" not in source)
-        if isinstance(listed, list) and is_open and not source.keys() & {"quant", "file"}:
+        takes_quants = "hub" in source or (len(tables) == 1 and "served_as" not in source)
+        if isinstance(listed, list) and takes_quants and not source.keys() & {"quant", "file"}:
             source["quant"] = listed
         its_quants = source["quant"] if isinstance(source.get("quant"), list) else None
         for new in [f"{name}-{quant}" for quant in its_quants] if its_quants else [name]:
@@ -205,36 +202,27 @@ def with_models(data: dict[str, Any], tables: ModelTables) -> dict[str, Any]:
     data = copy.deepcopy(data) | {"models": drafts | models}
     every_model = list(models) if len(models) > 1 else next(iter(models))
     for benchmark in data["benchmarks"]:
-        named = [renamed.get(given.lower(), []) for given in as_list(benchmark.get("model", ""))]
+        named = [renamed.get(name.lower(), []) for name in as_list(benchmark.get("model", ""))]
         benchmark["model"] = list(itertools.chain(*named)) if all(named) else every_model
         benchmark.pop("reference", None)
-        if "exclude" in benchmark:
-            rules = benchmark["exclude"]
-            benchmark["exclude"] = [
-                rule for rule in rules if not rule.keys() & {"model", "reference"}
-            ]
+        if rules := benchmark.get("exclude"):
+            rules[:] = [rule for rule in rules if not rule.keys() & {"model", "reference"}]
     return data
 
 
 def with_formats(manifest: Manifest) -> dict[str, Any]:
     """Return a manifest's data with the format safetensors for models that only PyTorch runs."""
     data = manifest.as_written()
-    others = {
-        name
-        for name, engine in manifest.engines.items()
-        if engine.capabilities.interface != "library"
-    }
-    for_others = {
-        name
-        for axes in map(Benchmark.axes, manifest.benchmarks)
-        if others.intersection(axes.get("engine", others)) and axes["workload"] != ["train"]
-        for name in axes.get("model", manifest.models)
-    }
+    engines = manifest.engines
+    others = {name for name in engines if engines[name].capabilities.interface != "library"}
+    for_others: set[str] = set()
+    for axes in map(Benchmark.axes, manifest.benchmarks):
+        if others.intersection(axes.get("engine", others)) and axes["workload"] != ["train"]:
+            for_others.update(axes.get("model", manifest.models))
     for name, source in manifest.models.items():
         is_folder = source.hub or (source.path and not source.path.lower().endswith(FILES))
         has_no_format = is_folder and not {"format", "quant", "file"} & data["models"][name].keys()
-        if source.config_only or (
-            has_no_format and name not in for_others and others != manifest.engines.keys()
-        ):
+        is_for_pytorch = name not in for_others and others != engines.keys()
+        if source.config_only or (has_no_format and is_for_pytorch):
             data["models"][name]["format"] = "safetensors"
     return data

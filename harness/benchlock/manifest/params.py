@@ -1,4 +1,4 @@
-"""The parameters of one cell: the work, the settings with their rows, and the protocol."""
+"""The parameters of one cell: its work, its engine's settings, and how it is measured."""
 
 import json
 import math
@@ -28,20 +28,20 @@ Limit = Annotated[float, Field(gt=0, le=1e9)]
 
 # llama.cpp and Ollama round a context up to a multiple of this.
 CONTEXT_STEP = 256
-# With fewer launches, the spread between them is hardly known.
+# Fewer launches than this are too few to estimate the variation between launches.
 FEWEST_LAUNCHES = 3
 # A server decodes only after a prompt, so in `decode` it gets one of about this many tokens.
 DECODE_PROMPT_TOKENS = 20
-# No model has this many layers.
+# No model has this many layers, so engines take the number to mean all of them.
 ALL_LAYERS = 999
-# These keep tensors or the cache in system memory, by amounts that only the engine knows.
-PLACEMENT_FLAGS = {
-    *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"),
-    *("-nkvo", "--no-kv-offload", "-fitt", "--fit-target", "-ncffn", "--n-cpu-ffn"),
-}
+# These flags keep tensors or the KV cache in system memory, by amounts that only the engine knows.
+PLACEMENT_FLAGS = set(
+    """-ot --override-tensor -ncmoe --n-cpu-moe -cmoe --cpu-moe -nkvo --no-kv-offload -fitt
+    --fit-target -ncffn --n-cpu-ffn""".split()
+)
 BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
 BYTES_PER_VALUE |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
-# These fill in the other engines, for a setting that only ggml, llama.cpp or PyTorch has.
+# For a setting that only ggml, llama.cpp or PyTorch has, these say what the other engines do.
 _GGML_ONLY: dict[str, Any] = {
     "pytorch": UNSUPPORTED,
     "apr": CHOSEN_BY_ENGINE,
@@ -67,9 +67,9 @@ class Params(Record):
     prompt_tokens: Positive | None = None
     output_tokens: Positive | None = None
     depth: Count | None = None
-    """Tokens already in the context when the timing starts."""
+    """The number of tokens already in the context when the timing starts."""
     batch_size: Positive | None = None
-    """Sequences that are computed together."""
+    """The number of sequences that are computed together."""
     sequence_length: Positive | None = None
     context: Annotated[
         Positive | None,
@@ -81,13 +81,13 @@ class Params(Record):
         Positive | None,
         Setting(None, None, llama_cpp="-np --parallel", ollama="OLLAMA_NUM_PARALLEL", **_GGML_ONLY),
     ] = None
-    """Sequences that the server computes at once."""
+    """The number of sequences that the server computes at once."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """Streams, each of which sends its next request when its last one ends."""
+    """The number of streams, each of which sends its next request when its last one ends."""
     rate: Annotated[float, Field(ge=0.001, le=10_000)] | None = None
     """Requests a second, sent whether or not the earlier ones have ended."""
     arrival: Literal["poisson", "constant", "scattered"] | None = None
-    """`scattered` is Poisson with exactly the rate over each repeat."""
+    """How requests are spaced. `scattered` is Poisson, with exactly the rate over each repeat."""
     requests: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """The number of requests in one repeat."""
     spread_percent: Annotated[int, Field(ge=0, le=95)] | None = None
@@ -140,7 +140,7 @@ class Params(Record):
         Setting("inference", 512, "ub", llama_cpp="-ub --ubatch-size", ollama="num_batch",
                 **_GGML_ONLY),
     ] = None
-    """Tokens in one forward pass of a prompt."""
+    """The number of tokens in one forward pass of a prompt."""
     cache_type_k: Annotated[
         CacheType | None,
         Setting("inference", "f16", "ctk", llama_cpp="-ctk --cache-type-k",
@@ -154,7 +154,7 @@ class Params(Record):
     logical_batch: Annotated[
         Positive | None, Setting("inference", None, "b", llama_cpp="-b --batch-size", **_LLAMA_ONLY)
     ] = None
-    """Tokens that are handed to the engine at once, and computed in passes of `ubatch`."""
+    """The number of tokens that the engine gets at once, and computes in passes of `ubatch`."""
     split_mode: Annotated[
         Literal["none", "layer", "row", "tensor"] | None,
         Setting("inference", None, "sm", llama_cpp="-sm --split-mode", **_LLAMA_ONLY),
@@ -187,7 +187,7 @@ class Params(Record):
         Setting(None, None, "draft", llama_cpp="--spec-draft-n-max --draft-max --draft",
                 **_LLAMA_ONLY),
     ] = None
-    """The most tokens in one draft."""
+    """The most tokens in one draft of speculative decoding."""
     dtype: Annotated[
         Dtype | None, Setting("library", "auto", pytorch="dtype", **_TORCH_ONLY)
     ] = None
@@ -203,14 +203,14 @@ class Params(Record):
     launches: Annotated[int, Field(ge=1, le=1000)] = 3
     """The number of fresh engine processes that are measured."""
     warmup: Annotated[int, Field(ge=0, le=1000)] = 1
-    """Repeats at the start of each launch that enter no metric."""
+    """The number of warm-up repeats at the start of each launch, which enter no metric."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 5
     min_measured_s: Seconds = 0
     """Repeats are added until one launch measures for this long."""
     timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 600
     """The time limit for one request, and for an engine that prints nothing."""
     cooldown_s: Seconds = 0
-    """A pause before each launch."""
+    """The pause before each launch, in seconds."""
     cooldown_c: Annotated[float, Field(ge=0, le=120)] | None = None
     """The GPU temperature that each launch waits for, for at most `timeout_s`."""
     target_ci_percent: Annotated[float, Field(gt=0, le=100)] | None = None
@@ -226,9 +226,9 @@ class Params(Record):
 
 
 _IDENTITY = ("workload", "engine", "model", "format", "device", "args")
-PROTOCOL = (
-    *("launches", "warmup", "repeats", "min_measured_s", "timeout_s", "probe"),
-    *("cooldown_s", "cooldown_c", "target_ci_percent", "max_launches"),
+PROTOCOL = tuple(
+    """launches warmup repeats min_measured_s timeout_s probe cooldown_s cooldown_c
+    target_ci_percent max_launches""".split()
 )
 DERIVED = ("format", "prompt_sha256")
 # The settings are what an engine is told, apart from the work itself.
@@ -299,8 +299,9 @@ def longest_request(params: Params) -> tuple[int, int]:
 
 
 def longest_of(values: dict[str, Any]) -> tuple[int, int]:
-    prompt, output, turn = (values.get(f"{n}_tokens") or 0 for n in ("prompt", "output", "turn"))
-    if turn:
+    prompt = values.get("prompt_tokens") or 0
+    output = values.get("output_tokens") or 0
+    if turn := values.get("turn_tokens"):
         prompt += (values["turns"] - 1) * (output + turn + TURN_TOKENS)
     most = 1 + (values.get("spread_percent") or 0) / 100
     return (values.get("depth") or 0) + math.ceil(prompt * most), math.ceil(output * most)

@@ -8,12 +8,11 @@ from benchlock.manifest.params import SETTINGS, Params, lacked_by, layer_count
 _SETTINGS = [key for key in SETTINGS if key not in lacked_by("command")]
 OF_PARAMS = ("prompt_tokens", "output_tokens", "depth", "batch_size", "device", *_SETTINGS)
 NAMES = ("model", "prompt", "prompt_file", "port", "artifacts", *OF_PARAMS)
-# ${NAME} is left for whoever reads it.
+# {{name}} is an escape for the text {name}, and a shell's ${NAME} is no placeholder.
 _PLACEHOLDER = re.compile(r"\{(\{\w+})}|(?<!\$)\{(\w+)}")
 
 
 def used(words: Iterable[str]) -> set[str]:
-    """Return the names of the placeholders in these words."""
     return {match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]}
 
 

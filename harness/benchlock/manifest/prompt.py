@@ -1,4 +1,4 @@
-"""A manifest's prompts: one text, a set of tasks, or a set of conversations."""
+"""A manifest's prompts, which are texts, tasks or conversations, and their estimated sizes."""
 
 import hashlib
 import itertools
@@ -14,15 +14,20 @@ from benchlock.base.files import sha256_of
 from benchlock.base.validation import Sha256, Text, Typed
 from benchlock.manifest.conversation import TURN_TOKENS, Chat, chat_of
 
-# The prompts that ship with benchlock. A manifest's own of the same name comes first.
-TASKS, SAMPLE = "tasks", "sample"
+# These prompts ship with benchlock. A manifest's own prompt of the same name replaces one.
+TASKS = "tasks"
+SAMPLE = "sample"
+# This pattern cuts a text into about as many pieces as a poor tokenizer does.
+_PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
+# A chat template's instructions about tools take about this many tokens.
+_TOOLS_TOKENS = 256
 
 
 def _normalized_chat(text: str) -> str:
     try:
         chat = chat_of(json.loads(text))
     except RecursionError:
-        raise ValueError("it is nested too deeply. Check it") from None
+        raise ValueError("this conversation is nested too deeply. Check it") from None
     if not chat:
         raise ValueError("no user speaks in this conversation. Remove it")
     return chat.dumps()
@@ -35,7 +40,7 @@ class Prompt(Typed):
     file: Text | None = None
     """A file that holds one prompt. A run keeps only its hash, unless `publish` is set."""
     tasks: dict[Text, Annotated[list[Text], Field(min_length=1)]] = Field(default_factory=dict)
-    """Prompts by their kind of task. Each kind is a cell."""
+    """Prompts by their kind of task. Each kind is a separate test."""
     conversations: list[Annotated[str, AfterValidator(_normalized_chat)]] = Field(
         default_factory=list
     )
@@ -58,16 +63,16 @@ class Prompt(Typed):
         sources = (self.text, self.file and not is_read, self.dataset or self.entries)
         if sum(map(bool, sources)) != 1:
             raise ValueError('a prompt has either "text" or "file", or a "dataset". Set one')
-        given = self.model_dump(exclude_defaults=True).keys()
-        if not self.dataset and (idle := given & {"max_tasks", "max_conversations"}):
-            raise ValueError(f'"{min(idle)}" goes with "dataset". Remove it')
-        if not self.is_private and (idle := given & {"publish", "sha256"}):
-            raise ValueError(f'"{min(idle)}" goes with "dataset" or "file". Remove it')
+        set_keys = self.model_dump(exclude_defaults=True).keys()
+        if not self.dataset and (unused := set_keys & {"max_tasks", "max_conversations"}):
+            raise ValueError(f'"{min(unused)}" goes with "dataset". Remove it')
+        if not self.is_private and (unused := set_keys & {"publish", "sha256"}):
+            raise ValueError(f'"{min(unused)}" goes with "dataset" or "file". Remove it')
         return self
 
     @property
     def is_private(self) -> bool:
-        """Whether the text is from a file. One that is to be published loses its name when read."""
+        """Whether the text is from a file. A published prompt drops the file's name once read."""
         return bool(self.file or self.dataset)
 
     @property
@@ -89,13 +94,7 @@ class Prompt(Typed):
         return [self.text or "\n\n".join(self.every_task)]
 
 
-# This pattern cuts a text into about as many pieces as a poor tokenizer does.
-_PIECE = re.compile(rb"[a-zA-Z]{1,4}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
-# A template's instructions about tools take about this many tokens.
-_TOOLS_TOKENS = 256
-
-
-def _pieces(text: str) -> int:
+def _estimated_tokens(text: str) -> int:
     return _PIECE.subn(b"", text.encode())[1]
 
 
@@ -106,14 +105,14 @@ def chats_of(texts: Sequence[str], turns: int | None, streams: int) -> list[Chat
 
 
 @lru_cache(maxsize=64)
-def _length(text: str, turns: int | None) -> int:
+def _longest_turn_tokens(text: str, turns: int | None) -> int:
     [chat] = chats_of([text], turns, 1)
     around = TURN_TOKENS * len(chat.messages) + (_TOOLS_TOKENS if chat.tools else 0)
-    return around + sum(map(_pieces, chat.texts()))
+    return around + sum(map(_estimated_tokens, chat.texts()))
 
 
-def sized(
-    prompt: Prompt, values: dict[str, Any], given: dict[str, Any]
+def derive_params(
+    prompt: Prompt, values: dict[str, Any], chosen: dict[str, Any]
 ) -> tuple[dict[str, Any], int]:
     """Return the parameters that the prompt decides, and about the most tokens in one request."""
     derived: dict[str, Any] = {"prompt_tokens": None}
@@ -122,14 +121,14 @@ def sized(
         streams = values.get("concurrency") or 1
         requests = sum(len(chat.turns) for chat in chats_of(prompt.conversations, turns, streams))
         derived |= {"prompt_sha256": prompt.set_sha256, "requests": requests}
-        return derived, max(_length(text, turns) for text in prompt.conversations)
-    texts = prompt.texts(given.get("task"))
-    if given.get("task"):
+        return derived, max(_longest_turn_tokens(text, turns) for text in prompt.conversations)
+    texts = prompt.texts(chosen.get("task"))
+    if chosen.get("task"):
         derived["requests"] = len(texts)
     elif prompt.tasks and values["workload"] == "serve":
         texts = prompt.every_task
-        derived["requests"] = given.get("requests") or max(len(texts), values["requests"])
-        derived["chat"] = given.get("chat", True)
+        derived["requests"] = chosen.get("requests") or max(len(texts), values["requests"])
+        derived["chat"] = chosen.get("chat", True)
     derived["prompt_sha256"] = hashlib.sha256("\0".join(texts).encode()).hexdigest()
-    longest = max(map(_pieces, texts)) if "slots" in values else 0
+    longest = max(map(_estimated_tokens, texts)) if "slots" in values else 0
     return derived, longest + (values.get("shared_prefix_tokens") or 0)

@@ -34,21 +34,28 @@ _PUBLIC_PLACE = re.compile(
 _ASSIGNMENT = re.compile(r"(--[a-z][a-z0-9_.-]*|(?:-D)?[A-Z][A-Z0-9_]*(?::[A-Z]+)?)=([^=].*)", re.S)
 
 
-def _state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "benchlock"
+def _private_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(state, "benchlock/private")
+
+
+def _remember(name: str, value: str) -> None:
+    with suppress(OSError):
+        if not (record := _private_folder() / name).exists():
+            write_atomically(record, os.fsencode(value))
 
 
 @cache
 def _key(folder: Path) -> bytes:
     """Return the account's key, or one for this process alone if none can be saved."""
     fresh = secrets.token_bytes(32)
-    path = folder / "private" / "key"
+    path = folder / "key"
     with suppress(OSError):
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = path.with_name(f"key.{os.getpid()}")
             write_atomically(draft, fresh)
-            # Linking fails if another process was first, whose key then counts.
+            # Linking fails if another process has saved a key meanwhile, and that key is used.
             with suppress(FileExistsError):
                 path.hardlink_to(draft)
             draft.unlink()
@@ -58,7 +65,7 @@ def _key(folder: Path) -> bytes:
 
 def keyed_hash(value: str) -> str:
     """Return a short hash of a value, which only this account can compute."""
-    return hmac.new(_key(_state_folder()), os.fsencode(value), "sha256").hexdigest()[:8]
+    return hmac.new(_key(_private_folder()), os.fsencode(value), "sha256").hexdigest()[:8]
 
 
 def _is_absolute_path(text: str) -> bool:
@@ -68,16 +75,15 @@ def _is_absolute_path(text: str) -> bool:
 
 
 class Withholder:
-    """Replaces what may be private with marks, and keeps a list of what it replaced."""
+    """A Withholder replaces values that may be private with marks, and lists what it replaced."""
 
     def __init__(self, public: Collection[str] = ()) -> None:
         self._public = public
         self.words: dict[str, str] = {}
         """The stored form of each whole value or word that has a mark in it."""
         self.values: set[str] = set()
-        """The values that are withheld."""
         self.folders: dict[str, str] = {}
-        """The mark of each folder."""
+        """The mark that stands for each withheld folder."""
         self.names: set[str] = set()
         """The flags, variables, headers and fields whose values are withheld."""
 
@@ -90,9 +96,9 @@ class Withholder:
             return text
         folder = str(path.parent)
         self.folders[folder] = f"<folder:{keyed_hash(folder)}>"
-        return self._noted(text, f"{self.folders[folder]}/{path.name}")
+        return self._record_word(text, f"{self.folders[folder]}/{path.name}")
 
-    def _noted(self, word: str, stored: str) -> str:
+    def _record_word(self, word: str, stored: str) -> str:
         if stored != word:
             self.words[word] = stored
         return stored
@@ -100,7 +106,7 @@ class Withholder:
     def _mark(self, name: str, value: str, kind: str = "withheld") -> str:
         self.names.add(name)
         self.values.add(value)
-        return self._noted(value, f"<{kind}:{keyed_hash(value)}>")
+        return self._record_word(value, f"<{kind}:{keyed_hash(value)}>")
 
     def _value(
         self, key: str, name: str, value: str, kind: str = "withheld", is_suspect: bool = False
@@ -116,7 +122,7 @@ class Withholder:
             return self._mark(name, value, kind)
         for paths in (value.split(":"), [value]):
             if all(map(_is_absolute_path, paths)):
-                return self._noted(value, ":".join(map(self.path, paths)))
+                return self._record_word(value, ":".join(map(self.path, paths)))
         # Placeholders are filled by benchlock, so only the text around them is the user's.
         example = dict.fromkeys(placeholders.NAMES, "1") | {"artifacts": "."}
         plain = placeholders.filled(value, example).removeprefix("127.0.0.1:")
@@ -140,7 +146,7 @@ class Withholder:
                 is_cmake_option = key == "build" and word.startswith("-D")
                 is_suspect = is_cmake_option and not known_settings.is_cmake_setting(word)
                 value = self._value(key, name, assignment[2], is_suspect=is_suspect)
-                stored.append(self._noted(word, f"{assignment[1]}={value}"))
+                stored.append(self._record_word(word, f"{assignment[1]}={value}"))
             else:
                 stored.append(self._value(key, flag, word))
             flag = ""
@@ -166,23 +172,23 @@ class Withholder:
             else self._mark(key, part)
             for part in path.split("/")
         )
-        self._noted(text, text.removesuffix(path) + "/".join(parts))
+        self._record_word(text, text.removesuffix(path) + "/".join(parts))
 
     def _source(self, text: str) -> None:
         """Withhold a repository or an image registry, unless it is a well-known public one."""
         if match := re.fullmatch(r"(git:)([^#]+)(.*)|(image:)([^/]*[.:][^/]*)(/.*)", text, re.I):
             prefix, place, rest = (part for part in match.groups() if part is not None)
             if place.startswith("/"):
-                self._noted(text, prefix + self.path(place) + rest)
+                self._record_word(text, prefix + self.path(place) + rest)
             elif (
                 re.search(r"[.:]\w|://", place)
                 and not _PUBLIC_PLACE.fullmatch(place)
                 and not MARK.search(place)
             ):
-                self._noted(text, prefix + self._mark("source", place) + rest)
+                self._record_word(text, prefix + self._mark("source", place) + rest)
 
     def engine(self, table: dict[str, Any]) -> None:
-        """Note all that is to be withheld of an engine's table."""
+        """Record every value of an engine's table that is to be withheld."""
         for key, value in table.items():
             if key in ("path", "cwd"):
                 self.path(value)
@@ -201,10 +207,7 @@ class Withholder:
     def remember_folders(self) -> None:
         """Save the folders in the account's state, so that its own runs can be repeated."""
         for folder in self.folders:
-            record = _state_folder() / "private" / keyed_hash(folder)
-            with suppress(OSError):
-                if not record.exists():
-                    write_atomically(record, os.fsencode(folder))
+            _remember(keyed_hash(folder), folder)
 
 
 def server_mark(host: str) -> str:
@@ -217,15 +220,12 @@ def server_mark(host: str) -> str:
 
 def remember_server(host: str) -> None:
     """Save a server's name in the account's state, so that its own runs can be repeated."""
-    with suppress(OSError):
-        record = _state_folder() / "private" / server_mark(host) / keyed_hash(host)
-        if not record.exists():
-            write_atomically(record, host)
+    _remember(f"{server_mark(host)}/{keyed_hash(host)}", host)
 
 
 def remembered_server(mark: str) -> str | None:
     """Return the host that a mark stands for in a URL, if this account knows of exactly one."""
-    hosts = [record.read_text("utf-8") for record in _state_folder().glob(f"private/{mark}/[!.]*")]
+    hosts = [record.read_text("utf-8") for record in _private_folder().glob(f"{mark}/[!.]*")]
     if len(hosts) != 1:
         return None
     return f"[{hosts[0]}]" if ":" in hosts[0] else hosts[0]
@@ -258,11 +258,11 @@ def _variable(tag: str) -> str:
     return f"BENCHLOCK_VALUE_{tag.upper()}"
 
 
-def _given(mark: re.Match[str]) -> str | None:
+def _known_value(mark: re.Match[str]) -> str | None:
     if (value := os.environ.get(_variable(mark[2]))) is not None:
         return value
     with suppress(OSError):
-        return os.fsdecode((_state_folder() / "private" / mark[2]).read_bytes())
+        return os.fsdecode((_private_folder() / mark[2]).read_bytes())
     return None
 
 
@@ -271,7 +271,7 @@ def ask_for(needed: Iterable[tuple[str, Any]], source: object) -> None:
     missing: dict[str, tuple[str, str]] = {}
     for name, data in needed:
         for mark, place in _marks_in(name, data):
-            if _given(mark) is None:
+            if _known_value(mark) is None:
                 what = "the folder" if mark[1] == "folder" else "the value"
                 printable = "".join(filter(str.isprintable, place))
                 missing.setdefault(_variable(mark[2]), (mark[1], f"{what} of {printable}"))
@@ -290,7 +290,7 @@ def filled(data: Any) -> Any:
     """Return a JSON value in which every mark whose value has been given is replaced by it."""
 
     def replacement(mark: re.Match[str]) -> str:
-        value = _given(mark)
+        value = _known_value(mark)
         if value is None:
             return mark[0]
         return str(Path(value).expanduser().absolute()) if mark[1] == "folder" else value

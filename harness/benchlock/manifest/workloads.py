@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 from benchlock.manifest.engine_kinds import EngineKind, Group
 
 LIMITS = ("max_ttft_ms", "max_itl_ms", "max_e2e_ms")
-# An open loop has no number of streams from which to derive its slots and requests.
+# An open-loop load has no number of streams from which to derive its slots and requests.
 RATE_SLOTS = 8
-RATE_REPEAT_S = 5
-RATE_FEWEST_REQUESTS = 8
-MIXED_REQUESTS = 4
-TURNS = 8
+_RATE_REPEAT_S = 5
+_RATE_FEWEST_REQUESTS = 8
+_MIXED_REQUESTS = 4
+_TURNS = 8
 # These are the pinned llama-server's defaults, which other builds may not share. For the heads that
 # draft a whole block at once, they are those of the examples in its docs/speculative.md.
 DRAFT_TOKENS = {"ngram": 48, "dflash": 15, "dflash2": 7, "dspark": 7}
@@ -21,17 +21,13 @@ DRAFT_TOKENS |= dict.fromkeys(("draft", "mtp", "eagle3", "lilicorr"), 3)
 # These kinds of speculation draft with weights. Only an MTP head may be in the model's own file.
 DRAFT_KINDS = DRAFT_TOKENS.keys() - {"ngram"}
 Values = dict[str, Any]
-"""The parameters of one cell, by their keys."""
 
 
 class MetricSpec(NamedTuple):
-    """A metric's unit, its better direction and its definition in words."""
-
     unit: str
     better: Literal["higher", "lower"] | None
     formula: str
     title: str | None = None
-    """The title of the metric's column in tables."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +47,12 @@ class Workload:
     """The tokens by which energy and the share of the GPU's peak are counted."""
     settings: tuple[Group, ...] = ("any", "inference")
     driver: str = "traffic"
-    """The module of measure/ that runs it, unless the engine times it itself."""
+    """The module of measure/ that runs the workload, unless the engine times it by itself."""
     under_load: bool = False
     is_timed: bool = True
     """Whether the workload measures a speed. If not, its figures are the same in every launch."""
     complete: Callable[[Values, EngineKind, bool], Values] = lambda *_: {}
-    """Derives further parameters, given the engine's kind and whether it times itself."""
+    """This derives further parameters from the engine's kind and whether it times itself."""
 
 
 def _depth(cell: Values) -> str:
@@ -91,13 +87,13 @@ def _conversation_name(cell: Values) -> str:
 
 
 def _complete_phase(values: Values, kind: EngineKind, times_itself: bool) -> Values:
-    """Give a server that has no benchmark of one phase a slot for its requests."""
+    """Add one slot if a server is to measure prefill or decode, since that takes requests."""
     is_served = kind.interface == "server" and not times_itself
     return {"slots": 1, "chat": values["chat"] or None} if is_served else {"chat": None}
 
 
 def _complete_batch(values: Values, kind: EngineKind, times_itself: bool) -> Values:
-    """Give a server that has no batch benchmark as many streams as the batch has sequences."""
+    """Add a slot for each sequence if a server is to measure a batch, as parallel requests."""
     is_served = kind.interface == "server" and not times_itself
     return {"slots": values["batch_size"]} if is_served else {}
 
@@ -105,15 +101,14 @@ def _complete_batch(values: Values, kind: EngineKind, times_itself: bool) -> Val
 def _complete_generate(values: Values, kind: EngineKind, _times_itself: bool) -> Values:
     if kind.interface == "library":
         return {"draft_model": None, "depth": values["depth"] or None}
-    way = values.get("speculation")
+    speculation = values.get("speculation")
+    default_draft = DRAFT_TOKENS.get(speculation or "")
     return {
         "slots": 1,
         "depth": values["depth"] or None,
         "batch_size": None if values["batch_size"] == 1 else values["batch_size"],
-        "draft_model": values["draft_model"] if way in DRAFT_KINDS else None,
-        "draft_tokens": values["draft_tokens"] or DRAFT_TOKENS[way]
-        if way in DRAFT_TOKENS
-        else None,
+        "draft_model": values["draft_model"] if speculation in DRAFT_KINDS else None,
+        "draft_tokens": default_draft and (values["draft_tokens"] or default_draft),
     }
 
 
@@ -125,19 +120,19 @@ def _complete_quality(*_: object) -> Values:
 def _complete_serve(values: Values, *_: object) -> Values:
     defaults: Values
     if rate := values["rate"]:
-        requests = max(RATE_FEWEST_REQUESTS, math.ceil(rate * RATE_REPEAT_S))
+        requests = max(_RATE_FEWEST_REQUESTS, math.ceil(rate * _RATE_REPEAT_S))
         defaults = {"arrival": "poisson", "requests": requests, "slots": RATE_SLOTS}
     else:
         defaults = dict.fromkeys(("concurrency", "requests", "slots"), values["concurrency"] or 1)
         # With one request a stream, the long ones would end on an empty server.
-        defaults["requests"] *= MIXED_REQUESTS if values["spread_percent"] else 1
+        defaults["requests"] *= _MIXED_REQUESTS if values["spread_percent"] else 1
     load = {key: values[key] or default for key, default in defaults.items() if key in values}
     return load | {key: values[key] or None for key in ("spread_percent", "depth")}
 
 
 def _complete_conversation(values: Values, *_: object) -> Values:
     """Complete a conversation, leaving out two defaults so that writing them gives the same id."""
-    turns = values["turns"] or (None if values["prompt"] else TURNS)
+    turns = values["turns"] or (None if values["prompt"] else _TURNS)
     return {
         "turns": turns,
         "turn_tokens": None if values["prompt"] else values["turn_tokens"],

@@ -1,4 +1,4 @@
-"""What a stack is made of: the shipped steps, locks and pins, or those that a run kept."""
+"""The inputs of a build: the steps, locks and pins that benchlock ships, or that a run stored."""
 
 import hashlib
 import json
@@ -13,6 +13,9 @@ from pydantic import Field
 from benchlock.base import shipped
 from benchlock.base.files import read_toml, sha256_of
 from benchlock.base.validation import Typed, parse
+
+DOCKERFILE = "Dockerfile"
+CMAKE_OPTIONS = "CMAKE_OPTIONS"
 
 
 class ImagePin(Typed):
@@ -65,13 +68,9 @@ def pins() -> Pins:
     return parse(Pins, read_toml(path), path)
 
 
-DOCKERFILE = "Dockerfile"
-CMAKE_OPTIONS = "CMAKE_OPTIONS"
-
-
 @dataclass(frozen=True)
 class BuildInputs:
-    """The files and arguments of a build. Whatever is missing here is taken as it is shipped."""
+    """The files and arguments of a build. The shipped ones stand in for any that are missing."""
 
     files: Mapping[str, str] = field(default_factory=dict)
     """The texts of the files, by their paths in the project."""
@@ -103,8 +102,8 @@ class BuildInputs:
     def source(self, kind: str) -> list[str]:
         """Return the arguments that tell a build step where a compiled engine's source is."""
         step = "fetch_llama_cpp.sh" if kind == "llama.cpp" else rf"\w+\.sh(?= {kind} )"
-        if given := self.arguments.get(source_argument(kind)):
-            return given.split()
+        if words := self.arguments.get(_source_key(kind)):
+            return words.split()
         if call := re.search(rf"bash /steps/{step}((?: \S+){{4}})", self.files.get(DOCKERFILE, "")):
             return call[1].split()
         if kind == "llama.cpp":
@@ -112,6 +111,10 @@ class BuildInputs:
             return [pin.repository, pin.commit, pin.fallback, pin.fallback_sha256]
         package = (pins().crates | pins().flash_attention)[kind]
         return [kind, package.name, package.version, package.sha256]
+
+    def source_argument(self, kind: str) -> dict[str, str]:
+        """Return the build argument that names a compiled engine's source."""
+        return {_source_key(kind): " ".join(self.source(kind))}
 
     @property
     def prebuilt(self) -> str | None:
@@ -128,7 +131,7 @@ class BuildInputs:
             return f"b{self.packages(self.prebuilt)[kind]['version']}"
         if image := self.arguments.get(f"{kind.upper()}_IMAGE"):
             return image
-        if kind not in compiled_kinds():
+        if kind not in _compiled_kinds():
             locks = [lock for lock in pins().conda if lock.startswith(kind)]
             kept = (lock for lock in locks if lock_file(lock) in self.files)
             return str(self.packages(next(kept, locks[0]))[kind]["version"])
@@ -142,18 +145,18 @@ class BuildInputs:
         return kind != "llama.cpp" or not self.arguments.get(CMAKE_OPTIONS)
 
     def pins_only(self) -> Self:
-        """Drop the stored build steps, which do not fit another runtime or kind of GPU."""
+        """Return the inputs without their build steps, which fit only one runtime and backend."""
         locks = {name: text for name, text in self.files.items() if name.endswith(".json")}
-        arguments = {
-            source_argument(kind): " ".join(self.source(kind)) for kind in compiled_kinds()
-        }
+        arguments: dict[str, str] = {}
+        for kind in _compiled_kinds():
+            arguments |= self.source_argument(kind)
         return type(self)(locks, arguments | {CMAKE_OPTIONS: self.arguments.get(CMAKE_OPTIONS, "")})
 
 
 TODAY = BuildInputs()
 
 
-def compiled_kinds() -> list[str]:
+def _compiled_kinds() -> list[str]:
     return ["llama.cpp", *pins().crates, *pins().flash_attention]
 
 
@@ -162,7 +165,7 @@ def flash_layers(kinds: Collection[str]) -> list[str]:
     return [layer for layer in pins().flash_attention if layer in kinds]
 
 
-def source_argument(kind: str) -> str:
+def _source_key(kind: str) -> str:
     return kind.upper().replace(".", "_")
 
 

@@ -15,8 +15,13 @@ from benchlock.base.validation import Typed, parse
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan"]
 Vendor = Literal["nvidia", "amd", "intel"]
-CUDA_RECIPE, HIP_RECIPE = "cuda-sm86", "rocm-gfx1151"
+CUDA_RECIPE = "cuda-sm86"
+HIP_RECIPE = "rocm-gfx1151"
 _VENDORS: dict[str, Vendor] = {"10de": "nvidia", "1002": "amd", "8086": "intel"}
+_ARCHITECTURE = re.compile(r"sm\d+|gfx[0-9a-f]+")
+_SLICE = re.compile(r"(.+)mig(\d\S*)")
+_MAKERS_WORDS = re.compile(r"nvidia|amd|intel|geforce|radeon|instinct|tesla|arc|rtx|gtx|rx")
+_MOST_SUGGESTIONS = 4
 
 
 class Image(Typed):
@@ -90,21 +95,16 @@ def catalog() -> Catalog:
     return parse(Catalog, read_toml(path), path)
 
 
-_ARCHITECTURE = re.compile(r"sm\d+|gfx[0-9a-f]+")
-_SLICE = re.compile(r"(.+)mig(\d\S*)")
-_MAKERS_WORDS = re.compile(r"nvidia|amd|intel|geforce|radeon|instinct|tesla|arc|rtx|gtx|rx")
-MOST_SUGGESTIONS = 4
-
-
-def _key(text: str) -> str:
+def _lookup_key(text: str) -> str:
     bare = re.sub(r"\(.*?\)|[\s_-]", "", text.lower())
     return _MAKERS_WORDS.sub("", bare)
 
 
 @cache
-def _by_key() -> dict[str, str]:
+def _cards_by_key() -> dict[str, str]:
     cards = catalog().cards
-    return {_key(c.title): name for name, c in cards.items()} | {_key(n): n for n in cards}
+    by_title = {_lookup_key(card.title): name for name, card in cards.items()}
+    return by_title | {_lookup_key(name): name for name in cards}
 
 
 def slice_name(card: str, profile: str) -> str:
@@ -113,10 +113,10 @@ def slice_name(card: str, profile: str) -> str:
 
 def card_name(text: str) -> str | None:
     """Return the project's spelling of a card, an architecture, or a MIG slice of either."""
-    key = _key(text)
+    key = _lookup_key(text)
     if (part := _SLICE.fullmatch(key)) and (card := card_name(part[1])):
         return slice_name(card, part[2])
-    return key if _ARCHITECTURE.fullmatch(key) else _by_key().get(key)
+    return key if _ARCHITECTURE.fullmatch(key) else _cards_by_key().get(key)
 
 
 def image_spelled(text: str) -> str:
@@ -124,25 +124,25 @@ def image_spelled(text: str) -> str:
     return folded(text) if catalog().recipe_of(folded(text)) else text
 
 
-def _model(text: str) -> str:
+def _model_number(text: str) -> str:
     """Return the model number, such as 4070 for "RTX 4070 Ti". Another number is not a typo."""
-    return re.sub(r"(?<=\d)\D.*", "", _key(text))
+    return re.sub(r"(?<=\d)\D.*", "", _lookup_key(text))
 
 
 def suggestion(text: str, others: Iterable[str] = ()) -> str:
     """Return a hint for an unknown card's name. `others` are further words that it may mean."""
-    key = _key(text)
+    key = _lookup_key(text)
     cards = catalog().cards
     close = [
         name
         for name, card in cards.items()
-        if _model(text) in (_model(name), _model(card.title))
+        if _model_number(text) in (_model_number(name), _model_number(card.title))
         or (key.isalpha() and key in card.title.lower().replace(" ", ""))
     ]
     words = [name for name in cards if not re.search(r"\d", name)]
     close = close or get_close_matches(text.lower(), [*others, *words], n=1, cutoff=0.75)
     listing = "`benchlock cards` lists the known cards, and `benchlock doctor` names yours."
-    if not 0 < len(close) <= MOST_SUGGESTIONS:
+    if not 0 < len(close) <= _MOST_SUGGESTIONS:
         return listing
     quoted = " or ".join(f'"{name}"' for name in close)
     return f"Did you mean {quoted}? {listing}"

@@ -1,7 +1,7 @@
 """The recipe of a stack: an image's Dockerfile, or the parts that the native runtime installs.
 
 The docker SDK's classic builder builds every stage before its target, so the unneeded ones are
-removed first. The same cut, from the `stack` stage, is the recipe whose hash is the stack's id.
+removed first. A stack's id is the hash of the stages that its `stack` stage needs.
 """
 
 import re
@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
-from pathlib import Path
 from typing import Self
 
 from benchlock.base import shipped
@@ -23,7 +22,6 @@ from benchlock.recipes.build_inputs import (
     flash_layers,
     lock_file,
     pins,
-    source_argument,
     step_file,
 )
 from benchlock.recipes.catalog import catalog
@@ -31,6 +29,7 @@ from benchlock.recipes.catalog import catalog
 ENGINE_STAGES = {name: kind.stage for name, kind in KINDS.items() if kind.stage}
 IMAGE_ARGUMENTS = ("BASE", "BUILDER", "OLLAMA_IMAGE", "PYTORCH_IMAGE")
 CA_FOLDER = "images/ca"
+FLASH_TOOLCHAIN = "toolchain-flash"
 _STACK = "FROM ${BASE} AS stack\n"
 _DEFAULT = re.compile(r"^ARG (\w+)=(.*)", re.MULTILINE)
 
@@ -41,7 +40,7 @@ class Recipe:
 
     image: str
     arguments: dict[str, str]
-    """The ARGs that have a default. The others affect only how things are downloaded."""
+    """The Dockerfile's ARGs that have a default. The others affect only downloads."""
     stages: dict[str, tuple[str, ...]]
     given: BuildInputs = TODAY
 
@@ -71,7 +70,7 @@ class Recipe:
         for line in _DEFAULT.sub(r"ARG \1", text).splitlines():
             if start := re.fullmatch(r"FROM \S+ AS (\S+)", line):
                 stage = start[1]
-            if stage and line and not line.startswith("#") and not unused & _needs([line]):
+            if stage and line and not line.startswith("#") and not unused & _stages_used_by([line]):
                 stages[stage] = (*stages.get(stage, ()), line)
         return cls(image, {name: chosen[name] for name in defaults}, stages, given)
 
@@ -79,7 +78,7 @@ class Recipe:
         needed = {target}
         for name in reversed(self.stages):
             if name in needed:
-                needed |= _needs(self.stages[name])
+                needed |= _stages_used_by(self.stages[name])
         stages = {name: lines for name, lines in self.stages.items() if name in needed}
         used = re.findall(r"\$\{(\w+)}", "\n".join(map("\n".join, stages.values())))
         arguments = {key: value for key, value in self.arguments.items() if key in used}
@@ -104,7 +103,11 @@ class Recipe:
         if DOCKERFILE in self.given.files:
             raise BadInputError(f"The stored build recipe lacks {name}. Ask the run's publisher.")
         top = shipped.PACKAGE if name == "harness/benchlock" else shipped.ROOT / name
-        return {key: path.read_bytes() for key, path in _files_under(top, name).items()}
+        if top.is_file():
+            return {name: top.read_bytes()}
+        inside = (path.relative_to(top) for path in top.rglob("*") if path.is_file())
+        wanted = (path for path in inside if not {"__pycache__", "data"} & set(path.parts))
+        return {f"{name}/{path}": (top / path).read_bytes() for path in wanted}
 
     def stack(self) -> BuildInputs:
         cut = self.up_to("stack")
@@ -117,11 +120,11 @@ def engine_kinds() -> list[str]:
     return [*ENGINE_STAGES, "pytorch", *pins().crates, *pins().flash_attention]
 
 
-def crate_features(backend: str) -> str:
+def _crate_features(backend: str) -> str:
     return "cuda" if backend == "cuda" else ""
 
 
-def _shipped_dockerfile(image: str, engines: Collection[str], given: BuildInputs) -> str:
+def _shipped_dockerfile(image: str, engines: Collection[str], inputs: BuildInputs) -> str:
     text = (shipped.IMAGES / image / DOCKERFILE).read_text(encoding="utf-8")
     entry = catalog().images[image]
 
@@ -130,47 +133,33 @@ def _shipped_dockerfile(image: str, engines: Collection[str], given: BuildInputs
         filled = (shipped.IMAGES / f"{name}.stages").read_text(encoding="utf-8").format(**values)
         return filled.replace(f"\n#{entry.backend} ", "\n")
 
-    def layered(text: str, *layers: str) -> str:
+    def add_layers(text: str, *layers: str) -> str:
         before_stack, in_stack = zip(*(layer.split(_STACK) for layer in layers), strict=True)
         return text.replace(_STACK, "".join([*before_stack, _STACK, *in_stack]), 1)
 
     for kind in sorted(pins().crates.keys() & set(engines)):
-        values = {"arguments": " ".join(given.source(kind)), "libraries": entry.libraries}
-        features = crate_features(entry.backend)
-        text = layered(text, stages("crate", kind=kind, features=features, **values))
+        values = {"arguments": " ".join(inputs.source(kind)), "libraries": entry.libraries}
+        features = _crate_features(entry.backend)
+        text = add_layers(text, stages("crate", kind=kind, features=features, **values))
     flash = [
-        stages("flash-attention", layer=layer, arguments=" ".join(given.source(layer)))
+        stages("flash-attention", layer=layer, arguments=" ".join(inputs.source(layer)))
         for layer in flash_layers(engines)
         if entry.backend == "cuda"
     ]
     if ("pytorch" in engines or flash) and entry.pytorch:
-        text = layered(text, stages("pytorch", lock=entry.pytorch), *flash)
+        text = add_layers(text, stages("pytorch", lock=entry.pytorch), *flash)
         if entry.backend == "hip":
             text = f"ARG PYTORCH_IMAGE={pins().images['pytorch_rocm'].reference}\n{text}"
-    if given.prebuilt:
-        stage = (shipped.IMAGES / "prebuilt.stages").read_text(encoding="utf-8")
+    if inputs.prebuilt:
         compiled = r"FROM installer AS llama-cpp\n(?:.+\n)+"
-        text = re.sub(compiled, stage.format(lock=given.prebuilt), text)
-    pinned, wanted = (" ".join(inputs.source("llama.cpp")) for inputs in (TODAY, given))
+        text = re.sub(compiled, stages("prebuilt", lock=inputs.prebuilt), text)
+    pinned = " ".join(TODAY.source("llama.cpp"))
+    wanted = " ".join(inputs.source("llama.cpp"))
     return re.sub(r"\\\n\s*", "", text).replace(pinned, wanted)
 
 
-def _needs(lines: Collection[str]) -> set[str]:
+def _stages_used_by(lines: Collection[str]) -> set[str]:
     return set(re.findall(r"^(?:FROM |COPY --from=)(\S+)", "\n".join(lines), re.MULTILINE))
-
-
-def _files_under(top: Path, name: str) -> dict[str, Path]:
-    if top.is_file():
-        return {name: top}
-    inside = ((path.relative_to(top), path) for path in top.rglob("*") if path.is_file())
-    return {
-        f"{name}/{relative}": path
-        for relative, path in inside
-        if not {"__pycache__", "data"} & set(relative.parts)
-    }
-
-
-FLASH_TOOLCHAIN = "toolchain-flash"
 
 
 @dataclass(frozen=True)
@@ -190,12 +179,9 @@ class NativeRecipe:
         """The backends of llama.cpp, each of which is compiled as a separate part."""
         return list(dict.fromkeys(("cpu", catalog().images[self.image].backend)))
 
-    def _source(self, kind: str) -> dict[str, str]:
-        return {source_argument(kind): " ".join(self.given.source(kind))}
-
     def part(self, backend: str) -> BuildInputs:
         steps = map(step_file, ("fetch_llama_cpp.sh", "compile.sh", f"backend_{backend}.sh"))
-        arguments = self._source("llama.cpp")
+        arguments = self.given.source_argument("llama.cpp")
         arguments[CMAKE_OPTIONS] = self.given.arguments.get(CMAKE_OPTIONS, "")
         if backend != "cpu" and self.architecture:
             arguments["ARCHITECTURE"] = self.architecture
@@ -215,18 +201,14 @@ class NativeRecipe:
         if kind in pins().flash_attention:
             steps = (step_file(f"{verb}_flash_attention.sh") for verb in ("fetch", "compile"))
             files = self.given.texts(*steps, lock_file(FLASH_TOOLCHAIN))
-            arguments = self._source(kind) | {"ARCHITECTURE": self.architecture or ""}
+            arguments = self.given.source_argument(kind) | {"ARCHITECTURE": self.architecture or ""}
             return self.engine("pytorch") | BuildInputs(files, arguments)
         libraries = BuildInputs(self.given.texts(lock_file(self.libraries)))
         if kind == "llama.cpp":
-            return sum_of([libraries, *map(self.part, self.backends)])
+            return reduce(or_, map(self.part, self.backends), libraries)
         files = self.given.texts(step_file("install_crate.sh"), lock_file("toolchain-rust"))
-        features = {"FEATURES": crate_features(self.backends[-1])}
-        return libraries | BuildInputs(files, self._source(kind) | features)
+        features = {"FEATURES": _crate_features(self.backends[-1])}
+        return libraries | BuildInputs(files, self.given.source_argument(kind) | features)
 
     def stack(self, kinds: Collection[str]) -> BuildInputs:
-        return sum_of([self.engine(kind) for kind in sorted(kinds)])
-
-
-def sum_of(parts: list[BuildInputs]) -> BuildInputs:
-    return reduce(or_, parts, BuildInputs())
+        return reduce(or_, map(self.engine, sorted(kinds)), BuildInputs())

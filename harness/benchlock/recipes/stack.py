@@ -1,4 +1,4 @@
-"""The record of a stack, which is a base image and the engines, without benchlock's harness."""
+"""The records of a stack, which is a base image with engines, and of each engine's origin."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,10 +15,18 @@ from benchlock.recipes.build_inputs import CMAKE_OPTIONS, BuildInputs, flash_lay
 from benchlock.recipes.catalog import Backend, catalog
 
 PATCH = "changes.patch"
-# Stored sides of the first release have this option before the user's. Every compile now has it.
-CACHEABLE = "-DCMAKE_UNITY_BUILD_RELOCATABLE=ON"
+# In A/Bs that release 0.1 stored, this CMake option comes before those of the user.
+_FORMER_FIRST_OPTION = "-DCMAKE_UNITY_BUILD_RELOCATABLE=ON"
 # A release's tag and an asset's name become parts of URLs and of paths in the cache.
 PLAIN_NAME = r"^[A-Za-z0-9][\w.+-]{0,119}$"
+PREFIX = Path("/opt/benchlock")
+RECORD = PREFIX / "stack.json"
+# This file holds the build inputs if they differ from those that the image's harness ships.
+GIVEN = PREFIX / "ingredients.json"
+BOOTSTRAPPED = "benchlock-base:debootstrap"
+_BINARIES = [pattern for kind in KINDS.values() for pattern in kind.binaries]
+# conda-forge's packages, wheels and AMD's image keep PyTorch's libraries in these folders.
+_TORCH_FOLDERS = ("", "python3.??/site-packages/torch/lib/", "rocm/torch/lib/")
 
 
 class Revision(Record):
@@ -57,7 +65,7 @@ class EngineOrigin(Record):
     name: str
     """The origin in one line for people, such as "upstream's release b12000"."""
     source: str | None = None
-    """One of pinned, prebuilt, installed, local, release, git, image and server."""
+    """The kind of source: pinned, prebuilt, installed, local, release, git, image or server."""
     release: Release | None = None
     revision: Revision | None = None
     image: str | None = None
@@ -65,7 +73,7 @@ class EngineOrigin(Record):
     reference: str | None = None
     """Another project's container image, as NAME@sha256:DIGEST."""
     command: list[str] = Field(default_factory=list)
-    """The command with which that image was started."""
+    """The command with which the container image in `reference` was started."""
     files: dict[str, Sha256] = Field(default_factory=dict)
     """The hashes of the build's recipe and shared patch, whose texts the run keeps."""
     arguments: dict[str, str] = Field(default_factory=dict)
@@ -85,17 +93,7 @@ class EngineOrigin(Record):
     @property
     def options(self) -> str:
         """The CMake options that the user added."""
-        return self.arguments.get(CMAKE_OPTIONS, "").removeprefix(CACHEABLE).strip()
-
-
-PREFIX = Path("/opt/benchlock")
-RECORD = PREFIX / "stack.json"
-# This file holds the build inputs if they differ from those that the image's harness ships.
-GIVEN = PREFIX / "ingredients.json"
-BOOTSTRAPPED = "benchlock-base:debootstrap"
-_BINARIES = [pattern for kind in KINDS.values() for pattern in kind.binaries]
-# conda-forge's packages, wheels and AMD's image keep PyTorch's libraries in these folders.
-_TORCH = ("", "python3.??/site-packages/torch/lib/", "rocm/torch/lib/")
+        return self.arguments.get(CMAKE_OPTIONS, "").removeprefix(_FORMER_FIRST_OPTION).strip()
 
 
 class EngineBuild(Record):
@@ -105,7 +103,7 @@ class EngineBuild(Record):
     version: str | None
     """The engine's release or commit. It is null if the engine does not tell."""
     commit: str | None = None
-    """The commit that it was built from, whole or abbreviated, if that is known."""
+    """The commit that the engine was built from, whole or abbreviated, if that is known."""
     origin: EngineOrigin | None = None
     """Where the engine came from. Runs of release 0.1 and imported runs have none."""
     pinned: bool
@@ -126,7 +124,7 @@ class Base(Record):
     origin: Literal["digest", "debootstrap", "unpinned"]
     os: str | None
     packages_sha256: Sha256 | None
-    """The hash of the base's own list of installed packages."""
+    """The hash of the base image's own list of installed packages."""
 
 
 class Stack(Record):
@@ -192,7 +190,8 @@ def binaries_in(programs: Path) -> dict[str, Path]:
     """Return an engine's programs and kernel libraries, given its folder of programs."""
     libraries = programs.parent / "lib"
     files = [path for name in _BINARIES for at in (programs, libraries) for path in at.glob(name)]
-    files += (p for at in _TORCH for p in libraries.glob(f"{at}libtorch*.so") if not p.is_symlink())
+    for folder in _TORCH_FOLDERS:
+        files += (path for path in libraries.glob(f"{folder}libtorch*.so") if not path.is_symlink())
     return {
         str(path.relative_to(programs.parent)): path
         for path in sorted(files)

@@ -8,11 +8,11 @@ from benchlock.recipes.catalog import Card, catalog, slice_name
 from benchlock.records.machine import Gpu
 
 T = TypeVar("T")
-# The driver and ECC keep a part of the memory.
-MEMORY_TOLERANCE = 0.1
+# A GPU reports less memory than its card has, since the driver and ECC keep a part.
+_MEMORY_TOLERANCE = 0.1
 
 
-def _may_be(gpu: Gpu, card: Card) -> bool:
+def _matches(gpu: Gpu, card: Card) -> bool:
     """Match by PCI id, since names overlap: "P4" is in "P40", and "3090" in "3090 Ti"."""
     return (
         gpu.pci_id in card.pci_ids
@@ -22,25 +22,25 @@ def _may_be(gpu: Gpu, card: Card) -> bool:
 
 
 def _candidates(gpu: Gpu) -> dict[str, Card]:
-    matches = {name: card for name, card in catalog().cards.items() if _may_be(gpu, card)}
-    # Memory only chooses among several, since a card may have been fitted with more.
+    matches = {name: card for name, card in catalog().cards.items() if _matches(gpu, card)}
+    # Memory size only breaks ties, since a card may have been fitted with more memory.
     if len(matches) > 1 and (memory := gpu.memory_mib):
         matches = {
             name: card
             for name, card in matches.items()
-            if not card.memory_mib or abs(memory / card.memory_mib - 1) < MEMORY_TOLERANCE
+            if not card.memory_mib or abs(memory / card.memory_mib - 1) < _MEMORY_TOLERANCE
         }
-    # The board decides last, since makers use one id for several cards.
+    # The PCI subsystem id decides last, since makers use one such id for several cards.
     boards = {n: card for n, card in matches.items() if gpu.pci_subsystem in card.pci_subsystems}
     return boards or matches
 
 
-def _agreed(values: Iterable[T]) -> T | None:
+def _unanimous(values: Iterable[T]) -> T | None:
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
 
 
-def _part(whole: float | None, share: float | None) -> float | None:
+def _share_of(whole: float | None, share: float | None) -> float | None:
     return whole * share if whole and share else None
 
 
@@ -53,14 +53,15 @@ class Identity:
     """The cards that the GPU may be. A figure is known only where they agree on it."""
 
     @classmethod
-    def of(cls, gpu: Gpu, said: str | None = None) -> Self:
-        """Identify a GPU. `said` is the user's name for it, which decides among several matches."""
+    def of(cls, gpu: Gpu, user_choice: str | None = None) -> Self:
+        """Identify a GPU. If it matches several cards, the `user_choice` among them decides."""
         cards = _candidates(gpu)
-        return cls(gpu, {said: cards[said]} if said and said in cards else cards)
+        chosen = {name: card for name, card in cards.items() if name == user_choice}
+        return cls(gpu, chosen or cards)
 
     @property
     def architecture(self) -> str | None:
-        return self.gpu.architecture or _agreed(c.architecture for c in self.cards.values())
+        return self.gpu.architecture or _unanimous(c.architecture for c in self.cards.values())
 
     @property
     def _family(self) -> str:
@@ -71,7 +72,7 @@ class Identity:
     @property
     def names(self) -> list[str]:
         """The names that select this GPU, from the most general to the most specific."""
-        names = [self._family, *filter(None, [_agreed(self.cards)])]
+        names = [self._family, *filter(None, [_unanimous(self.cards)])]
         return [*names, slice_name(names[-1], self.gpu.mig.profile)] if self.gpu.mig else names
 
     @property
@@ -85,16 +86,16 @@ class Identity:
 
     @property
     def bandwidth_gb_s(self) -> float | None:
-        listed = _agreed(card.bandwidth_gb_s for card in self.cards.values())
+        listed = _unanimous(card.bandwidth_gb_s for card in self.cards.values())
         whole = listed or self.gpu.bandwidth_gb_s
         if any(card.bandwidth_varies for card in self.cards.values()):
             whole = self.gpu.bandwidth_gb_s or listed
-        return _part(whole, self.gpu.mig.memory_share) if self.gpu.mig else whole
+        return _share_of(whole, self.gpu.mig.memory_share) if self.gpu.mig else whole
 
     @property
     def peak_tflops(self) -> float | None:
-        whole = _agreed(card.peak_tflops for card in self.cards.values())
-        return _part(whole, self.gpu.mig.compute_share) if self.gpu.mig else whole
+        whole = _unanimous(card.peak_tflops for card in self.cards.values())
+        return _share_of(whole, self.gpu.mig.compute_share) if self.gpu.mig else whole
 
 
 def layer_split_bandwidth(bandwidths: Sequence[float], weights: Sequence[float]) -> float:

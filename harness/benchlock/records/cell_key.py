@@ -1,4 +1,4 @@
-"""The key by which cells are matched, and a launch order that is fair to matching cells."""
+"""The key by which cells are matched, and the order in which matching cells are launched."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -68,7 +68,7 @@ def plain_work(params: Params) -> CellKey:
 def schedule(
     cells: Sequence[PlannedCell], families: dict[str, str], libraries: set[str]
 ) -> list[Step]:
-    """Order the launches round by round, so that the machine's drift touches every cell alike.
+    """Order the launches round by round, so that the machine's drift affects every cell alike.
 
     Cells that share a baseline, or differ in their speculation, run next to each other and take
     turns at going first.
@@ -81,13 +81,13 @@ def schedule(
             groups[shared_work(params, loosely), params.device, families[params.model]].append(cell)
         else:
             groups[plain_work(params) if params.speculation else cell.id].append(cell)
-    return [
-        Step(cell=cell.id, launch=index)
-        for index in range(max(map(_most_launches, cells)))
-        for group in groups.values()
-        for cell in group[index % len(group) :] + group[: index % len(group)]
-        if index < _most_launches(cell)
-    ]
+    steps: list[Step] = []
+    for launch in range(max(map(_most_launches, cells))):
+        for group in groups.values():
+            first = launch % len(group)
+            due = (cell for cell in group[first:] + group[:first] if launch < _most_launches(cell))
+            steps += (Step(cell=cell.id, launch=launch) for cell in due)
+    return steps
 
 
 def paired_schedule(cells: Sequence[PlannedCell], ab_plan: AbPlan) -> list[Step]:

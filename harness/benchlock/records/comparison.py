@@ -12,6 +12,9 @@ from benchlock.records.metric import Metric, Ratio
 
 SideName = Literal["base", "head"]
 SIDES: tuple[SideName, SideName] = ("base", "head")
+Interval = tuple[float, float]
+# A reproduction has this tolerance, unless the user sets one or the bundle claims a wider one.
+USUAL_PERCENT = 5
 
 
 class StoredSide(EngineOrigin):
@@ -23,7 +26,6 @@ class StoredSide(EngineOrigin):
 
     @classmethod
     def of(cls, origin: EngineOrigin, **fields: object) -> Self:
-        """Return a side with this origin and these further fields."""
         return cls.model_validate(dict(origin) | fields)
 
 
@@ -58,11 +60,6 @@ def stored_origins(
     return origins
 
 
-Interval = tuple[float, float]
-# A reproduction has this tolerance, unless it is given one or the bundle claims a wider one.
-USUAL_PERCENT = 5
-
-
 class Difference(Record):
     """A fact about the machine or its software that differs between two runs."""
 
@@ -80,7 +77,7 @@ class Change(Record):
     base_mean: float | None = None
     head_mean: float | None = None
     change_percent: float | None = None
-    """Above 0, the head is faster, or its KLD is higher."""
+    """The change from base to head. Above 0, the head is faster, or its KLD is higher."""
     ci_percent: Interval | None = None
     reason: str | None = None
     """Why there is no figure or no verdict."""
@@ -94,9 +91,9 @@ class PairedChange(Change):
     control: bool
     pairs: int
     void: list[int]
-    """The pairs that a failed launch cost, counted from 0."""
+    """The indices of the pairs that were discarded because a launch failed."""
     won: int | None = None
-    """The pairs in which the head was faster."""
+    """The number of pairs in which the head was faster."""
     t: float | None = None
     p: float | None = None
     p_holm: float | None = None
@@ -107,7 +104,7 @@ class PairedChange(Change):
     """The statistic of Student's paired t-test, which takes the machine's drift for noise."""
     paired_p: float | None = None
     step_percent: float | None = None
-    """A sudden change of the machine's speed, for both sides."""
+    """The size of a sudden change in the machine's speed that affected both sides."""
     step_at_pair: int | None = None
 
 
@@ -140,24 +137,24 @@ class Original(Record):
     environment: Environment
     throttled: bool
     metrics: dict[str, dict[str, Metric]]
-    """The rates of its ok cells, by the cell's id."""
+    """The rates of the original run's ok cells, by the cell's id."""
     texts: dict[str, list[str]] = Field(default_factory=dict)
-    """The hashes of its ok cells' greedy texts, by the cell's id."""
+    """The hashes of the greedy texts of the original run's ok cells, by the cell's id."""
     written_answers: list[str] = Field(default_factory=list)
-    """The ids of its conversations that never went on from the engine's own answers."""
+    """The ids of the conversation cells whose histories held only pre-written answers."""
     ab: Ab | None = None
 
 
 class RelativeChange(Record):
-    """How a cell's ratio to a similar cell of its run changed. Much of a machine cancels in it."""
+    """The change in a cell's ratio to a similar cell, which depends little on the machine."""
 
     reference: str
-    """The id of the similar cell."""
+    """The id of the similar cell, in the same run, that the ratio is taken to."""
     change_percent: float
     ci_percent: Interval
     """Welch's 90% interval, without an allowance for drift, which the cells of one run share."""
     points_to: Literal["machine", "figure"] | None
-    """For a cell that differs: the machine if the ratio held, or the figure if it moved alone."""
+    """Why a cell differs: `machine` if the ratio held, or `figure` if only this cell changed."""
 
 
 class RepeatedChange(Change):
@@ -165,17 +162,17 @@ class RepeatedChange(Change):
 
     verdict: Literal["reproduced", "differs", "inconclusive"] = "inconclusive"
     more_launches: dict[SideName, int] | None = None
-    """The further launches that would settle it: the publisher's (`base`) and ours (`head`)."""
+    """The further launches that a verdict needs, by the publisher (`base`) and here (`head`)."""
     within_percent: float | None = None
-    """The tightest tolerance at which it would be `reproduced`. Under three launches, none is."""
+    """The tightest tolerance at which the cell would be `reproduced`. It needs three launches."""
     supported_percent: float | None = None
-    """The tolerance that the publisher's launches can support."""
+    """The tightest tolerance that the variation between the publisher's launches allows."""
     drift_percent: float | None = None
     """The standard deviation of the drift that was seen, on the side that shows more."""
     allowance_percent: float | None = None
     """The standard deviation that is allowed for drift, on the side that is allowed more."""
     runs_over_time: tuple[int, int] | None = None
-    """The number of runs that show the publisher's drift, and ours. With none, it is assumed."""
+    """The number of runs from which each side's drift is estimated. With none, it is assumed."""
     relative: RelativeChange | None = None
     launches: tuple[int, int] | None = None
     """The number of the publisher's launches, and of this run's."""
@@ -221,13 +218,13 @@ class Match(Record):
     """The ratios by metric, with the main one first."""
     base_mean: float | None = None
     head_mean: float | None = None
-    """The main ratio is this over `base_mean`. Over launches, both are geometric means."""
+    """The numerator of the main ratio. Over launches, this and `base_mean` are geometric means."""
     differs: list[str] = Field(default_factory=list)
     refused: str | None = None
 
 
 class Unpaired(Record):
-    """One run against another that was made apart from it."""
+    """The comparison of two runs that were measured separately."""
 
     base: str
     head: str

@@ -1,4 +1,4 @@
-"""The layout of a run folder."""
+"""A run's folder, and the journal of launches in it."""
 
 import json
 import logging
@@ -43,8 +43,6 @@ def _entry_in(path: Path) -> Entry | None:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The folder of one run, which holds its plan, its journal and its result."""
-
     path: Path
 
     @property
@@ -77,8 +75,9 @@ class RunFolder:
     def journal(self) -> list[Entry]:
         """Return the launches whose files are whole, and warn of the others. No file is changed."""
         entries = {path: _entry_in(path) for path in self.journal_files()}
-        for path in (path for path, entry in entries.items() if not entry):
-            log.warning("%s is damaged, so its launch is left out. --resume repeats it.", path)
+        for path, entry in entries.items():
+            if not entry:
+                log.warning("%s is damaged, so its launch is left out. --resume repeats it.", path)
         return list(filter(None, entries.values()))
 
     def damaged(self) -> list[Path]:

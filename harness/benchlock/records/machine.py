@@ -1,4 +1,4 @@
-"""The machine that did the work, and the software round it. Null means unknown."""
+"""The records of the machine and the software that a run used. A null field is unknown."""
 
 from typing import Literal
 

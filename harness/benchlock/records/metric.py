@@ -135,7 +135,6 @@ class Metric(Record):
 
     @property
     def typical(self) -> float:
-        """The median, or the mean if there is no median."""
         return self.mean if self.median is None else self.median
 
 

@@ -20,14 +20,12 @@ BUDGET_S = 300
 
 
 class PlannedCell(Record):
-    """One cell of a plan, which either runs or is skipped."""
-
     id: str = Field(pattern=r"^[a-z0-9-]+$")
     params: Params
     skipped: str | None = None
     """The reason why the cell cannot run."""
     skipped_code: str | None = None
-    """The code of that reason, from `reasons.Code`. Plans of release 0.1 have none."""
+    """The code of the reason for skipping, from `reasons.Code`. Plans of release 0.1 have none."""
     given_weights: bool = True
     """Whether benchlock gives the engine its weights. An external server has them already."""
     baseline: str | None = None
@@ -91,11 +89,7 @@ class Plan(Record):
         folders |= {f"sides/{name}": side.files for name, side in sides}
         origins = stored_origins(self.environment.engines, self.ab_plan).values()
         folders |= {folder: origin.files for origin, folder in origins}
-        return {
-            f"{at}/{name}": sha256
-            for at, files in folders.items()
-            for name, sha256 in files.items()
-        }
+        return {f"{at}/{name}": files[name] for at, files in folders.items() for name in files}
 
 
 class EngineSite(Record):
@@ -127,7 +121,7 @@ class HarnessRequest(Record):
     gpu_addresses: dict[str, str]
     """NVIDIA's UUID or AMD's PCI address of each GPU, by its id."""
     gpu_env: dict[str, str]
-    """The variables that make engines see only those GPUs."""
+    """The environment variables that make engines see only the run's GPUs."""
     redactor: Redactor
     machine_lock: Path | None = None
     """The lock that one benchmark of a machine holds at a time."""
@@ -136,7 +130,7 @@ class HarnessRequest(Record):
 
 
 class Event(Record):
-    """One line of the harness's stdout. The last one has an `exit_code`."""
+    """One line that the harness writes to its stdout. Only the last line has an `exit_code`."""
 
     text: str
     done: int = 0

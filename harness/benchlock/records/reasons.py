@@ -18,14 +18,14 @@ class Code(StrEnum):
     TOO_LARGE = "too_large"
     """The cell was skipped because its model cannot fit the GPU."""
     UNSUPPORTED = "unsupported"
-    """The cell was skipped for any other reason."""
+    """The cell was skipped for a reason other than its model's size."""
     RATE_LIMITED = "rate_limited"
     UNAVAILABLE = "unavailable"
     """The server, or a proxy in front of it, answered that it cannot serve at the moment."""
     SERVER_ERROR = "server_error"
     UNAUTHORIZED = "unauthorized"
     BAD_REQUEST = "bad_request"
-    """The server refused the request with any other HTTP status."""
+    """The server refused the request with an HTTP status that has no code of its own."""
     SERVER_ABSENT = "server_absent"
     """Nothing answered at the server's address when the launch began."""
     SERVER_GONE = "server_gone"
@@ -56,7 +56,7 @@ OUTAGES = frozenset(
 )
 """The codes which say that the server was not there to answer."""
 DOES_NOT_FIT = frozenset({Code.OUT_OF_MEMORY, Code.TOO_LARGE})
-"""The codes of a lack of memory, which another try would meet again."""
+"""The codes for a lack of memory, which a retry would not cure."""
 
 # These phrases are written by one module and recognized by another.
 OUT_OF_MEMORY = "out of memory"
@@ -113,8 +113,10 @@ class CodedError(LaunchError):
 
 def code_of_status(http_status: int) -> Code:
     """Return the code of a request that was answered with this HTTP status and not with 200."""
-    is_servers = http_status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    return _BY_HTTP_STATUS.get(http_status, Code.SERVER_ERROR if is_servers else Code.BAD_REQUEST)
+    is_server_error = http_status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return _BY_HTTP_STATUS.get(
+        http_status, Code.SERVER_ERROR if is_server_error else Code.BAD_REQUEST
+    )
 
 
 def status_in(sentence: str | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Takes secrets, private paths and the names of the host and the user out of what is stored."""
+"""Removing secrets, private paths, and host and user names from everything that is stored."""
 
 import getpass
 import json
@@ -29,7 +29,7 @@ _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASS|PASSWORD|PASSWD|P
 _DISTINCT_LENGTH = 8
 # Error messages quote at most this many characters of what an engine said.
 _LONGEST_QUOTE = 300
-_ALWAYS = {
+_ALWAYS_REDACTED = {
     r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "GPU-<uuid>",
     r"MIG-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}": "MIG-<uuid>",
     r"\bhf_[A-Za-z0-9]{30,}": "<secret>",
@@ -79,7 +79,7 @@ def _announce(names: tuple[str, ...]) -> None:
 
 
 class Redactor(Record):
-    """Rewrites records and logs before they are stored. Applying it twice changes nothing more."""
+    """A Redactor rewrites records and logs before they are stored. It is idempotent."""
 
     secrets: list[str] = Field(repr=False)
     """The values of variables that hold keys, which are replaced wherever they stand."""
@@ -117,7 +117,8 @@ class Redactor(Record):
 
         The cells matter where they have `args` that the manifest lacks, as an A/B's base may.
         """
-        models, engines = manifest.models.values(), manifest.engines.values()
+        models = manifest.models.values()
+        engines = manifest.engines.values()
         model_names = [name for model in models for name in (*model.names, model.hub) if name]
         withholder = Withholder({*manifest.public, *model_names})
         for engine in engines:
@@ -235,7 +236,7 @@ class Redactor(Record):
         for server in self.servers:
             named = rf"(?i)(?<=://)\[?{re.escape(server)}]?(?![\w.-])"
             text = re.sub(named, withheld.server_mark(server), text)
-        for pattern, mark in _ALWAYS.items():
+        for pattern, mark in _ALWAYS_REDACTED.items():
             text = re.sub(pattern, mark, text)
         return text
 

@@ -1,4 +1,4 @@
-"""The contents of result.json: the judged cells, and everything that their figures depend on."""
+"""The records in result.json, and the checks that this release can read a stored file."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -23,6 +23,11 @@ from benchlock.records.registry import PLATFORMS, RUNTIMES
 from benchlock.records.samples import Launch, Sample
 from benchlock.records.weights import Look, Weights
 
+__all__ = ["Cell", "Check", "Environment", "Metric", "Result"]
+
+_SCHEMA = 1
+Outcome = Literal["pass", "warn", "fail", "unknown"]
+Status = Literal["ok", "invalid", "failed", "skipped"]
 # This maps a kind of name to the known names and their places in a file, with * for every item.
 Names = Mapping[str, tuple[Collection[str], str]]
 _SENSORS = ["rapl", *(platform.sensor for platform in PLATFORMS.values())]
@@ -40,40 +45,7 @@ OF_RUN: Names = {
 }
 
 
-def _values_at(data: Any, keys: list[str]) -> list[Any]:
-    if not keys:
-        return [data]
-    if keys[0] != "*":
-        return _values_at(data.get(keys[0]), keys[1:]) if isinstance(data, dict) else []
-    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    return [value for item in items for value in _values_at(item, keys[1:])]
-
-
-def require_known(data: Any, names: Names, source: object) -> Any:
-    """Return a JSON value unchanged, or ask for an upgrade if it holds an unknown name.
-
-    Call this before validation, which the fields that come with a newer name may fail.
-    """
-    for what, (known, places) in names.items():
-        for name in (name for at in places.split() for name in _values_at(data, at.split("."))):
-            if isinstance(name, str) and name not in known:
-                raise MissingRequirementError(
-                    f"{source} was made by a newer benchlock: this one has no {what} "
-                    f"{name[:60]!a}. Upgrade it."
-                )
-    return data
-
-
-__all__ = ["Cell", "Check", "Environment", "Metric", "Result"]
-
-SCHEMA = 1
-Outcome = Literal["pass", "warn", "fail", "unknown"]
-Status = Literal["ok", "invalid", "failed", "skipped"]
-
-
 class Check(Record):
-    """The outcome of one check on a cell."""
-
     name: str
     outcome: Outcome
     detail: str
@@ -91,7 +63,7 @@ class Stage(Record):
     """The requests of conversations at one turn, or up to one depth."""
 
     at: int
-    """The turn, from 1, or the most tokens in a prompt: a power of two."""
+    """The turn, counted from 1, or the power of two that no prompt of this depth exceeds."""
     requests: int
     prompt_tokens: float | None
     """The mean length of the requests' prompts."""
@@ -107,11 +79,11 @@ class Against(Record):
     """The ratio for each metric, with the main metric first."""
     differs: list[str] = Field(default_factory=list)
     refused: str | None = None
-    """Why there is no ratio."""
+    """The reason why the two cells cannot be compared."""
 
 
 class Imported(Record):
-    """What llama-bench printed. Each of its samples counts its instants from its own start."""
+    """The row that llama-bench printed for an imported cell. Each sample's clock starts at 0."""
 
     look: Look
     backend: str
@@ -185,7 +157,7 @@ class Result(Record):
     """The manifest as it ran, after overrides."""
     environment: Environment
     idle_power_w: dict[str, float]
-    """Each device's power before the first launch."""
+    """Each device's idle power before the first launch."""
     models: dict[str, Weights]
     cells: list[Cell]
     comparison: Ab | Reproduction | None = None
@@ -209,13 +181,37 @@ class Result(Record):
         return confirmed and "ok" in statuses and not statuses & {"invalid", "failed"}
 
 
+def _values_at(data: Any, keys: list[str]) -> list[Any]:
+    if not keys:
+        return [data]
+    if keys[0] != "*":
+        return _values_at(data.get(keys[0]), keys[1:]) if isinstance(data, dict) else []
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return [value for item in items for value in _values_at(item, keys[1:])]
+
+
+def require_known(data: Any, names: Names, source: object) -> Any:
+    """Return a JSON value unchanged, or ask for an upgrade if it holds an unknown name.
+
+    Call this before validation, which the fields that come with a newer name may fail.
+    """
+    for what, (known, places) in names.items():
+        for name in (name for at in places.split() for name in _values_at(data, at.split("."))):
+            if isinstance(name, str) and name not in known:
+                raise MissingRequirementError(
+                    f"{source} was made by a newer benchlock: this one has no {what} "
+                    f"{name[:60]!a}. Upgrade it."
+                )
+    return data
+
+
 @cache
 def _validator() -> jsonschema_rs.Draft202012Validator:
     return jsonschema_rs.Draft202012Validator(read_json(shipped.SCHEMAS / "result.schema.json"))
 
 
 def validate_result(data: Any, source: object) -> Result:
-    if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
+    if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > _SCHEMA:
         raise MissingRequirementError(
             f"{source}: schema {data['schema']} needs a later benchlock. Upgrade it."
         )

@@ -19,13 +19,13 @@ class Fallible(Record):
     """A request or a launch, with the reason if it failed."""
 
     error: str | None = None
-    """Why it failed, as a sentence."""
+    """Why the request or launch failed, as a sentence."""
     error_code: str | None = Field(default_factory=lambda data: reasons.code_in(data.get("error")))
-    """Why it failed, as a code that never changes, such as `out_of_memory` or `rate_limited`."""
+    """Why the request or launch failed, as a code that never changes, such as `rate_limited`."""
     http_status: int | None = Field(
         default_factory=lambda data: reasons.status_in(data.get("error"))
     )
-    """The status with which a server refused it."""
+    """The HTTP status with which a server refused the request."""
 
 
 class TrainingStep(Record):
@@ -81,7 +81,7 @@ class Measurement(Fallible):
     turn: Natural | None = None
     """The request's position in its conversation, counted from 1."""
     follows_own_answer: bool | None = None
-    """Whether the last answer in its history is the server's own, which a cache can hold."""
+    """Whether the history's last answer is the server's own, which its cache can hold."""
     prefill_ns: Natural | None = None
     output_tokens: Natural | None = None
     decode_tokens: Natural | None = None
@@ -96,7 +96,7 @@ class Measurement(Fallible):
     first_token_ns: int | None = None
     last_token_ns: int | None = None
     chunks: Natural | None = None
-    """The events of a stream that held tokens, or text where the counts do not tell."""
+    """The number of a stream's events that held tokens, or that held text if that is unknown."""
     foreign_chunks: Natural | None = None
     """The chunks of text that came before the answer and were not counted. They are not timed."""
     first_chunks: Natural | None = None
@@ -114,7 +114,7 @@ class Measurement(Fallible):
     ended_unread: bool | None = None
     """Whether the answer ended early, while the client read its stream only at intervals."""
     joint_chunks: Natural | None = None
-    """In a batch, the chunks that came after every stream had its first."""
+    """In a batch, the number of chunks that came after every stream had its first chunk."""
     longest_gap_ns: Natural | None = None
     counted_by: Literal["tokenizer", "chunks"] | None = None
     """The source of `output_tokens`, if the engine did not count them."""
@@ -151,7 +151,7 @@ class Probe(Record):
     """The answer, followed by the answer on the other route if the first was not as expected."""
     error: str | None = None
     one_token_ns: Natural | None = None
-    """The time of the same request for one token."""
+    """The time that the probe's request took when it asked for only one token."""
     first_token_ns: Natural | None = None
     last_token_ns: Natural | None = None
 
@@ -166,7 +166,7 @@ class Score(Record):
 
 
 class Evidence(Record):
-    """What the engine said about itself."""
+    """What the engine reported about itself and its configuration during one launch."""
 
     command: list[str] = Field(default_factory=list)
     server_args: list[str] | None = None
@@ -203,7 +203,7 @@ class Evidence(Record):
     unset: list[str] = Field(default_factory=list)
     """The cell's settings that benchlock has no way to give to this engine."""
     model: str | None = None
-    """The server's name for what it served."""
+    """The server's name for the model that it served."""
     models_answered: list[str] = Field(default_factory=list)
     """The model names that the server gave in its answers."""
     forwarded: bool = False
@@ -215,7 +215,7 @@ class Evidence(Record):
     weights_sha256: str | None = None
     """The hash of an external server's weights, or of the copy into which Ollama converted ours."""
     draft_tokens: Natural | None = None
-    """The tokens that Ollama was told to draft, or told its runner to. It counts no drafts."""
+    """The draft length that Ollama was given, or gave its runner. Ollama counts no drafts."""
     own_draft_tokens: Natural | None = None
     """The tokens that an Ollama tag drafts unless a request says otherwise."""
     parameters: Natural | None = None
@@ -237,7 +237,7 @@ class Evidence(Record):
     probe: Probe | None = None
     scores: list[Score] = Field(default_factory=list)
     report: dict[str, Any] = Field(default_factory=dict)
-    """The engine's own account, unchanged."""
+    """The engine's own report of the launch, unchanged."""
 
 
 class Reading(Record):
@@ -246,7 +246,7 @@ class Reading(Record):
     at_ns: int
     power_w: float | None = None
     energy_j: float | None = None
-    """A counter with an arbitrary start."""
+    """The sensor's energy counter, which has an arbitrary start."""
     clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
     temperature_c: float | None = None
@@ -300,7 +300,7 @@ class Launch(Fallible):
     launch: Natural
     started_at: AwareDatetime
     pilot: bool = False
-    """Whether it enters no metric, as an A/B's warm-up or as too short for `min_measured_s`."""
+    """Whether the launch enters no metric, as an A/B's warm-up or as under `min_measured_s`."""
     evidence: Evidence = Field(default_factory=Evidence)
     log: str
     artifacts: list[str] = Field(default_factory=list)
@@ -314,7 +314,7 @@ class Entry(Launch):
     samples: list[Sample] = Field(default_factory=list)
     traces: list[Trace] = Field(default_factory=list)
     idle: list[Trace] = Field(default_factory=list)
-    """The sensors at rest, before the first launch."""
+    """The sensors' idle readings, from before the run's first launch."""
 
     @property
     def measured(self) -> list[Sample]:

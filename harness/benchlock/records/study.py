@@ -29,7 +29,7 @@ class Round(Record):
 
 
 class Question(Record):
-    """What a study is to find out. It must stay the same when the study is resumed."""
+    """The question that a study is to answer. It must stay the same when the study is resumed."""
 
     compares_builds: ClassVar[bool] = False
     """Whether the rounds are meant to run different builds of the engine."""
@@ -91,7 +91,7 @@ class Study(Record):
         return max(0, measuring_s) / max(1, self.launches)
 
     def budget_advice(self, needed_s: float) -> str:
-        """Return a sentence that names a budget with room for so many more seconds."""
+        """Return a sentence that names a budget with room for `needed_s` more seconds."""
         total_s = self.spent_s + max(needed_s, 2 * self.abandoned_s)
         # A fifth is added for the error of the estimate.
         return f"To go on, add --resume --budget {math.ceil(1.2 * total_s / 60)}m"
@@ -117,8 +117,9 @@ class Study(Record):
 
 def parse_study(data: Any, source: object) -> Study:
     """Return the study that `data` holds, as the record of its kind."""
-    kind, schema = (data.get(key) if isinstance(data, dict) else None for key in ("kind", "schema"))
-    is_later = isinstance(schema, int) and schema > 1
+    fields = data if isinstance(data, dict) else {}
+    kind = fields.get("kind")
+    is_later = isinstance(fields.get("schema"), int) and fields["schema"] > 1
     if is_later or (isinstance(kind, str) and kind not in KINDS):
         raise MissingRequirementError(f"{source} was made by a newer benchlock. Upgrade it.")
     if not isinstance(kind, str):

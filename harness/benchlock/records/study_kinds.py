@@ -13,7 +13,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Literal
 
-# Each kind stands with the question under which `--help` lists its command.
+# The values are the headings under which `--help` lists each kind's command.
 KINDS = {
     "tune": "Which flags?",
     "capacity": "How many users?",

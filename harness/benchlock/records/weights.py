@@ -65,12 +65,11 @@ class Shape(Record):
 
     def cached_values(self, tokens: int) -> int:
         """Return a lower bound on the values in each of the K and V caches for one sequence."""
-        return self.kv_values * tokens + (self.window_kv_values or 0) * min(
-            tokens, self.window or 0
-        )
+        in_window = min(tokens, self.window or 0)
+        return self.kv_values * tokens + (self.window_kv_values or 0) * in_window
 
     def is_like(self, other: "Shape") -> bool:
-        """Tell whether two shapes could be quants of one model."""
+        """Return whether two shapes could be quants of one model."""
         keys = ("architecture", "layers", "vocabulary")
         # Converters differ in the small tables that they store.
         is_near = math.isclose(self.pass_parameters, other.pass_parameters, rel_tol=0.01)
