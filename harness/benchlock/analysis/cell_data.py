@@ -1,7 +1,8 @@
 """Everything that is known about one cell, in the form in which metrics and checks read it."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.manifest.model_source import ModelSource
@@ -11,12 +12,13 @@ from benchlock.recipes.stack import EngineBuild
 from benchlock.records.comparison import SideName
 from benchlock.records.machine import Environment
 from benchlock.records.metric import Metric
+from benchlock.records.plan import Prices
 from benchlock.records.result import Outcome
-from benchlock.records.samples import Entry, Sample, Trace
+from benchlock.records.samples import Entry, Evidence, Sample, Trace
 from benchlock.records.weights import Shape, Weights
 
 MAIN_METRICS = {name: workload.main_metric for name, workload in WORKLOADS.items()}
-# Models below these sizes are made for tests, and few of them can write.
+# Models below these sizes are made for tests, and few of them write sensible text.
 TOY_PARAMETERS = 50_000_000
 TOY_BYTES = 30_000_000
 
@@ -24,6 +26,8 @@ PerLaunch = Callable[[Entry], list[list[float]]]
 """A function that returns a metric's values in one launch, by repeat."""
 Series = list[list[list[float]]]
 """A metric's values, by launch and repeat."""
+Finding = tuple[Outcome, str] | None
+"""A check's outcome and its detail, or None if the check does not apply to the cell."""
 
 
 def main_metric(workload: str, *metrics: Container[str]) -> str | None:
@@ -37,7 +41,7 @@ def interface_of(build: EngineBuild | None) -> str | None:
 
 
 class UnknownError(Exception):
-    """A metric or check has nothing to go on. The message says why."""
+    """The samples lack what a metric or a check needs. The message says what is missing."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,23 @@ class CellData:
     """The launches that count, which are those that finished and are not pilots."""
     attempts: list[Entry]
     """Every launch, including pilots and failed ones."""
-    source: ModelSource | None = None
-    reference: Weights | None = None
-    keys_in_manifest: frozenset[str] = frozenset()
+    source: ModelSource | None
+    reference: Weights | None
+    prices: Prices | None
+    keys_in_manifest: frozenset[str]
     """The keys that the manifest's benchmarks set, as opposed to benchlock's defaults."""
     side: SideName | None = None
     other_side: "CellData | None" = None
     """The data of the other side's cell in an A/B."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     series: dict[str, Series] = field(default_factory=dict)
+    unknown: dict[str, str] = field(default_factory=dict)
+    """The reason for each metric that could not be computed."""
+
+    @property
+    def evidence(self) -> Evidence:
+        """What the engine reported about itself in the first launch that counts."""
+        return self.entries[0].evidence
 
     @property
     def on_gpu(self) -> bool:
@@ -88,18 +100,18 @@ class CellData:
 
     @property
     def sends_requests(self) -> bool:
-        """Whether a sample is one request to a server."""
+        """Whether each sample of this cell is one request to a server."""
         return self.params.slots is not None and not self.is_command
 
     @property
     def speculates(self) -> bool:
         """Whether the engine drafted tokens, because of the cell's key or the user's arguments."""
-        is_told = speculates(self.params) or any(e.evidence.draft_tokens for e in self.entries)
-        return is_told or any(sample.drafted_tokens for sample in self.samples)
+        is_set = speculates(self.params) or any(e.evidence.draft_tokens for e in self.entries)
+        return is_set or any(sample.drafted_tokens for sample in self.samples)
 
     @property
     def shape(self) -> Shape:
-        if shape := (self.weights and self.weights.shape) or self.entries[0].evidence.shape:
+        if shape := (self.weights and self.weights.shape) or self.evidence.shape:
             return shape
         raise UnknownError("the model's shape is known only from a GGUF file")
 
@@ -107,11 +119,11 @@ class CellData:
     def parameters(self) -> int | None:
         if self.weights and self.weights.shape:
             return self.weights.shape.parameters
-        return self.entries[0].evidence.parameters
+        return self.evidence.parameters
 
     @property
     def weights_sha256(self) -> str | None:
-        return self.weights.sha256 if self.weights else self.entries[0].evidence.weights_sha256
+        return self.weights.sha256 if self.weights else self.evidence.weights_sha256
 
     @property
     def is_toy(self) -> bool:
@@ -124,7 +136,7 @@ class CellData:
         """The launches that did not fail, including the pilots in which an A/B runs its probes."""
         return [entry for entry in self.attempts if not entry.error]
 
-    @property
+    @cached_property
     def samples(self) -> list[Sample]:
         """The samples that were measured and did not fail."""
         return [s for entry in self.entries for s in entry.measured if not s.error]
@@ -133,10 +145,5 @@ class CellData:
         """Return the readings of the device that was asked to do the work."""
         return [trace for trace in entry.traces if (trace.sensor != "rapl") == self.on_gpu]
 
-    def all_traces(self) -> Iterator[Trace]:
-        return (trace for entry in self.entries for trace in self.traces(entry))
-
-
-Finding = tuple[Outcome, str] | None
-"""A check's outcome and its detail, or None if the check does not apply to the cell."""
-CheckFunction = Callable[[CellData], Finding]
+    def all_traces(self) -> list[Trace]:
+        return [trace for entry in self.entries for trace in self.traces(entry)]

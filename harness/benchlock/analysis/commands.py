@@ -1,4 +1,4 @@
-"""What to paste to use a cell's settings: a llama-server command, or an Ollama Modelfile."""
+"""The llama-server command or the Ollama Modelfile that serves a model with a cell's settings."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from benchlock.analysis.compare.run_cell import RunCell
 from benchlock.manifest.params import context_for, longest_request, spelled
 
 Locate = Callable[[str], Path | None]
-"""Returns the path of the weights with this hash, if they are on this machine."""
+"""A function that returns the path of the weights with a hash, if they are on this machine."""
 # This is Ollama's own default. A test's context is often too small for one real question.
 USABLE_CONTEXT = 4096
 
@@ -50,12 +50,12 @@ def _shell_line(words: Iterable[str]) -> str:
     return " ".join(map(_shell_word, words))
 
 
-def _file(run_cell: RunCell, model: str | None, locate: Locate) -> str:
+def _weights_path(run_cell: RunCell, model: str | None, locate: Locate) -> str:
     weights = run_cell.run.models[str(model)]
     return str(locate(weights.sha256) or f"./{weights.files[0].name}")
 
 
-def _environment(run_cell: RunCell, **more: str) -> list[str]:
+def _env_words(run_cell: RunCell, **more: str) -> list[str]:
     variables = more | run_cell.manifest_table("engine").get("env", {})
     return ["env", *(f"{name}={value}" for name, value in variables.items())] if variables else []
 
@@ -66,14 +66,14 @@ def _llama_server(run_cell: RunCell, locate: Locate) -> list[str]:
         return []
     for flag, model in (("-m", params.model), ("-md", params.draft_model)):
         if model in run_cell.run.models and flag in words[:-1]:
-            words[words.index(flag) + 1] = _file(run_cell, model, locate)
+            words[words.index(flag) + 1] = _weights_path(run_cell, model, locate)
     if "-c" in words[:-1] and words[place := words.index("-c") + 1].isdecimal():
         # llama-server divides its context among its slots.
         slots = params.slots or params.batch_size or 1
         words[place] = str(max(int(words[place]), slots * usable_context(run_cell)))
     is_single = any(launch.evidence.command[:1] == ["llama"] for launch in run_cell.cell.launches)
     program = ["llama", "serve"] if is_single else ["llama-server"]
-    return [_shell_line([*_environment(run_cell), *program, *words])]
+    return [_shell_line([*_env_words(run_cell), *program, *words])]
 
 
 def _modelfile(run_cell: RunCell, locate: Locate) -> list[str]:
@@ -86,10 +86,10 @@ def _modelfile(run_cell: RunCell, locate: Locate) -> list[str]:
     if any(map(run_cell.conditions.reported, ("own_draft_tokens", "draft_tokens"))):
         # A Modelfile would otherwise inherit its tag's speculation.
         settings["draft_num_predict"] = str(run_cell.conditions.reported("draft_tokens") or 0)
-    lines = ["# Modelfile", f"FROM {tag or _file(run_cell, params.model, locate)}"]
+    lines = ["# Modelfile", f"FROM {tag or _weights_path(run_cell, params.model, locate)}"]
     lines += (f"PARAMETER {name} {value}" for name, value in settings.items() if name.islower())
     if variables := {n: value for n, value in settings.items() if n.isupper() and value != "auto"}:
-        server = _shell_line([*_environment(run_cell, **variables), "ollama", "serve"])
+        server = _shell_line([*_env_words(run_cell, **variables), "ollama", "serve"])
         lines.append(f"# on {server}")
     return lines
 

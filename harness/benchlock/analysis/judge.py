@@ -1,17 +1,15 @@
 """The pure function from a plan and its journal to the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from benchlock import __version__
-from benchlock.analysis.cell_data import CellData, UnknownError
+from benchlock.analysis.cell_data import CellData
 from benchlock.analysis.checks import checks, stream_checks
-from benchlock.analysis.compare import matching, reproduction
-from benchlock.analysis.compare.paired import against_plain, compare
-from benchlock.analysis.metrics import context, efficiency, energy, metrics
+from benchlock.analysis.compare import matching, paired, reproduction
+from benchlock.analysis.metrics import context, energy, metrics
 from benchlock.analysis.progress import Progress
 from benchlock.manifest.params import FEWEST_LAUNCHES
-from benchlock.records.comparison import Ab, Reproduction
 from benchlock.records.metric import with_runs_over_time
 from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.reasons import Code, code_of_cell
@@ -26,19 +24,16 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
     """Compute every cell's metrics, checks and status, and the comparisons between cells."""
     progress = Progress(plan, journal)
     judged = [judge_cell(progress, cell) for cell in plan.cells]
-    sound = {cell.id: data for cell, data in judged if data and cell.status == "ok"}
-    ratios = matching.against(plan, sound)
-    plains = against_plain(plan, sound)
+    valid = {cell.id: data for cell, data in judged if data and cell.status == "ok"}
+    baselines = matching.against_baselines(plan, valid)
+    plains = paired.against_plain(plan, valid)
     cells = [
-        efficiency.with_cost(cell, data, plan.prices).model_copy(
-            update={"baseline": ratios.get(cell.id), "plain": plains.get(cell.id)}
-        )
-        for cell, data in judged
+        cell.model_copy(update={"baseline": baselines.get(cell.id), "plain": plains.get(cell.id)})
+        for cell, _ in judged
     ]
-    paired = compare(plan.ab_plan, progress, cells) if plan.ab_plan else None
-    comparison: Ab | Reproduction | None = paired
-    if plan.original:
-        comparison = reproduction.compare(plan.original, plan.environment, cells, paired)
+    ab = paired.judge_ab(plan.ab_plan, progress, cells) if plan.ab_plan else None
+    original = plan.original
+    comparison = reproduction.judge(original, plan.environment, cells, ab) if original else ab
     return Result(
         schema=1,
         method=METHOD,
@@ -62,17 +57,13 @@ def judge(plan: Plan, journal: Sequence[Entry]) -> Result:
 def _idle_power(plan: Plan, journal: Sequence[Entry]) -> dict[str, float]:
     """Return each device's idle power. A GPU that was under load at the start has none."""
     gpus = {gpu.id: gpu for gpu in plan.environment.hardware.gpus}
-    return {
-        trace.device: watts
-        for entry in journal
-        for trace in entry.idle
-        if (watts := energy.idle_power(trace)) is not None
-        and not (
-            trace.rest
-            and trace.device in gpus
-            and gpu_activity.load(trace.rest, gpus[trace.device])
-        )
-    }
+    powers = {}
+    for trace in (trace for entry in journal for trace in entry.idle):
+        gpu = gpus.get(trace.device)
+        was_loaded = gpu and trace.rest and gpu_activity.sign_of_load(trace.rest, gpu)
+        if not was_loaded and (watts := energy.idle_power(trace)):
+            powers[trace.device] = watts
+    return powers
 
 
 def _with_other_side(progress: Progress, cell: str) -> CellData | None:
@@ -86,11 +77,10 @@ def _with_other_side(progress: Progress, cell: str) -> CellData | None:
 
 
 def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | None]:
-    results: list[Check] = []
-    unknown: dict[str, str] = {}
+    """Compute one cell's metrics, checks and status. Its data is None if no launch counts."""
     if data := _with_other_side(progress, cell.id):
-        data, unknown = metrics.computed(data)
-        results = list(_check(data))
+        data = metrics.with_metrics(data)
+    results = list(checks.run_checks(data)) if data else []
     own_failures = (entry for entry in progress.failures(cell.id) if entry.cell == cell.id)
     if on_cpu := [entry for entry in own_failures if entry.error_code == Code.CPU_FALLBACK]:
         results = [check for check in results if check.name != "device_used"]
@@ -115,7 +105,7 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
             for sample in entry.samples
         ],
         metrics=with_runs_over_time(data.metrics, earlier_runs) if data else {},
-        unknown=unknown,
+        unknown=data.unknown if data else {},
         bounds=metrics.bounds(data) if data else {},
         requests=stream_checks.tally(attempts) if attempts and cell.params.slots else None,
         by_turn=context.by_turn(data) if data else [],
@@ -125,16 +115,6 @@ def judge_cell(progress: Progress, cell: PlannedCell) -> tuple[Cell, CellData | 
         ],
     )
     return judged, data
-
-
-def _check(data: CellData) -> Iterator[Check]:
-    for name in checks.CHECKS if data.workload.is_timed else checks.UNTIMED:
-        try:
-            finding = checks.CHECKS[name](data)
-        except UnknownError as reason:
-            finding = "unknown", str(reason)
-        if finding:
-            yield Check(name=name, outcome=finding[0], detail=finding[1])
 
 
 def _status(

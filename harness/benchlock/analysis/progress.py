@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from benchlock.analysis.cell_data import CellData, main_metric
-from benchlock.analysis.metrics import metrics
+from benchlock.analysis.metrics.metrics import with_metrics
 from benchlock.analysis.stats import statistics
 from benchlock.analysis.stats.drift_fit import Launches
 from benchlock.manifest.model_source import ModelSource
@@ -17,6 +17,7 @@ from benchlock.records.samples import Entry
 
 
 def counts(entry: Entry) -> bool:
+    """Return whether a launch enters the metrics, which a pilot or a failed one does not."""
     return entry.error is None and not entry.pilot
 
 
@@ -41,7 +42,7 @@ class Progress:
         self._entries[self.group(entry.cell)].append(entry)
 
     def shared(self, cell: str) -> list[Entry]:
-        """Return every launch of the cell and of its other side."""
+        """Return every launch of the cell and, in an A/B, of the cell that it is paired with."""
         return self._entries[self.group(cell)]
 
     def attempts(self, cell: str) -> list[Entry]:
@@ -89,20 +90,21 @@ class Progress:
             attempts=self.attempts(cell),
             source=ModelSource.model_construct(**source) if source else None,
             reference=plan.models.get(params.reference or ""),
+            prices=plan.prices,
             keys_in_manifest=frozenset(key for benchmark in benchmarks for key in benchmark),
         )
 
     def _speeds(self, cells: Sequence[str], first: int) -> list[list[float]]:
         """Return each cell's main metric in its first launches, or nothing if one lacks it."""
-        computed = [
-            metrics.computed(replace(data, entries=data.entries[:first]))[0].metrics
+        by_cell = [
+            with_metrics(replace(data, entries=data.entries[:first])).metrics
             for data in filter(None, map(self.data, cells))
         ]
-        name = main_metric(self.cells[cells[0]].params.workload, *computed)
-        return [by_name[name].launch_means for by_name in computed] if name else []
+        name = main_metric(self.cells[cells[0]].params.workload, *by_cell)
+        return [metrics[name].launch_means for metrics in by_cell] if name else []
 
     def in_order(self, pairing: Pairing, base: Iterable[float], head: Iterable[float]) -> Launches:
-        """Merge the launch means of both sides in the order in which they ran."""
+        """Merge the launch means of an A/B's two sides in the order in which they ran."""
         sides = list(base), list(head)
         heads = [entry.cell == pairing.head for entry in self._paired(pairing)][: 2 * len(sides[0])]
         means = [sides[is_head][index // 2] for index, is_head in enumerate(heads)]
@@ -117,8 +119,7 @@ class Progress:
         fewest = FEWEST_LAUNCHES if pairing else max(first, 2)
         if not target or len(self.counted(cell)) < fewest:
             return first
-        speeds = self._speeds(pairing.order(0) if pairing else [cell], first)
-        if not speeds:
+        if not (speeds := self._speeds(pairing.order(0) if pairing else [cell], first)):
             return first
         limit = max(first, params.max_launches or 0)
         if pairing:

@@ -14,8 +14,15 @@ from benchlock.records.study_kinds import module_of
 Conclusion = tuple[Record | None, str | None]
 """A study's answer, and the reason if the study is inconclusive."""
 Fact = tuple[str, str, object]
-"""A description for people, the name of the thing in the manifest, and its value."""
+"""What must stay the same in a study: its description, its name in the manifest, and its value."""
 _TABLES = {"engines": "engine or server", "models": "model", "prompts": "prompt"}
+# A study retries for this long, which is as long as a run waits for an external server to restart.
+PATIENCE_S = 120
+FEWEST_ATTEMPTS = 3
+LONGEST_PAUSE_S = 30
+# A failure is believed once it has come this often while something else worked. If one launch in
+# ten fails by chance, that happens to one working setting in 10,000.
+RECURRENCES = 4
 
 
 class Strategy(ABC):
@@ -26,7 +33,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def next(self) -> Round | None:
-        """Return the round to run next, or null if the study is over or its budget is spent."""
+        """Return the round to run next, or None if the study is over or its budget is spent."""
 
     @property
     @abstractmethod
@@ -38,7 +45,7 @@ class Strategy(ABC):
         """Return the answer. `locate` finds the weights for a command that the answer holds."""
 
     def conclusion_of_method_3(self) -> Conclusion:
-        """Return what method 3 concluded, which tells its honest studies from edited ones."""
+        """Return what method 3 concluded, so that a stored study of that method can be verified."""
         raise ValueError("method 3 had no study of this kind")
 
 
@@ -103,15 +110,6 @@ def first_change(facts: Iterable[Fact]) -> str | None:
 def changed_fact(question: Question, results: Sequence[Result]) -> str | None:
     """Return what differs between these rounds, if anything does."""
     return first_change(fact for result in results for fact in run_facts(result, question))
-
-
-# A run waits as long for an external server to restart.
-PATIENCE_S = 120
-FEWEST_ATTEMPTS = 3
-LONGEST_PAUSE_S = 30
-# A failure is believed once it has come this often while something else worked. If one launch in
-# ten fails by chance, that happens to one sound setting in 10,000.
-RECURRENCES = 4
 
 
 def failure_streak(study: Study, failed: Sequence[bool]) -> Sequence[Round]:

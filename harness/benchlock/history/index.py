@@ -80,7 +80,7 @@ def past_runs() -> list[PastRun]:
             except ValueError:
                 damaged += 1
     if damaged:
-        log.warning("%s has %s, left out here.", path, count_text(damaged, "damaged line"))
+        log.warning("The history leaves out %s of %s.", count_text(damaged, "damaged line"), path)
     return sorted(runs.values(), key=lambda run: run.date)
 
 

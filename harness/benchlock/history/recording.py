@@ -1,4 +1,4 @@
-"""Turning a result into its line of the index, and finding the earlier runs of a test."""
+"""Adding runs to the index of past runs, and finding in it the earlier runs of a test."""
 
 import logging
 import os
@@ -27,13 +27,17 @@ from benchlock.records.plan import Plan
 from benchlock.records.result import Result
 
 log = logging.getLogger(__name__)
-# Results store the names on the left.
+# The history shows these facts under other names than those that results store.
 _FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
 # A new run stores at most so many earlier ones as evidence of how its machine drifts.
 MOST_OVER_TIME = 20
+# Runs go here by default, so `benchlock history` looks here by itself.
+USUAL_PLACE = Path("results/runs")
+# Reading more folders than this takes long enough to be announced.
+MANY_FOLDERS = 50
 
 
-def _server(run_cell: RunCell) -> str:
+def _server_url(run_cell: RunCell) -> str:
     return str(run_cell.manifest_table("engine").get("url") or "")
 
 
@@ -41,7 +45,7 @@ def _machine(run_cell: RunCell) -> tuple[str, object]:
     """Return the name of what did the work, and what tells it from another of that name."""
     environment = run_cell.run.environment
     if run_cell.is_external:
-        host = urlsplit(_server(run_cell)).hostname
+        host = urlsplit(_server_url(run_cell)).hostname
         return f"the server on {host}", None if run_cell.is_elsewhere else environment.host.cpu
     if run_cell.cell.params.device == "cpu":
         return f"CPU ({environment.host.cpu or 'unknown'})", environment.host.cores
@@ -49,19 +53,17 @@ def _machine(run_cell: RunCell) -> tuple[str, object]:
     return environment.hardware.title, [environment.host.cpu, gpus]
 
 
-def _model(run_cell: RunCell) -> str:
+def _model_name(run_cell: RunCell) -> str:
     model = run_cell.cell.params.model
     if run_cell.is_external:
         return str(run_cell.conditions.reported("model") or model)
     if not (weights := run_cell.run.models.get(model)):
         return model
     quant = (weights.shape and weights.shape.quant) or ""
-    return (
-        weights.name if quant.lower() in weights.name.lower() else f"{weights.name} {quant}".strip()
-    )
+    return weights.name if quant.lower() in weights.name.lower() else f"{weights.name} {quant}"
 
 
-def series_keys(result: Result) -> dict[str, str]:
+def _series_keys(result: Result) -> dict[str, str]:
     """Map the id of each valid, timed cell to the key that it shares with its repetitions.
 
     The engine's version is no part of a key, so that a series goes on across an update.
@@ -72,7 +74,7 @@ def series_keys(result: Result) -> dict[str, str]:
         if cell.status == "ok" and WORKLOADS[cell.params.workload].is_timed
     ]
     keys = [
-        sha256_of([_machine(cell), cell.key._replace(weights=cell.sha256 or _model(cell))])
+        sha256_of([_machine(cell), cell.key._replace(weights=cell.sha256 or _model_name(cell))])
         for cell in cells
     ]
     # Two builds in one run, such as the sides of an A/B, are followed apart under their names.
@@ -91,8 +93,8 @@ def _main_metric(run_cell: RunCell) -> str | None:
     return metric
 
 
-def setup_of(run: Plan | Result, params: Params) -> str:
-    """Return a hash of all that is known of a test before it runs, with its engine's build."""
+def _setup_hash(run: Plan | Result, params: Params) -> str:
+    """Return a hash of a test's settings, weights, engine build and machine."""
     environment = run.environment
     build = environment.engines.get(params.engine)
     weights = run.models.get(params.model)
@@ -113,7 +115,7 @@ def _engine_facts(run_cell: RunCell, version: str | None) -> dict[str, str]:
         "engine": version and re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version),
         "binaries": binaries and sha256_of(binaries)[:12],
         "GPU library": run_cell.conditions.reported("gpu_library"),
-        "address": urlsplit(_server(run_cell)).netloc,
+        "address": urlsplit(_server_url(run_cell)).netloc,
     }
     if run_cell.is_external:
         facts |= {key: run_cell.conditions.reported(key) for key in ("context", "slots")}
@@ -122,7 +124,7 @@ def _engine_facts(run_cell: RunCell, version: str | None) -> dict[str, str]:
 
 def past_run(result: Result, folder: Path) -> PastRun:
     """Return what the index holds about a result."""
-    keys = series_keys(result) if result.origin == "measured" else {}
+    keys = _series_keys(result) if result.origin == "measured" else {}
     versions = engine_versions(result)
     tests = []
     for run_cell in (RunCell(result, cell) for cell in result.cells if cell.id in keys):
@@ -138,14 +140,14 @@ def past_run(result: Result, folder: Path) -> PastRun:
         test = PastTest(
             key=keys[run_cell.cell.id],
             machine=_machine(run_cell)[0],
-            model=_model(run_cell),
+            model=_model_name(run_cell),
             engine=run_cell.kind or params.engine,
             name=" ".join([short_name(params), *manner(params)]),
             settings=" ".join([*settings, *params.args, f"engine={params.engine}"]),
             metric=metric,
             launch_means=means,
             facts=_engine_facts(run_cell, versions.get(params.engine)),
-            setup=None if run_cell.is_external else setup_of(result, params),
+            setup=None if run_cell.is_external else _setup_hash(result, params),
         )
         tests.append(test)
     facts = differences.machine_facts(result.environment, differences.throttled(result.cells))
@@ -162,21 +164,25 @@ def past_run(result: Result, folder: Path) -> PastRun:
     )
 
 
-def record(result: Result, folder: Path) -> None:
-    """Add a finished run to the index. A failure to write it does not fail the run."""
+def _add_to_index(runs: Sequence[PastRun]) -> None:
+    """Add runs to the index, or warn if it cannot be written. No command fails for that."""
     try:
-        index.append([past_run(result, folder)])
+        index.append(runs)
     except OSError as error:
         log.warning(
-            "The run is not in `benchlock history`, since %s cannot be written: %s. "
+            "The history cannot be saved, since %s cannot be written: %s. "
             "Set XDG_STATE_HOME to a folder that you may write in.",
             index.index_file(),
             error.strerror,
         )
 
 
+def record(result: Result, folder: Path) -> None:
+    _add_to_index([past_run(result, folder)])
+
+
 def _to_the_hour(date: str) -> datetime:
-    """Return the hour of a date. The allowance needs no more, and a bundle should tell no more."""
+    """Round a date down to the hour, so that a bundle tells no more than the drift needs."""
     return datetime.fromisoformat(date).replace(minute=0, second=0, microsecond=0)
 
 
@@ -186,7 +192,7 @@ def runs_over_time(plan: Plan) -> dict[str, dict[str, list[DatedRun]]]:
     They are the runs of the same setup since its last step. An external server has none, since
     nothing tells whether the same thing is still behind its URL.
     """
-    cell_ids = {setup_of(plan, cell.params): cell.id for cell in plan.cells if not cell.skipped}
+    cell_ids = {_setup_hash(plan, cell.params): cell.id for cell in plan.cells if not cell.skipped}
     earlier = [
         replace(run, tests=[replace(test, key=cell_ids[test.setup])])
         for run in index.past_runs()
@@ -208,12 +214,6 @@ def runs_over_time(plan: Plan) -> dict[str, dict[str, list[DatedRun]]]:
     return evidence
 
 
-# Runs go here by default, so `benchlock history` looks here by itself.
-USUAL_PLACE = Path("results/runs")
-# Reading more folders than this takes long enough to be announced.
-MANY = 50
-
-
 def _run_folders(top: str, known: set[str]) -> Iterator[str]:
     """Yield the finished runs in a folder and below it, without the rounds of studies."""
     for folder, subfolders, files in os.walk(top):
@@ -233,7 +233,7 @@ def _read(folder: str) -> Iterator[PastRun]:
         log.warning("A run is left out of the history: %s", error)
 
 
-def _is_news(run: PastRun, indexed: Mapping[str, PastRun]) -> bool:
+def _is_new_or_changed(run: PastRun, indexed: Mapping[str, PastRun]) -> bool:
     """Tell whether a run is new, has changed or has moved. A copy of an indexed run is not."""
     old = indexed.get(run.id)
     return not old or replace(run, folder=old.folder) != old or not Path(old.folder).exists()
@@ -249,8 +249,8 @@ def with_folders(named: Sequence[Path]) -> list[PastRun]:
     # What the user names is read again, since it may have been replaced since it was indexed.
     folders = [f for path in named for f in _run_folders(str(path.expanduser().absolute()), set())]
     folders += _run_folders(str(USUAL_PLACE.absolute()), known.union(folders))
-    if len(folders) > MANY:
+    if len(folders) > MANY_FOLDERS:
         log.info("Reading %d run folders into the history.", len(folders))
-    if new := [run for folder in folders for run in _read(folder) if _is_news(run, runs)]:
-        index.append(new)
+    if new := [run for folder in folders for run in _read(folder) if _is_new_or_changed(run, runs)]:
+        _add_to_index(new)
     return sorted((runs | {run.id: run for run in new}).values(), key=lambda run: run.date)

@@ -1,4 +1,4 @@
-"""The index's runs grouped into one series for each test, with the changes in each.
+"""The past runs of each test as a series, with its change points found by binary segmentation.
 
 A step is judged against the variation between the runs. A run's own launches only say what to
 assume while the series is too short to show that variation.
@@ -8,7 +8,7 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from benchlock.analysis.stats.repeatability import Run
 from benchlock.history.index import PastRun, PastTest
 
-# This share of the series without any step is allowed to show one.
+# This share of the series that have no real step is allowed to show a false one.
 FALSE_ALARMS = 0.03
 # A smaller step is not reported, however sure it is. It is the margin of an A/B too.
 SMALLEST_STEP = 0.01
@@ -33,6 +33,10 @@ STRICTER = 3
 # A short series hides much of its wander, so it is taken to be this many standard errors more than
 # is seen. That keeps the false alarms under 5% in benchmarks/histories.py.
 WANDER_ERRORS = 1.25
+# Launches that happen to agree closely do not make a machine steadier than this between runs.
+LEAST_ASSUMED = 0.005
+# The assumed variation rests on the launches of this many of the latest runs.
+ASSUMED_FROM = 20
 
 
 def _p_value(t: float, degrees_of_freedom: float) -> float:
@@ -54,7 +58,7 @@ def _windows(start: int, end: int, level: int) -> Iterator[tuple[int, int]]:
 
 
 class Segmenter:
-    """The logarithms of a series' means, with the variation between its runs."""
+    """A search for the steps in the logarithms of a series' means, by binary segmentation."""
 
     def __init__(self, means: Sequence[float], assumed_deviation: float) -> None:
         logs = [math.log(mean / means[0]) for mean in means]
@@ -121,12 +125,6 @@ class Segmenter:
                     stretches += (start, at), (at, end)
                     break
         return sorted(steps)
-
-
-# Launches that happen to agree closely do not make a machine steadier than this between runs.
-LEAST_ASSUMED = 0.005
-# The assumed variation rests on the launches of this many of the latest runs.
-ASSUMED_FROM = 20
 
 
 class Point(NamedTuple):
@@ -200,10 +198,9 @@ class Series:
         changes = []
         for at, (before, after) in zip(steps, itertools.pairwise(levels), strict=True):
             # Noise may put a step one run away from the update that caused it.
-            facts = changed_facts(points[at - 1], points[at]) or changed_facts(
-                points[max(0, at - 2)], points[min(len(points) - 1, at + 1)]
-            )
-            changes.append(Change(at, before, after, facts))
+            nearby = points[max(0, at - 2) : at + 2]
+            facts = changed_facts(points[at - 1], points[at])
+            changes.append(Change(at, before, after, facts or changed_facts(nearby[0], nearby[-1])))
         return changes
 
     def verdict(self, change: Change) -> str:
@@ -213,14 +210,10 @@ class Series:
     def mentions(self, word: str) -> bool:
         """Tell whether the word is in the test's description, or in a run's label or version."""
         test = self.test
-        texts: Iterable[str] = (test.machine, test.model, test.engine, test.name, test.settings)
-        of_runs = (
-            text
-            for run, test, *_ in self.points
-            for text in (run.label or "", run.hardware, test.facts.get("engine", ""))
-        )
-        word = word.casefold()
-        return any(word in text.casefold() for text in itertools.chain(texts, of_runs))
+        texts = {test.machine, test.model, test.engine, test.name, test.settings}
+        for point in self.points:
+            texts |= {point.run.label or "", point.run.hardware, point.test.facts.get("engine", "")}
+        return any(word.casefold() in text.casefold() for text in texts)
 
     def as_json(self) -> dict[str, Any]:
         test = self.test

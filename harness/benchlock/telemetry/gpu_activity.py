@@ -15,7 +15,7 @@ LOADED_PERCENT = 50
 LOADED_SHARE = 0.4
 # An APU has no limit to read. Strix Halo idles at 21 W, and works at 87 W or more.
 LOADED_APU_W = 55
-# Any program's GPU context takes more than this.
+# A GPU with less memory in use than this is empty, since any program's context takes more.
 EMPTY_MIB = 16
 # Recorded desktops hold up to 640 MiB in all, so opening a window adds less than this.
 HIDDEN_GROWTH_MIB = 1024
@@ -23,7 +23,7 @@ HIDDEN_GROWTH_MIB = 1024
 _LISTED_DEVICE = re.compile(r"/dev/(nvidia\d|kfd)")
 
 
-def load(reading: Reading, gpu: Gpu) -> str | None:
+def sign_of_load(reading: Reading, gpu: Gpu) -> str | None:
     """Describe the reading that shows the GPU to be working, or return None if it is idle."""
     # A desktop can keep a card awake all the time.
     busy = None if PLATFORMS[gpu.vendor].reads_counters else reading.busy_percent
@@ -44,7 +44,7 @@ def load(reading: Reading, gpu: Gpu) -> str | None:
 
 def other_load(rest: Reading | None, gpu: Gpu) -> str | None:
     """Describe the load in an idle baseline, which must be another program's."""
-    if not rest or not (sign := load(rest, gpu)):
+    if not rest or not (sign := sign_of_load(rest, gpu)):
         return None
     # With ECC, a GPU is busy scrubbing its memory while its driver starts (see nvml.h on
     # nvmlDeviceGetUtilizationRates). An empty MIG slice says nothing about the other slices.
@@ -55,7 +55,7 @@ def other_load(rest: Reading | None, gpu: Gpu) -> str | None:
 
 
 class GpuWatch:
-    """Find other programs on a GPU, given what it held just before the engine started."""
+    """A watch for other programs on a GPU, which knows what it held before the engine started."""
 
     def __init__(self, programs: Sequence[Program], used_mib: float | None) -> None:
         self._earlier = {program.pid for program in programs}

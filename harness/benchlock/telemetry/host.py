@@ -14,10 +14,29 @@ from benchlock.base import system
 from benchlock.base.units import MIB
 from benchlock.records.machine import Host
 from benchlock.records.samples import Activity, Reading
-from benchlock.telemetry.sensor import Program, SensorError, number_of, system_path, text_of
+from benchlock.telemetry.sensor import Sensor, SensorError, number_of, system_path, text_of
 
 # These are indices into the fields that follow the name in /proc/PID/stat. See proc_pid_stat(5).
-_PARENT, _SESSION, _CPU_TIMES, _START_TIME = 1, 3, slice(11, 15), 19
+_PARENT = 1
+_SESSION = 3
+_CPU_TIMES = slice(11, 15)
+_START_TIME = 19
+VECTOR_FLAGS = re.compile(r"sse4_2|avx\w*|fma|f16c|amx\w*")
+KERNEL_OPTIONS = re.compile(
+    r"(amd_iommu|intel_iommu|iommu|amdgpu|amdttm|ttm|nvidia|mitigations|amd_pstate|intel_pstate"
+    r"|pcie_aspm|transparent_hugepage|numa_balancing)(\.\w+)?(=[\w,-]+)?"
+)
+CPU_MODEL_FIELDS = {
+    "cpu family": "family",
+    "model": "model",
+    "stepping": "stepping",
+    "CPU implementer": "implementer",
+    "CPU part": "part",
+}
+# A core counts as an efficiency core below this share of the fastest one's capacity. That is meant
+# to keep the middle cores of a processor that has three types.
+LITTLE_CORE_SHARE = 0.6
+IOMMU_MODES = {"identity": "passthrough", "DMA": "translated", "DMA-FQ": "translated"}
 
 
 def _pids() -> set[int]:
@@ -72,7 +91,7 @@ class OwnProcesses:
 
 
 class CpuWatch:
-    """Measure how the time of the CPUs that benchlock may use is shared out.
+    """A measure of how busy benchlock and other programs keep the CPUs that benchlock may use.
 
     /proc/stat covers the whole machine even in a container, where other processes are hidden.
     """
@@ -83,8 +102,8 @@ class CpuWatch:
         self._last = self._seconds()
 
     def _seconds(self) -> tuple[float, ...] | None:
-        """Return the time now, and the own, busy and idle CPU time so far."""
-        lines = (text_of(system_path("/proc/stat")) or "").partition("\nintr")[0].splitlines()
+        """Return the present time, and our own, all busy and all idle CPU seconds so far."""
+        lines = (_text("/proc/stat") or "").partition("\nintr")[0].splitlines()
         rows = [list(map(int, row[1:6])) for row in map(str.split, lines) if row[0] in self._cpus]
         if not rows:
             return None
@@ -93,7 +112,7 @@ class CpuWatch:
         ticks = self._own.cpu_ticks, user + nice + kernel, idle + waiting
         return time.monotonic(), *(count / os.sysconf("SC_CLK_TCK") for count in ticks)
 
-    def look(self, start_ns: int, end_ns: int) -> Activity | None:
+    def load(self, start_ns: int, end_ns: int) -> Activity | None:
         """Return the load since the last call, or None if it cannot be known."""
         before = self._last
         self._last = self._seconds()
@@ -112,8 +131,8 @@ class CpuWatch:
         )
 
 
-class RaplSensor:
-    """Reads the energy counters of Intel's Running Average Power Limit, which AMD has too."""
+class RaplSensor(Sensor):
+    """The sensor of a CPU's energy, by Intel's Running Average Power Limit, which AMD has too."""
 
     def __init__(self, in_container: bool) -> None:
         if in_container:
@@ -143,27 +162,6 @@ class RaplSensor:
             self._microjoules += new - old if new >= old else new - old + wrap
         self._last = now
         return Reading(at_ns=at_ns, energy_j=self._microjoules / 1e6)
-
-    def programs(self) -> list[Program]:
-        return []
-
-
-VECTOR_FLAGS = re.compile(r"sse4_2|avx\w*|fma|f16c|amx\w*")
-KERNEL_OPTIONS = re.compile(
-    r"(amd_iommu|intel_iommu|iommu|amdgpu|amdttm|ttm|nvidia|mitigations|amd_pstate|intel_pstate"
-    r"|pcie_aspm|transparent_hugepage|numa_balancing)(\.\w+)?(=[\w,-]+)?"
-)
-CPU_MODEL_FIELDS = {
-    "cpu family": "family",
-    "model": "model",
-    "stepping": "stepping",
-    "CPU implementer": "implementer",
-    "CPU part": "part",
-}
-# A core counts as an efficiency core below this share of the fastest one's capacity. That is meant
-# to keep the middle cores of a processor that has three types.
-LITTLE_CORE_SHARE = 0.6
-IOMMU_MODES = {"identity": "passthrough", "DMA": "translated", "DMA-FQ": "translated"}
 
 
 def _text(path: str) -> str | None:
@@ -235,7 +233,6 @@ def _cpu_model(cpuinfo: str | None) -> str | None:
 
 def host_facts() -> Host:
     cpuinfo = _text("/proc/cpuinfo")
-    kernel = _text("/proc/sys/kernel/osrelease") or platform.release()
     options = (_text("/proc/cmdline") or "").split()
     governors = _distinct("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
     preferences = _distinct("sys/devices/system/cpu/cpufreq/policy*/energy_performance_preference")
@@ -259,7 +256,7 @@ def host_facts() -> Host:
         numa_nodes=len(_distinct("sys/devices/system/node/node*/cpulist")) or None,
         energy_preference=", ".join(preferences) or None,
         memory_mib=system.memory_bytes() // MIB,
-        kernel=kernel,
+        kernel=_text("/proc/sys/kernel/osrelease") or platform.release(),
         kernel_options=list(filter(KERNEL_OPTIONS.fullmatch, options)),
         wsl=is_wsl(),
         unknown={key: "the kernel does not show it" for key, value in facts.items() if not value},

@@ -17,13 +17,7 @@ from benchlock.records.machine import Gpu, MigSlice
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
 from benchlock.telemetry import sensor
-from benchlock.telemetry.sensor import (
-    FoundGpu,
-    Program,
-    SensorError,
-    gpu_id,
-    system_path,
-)
+from benchlock.telemetry.sensor import FoundGpu, Program, SensorError, gpu_id, system_path
 
 THROTTLE_BITS = {
     0x1: "idle",
@@ -82,7 +76,7 @@ def _devices(card: Any) -> list[FoundGpu]:
         return [whole]
     most = pynvml.nvmlDeviceGetMaxMigDeviceCount(card)
     handles = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n) for n in range(most))
-    return [_slice(handle, whole, most) for handle in handles if handle]
+    return [_describe_slice(handle, whole, most) for handle in handles if handle]
 
 
 def _describe(handle: Any) -> FoundGpu:
@@ -95,8 +89,11 @@ def _describe(handle: Any) -> FoundGpu:
     default_limit = _ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle)
     ecc = _ask(pynvml.nvmlDeviceGetCurrentEccMode, handle)
     bar = _ask(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
+    # For every kind of memory, from GDDR5 to GDDR7 and HBM, NVML's clock is half the bit rate.
+    memory_mhz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
     # NVML does not tell the card's own lanes from those of its slot.
-    link = sensor.link(device)
+    link = sensor.link_limits(device)
     facts = Gpu(
         id=gpu_id(uuid),
         vendor="nvidia",
@@ -113,23 +110,16 @@ def _describe(handle: Any) -> FoundGpu:
         pcie_width=link.get("pcie_width") or _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
         card_pcie_generation=_ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
         card_pcie_width=link.get("card_pcie_width"),
-        bandwidth_gb_s=_bandwidth_gb_s(handle),
+        bandwidth_gb_s=round(2 * memory_mhz * bits / 8 / 1000) if bits and memory_mhz else None,
         ecc=None if ecc is None else ecc == pynvml.NVML_FEATURE_ENABLED,
         bar_mib=bar.bar1Total // MIB if bar else None,
         max_clock_mhz=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        max_memory_clock_mhz=_ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        max_memory_clock_mhz=memory_mhz,
     )
     return FoundGpu(facts, uuid)
 
 
-def _bandwidth_gb_s(handle: Any) -> float | None:
-    # For every kind of memory, from GDDR5 to GDDR7 and HBM, NVML's clock is half the bit rate.
-    bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
-    megahertz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
-    return round(2 * megahertz * bits / 8 / 1000) if bits and megahertz else None
-
-
-def _slice(handle: Any, whole: FoundGpu, most: int) -> FoundGpu:
+def _describe_slice(handle: Any, whole: FoundGpu, most: int) -> FoundGpu:
     uuid = pynvml.nvmlDeviceGetUUID(handle)
     name = pynvml.nvmlDeviceGetName(handle)
     mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total // MIB
@@ -151,7 +141,7 @@ def _throttle_names(mask: int) -> list[str]:
     return [THROTTLE_BITS.get(bit, hex(bit)) for bit in bits]
 
 
-def _choices(card: Any, device: Any) -> dict[str, list[Query]]:
+def _queries(card: Any, device: Any) -> dict[str, list[Query]]:
     """Return the queries for each field of a reading, best first. `device` may be a MIG slice."""
     nv = pynvml
     return {
@@ -190,16 +180,15 @@ class GpuSensor:
         card = self._device
         if _ask(pynvml.nvmlDeviceIsMigDeviceHandle, card):
             card = _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, card) or card
-        working = {
-            field: next((query for query in queries if _ask(query) is not None), None)
-            for field, queries in _choices(card, self._device).items()
-        }
-        self._queries = {field: query for field, query in working.items() if query}
+        self._working: dict[str, Query] = {}
+        for field, queries in _queries(card, self._device).items():
+            if working := next((query for query in queries if _ask(query) is not None), None):
+                self._working[field] = working
 
     def read(self, at_ns: int) -> Reading:
         values = {}
         errors = []
-        for field, query in self._queries.items():
+        for field, query in self._working.items():
             try:
                 values[field] = query()
             except pynvml.NVMLError as error:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -16,12 +16,12 @@ from benchlock.records.samples import Activity, Reading, Trace
 from benchlock.telemetry import gpu_activity, host
 from benchlock.telemetry.gpu_activity import GpuWatch
 from benchlock.telemetry.host import CpuWatch, OwnProcesses, RaplSensor
-from benchlock.telemetry.sensor import Sensor, SensorError, competing, for_storing
+from benchlock.telemetry.sensor import Sensor, SensorError, competing_programs, for_storing
 
 PERIOD_S = 0.1
-# The kernel counts CPU time in steps of 10 ms, which is 2% of this many periods.
+# Other programs are looked for once in this many periods, of which the kernel's 10 ms tick is 2%.
 PERIODS_PER_WATCH = 5
-# Load and power are means over as much as a second, and an APU's power dies down more slowly.
+# A GPU gets this long to calm down, since its load and power are means over a second or more.
 SETTLE_S = 3
 # A GPU counts as calm while it is within these margins of its last baseline.
 CALM_PERCENT = 10
@@ -73,38 +73,35 @@ def hottest(sources: list[Source]) -> float | None:
     return max((degrees for degrees in temperatures if degrees is not None), default=None)
 
 
-@dataclass
 class _Recorder:
-    """Collects the readings of one source during one launch."""
+    """The readings of one source during one launch."""
 
-    source: Source
-    clock: Callable[[], int]
-    sensor: Sensor | None = None
-    error: str | None = None
-    readings: list[Reading] = field(default_factory=list)
-    programs: list[str] = field(default_factory=list)
-    rest: Reading | None = None
-    activity: list[Activity] = field(default_factory=list)
-    gpu_watch: GpuWatch | None = None
-
-    def start(self) -> None:
+    def __init__(self, source: Source, clock: Callable[[], int]) -> None:
+        self.source = source
+        self.clock = clock
+        self.sensor: Sensor | None = None
+        self.error: str | None = None
+        self.readings: list[Reading] = []
+        self.programs: list[str] = []
+        self.rest: Reading | None = None
+        self.activity: list[Activity] = []
+        self.gpu_watch: GpuWatch | None = None
         try:
-            self.sensor = self.source.open()
+            self.sensor = source.open()
+            source.has_answered = True
         except SensorError as error:
             self.error = str(error)
-            return
-        self.source.has_answered = True
         self.read()
 
     def is_calm(self) -> bool:
+        """Return whether the GPU is idle, and about as quiet as in its last baseline."""
         gpu = self.source.gpu
         before = self.source.baseline
         if not self.sensor or not gpu:
             return True
         now = self.readings[-1]
-        if gpu_activity.load(now, gpu) or (
-            PLATFORMS[gpu.vendor].reads_counters and len(self.readings) == 1
-        ):
+        lacks_rates = PLATFORMS[gpu.vendor].reads_counters and len(self.readings) == 1
+        if lacks_rates or gpu_activity.sign_of_load(now, gpu):
             return False
         return not before or (
             (now.busy_percent or 0) <= (before.busy_percent or 0) + CALM_PERCENT
@@ -116,7 +113,7 @@ class _Recorder:
         if self.sensor and self.source.gpu:
             # No engine of ours is running yet, so whatever holds the GPU is another program.
             listed = self.sensor.programs()
-            self.programs = competing(listed, self._used_mib())
+            self.programs = competing_programs(listed, self._used_mib())
             self.gpu_watch = GpuWatch(listed, self._used_mib())
             if settled:
                 self.rest = self.source.baseline = self.readings[0]
@@ -143,7 +140,8 @@ class _Recorder:
             try:
                 self.readings.append(self.sensor.read(self.clock()))
             except SensorError as error:
-                self.sensor, self.error = None, str(error)
+                self.sensor = None
+                self.error = str(error)
 
     def trace(self) -> Trace:
         fault = "lost" if self.source.has_answered else "absent"
@@ -161,11 +159,11 @@ def _held_mib(reading: Reading) -> float:
     return (reading.memory_mib or 0) + (reading.gtt_mib or 0)
 
 
-def _started(sources: list[Source], clock: Callable[[], int], settle: bool) -> list[_Recorder]:
+def _start_recorders(
+    sources: list[Source], clock: Callable[[], int], settle: bool
+) -> list[_Recorder]:
     """Open the sensors. With `settle`, wait for the GPUs to calm down, and take a baseline."""
     recorders = [_Recorder(source, clock) for source in sources]
-    for recorder in recorders:
-        recorder.start()
     deadline = time.monotonic() + SETTLE_S
     restless = recorders if settle else []
     while (restless := [r for r in restless if not r.is_calm()]) and time.monotonic() < deadline:
@@ -180,7 +178,7 @@ def _started(sources: list[Source], clock: Callable[[], int], settle: bool) -> l
 def other_programs(sources: list[Source]) -> list[list[str]]:
     """Return, for each GPU, the other programs that hold it, or else the load that it is under."""
     descriptions = []
-    for recorder in _started(sources, time.monotonic_ns, settle=True):
+    for recorder in _start_recorders(sources, time.monotonic_ns, settle=True):
         gpu = recorder.source.gpu
         load = gpu_activity.other_load(recorder.rest, gpu) if gpu else None
         descriptions.append(recorder.programs or ([load] if load else []))
@@ -191,22 +189,13 @@ def other_programs(sources: list[Source]) -> list[list[str]]:
 def sampling(
     sources: list[Source], clock: Callable[[], int], settle: bool = False
 ) -> Iterator[list[Trace]]:
-    """Yield a list that holds a trace for each source once the block has ended."""
-    recorders = _started(sources, clock, settle)
+    """Read the sensors while the block runs. The yielded list gets the traces afterwards."""
+    recorders = _start_recorders(sources, clock, settle)
     stop = threading.Event()
     own = OwnProcesses()
-    watched_ns = clock()
     cpu_watch = CpuWatch(own)
 
-    def watch() -> None:
-        nonlocal watched_ns
-        start_ns, watched_ns = watched_ns, clock()
-        own.update()
-        cpu = cpu_watch.look(start_ns, watched_ns)
-        for recorder in recorders:
-            recorder.watch(own, cpu, start_ns, watched_ns)
-
-    def loop() -> None:
+    def loop(start_ns: int) -> None:
         due = time.monotonic()
         for period in itertools.count(1) if recorders else ():
             due = max(due + PERIOD_S, time.monotonic())
@@ -215,9 +204,14 @@ def sampling(
             for recorder in recorders:
                 recorder.read()
             if period % PERIODS_PER_WATCH == 0:
-                watch()
+                end_ns = clock()
+                own.update()
+                cpu = cpu_watch.load(start_ns, end_ns)
+                for recorder in recorders:
+                    recorder.watch(own, cpu, start_ns, end_ns)
+                start_ns = end_ns
 
-    thread = threading.Thread(target=loop, daemon=True)
+    thread = threading.Thread(target=loop, args=[clock()], daemon=True)
     thread.start()
     traces: list[Trace] = []
     try:

@@ -1,4 +1,4 @@
-"""The interface of a sensor, and the kernel's files and PCI bus from which sensors read."""
+"""What all sensors share: their interface, a GPU's programs, and the kernel's files for a GPU."""
 
 import hashlib
 import io
@@ -14,10 +14,11 @@ from benchlock.base.units import MIB
 from benchlock.records.machine import Gpu
 from benchlock.records.samples import Reading
 
-# KDE's compositor computes with 25 MiB, and a video encoder with 230 MiB or more.
+# A program that computes disturbs a run if it holds this much GPU memory. KDE's compositor holds
+# 25 MiB, and a video encoder 230 MiB or more.
 COMPUTING_MIB = 128
-# Recorded desktops hold up to 640 MiB. This leaves room for large screens and a browser, and is
-# less than a 7B model takes.
+# A program that draws may hold this much. Recorded desktops hold up to 640 MiB, which leaves room
+# for large screens and a browser, and a 7B model takes more.
 DESKTOP_MIB = 3072
 HIDDEN = "a hidden program"
 # Any other program's name may be private, and is shown on the terminal only.
@@ -25,6 +26,9 @@ _PUBLIC_NAME = re.compile(
     rf"{HIDDEN}|process \d+|ollama|llama-(server|bench|cli)|koboldcpp|python[\d.]*|vllm"
     r"|ffmpeg|obs|blender|firefox|chrome|chromium|steam"
 )
+# This maps the gigatransfers a second of a PCIe link to its generation.
+_PCIE_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
+_PCI_ID_LISTS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids")
 
 
 class SensorError(Exception):
@@ -35,12 +39,13 @@ class Sensor(Protocol):
     def read(self, at_ns: int) -> Reading: ...
 
     def programs(self) -> "list[Program]":
-        """Return the processes that the driver lists as using the device now."""
+        """Return the processes that use the device now, if its driver lists them."""
+        return []
 
 
 @dataclass(frozen=True)
 class FoundGpu:
-    """A GPU, with the names for it that stay on this machine."""
+    """A GPU's facts, with the addresses of it that are never stored."""
 
     facts: Gpu
     address: str
@@ -104,7 +109,7 @@ def unlisted_mib(programs: Sequence[Program], used_mib: float | None) -> float:
     return 0 if used_mib is None else used_mib - sum(program.mib or 0 for program in programs)
 
 
-def competing(programs: Sequence[Program], used_mib: float | None) -> list[str]:
+def competing_programs(programs: Sequence[Program], used_mib: float | None) -> list[str]:
     """Describe the programs that would disturb a benchmark, while no engine of ours runs."""
     names = [str(program) for program in programs if program.competes]
     # Containers and WSL may hide the processes, but not the memory that they hold.
@@ -122,16 +127,12 @@ def for_storing(description: str) -> str:
     return description if is_public else f"another program{detail[0]}"
 
 
-GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
-ID_LISTS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids")
-
-
 def uevent(device: Path, key: str) -> str | None:
     line = re.search(rf"^{key}=(.+)", text_of(device / "uevent") or "", re.MULTILINE)
     return line[1] if line else None
 
 
-def gpus(vendor: str) -> dict[str, Path]:
+def gpu_folders(vendor: str) -> dict[str, Path]:
     """Return the sysfs folders of a vendor's GPUs, by PCI address."""
     folders = {
         uevent(device, "PCI_SLOT_NAME") or device.resolve().name: device
@@ -145,7 +146,7 @@ def _hex(path: Path) -> str | None:
     return (text_of(path) or "").removeprefix("0x").lower() or None
 
 
-def id_of(device: Path) -> str:
+def pci_id_of(device: Path) -> str:
     listed = uevent(device, "PCI_ID")
     return listed.lower() if listed else f"{_hex(device / 'vendor')}:{_hex(device / 'device')}"
 
@@ -165,15 +166,15 @@ def hwmon(device: Path) -> Path:
 def listed_name(pci_id: str) -> str | None:
     """Return the name in this machine's pci.ids: "Arc B580" for "Battlemage G21 [Arc B580]"."""
     vendor, _, device = pci_id.partition(":")
-    text = next(filter(None, (text_of(system_path(file)) for file in ID_LISTS)), "")
+    text = next(filter(None, (text_of(system_path(file)) for file in _PCI_ID_LISTS)), "")
     pattern = rf"^{vendor}  .*\n(?:[\t#].*\n)*?\t{device}  (?:.*\[(.+)\]|(.+))"
     entry = re.search(pattern, text, re.MULTILINE)
     return (entry[1] or entry[2]) if entry else None
 
 
-def generation(speed: str | None) -> int | None:
+def pcie_generation(speed: str | None) -> int | None:
     transfers = re.match(r"\d+(\.\d+)?", speed or "")
-    return GENERATIONS.get(float(transfers[0])) if transfers else None
+    return _PCIE_GENERATIONS.get(float(transfers[0])) if transfers else None
 
 
 def _bridges(device: Path) -> list[Path]:
@@ -192,16 +193,17 @@ def own_bridge(device: Path) -> Path | None:
     return bridges[1] if on_card else None
 
 
-def link(port: Path) -> dict[str, Any]:
+def link_limits(port: Path) -> dict[str, Any]:
     """Return `Gpu`'s four PCIe fields for this port, or none of them if its slot is hidden."""
     path = [port, *_bridges(port)]
     if len(path) == 1:
         return {}
-    speeds = [generation(text_of(hop / "max_link_speed")) for hop in path]
+    speeds = [pcie_generation(text_of(hop / "max_link_speed")) for hop in path]
     widths = [int(number_of(hop / "max_link_width") or 0) or None for hop in path]
+    now = present_link(port)
     return {
-        "pcie_generation": _best(speeds, generation(text_of(port / "current_link_speed"))),
-        "pcie_width": _best(widths, number_of(port / "current_link_width")),
+        "pcie_generation": _link_limit(speeds, now["pcie_generation"]),
+        "pcie_width": _link_limit(widths, now["pcie_width"]),
         "card_pcie_generation": speeds[0],
         "card_pcie_width": widths[0],
     }
@@ -210,7 +212,7 @@ def link(port: Path) -> dict[str, Any]:
 def present_link(port: Path) -> dict[str, Any]:
     """Return `Reading`'s two PCIe fields for this port."""
     return {
-        "pcie_generation": generation(text_of(port / "current_link_speed")),
+        "pcie_generation": pcie_generation(text_of(port / "current_link_speed")),
         "pcie_width": int(number_of(port / "current_link_width") or 0) or None,
     }
 
@@ -222,11 +224,11 @@ def largest_bar_mib(device: Path) -> int | None:
     return max(sizes, default=0) or None
 
 
-def _best(limits: list[int | None], now: float | None) -> int | None:
+def _link_limit(limits: list[int | None], now: int | None) -> int | None:
     """Return the lowest limit along the path, or the link's present value if that is higher.
 
     An idle link slows down, and a virtual machine's ports may claim less than the link has.
     """
     if limits[0] is None:
         return None
-    return max(min(filter(None, limits)), min(int(now or 0), limits[0]))
+    return max(min(filter(None, limits)), min(now or 0, limits[0]))

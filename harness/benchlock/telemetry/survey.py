@@ -20,6 +20,8 @@ from benchlock.telemetry.sensor import FoundGpu, SensorError, system_path, text_
 
 
 class Node(Record):
+    """The group and the permissions of one of a GPU's device files."""
+
     gid: int
     usable: bool
     usable_by_group: bool
@@ -81,8 +83,10 @@ def _allocated(gpus: list[FoundGpu]) -> list[FoundGpu]:
     if by_uuid := [gpu for gpu in gpus if gpu.address in named]:
         return by_uuid
     listed = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS", "")
-    given = re.findall(r"\d+", listed)
-    return gpus if len(given) == len(gpus) else [g for n, g in enumerate(gpus) if str(n) in given]
+    indices = re.findall(r"\d+", listed)
+    if len(indices) == len(gpus):
+        return gpus
+    return [gpu for index, gpu in enumerate(gpus) if str(index) in indices]
 
 
 def _nvidia_on_bus() -> int:

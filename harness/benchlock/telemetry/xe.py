@@ -7,7 +7,7 @@ from benchlock.records.machine import Gpu
 from benchlock.records.metric import Scope
 from benchlock.records.samples import Reading
 from benchlock.telemetry import sensor
-from benchlock.telemetry.sensor import FoundGpu, Program, SensorError, gpu_id, number_of, text_of
+from benchlock.telemetry.sensor import FoundGpu, SensorError, gpu_id, number_of, text_of
 
 VENDOR = "8086"
 # Each driver has a file for the clock, one for the time asleep, and a prefix for throttle reasons.
@@ -29,8 +29,10 @@ def _driver(device: Path) -> str | None:
 
 
 def _cards() -> dict[str, Path]:
-    """Return the discrete GPUs by address. Neither driver gives integrated graphics an hwmon."""
-    return {at: device for at, device in sensor.gpus(VENDOR).items() if _driver(device) in FILES}
+    """Return the discrete GPUs by address. Integrated ones have no hwmon, and are left out."""
+    return {
+        at: device for at, device in sensor.gpu_folders(VENDOR).items() if _driver(device) in FILES
+    }
 
 
 def discover() -> list[FoundGpu]:
@@ -38,7 +40,7 @@ def discover() -> list[FoundGpu]:
 
 
 def _describe(address: str, device: Path) -> FoundGpu:
-    pci_id = sensor.id_of(device)
+    pci_id = sensor.pci_id_of(device)
     hwmon = sensor.hwmon(device)
     bridge = sensor.own_bridge(device)
     # Prefer the sustained power limit to the limit for bursts.
@@ -53,7 +55,7 @@ def _describe(address: str, device: Path) -> FoundGpu:
         power_limit_w=next(filter(None, limits), None),
         bar_mib=sensor.largest_bar_mib(device),
         # The GPU itself always claims one lane of the first generation.
-        **(sensor.link(bridge) if bridge else {}),
+        **(sensor.link_limits(bridge) if bridge else {}),
     )
     return FoundGpu(facts, address, sensor.render_node(device))
 
@@ -65,7 +67,7 @@ def scope(gpu: Gpu, address: str) -> Scope:
     return "board" if has_card else "package"
 
 
-class GpuSensor:
+class GpuSensor(sensor.Sensor):
     def __init__(self, address: str) -> None:
         if (device := _cards().get(address)) is None:
             raise SensorError("xe: the card is not in /sys/class/drm")
@@ -115,7 +117,3 @@ class GpuSensor:
         if all(flag is None for flag in flags.values()):
             return None
         return sorted({THROTTLES[name] for name, flag in flags.items() if flag})
-
-    def programs(self) -> list[Program]:
-        """Return nothing, since sysfs shows neither the GPU's programs nor its memory."""
-        return []

@@ -4,14 +4,9 @@ A check fails only if the figure is false. It warns if the figure is true but ma
 """
 
 import statistics
+from collections.abc import Callable, Iterator
 
-from benchlock.analysis.cell_data import (
-    CellData,
-    CheckFunction,
-    Finding,
-    UnknownError,
-    main_metric,
-)
+from benchlock.analysis.cell_data import CellData, Finding, UnknownError, main_metric
 from benchlock.analysis.checks import (
     engine_checks,
     gpu_checks,
@@ -21,6 +16,7 @@ from benchlock.analysis.checks import (
 )
 from benchlock.analysis.stats.statistics import trend
 from benchlock.base.units import SECOND
+from benchlock.records.result import Check
 
 # Launches of a quiet machine differ by 1 to 3%.
 MAX_CV = 0.10
@@ -39,7 +35,7 @@ def variation(data: CellData) -> Finding:
 
 
 def drift(data: CellData) -> Finding:
-    """Warn if the speed falls, as heat makes it, or rises, as too short a warm-up makes it."""
+    """Warn if the speed falls, as it does from heat, or rises, as after too short a warm-up."""
     series = data.series.get(data.workload.main_metric)
     if not series:
         return None
@@ -60,9 +56,9 @@ def target_interval(data: CellData) -> Finding:
     target = data.params.target_ci_percent
     if not target or data.side or not name or not (interval := data.metrics[name].ci95):
         return None
-    reach = 100 * (interval[1] / data.metrics[name].mean - 1)
-    detail = f"±{reach:.2f}% after {len(data.entries)} launches"
-    if reach > target and len(data.entries) == data.params.max_launches:
+    half_width = 100 * (interval[1] / data.metrics[name].mean - 1)
+    detail = f"the interval is ±{half_width:.2f}% after {len(data.entries)} launches"
+    if half_width > target and len(data.entries) == data.params.max_launches:
         return "warn", f"{detail}, not ±{target:g}%; raise max_launches"
     return "pass", detail
 
@@ -87,12 +83,12 @@ def relaunched(data: CellData) -> Finding:
 
 def server_away(data: CellData) -> Finding:
     if waited := sum(entry.evidence.waited_ns or 0 for entry in data.attempts):
-        return "warn", f"the server was away, and benchlock waited {waited / SECOND:.1f} s for it"
+        return "warn", f"the server was down, and benchlock waited {waited / SECOND:.1f} s for it"
     return None
 
 
 # Results store these names, so they never change.
-CHECKS: dict[str, CheckFunction] = {
+CHECKS: dict[str, Callable[[CellData], Finding]] = {
     "real_gpu": gpu_checks.real_gpu,
     "device_used": gpu_checks.device_used,
     "offload": gpu_checks.offload,
@@ -141,3 +137,12 @@ CHECKS: dict[str, CheckFunction] = {
 }
 # Only these checks apply to a workload that is not timed.
 UNTIMED = ("real_gpu", "device_used", "offload", "flash_attention", "reference", "relaunched")
+
+
+def run_checks(data: CellData) -> Iterator[Check]:
+    for name in CHECKS if data.workload.is_timed else UNTIMED:
+        try:
+            if finding := CHECKS[name](data):
+                yield Check(name=name, outcome=finding[0], detail=finding[1])
+        except UnknownError as reason:
+            yield Check(name=name, outcome="unknown", detail=str(reason))

@@ -1,4 +1,4 @@
-"""Checks that the engine was built and set as the cell says, and that its training trains."""
+"""Checks that the engine was built and set as the cell says, and that training lowers the loss."""
 
 import re
 from pathlib import PurePath
@@ -10,6 +10,7 @@ from benchlock.manifest.params import TORCH_SETTINGS, streams_of
 
 # These instructions decide ggml's speed. Each of its names maps to the flag in /proc/cpuinfo.
 VECTORS = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f"}
+# Each of ggml's CPU libraries has these of them. A library that is not listed has them all.
 KERNELS = {
     "x64": [],
     "sse42": [],
@@ -33,8 +34,8 @@ def flash_attention(data: CellData) -> Finding:
 
 
 def settings(data: CellData) -> Finding:
-    """Warn if the server's context or slots are not those that were passed, set or needed."""
-    evidence = data.entries[0].evidence
+    """Warn if the server's context or number of slots is not what the test asked for or needs."""
+    evidence = data.evidence
     ran = {key: getattr(evidence, key) for key in ("context", "slots")}
     # An external server keeps its own values, so benchlock's defaults are no reason to warn.
     promised = ran.keys() - evidence.unset | data.keys_in_manifest & {"context"}
@@ -64,7 +65,7 @@ def _bare_name(name: str) -> str:
 
 def ran_here(data: CellData) -> Finding:
     """Flag an Ollama cloud model. Ollama's OpenAI routes do not mark one, but its tag does."""
-    names = [data.entries[0].evidence.model or "", *(data.source.names[:1] if data.source else ())]
+    names = [data.evidence.model or "", *(data.source.names[:1] if data.source else ())]
     is_tagged = not data.weights and any(re.search(r":(.*-)?cloud$", _bare_name(n)) for n in names)
     if not is_tagged and not any(entry.evidence.forwarded for entry in data.entries):
         return None
@@ -77,26 +78,23 @@ def request_fields(data: CellData) -> Finding:
     refused = sorted({name for entry in data.entries for name in entry.evidence.refused_fields})
     if not refused:
         return None
-    detail = f"the server refused {', '.join(refused)}, and was asked without"
+    detail = f"the server refused {', '.join(refused)}, so the requests left that out"
     if "temperature" in refused:
-        return "warn", f"{detail}, so it did not sample greedily"
+        return "warn", f"{detail}, and it did not sample greedily"
     return "pass", detail
 
 
 def served_model(data: CellData) -> Finding:
-    evidence = data.entries[0].evidence
-    if data.weights:
-        if not (copy := evidence.weights_sha256):
-            return None
-        return (
-            "warn",
-            f"Ollama converted the weights, and ran its copy with the SHA-256 {copy[:12]}",
-        )
-    source = data.source
-    hashes = {entry.evidence.weights_sha256 for entry in data.entries}
-    if len(hashes) > 1:
-        return "fail", "the server's weights changed during the run"
+    """Check that a server answered with the model and the weights that the manifest names."""
+    evidence = data.evidence
     sha256 = evidence.weights_sha256
+    if data.weights and sha256:
+        return "warn", f"Ollama converted the weights, and ran its copy (SHA-256 {sha256[:12]})"
+    if data.weights:
+        return None
+    if len({entry.evidence.weights_sha256 for entry in data.entries}) > 1:
+        return "fail", "the server's weights changed during the run"
+    source = data.source
     wanted = source and source.sha256
     if sha256 and wanted and sha256 != wanted:
         return "fail", f"the server's weights have the SHA-256 {sha256[:12]}, not {wanted[:12]}"
@@ -132,17 +130,17 @@ def vector_instructions(data: CellData) -> Finding:
         raise UnknownError("the engine did not say what its CPU kernels were built for")
     else:
         return None
-    has = data.environment.host.cpu_flags
-    if lacks := [name for name, flag in VECTORS.items() if flag in has and name not in built]:
+    flags = data.environment.host.cpu_flags
+    if lacks := [name for name, flag in VECTORS.items() if flag in flags and name not in built]:
         return "warn", f"the build lacks {', '.join(lacks)}, which this processor has"
     return "pass", "the build has this processor's vector instructions"
 
 
 def release_build(data: CellData) -> Finding:
-    evidence = data.entries[0].evidence
-    signs = [*evidence.instrumented, *(data.build.instrumented if data.build else ())]
-    signs += [name for word in evidence.command[:1] if (name := PurePath(word).name) in PROFILERS]
-    signs += filter(_PROFILING.fullmatch, evidence.command)
+    command = data.evidence.command
+    signs = [*data.evidence.instrumented, *(data.build.instrumented if data.build else ())]
+    signs += [name for word in command[:1] if (name := PurePath(word).name) in PROFILERS]
+    signs += filter(_PROFILING.fullmatch, command)
     if signs:
         return "warn", f"a debug or profiled run is slower: {', '.join(dict.fromkeys(signs))}"
     return None
@@ -156,7 +154,7 @@ def dtype_and_attention(data: CellData) -> Finding:
         ran = {getattr(entry.evidence, key) for entry in data.entries}
         if len(ran) > 1 or requested not in ("auto", *ran):
             return "fail", f"{key} was {' and '.join(sorted(map(str, ran)))}, not {requested}"
-    evidence = data.entries[0].evidence
+    evidence = data.evidence
     kernel = f" (its {evidence.attention_kernel} kernel)" if evidence.attention_kernel else ""
     return "pass", f"{evidence.dtype} with {evidence.attention} attention{kernel}"
 

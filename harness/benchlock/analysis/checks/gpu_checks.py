@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import energy
-from benchlock.analysis.metrics.efficiency import most_gb_s, most_passes_a_second
+from benchlock.analysis.metrics.efficiency import most_gb_s, most_passes_per_second
 from benchlock.base.units import MIB, SECOND, size_text
 from benchlock.records.samples import Activity, Entry, Trace
 from benchlock.telemetry import gpu_activity
@@ -18,18 +18,18 @@ SOFTWARE_DEVICE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 THROTTLES = {"hardware slowdown", "software thermal", "hardware thermal", "power brake", "thermal"}
 MAX_ENERGY_GAP = 0.10
 NEARLY_FULL = 0.95
-# A desktop's load rises less than this above the idle baseline, and decoding far more.
+# A desktop raises a GPU's utilization by less than this, and decoding by far more.
 WORKING_PERCENT = 20
 SPECULATION = re.compile(r"draft|spec|^-md$")
 OVERCLOCK_MARGIN = 1.15
-# No card's last-level cache is larger, but for the Instinct MI300's and its successors'.
+# No GPU has a larger last-level cache than this, except the Instinct MI300 and its successors.
 CACHE_BYTES = 128 * MIB
 INSTINCT_CACHE_BYTES = 256 * MIB
-# Weights of a few times the cache's size say nothing about memory.
+# Weights of less than this many times the cache's size do not test the memory's bandwidth.
 CACHE_SIZES = 4
-# A busy thread gets half a core when it must share one with the engine.
+# Other programs count from this many cores, since a thread that shares a core gets half of it.
 OTHER_CORES = 0.4
-# With less than this, the engine's work is done by processes that benchlock did not start.
+# If benchlock's own processes use fewer cores than this, the engine is not among them.
 ENGINE_CORES = 0.2
 # With less idle time than this, the thread that feeds a GPU has to wait for a core.
 SPARE_CORES = 0.25
@@ -44,10 +44,10 @@ def claimed_bytes(entry: Entry) -> int | None:
         return evidence.gpu_weight_bytes if evidence.devices else 0
     if evidence.gpu_layers == 0 or evidence.report.get("compute_mode") == "cpu":
         return 0
-    return _listed(entry, "size_vram")
+    return _reported_size(entry, "size_vram")
 
 
-def _listed(entry: Entry, key: str) -> int | None:
+def _reported_size(entry: Entry, key: str) -> int | None:
     value = entry.evidence.report.get(key)
     return value if isinstance(value, int) else None
 
@@ -68,7 +68,7 @@ def device_used(data: CellData) -> Finding:
     if 0 in claims:
         return "fail", "the engine put no weights on a GPU, so this is a CPU figure"
     if None in claims:
-        return _seen_working(data)
+        return _device_used_by_sensors(data)
     for entry, claimed in zip(data.entries, filter(None, claims), strict=True):
         # amdgpu's counters have been seen to stay flat under load, so only NVML can refute.
         grown = _grown_bytes(data, entry, ("nvml",))
@@ -77,8 +77,8 @@ def device_used(data: CellData) -> Finding:
                 f"the engine reports {size_text(claimed)} of weights on the GPU, "
                 f"but the card's memory grew by {size_text(grown)}"
             )
-    devices = ", ".join(data.entries[0].evidence.devices) or "the server's GPU"
-    return "pass", f"{size_text(min(filter(None, claims)))} of weights on {devices}"
+    devices = ", ".join(data.evidence.devices) or "the server's GPU"
+    return "pass", f"{size_text(min(filter(None, claims)))} of weights are on {devices}"
 
 
 def _added_percent(trace: Trace, entry: Entry) -> float:
@@ -89,17 +89,16 @@ def _added_percent(trace: Trace, entry: Entry) -> float:
     return statistics.fmean(loads) - at_rest if loads else 0
 
 
-def _seen_working(data: CellData) -> Finding:
+def _device_used_by_sensors(data: CellData) -> Finding:
     """Check by the GPU's sensors that it worked, for an engine that does not say so itself."""
     for entry in data.entries:
         grown = _grown_bytes(data, entry, ("nvml", "amdgpu"))
         if data.weights and grown and grown >= data.weights.size / 2:
             continue
         if not any(_added_percent(t, entry) >= WORKING_PERCENT for t in data.traces(entry)):
-            advice = (
-                '; if the server is elsewhere, set device = "server"' if data.is_external else ""
-            )
-            return "fail", f"neither the engine nor a sensor shows that the GPU worked{advice}"
+            detail = "neither the engine nor a sensor shows that the GPU worked"
+            advice = '; if the server is elsewhere, set device = "server"'
+            return "fail", detail + advice if data.is_external else detail
     return "pass", "the card held the weights, or was busy while the engine was measured"
 
 
@@ -120,8 +119,8 @@ def offload(data: CellData) -> Finding:
     for entry in data.entries:
         offloaded = entry.evidence.gpu_layers
         layers = entry.evidence.layers
-        held = _listed(entry, "size_vram")
-        whole = _listed(entry, "size")
+        held = _reported_size(entry, "size_vram")
+        whole = _reported_size(entry, "size")
         if held and whole:
             detail = f"{size_text(held)} of {size_text(whole)} is on the GPU"
             if held < whole and (not isinstance(limit, int) or limit >= (layers or limit + 1)):
@@ -130,7 +129,7 @@ def offload(data: CellData) -> Finding:
             requested = min(limit, layers) if isinstance(limit, int) else layers
             if offloaded < requested:
                 return "fail", f"only {offloaded} of {requested} requested layers are on the GPU"
-            detail = f"{offloaded} of {layers} layers on the GPU"
+            detail = f"{offloaded} of {layers} layers are on the GPU"
             if kept_off := data.params.cpu_moe_layers:
                 detail += f", with the experts of {kept_off} of them on the CPU as requested"
     if not detail and data.on_gpu:
@@ -141,18 +140,19 @@ def offload(data: CellData) -> Finding:
 def gpu_present(data: CellData) -> Finding:
     if not data.on_gpu:
         return None
-    traces = list(data.all_traces())
+    traces = data.all_traces()
     if lost := next((trace.lost for trace in traces if trace.lost), None):
         return "fail", f"the GPU was lost during the test ({lost}); run it again in a new container"
-    if not traces or any(trace.absent for trace in traces):
-        raise UnknownError(next((trace.absent for trace in traces if trace.absent), "no sensor"))
+    absent = next((trace.absent for trace in traces if trace.absent), None)
+    if absent or not traces:
+        raise UnknownError(absent or "no sensor of the GPU could be read")
     return "pass", "the GPU answered throughout"
 
 
 def same_card(data: CellData) -> Finding:
     cards = {frozenset(trace.device for trace in data.traces(entry)) for entry in data.entries}
     if data.on_gpu and len(cards) > 1:
-        return "warn", f"its launches ran on {len(cards)} cards of one kind, as the scheduler chose"
+        return "warn", f"the launches ran on {len(cards)} cards of one kind, as the scheduler chose"
     return None
 
 
@@ -171,12 +171,12 @@ def throttling(data: CellData) -> Finding:
         raise UnknownError("no reading of the throttle reasons fell in a measured window")
     if names := sorted(set().union(*reasons)):
         share = sum(map(bool, reasons)) / len(reasons)
-        return "warn", f"throttled for {share:.0%} of the time: {', '.join(names)}"
-    return "pass", "not throttled"
+        return "warn", f"the GPU throttled for {share:.0%} of the time: {', '.join(names)}"
+    return "pass", "the GPU was not throttled"
 
 
 def _other_load(data: CellData) -> list[str]:
-    """Describe the first load that an idle baseline showed."""
+    """Describe the first load that a GPU was under just before a launch, if there was one."""
     gpus = data.environment.hardware.gpus
     for entry in data.entries:
         # Match them by position, since a scheduler may have given another GPU of the same model.
@@ -254,9 +254,9 @@ def energy_methods(data: CellData) -> Finding:
     if any(trace.sensor == "xe" for trace in data.all_traces()):
         return None
     powers = [energy.window_power(data.traces(e), e.measured, "integrated") for e in data.entries]
-    integrated = sum(powers) / len(powers)
+    integrated = statistics.fmean(powers)
     agree = abs(integrated / metric.mean - 1) <= MAX_ENERGY_GAP
-    detail = f"{metric.mean:.1f} W by the energy counter, {integrated:.1f} W by the power readings"
+    detail = f"the energy counter gives {metric.mean:.1f} W, and the readings {integrated:.1f} W"
     return "pass" if agree else "warn", detail
 
 
@@ -279,10 +279,10 @@ def physics(data: CellData) -> Finding:
     shape = data.shape
     if data.workload.tokens == "trained":
         if not (share := data.metrics.get("mfu")):
-            raise UnknownError("there is no share of the card's FLOP/s")
+            raise UnknownError("the share of the card's peak FLOP/s in use is not known")
         detail = f"the steps need {share.max or share.mean:.0%} of the card's FLOP/s"
         return "fail" if (share.max or share.mean) > OVERCLOCK_MARGIN else "pass", detail
-    words = (*data.params.args, *data.entries[0].evidence.command)
+    words = (*data.params.args, *data.evidence.command)
     if data.speculates or any(SPECULATION.search(word) for word in words if word.startswith("-")):
         raise UnknownError("with speculation, one pass makes several tokens")
     # If the engine does not report its offloaded weights, assume that it did as the cell asked.
@@ -294,9 +294,9 @@ def physics(data: CellData) -> Finding:
         INSTINCT_CACHE_BYTES if gpu.architecture in ("gfx942", "gfx950") else CACHE_BYTES
         for gpu in data.environment.hardware.gpus
     )
-    if fewest < CACHE_SIZES * (cache := cache or CACHE_BYTES):
+    cache = cache or CACHE_BYTES
+    if fewest < CACHE_SIZES * cache:
         raise UnknownError("the weights on the GPU are so few that its cache may serve them")
-    passes = most_passes_a_second(data)
-    implied = passes * (fewest - cache) / 1e9
+    implied = most_passes_per_second(data) * (fewest - cache) / 1e9
     detail = f"the speed needs {implied:.0f} GB/s of the card's {bandwidth:.0f} GB/s"
     return "fail" if implied > OVERCLOCK_MARGIN * bandwidth else "pass", detail

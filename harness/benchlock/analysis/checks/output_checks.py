@@ -21,10 +21,12 @@ _NO_TEXT = re.compile(r"[\ufffd\x00-\x08\x0e-\x1f]|<(?:unk|pad|unused\d+)>|\[PAD
 # The probe is in English. Tokens drawn by chance come from all over the vocabulary.
 MAX_SCRIPTS = 2
 # A text with fewer characters, or words, than this is too short to be called garbage.
-SHORTEST_TELLING = 8
+SHORTEST_GARBAGE = 8
 _SYNTHETIC = re.compile(r"(?i)^--spec[-_]synth|^LLAMA_ARG_SPEC_SYNTH")
 # Greedy answers to one prompt have the same drafted share, within this, unless the server learns.
 MAX_LEARNT_SHARE = 0.10
+# Correct kernels round differently, which moves perplexity by far less than this (docs/ab.md).
+MAX_PERPLEXITY_RISE = 0.05
 
 
 def counts_on(text: str) -> bool:
@@ -38,16 +40,16 @@ def _is_degenerate(text: str) -> bool:
     scripts = {unicodedata.name(char, "").partition(" ")[0] for char in text if char.isalpha()}
     if len(_NO_TEXT.findall(text)) > 1 or len(scripts) > MAX_SCRIPTS:
         return True
-    if len(text) < SHORTEST_TELLING:
+    if len(text) < SHORTEST_GARBAGE:
         return False
     repeated = re.search(r"(.{1,12}?)\1{7,}", text, re.DOTALL)
     return not re.search(r"[^\W_]", text) or bool(repeated and len(repeated[0]) > len(text) / 2)
 
 
-def _is_salad(text: str) -> bool:
+def _is_word_salad(text: str) -> bool:
     """Return whether the text has many words and almost none of the commonest English ones."""
     words = re.findall(r"[^\W\d_]+", text.lower())
-    return len(words) >= SHORTEST_TELLING and len(_COMMON.intersection(words)) < 2
+    return len(words) >= SHORTEST_GARBAGE and len(_COMMON.intersection(words)) < 2
 
 
 def output_text(data: CellData) -> Finding:
@@ -60,35 +62,35 @@ def output_text(data: CellData) -> Finding:
     written = [texts for probe in probes if (texts := list(filter(None, probe.texts)))]
     if not written:
         raise UnknownError(f"the probe gave no text: {probes[0].error or 'the answer held none'}")
-    odd = [texts for texts in written if not any(map(counts_on, texts))]
-    if not odd:
-        return "pass", f"it counts on: {next(filter(counts_on, written[0]))[:40]!r}"
-    for texts in odd:
+    uncounted = [texts for texts in written if not any(map(counts_on, texts))]
+    if not uncounted:
+        return "pass", f"the model counts on: {next(filter(counts_on, written[0]))[:40]!r}"
+    for texts in uncounted:
         # An external server's model may rightly write in a language other than English.
-        if all(_is_degenerate(text) or (data.weights and _is_salad(text)) for text in texts):
-            detail = f"asked to count, it wrote {texts[0][:40]!r}"
+        if all(_is_degenerate(text) or (data.weights and _is_word_salad(text)) for text in texts):
+            detail = f"asked to count, the model wrote {texts[0][:40]!r}"
             if data.is_toy:
                 return "warn", f"{detail}, as a toy model may"
             return "fail", f"{detail}, which is garbage"
-    return "warn", f"asked to count, it wrote {odd[0][0][:40]!r}"
+    return "warn", f"asked to count, the model wrote {uncounted[0][0][:40]!r}"
 
 
 def real_drafts(data: CellData) -> Finding:
-    evidence = data.entries[0].evidence
+    evidence = data.evidence
     if flag := next(filter(_SYNTHETIC.search, [*evidence.command, *evidence.env]), None):
         return "fail", f"{flag} accepts drafts by chance, so the text is not the model's"
-    way = data.params.speculation
-    if way in DRAFT_KINDS and not any(sample.drafted_tokens for sample in data.samples):
-        if way == "draft":
+    method = data.params.speculation
+    if method in DRAFT_KINDS and not any(sample.drafted_tokens for sample in data.samples):
+        if method == "draft":
             return "fail", "the draft model drafted nothing; its vocabulary must be the model's"
-        return "fail", f"nothing was drafted; the head must be of the kind {way}, for this model"
+        return "fail", f"nothing was drafted; the head must be of the kind {method}, for this model"
     if evidence.own_draft_tokens and not data.speculates:
         return "warn", (
             "this tag speculates by default, and was measured without; to keep that, set the "
             f"engine's extra_body.options.draft_num_predict = {evidence.own_draft_tokens}"
         )
     if data.speculates and not data.params.prompt:
-        return "warn", "the server speculated on generated filler; real prompts gain otherwise"
+        return "warn", "the server speculated on generated filler; real prompts would differ"
     return None
 
 
@@ -119,16 +121,12 @@ def looping(data: CellData) -> Finding:
     if not (looped := [sample for sample in data.samples if sample.looped]):
         return None
     detail = f"{len(looped)} of {len(data.samples)} answers repeat themselves up to their limit"
-    if any(s.accepted_tokens for s in looped) or data.entries[0].evidence.draft_tokens:
+    if any(s.accepted_tokens for s in looped) or data.evidence.draft_tokens:
         return "fail", f"{detail}, which is easy to draft; use a better model or other tasks"
     return "warn", detail
 
 
-# Correct kernels round differently, which moves perplexity by far less than this (docs/ab.md).
-MAX_RISE = 0.05
-
-
-def _text(data: CellData) -> str | None:
+def _greedy_text(data: CellData) -> str | None:
     probes = (entry.evidence.probe for entry in data.finished)
     return next((probe.texts[0] for probe in probes if probe and probe.texts), None)
 
@@ -136,8 +134,8 @@ def _text(data: CellData) -> str | None:
 def same_text(data: CellData) -> Finding:
     if data.side != "head" or not data.other_side or not data.workload.phases:
         return None
-    head = _text(data)
-    base = _text(data.other_side)
+    head = _greedy_text(data)
+    base = _greedy_text(data.other_side)
     if head is None or base is None:
         raise UnknownError("one side generated no greedy text to compare")
     if head != base:
@@ -156,11 +154,8 @@ def _scores(data: CellData) -> list[Score]:
     return next((entry.evidence.scores for entry in data.finished if entry.evidence.scores), [])
 
 
-def _is_lossier_by_choice(data: CellData, other_side: CellData) -> bool:
-    precisions = {
-        (s.weights_sha256, s.params.cache_type_k, s.params.cache_type_v) for s in (data, other_side)
-    }
-    return len(precisions) > 1
+def _precision(data: CellData) -> tuple[str | None, ...]:
+    return data.weights_sha256, data.params.cache_type_k, data.params.cache_type_v
 
 
 def perplexity(data: CellData) -> Finding:
@@ -170,7 +165,7 @@ def perplexity(data: CellData) -> Finding:
     scores = _scores(data)
     other_scores = _scores(data.other_side)
     if any(score.not_finite for score in scores):
-        return "fail", "its perplexity is not a number, so it computes wrongly"
+        return "fail", "the perplexity is not a number, so this side computes wrongly"
     pairs = [(a.perplexity, b.perplexity) for a, b in zip(scores, other_scores, strict=False)]
     known = [(a, b) for a, b in pairs if a and b]
     if not known or len(known) < len(scores):
@@ -180,9 +175,9 @@ def perplexity(data: CellData) -> Finding:
         cause = next(errors, "no perplexity was measured")
         raise UnknownError(f"the two sides' outputs could not be compared: {cause}")
     worse, better = max(known, key=lambda pair: pair[0] / pair[1])
-    detail = f"perplexity {worse:.4g} against the other side's {better:.4g}"
-    if worse / better <= 1 + MAX_RISE:
+    detail = f"the perplexity is {worse:.4g} against the other side's {better:.4g}"
+    if worse / better <= 1 + MAX_PERPLEXITY_RISE:
         return "pass", detail
-    if _is_lossier_by_choice(data, data.other_side):
+    if _precision(data) != _precision(data.other_side):
         return "warn", f"{detail}, with other weights or another cache type"
-    return "fail", f"{detail}, so it computes wrongly"
+    return "fail", f"{detail}, so this side computes wrongly"

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from benchlock.analysis.cell_data import CellData, Finding, UnknownError
 from benchlock.analysis.metrics import context, speed
-from benchlock.analysis.metrics.context import is_later
+from benchlock.analysis.metrics.context import is_later_turn
 from benchlock.base.units import MILLISECOND
 from benchlock.manifest.conversation import TURN_TOKENS
 from benchlock.manifest.params import is_streamed_batch
@@ -16,12 +16,12 @@ PREFIX_WORDS = 7
 TOLERANCE = 0.02
 # Ollama keeps about half the context when it cuts a prompt; tokenizers differ by far less.
 TRUNCATED_BELOW = 0.9
-# After a hit, one token is left to compute: the prefill takes about as long as a decode step.
+# After a cache hit one token is left to compute, so the prefill takes fewer decode steps than this.
 HIT_STEPS = 2
 # No device computes more prompt tokens than this in the time of a decode step. A GPU with F16
 # weights comes to about 200, and a CPU to about 30.
 MAX_SPEEDUP = {"cpu": 60, "gpu": 300, "server": 300}
-# The lower limit applies if the warm-up's prefill took WARMUP_FACTOR times as long.
+# This lower limit applies if the warm-up's prefill took WARMUP_FACTOR times as long.
 USUAL_SPEEDUP = 30
 WARMUP_FACTOR = 10
 # A cache keeps whole blocks: vLLM's have up to 128 tokens. A template's end may be lost too.
@@ -43,30 +43,30 @@ def prompt_length(data: CellData) -> Finding:
         return None
     if any(sample.prompt_tokens is None for sample in data.samples):
         raise UnknownError("the engine did not count the prompt")
-    for sample in data.samples:
-        counted = sample.prompt_tokens or 0
+    counts = [sample.prompt_tokens or 0 for sample in data.samples]
+    for sample, counted in zip(data.samples, counts, strict=True):
         fewest = sample.fewest_prompt_tokens or 0
         if counted < (1 - TOLERANCE) * fewest - 1:
             return "fail", f"the prompt was cut: {counted} tokens of at least {fewest}"
-    counts = [sample.prompt_tokens or 0 for sample in data.samples]
     if params.prompt_tokens is None:
-        return "pass", f"{min(counts)} prompt tokens, with the prefix"
+        return "pass", f"the engine counted {min(counts)} prompt tokens, with the prefix"
     requested = params.prompt_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
     pairs = {
         (_new_tokens(sample), sample.asked_tokens[0] if sample.asked_tokens else requested)
         for sample in data.samples
-        if not is_later(sample)
+        if not is_later_turn(sample)
     } or {(requested, requested)}
     fewest, requested = min(pairs, key=lambda pair: (pair[0] / pair[1], pair))
     if fewest < TRUNCATED_BELOW * requested:
-        return "fail", f"{fewest} prompt tokens where {requested} were asked"
+        return "fail", f"there were {fewest} prompt tokens where {requested} were asked"
     worst, requested = max(sorted(pairs), key=lambda pair: abs(pair[0] / pair[1] - 1))
     near = abs(worst - requested) <= max(1, TOLERANCE * requested)
-    return "pass" if near else "warn", f"{worst} prompt tokens where {requested} were asked"
+    detail = f"there were {worst} prompt tokens where {requested} were asked"
+    return "pass" if near else "warn", detail
 
 
 def _is_fresh(data: CellData, sample: Sample) -> bool:
-    return not is_later(sample) or data.params.prompt_cache is False
+    return not is_later_turn(sample) or data.params.prompt_cache is False
 
 
 def cache_hit(data: CellData) -> Finding:
@@ -77,7 +77,7 @@ def cache_hit(data: CellData) -> Finding:
     if shared := data.params.shared_prefix_tokens:
         if None in counts:
             raise UnknownError("the server does not say what it had cached")
-        typical = statistics.median_low(filter(None, counts)) if any(counts) else 0
+        typical = statistics.median_low([count or 0 for count in counts] or [0])
         detail = f"{typical} tokens came from the cache, of {shared} shared on purpose"
         return "pass" if typical >= shared / 2 else "warn", detail
     for sample, cached in zip(samples, counts, strict=True):
@@ -111,10 +111,18 @@ def _hit_by_timing(data: CellData) -> Finding:
 
 
 def _is_hit(sample: Sample, warmup_ns: int, max_speedup: int) -> bool:
+    """Return whether a request's prefill was too fast to have computed its prompt."""
     speedup = speed.prefill_tok_s(sample) / speed.decode_tok_s(sample)
     sudden = warmup_ns > WARMUP_FACTOR * (sample.prefill_ns or 0)
     quick = speed.computed_tokens(sample) / speedup < HIT_STEPS
     return quick and speedup > (USUAL_SPEEDUP if sudden else max_speedup)
+
+
+def _cache_advice(data: CellData, streams: str) -> str:
+    slots = data.evidence.slots or data.params.slots or 1
+    if slots < (data.params.concurrency or 1):
+        return f"{data.params.concurrency} {streams} share {slots} slots"
+    return "is its cache off, too small, or of no use to this model?"
 
 
 def context_depth(data: CellData) -> Finding:
@@ -128,10 +136,7 @@ def context_depth(data: CellData) -> Finding:
     if worst < TRUNCATED_BELOW * requested:
         return "fail", length
     if miss := context.cache_miss(data):
-        advice = "is its cache off, too small, or of no use to this model?"
-        slots = data.entries[0].evidence.slots or data.params.slots or 1
-        if slots < (data.params.concurrency or 1):
-            advice = f"{data.params.concurrency} contexts share {slots} slots"
+        advice = _cache_advice(data, "contexts")
         if data.workload.main_metric != "decode_tok_s":
             return "fail", f"{miss}; {advice}"
         return "warn", f"only the decoding is measured, since {miss}; {advice}"
@@ -159,18 +164,12 @@ def history_reused(data: CellData) -> Finding:
         if written := sum(not sample.follows_own_answer for sample in later):
             detail += f"; {written} also computed the last answer, which was not the server's own"
         return "pass", detail
-    params = data.params
-    advice = "is its cache off, too small, or of no use to this model?"
-    slots = data.entries[0].evidence.slots or params.slots or 1
-    if slots < (params.concurrency or 1):
-        advice = f"{params.concurrency} conversations share {slots} slots"
-    return "warn", (
-        f"the server recomputed the history in {lost} of {len(later)} later turns; {advice}"
-    )
+    detail = f"the server recomputed the history in {lost} of {len(later)} later turns"
+    return "warn", f"{detail}; {_cache_advice(data, 'conversations')}"
 
 
 def _recomputed_by_timing(data: CellData, later: list[Sample]) -> Finding:
-    """Compare later turns with first ones, which show a token's cost if no other stream runs."""
+    """Look for a recomputed history in the TTFTs, by comparing later turns with first ones."""
     firsts = [sample for sample in data.samples if sample.turn == 1 and sample.prompt_tokens]
     if data.params.concurrency != 1 or "ttft_ms" not in data.metrics or not firsts:
         raise UnknownError(_CACHE_UNKNOWN)

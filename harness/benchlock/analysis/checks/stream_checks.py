@@ -10,7 +10,7 @@ from benchlock.manifest.params import is_streamed_batch
 from benchlock.records.result import Requests
 from benchlock.records.samples import Entry, Sample
 
-# With fewer tokens, a rate mostly shows the first few passes.
+# With fewer output tokens than this, a rate mostly shows the first few forward passes.
 ENOUGH_OUTPUT = 32
 # A lone stream has stalled if one pause is this long, and this many times its others.
 STALL_NS = 2 * SECOND
@@ -72,7 +72,7 @@ def stall(data: CellData) -> Finding:
     for sample in data.samples:
         gap = sample.longest_gap_ns or 0
         others = (sample.chunks or 0) - 2
-        rest = (sample.last_token_ns or 0) - (sample.first_token_ns or 0) - gap
+        rest = speed.stream_ns(sample) - gap
         if others > 0 and gap > max(STALL_NS, STALL_FACTOR * rest / others):
             return "fail", f"a stream stalled for {gap / SECOND:.1f} s"
     return None
@@ -82,26 +82,26 @@ def output_length(data: CellData) -> Finding:
     params = data.params
     if params.output_tokens is None:
         return None
-    counts = [sample.output_tokens for sample in data.samples]
-    if None in counts:
+    counts = [sample.output_tokens or 0 for sample in data.samples]
+    if any(sample.output_tokens is None for sample in data.samples):
         if data.sends_requests and not all(sample.chunks for sample in data.samples):
             return "fail", "an answer held no text and no count"
         raise UnknownError("the engine did not count the output")
     requested = params.output_tokens * (1 if is_streamed_batch(params) else params.batch_size or 1)
-    # Where lengths are spread, the answer that is furthest from its own stands for all.
-    if spread := [
-        (s.output_tokens or 0, s.asked_tokens[1]) for s in data.samples if s.asked_tokens
-    ]:
+    # Where the requested lengths vary, the answer that is furthest from its own stands for all.
+    spread = [(s.output_tokens or 0, s.asked_tokens[1]) for s in data.samples if s.asked_tokens]
+    if spread:
         worst, requested = max(spread, key=lambda pair: abs(pair[0] / pair[1] - 1))
         counts = [worst]
-    fewest = min(count or 0 for count in counts)
-    most = max(count or 0 for count in counts)
-    detail = f"{fewest if fewest < requested else most} output tokens where {requested} were asked"
+    fewest = min(counts)
+    most = max(counts)
+    shown = fewest if fewest < requested else most
+    detail = f"there were {shown} output tokens where {requested} were asked"
     if params.ignore_eos is False and 0 < fewest <= most <= requested + 1:
         span = f"{fewest} to " if fewest < most else ""
         detail = f"the answers had {span}{count_text(most, 'token')}"
         if fewest < min(ENOUGH_OUTPUT, requested / 2):
-            return "warn", f"{detail}; the rate of a short one mostly shows its first passes"
+            return "warn", f"{detail}; the rate of a short answer mostly shows its first passes"
         return "pass", detail
     # Some engines count the end of the text too.
     if requested <= fewest and most <= requested + 1:
@@ -119,11 +119,11 @@ def counts_confirmed(data: CellData) -> Finding:
     problem = "the engine did not count its output"
     if any(sample.uncounted_reasoning for sample in data.samples):
         problem = "the engine's token count leaves out its reasoning"
-    if ways := sorted({sample.counted_by for sample in data.samples if sample.counted_by}):
-        return "warn", f"{problem}; the count is by {' and '.join(ways)}"
+    if counters := sorted({sample.counted_by for sample in data.samples if sample.counted_by}):
+        return "warn", f"{problem}; the count is by {' and '.join(counters)}"
     if data.params.output_tokens and not all(sample.output_tokens for sample in data.samples):
         return "warn", problem
-    return "pass", "the counts are the engine's"
+    return "pass", "the token counts are the engine's own"
 
 
 def chunks(data: CellData) -> Finding:
@@ -136,7 +136,7 @@ def chunks(data: CellData) -> Finding:
             "have been loading the model, and that time is in the TTFT"
         )
     for sample in data.samples:
-        for doubt in (speed.surplus, speed.late_start, speed.early_end):
+        for doubt in (speed.surplus_chunks, speed.late_start, speed.early_end):
             if reason := doubt(sample):
                 return "warn", reason
         if "ttft_ms" in data.metrics and speed.may_start_late(sample):
@@ -163,7 +163,7 @@ def client_load(data: CellData) -> Finding:
         return None
     busy = client_busy([repeat for entry in data.entries for repeat in entry.repeats])
     wait = statistics.fmean(map(speed.dispatch_ms, data.samples))
-    # In an open loop the wait is part of the TTFT. In a closed one it thins the load.
+    # In an open loop the wait is part of the TTFT. In a closed one it lowers the load.
     latency = (data.params.rate and data.metrics.get("ttft_ms")) or data.metrics["e2e_ms"]
     detail = f"the client used {busy:.0%} of a core, and requests waited {wait:.1f} ms to be sent"
     if busy > MAX_CLIENT_BUSY or wait > max(HARMLESS_WAIT_MS, MAX_WAIT_SHARE * latency.mean):
@@ -175,7 +175,7 @@ def client_load(data: CellData) -> Finding:
 
 def timers(data: CellData) -> Finding:
     """Warn if the engine's own times disagree with the arrival times of its tokens."""
-    engine, client = map(data.metrics.get, ("decode_tok_s", "client_decode_tok_s"))
+    engine = data.metrics.get("decode_tok_s")
     if not engine or engine.clock != "engine" or "ttft_ms" not in data.metrics or data.is_library:
         return None
     if data.params.workload == "generate" and all(sample.prefill_ns for sample in data.samples):
@@ -187,7 +187,7 @@ def timers(data: CellData) -> Finding:
                 f"the first token came after {seen:.0f} ms, and the engine accounts for "
                 f"{explained:.0f}; it may keep its thinking from the client"
             )
-    if not client:
+    if not (client := data.metrics.get("client_decode_tok_s")):
         raise UnknownError("the tokens' arrival times give no decode rate to check the engine's")
     agree = abs(client.typical / engine.typical - 1) <= MAX_CLOCK_GAP
     if data.build and data.build.kind == "ollama":
@@ -203,11 +203,11 @@ def loading_in_rate(data: CellData) -> Finding:
         return None
     singles = [entry.evidence.one_token_decode_ns for entry in data.entries]
     if None in singles:
-        raise UnknownError("the command gave no time for one token, to tell its loading by")
+        raise UnknownError("the command timed no single token, so its loading cannot be told apart")
     tokens = data.samples[0].output_tokens or data.params.output_tokens or 1
     whole_ms = 1000 * tokens / rate.typical
     single_ms = min(single or 0 for single in singles) / MILLISECOND
     detail = f"the command claims {whole_ms:.0f} ms for {tokens} tokens, {single_ms:.0f} ms for one"
     if single_ms - 1000 / rate.typical > MAX_FIXED_SHARE * whole_ms:
-        return "fail", f"{detail}, so its rate holds the loading or the prefill"
+        return "fail", f"{detail}, so its rate includes the loading or the prefill"
     return "pass", detail

@@ -88,7 +88,7 @@ def gpu_libraries(head: Sequence[Launch], base: Sequence[Launch]) -> Iterator[st
 
 
 def _computed_prompts(head: Sequence[Sample], base: Sequence[Sample]) -> Iterator[str]:
-    """Compare the prompt tokens that two chats computed. Ollama caches its template's start."""
+    """Say if two chats computed unequal prompts, as when Ollama caches its template's start."""
     with suppress(UnknownError, statistics.StatisticsError):
         of_head, of_base = (
             statistics.median_low(computed_tokens(s) for s in side if not s.warmup and not s.error)
@@ -106,10 +106,12 @@ def throttled(cells: Sequence[Cell]) -> bool:
 def is_same_device(base: Environment, head: Environment) -> bool:
     """Tell whether the same model of card or processor did the work of two runs."""
     models = {side.host.cpu_model for side in (base, head)} - {None}
-    return device(base) == device(head) and (base.hardware.name != "cpu" or len(models) < 2)
+    return _device_name(base) == _device_name(head) and (
+        base.hardware.name != "cpu" or len(models) < 2
+    )
 
 
-def device(environment: Environment) -> str:
+def _device_name(environment: Environment) -> str:
     """Return the name of the processor or card that did the work."""
     hardware = environment.hardware
     return (environment.host.cpu or UNKNOWN) if hardware.name == "cpu" else hardware.title
@@ -162,6 +164,7 @@ def machine_facts(environment: Environment, was_throttled: bool) -> dict[str, ob
 
 
 def of_engine(base: EngineBuild, head: EngineBuild) -> Iterator[Difference]:
+    """Yield how two builds of an engine differ: in their kind, their version or their files."""
     if base.kind != head.kind:
         yield Difference(what="engine", base=base.kind, head=head.kind)
     elif base.version != head.version:

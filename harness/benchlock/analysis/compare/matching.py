@@ -5,6 +5,7 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 
 from benchlock.analysis.cell_data import CellData, interface_of
 from benchlock.analysis.compare import differences
@@ -12,7 +13,7 @@ from benchlock.analysis.compare.run_cell import (
     Conditions,
     RunCell,
     Timed,
-    comparable,
+    comparable_rates,
     engine_versions,
 )
 from benchlock.analysis.stats.statistics import ratio, ratio_of_summaries
@@ -31,10 +32,14 @@ _IMPORTED_WEIGHTS: list[Identity] = [
     lambda c: c.look and c.file_name and (c.look.key, c.file_name.lower()),
     lambda c: c.look and c.look.size and c.look.key,
 ]
+# Files of one model differ a little in their parameter count, since some store a tied table twice.
+MAX_PARAMETER_FACTOR = 1.5
+# An F32 file is eight times the size of a four-bit quant of the same model.
+MAX_BYTE_FACTOR = 8
 
 
 def _keys(run_cell: RunCell, weights: Hashable) -> list[Hashable]:
-    """Return a cell's key with these weights, in forms from the strictest to the loosest."""
+    """Return the keys by which a cell can be matched, from the strictest to the loosest."""
     key = run_cell.key._replace(weights=weights)
     return [
         (key, json.dumps(run_cell.manifest_table("engine"))),
@@ -51,7 +56,7 @@ def _keys(run_cell: RunCell, weights: Hashable) -> list[Hashable]:
 def _partners(
     bases: list[RunCell], heads: list[RunCell], identities: list[Identity]
 ) -> dict[str, RunCell]:
-    """Map the heads' ids to their base cells. Two cells match only where no third fits as well."""
+    """Map each head cell's id to its base cell. Two cells match only if no third fits as well."""
     partners: dict[str, RunCell] = {}
     for identify in identities:
         taken = {base.cell.id for base in partners.values()}
@@ -69,7 +74,7 @@ def _partners(
     return partners
 
 
-def _without_figure(run_cell: RunCell, side: str) -> str | None:
+def _why_no_figure(run_cell: RunCell, side: str) -> str | None:
     """Say why a cell of run A or B has no figure, unless it is ok."""
     cell = run_cell.cell
     outcome = {"failed": "failed", "invalid": "is invalid", "skipped": "was skipped"}
@@ -78,10 +83,10 @@ def _without_figure(run_cell: RunCell, side: str) -> str | None:
 
 def _why_unmatched(head: RunCell, bases: list[RunCell], identities: list[Identity]) -> str:
     """Name the first part of the head's key in which no base cell can be its counterpart."""
-    if reason := _without_figure(head, "B"):
+    if reason := _why_no_figure(head, "B"):
         return reason
     if not (same_work := [base for base in bases if base.key.work == head.key.work]):
-        return _other_work(head, bases)
+        return _nearest_work(head, bases)
 
     def agreements(base: RunCell) -> list[bool]:
         pairs = ((identify(base), identify(head)) for identify in identities)
@@ -92,7 +97,7 @@ def _why_unmatched(head: RunCell, bases: list[RunCell], identities: list[Identit
         return "the runs did this test in several variants, and none of A's is left to match it"
     unidentified = [base for base in same_work if not agreements(base)]
     for base in same_weights + unidentified:
-        if reason := _without_figure(base, "A"):
+        if reason := _why_no_figure(base, "A"):
             return reason
     what = "weights that are not known to be the same" if unidentified else "other weights"
     is_imported = identities is _IMPORTED_WEIGHTS
@@ -100,7 +105,7 @@ def _why_unmatched(head: RunCell, bases: list[RunCell], identities: list[Identit
     return f"A ran this test with {what}{advice}"
 
 
-def _other_work(head: RunCell, bases: list[RunCell]) -> str:
+def _nearest_work(head: RunCell, bases: list[RunCell]) -> str:
     """Say how the nearest test of the base run differs from the head's."""
     wanted = json.loads(head.key.work)
     works = (json.loads(base.key.work) for base in bases)
@@ -120,11 +125,12 @@ def _other_work(head: RunCell, bases: list[RunCell]) -> str:
 
 
 def _match(base: RunCell, head: RunCell) -> Match:
-    if reason := _without_figure(head, "B") or _without_figure(base, "A"):
-        return Match(cell=head.cell.id, base=base.cell.id, refused=reason)
-    names, clock_remarks = comparable(head.cell.params.workload, head.timed, base.timed)
+    match = partial(Match, cell=head.cell.id, base=base.cell.id)
+    if reason := _why_no_figure(head, "B") or _why_no_figure(base, "A"):
+        return match(refused=reason)
+    names, clock_remarks = comparable_rates(head.cell.params.workload, head.timed, base.timed)
     if not names:
-        return Match(cell=head.cell.id, base=base.cell.id, refused="the two have no rate in common")
+        return match(refused="the two tests have no rate in common")
     pairs = {rate: (head.cell.metrics[a], base.cell.metrics[b]) for rate, (a, b) in names.items()}
     ratios = {rate: ratio_of_summaries(*pair) for rate, pair in pairs.items()}
     main = next(iter(names))
@@ -135,22 +141,14 @@ def _match(base: RunCell, head: RunCell) -> Match:
         for metric in pairs[main]
     )
     engines = [f"{head.kind} against {base.kind}"] if head.kind != base.kind else []
-    return Match(
-        cell=head.cell.id,
-        base=base.cell.id,
-        ratios=ratios,
-        base_mean=base_mean,
-        head_mean=head_mean,
-        differs=[*engines, *differences.of_cells(head.conditions, base.conditions), *clock_remarks],
-    )
+    differs = [*engines, *differences.of_cells(head.conditions, base.conditions), *clock_remarks]
+    return match(ratios=ratios, base_mean=base_mean, head_mean=head_mean, differs=differs)
 
 
 def _versioned_builds(run: Result) -> dict[str, EngineBuild]:
     versions = engine_versions(run)
     builds = run.environment.engines.items()
-    return {
-        name: build.model_copy(update={"version": versions.get(name)}) for name, build in builds
-    }
+    return {name: b.model_copy(update={"version": versions.get(name)}) for name, b in builds}
 
 
 def compare(base: Result, head: Result) -> Unpaired:
@@ -165,22 +163,15 @@ def compare(base: Result, head: Result) -> Unpaired:
         for cell in head.cells
         if (partner := partners.get(cell.id))
     ]
-    return Unpaired(
-        base=base.run_id,
-        head=head.run_id,
-        cells=[
-            _match(partners[run_cell.cell.id], run_cell)
-            if run_cell.cell.id in partners
-            else Match(cell=run_cell.cell.id, refused=_why_unmatched(run_cell, bases, identities))
-            for run_cell in heads
-        ],
-        differences=differences.between(
-            base.environment,
-            head.environment,
-            (differences.throttled(base.cells), differences.throttled(head.cells)),
-            builds,
-        ),
-    )
+    matches = [
+        _match(partners[run_cell.cell.id], run_cell)
+        if run_cell.cell.id in partners
+        else Match(cell=run_cell.cell.id, refused=_why_unmatched(run_cell, bases, identities))
+        for run_cell in heads
+    ]
+    throttling = differences.throttled(base.cells), differences.throttled(head.cells)
+    changes = differences.between(base.environment, head.environment, throttling, builds)
+    return Unpaired(base=base.run_id, head=head.run_id, cells=matches, differences=changes)
 
 
 def across(runs: Sequence[Result]) -> list[Unpaired]:
@@ -196,14 +187,8 @@ def across(runs: Sequence[Result]) -> list[Unpaired]:
     return [compare(*pair) for pair in itertools.combinations(map(with_families, runs), 2)]
 
 
-# Files of one model differ a little in their parameter count, since some store a tied table twice.
-MAX_PARAMETER_FACTOR = 1.5
-# An F32 file is eight times the size of a four-bit quant of the same model.
-MAX_BYTE_FACTOR = 8
-
-
-def against(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Against]:
-    """Compare the ok cells, whose data is in `sound`, with their baselines. The keys are ids."""
+def against_baselines(plan: Plan, valid: Mapping[str, CellData]) -> dict[str, Against]:
+    """Compare each valid cell with its baseline engine's. Both mappings are keyed by cell id."""
     peers = defaultdict(list)
     for cell in plan.cells:
         if not cell.skipped:
@@ -211,17 +196,16 @@ def against(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Against]:
     comparisons = {}
     for cell in plan.cells:
         engine = cell.baseline
-        data = sound.get(cell.id)
+        data = valid.get(cell.id)
         if not engine or not data or engine == cell.params.engine or not data.workload.is_timed:
             continue
-        partners = _baseline_partners(
-            data, peers[engine, shared_work(cell.params, loosely=True)], sound
-        )
+        candidates = peers[engine, shared_work(cell.params, loosely=True)]
+        partners = _baseline_partners(data, candidates, valid)
         if len(partners) == 1:
-            comparisons[cell.id] = _compared(data, partners[0], sound.get(partners[0].id))
+            comparisons[cell.id] = _against_baseline(data, partners[0], valid.get(partners[0].id))
         else:
-            several = 'several of its models fit; give the two that belong together one "family"'
-            reason = several if partners else "it did not run this test"
+            several = 'several baseline models fit; give the two that belong together one "family"'
+            reason = several if partners else "the baseline did not run this test"
             comparisons[cell.id] = Against(engine=engine, refused=reason)
     return comparisons
 
@@ -231,7 +215,7 @@ def _family(data: CellData | None) -> str | None:
 
 
 def _baseline_partners(
-    data: CellData, candidates: list[PlannedCell], sound: Mapping[str, CellData]
+    data: CellData, candidates: list[PlannedCell], valid: Mapping[str, CellData]
 ) -> list[PlannedCell]:
     """Return the baseline's cells with the same model, else of its family, else with any model."""
     params = data.params
@@ -252,8 +236,8 @@ def _baseline_partners(
     alike = [cell for cell in candidates if is_alike(cell.params) and not speculates(cell.params)]
     same = [cell for cell in alike if cell.params.model == params.model]
     if family := _family(data):
-        kin = [cell for cell in alike if _family(sound.get(cell.id)) == family]
-        return same or kin or [cell for cell in alike if not _family(sound.get(cell.id))]
+        kin = [cell for cell in alike if _family(valid.get(cell.id)) == family]
+        return same or kin or [cell for cell in alike if not _family(valid.get(cell.id))]
     return same or alike
 
 
@@ -273,18 +257,18 @@ def _size_mismatch(data: CellData, base: CellData) -> str | None:
     return None
 
 
-def _compared(data: CellData, partner: PlannedCell, base: CellData | None) -> Against:
-    reason = _size_mismatch(data, base) if base else "its run of this test gave no valid figure"
+def _against_baseline(data: CellData, partner: PlannedCell, base: CellData | None) -> Against:
+    reason = _size_mismatch(data, base) if base else "the baseline's test gave no valid figure"
     if reason or not base:
         return Against(engine=partner.params.engine, cell=partner.id, refused=reason)
     pair = data, base
     timed = (Timed.of(side.metrics, side.build, side.entries) for side in pair)
-    names, clock_remarks = comparable(data.params.workload, *timed)
+    names, clock_remarks = comparable_rates(data.params.workload, *timed)
     ran = (Conditions(s.params, s.build, s.weights_sha256, s.entries, s.samples) for s in pair)
     return Against(
         engine=partner.params.engine,
         cell=partner.id,
         ratios={rate: ratio(data.series[a], base.series[b]) for rate, (a, b) in names.items()},
         differs=[*differences.of_cells(*ran), *clock_remarks],
-        refused=None if names else "the two have no rate in common",
+        refused=None if names else "the two tests have no rate in common",
     )

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from benchlock.analysis.cell_data import CellData
 from benchlock.analysis.compare.run_cell import Timed, main_metrics
 from benchlock.analysis.progress import Progress
-from benchlock.analysis.stats import drift_fit
-from benchlock.analysis.stats.drift_fit import Launches
+from benchlock.analysis.stats.drift_fit import COEFFICIENTS, Launches
 from benchlock.analysis.stats.estimates import Estimate, Spread, holm, percent, student, total
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe, speculates
 from benchlock.records.cell_key import plain_work
@@ -22,6 +22,7 @@ from benchlock.records.result import Against, Cell
 SIGNIFICANT = 0.02
 # No interval can rule out every loss, so a gate never has to rule out a smaller one than this.
 GATE_RESOLUTION_PERCENT = 1
+DECODE_RATE = "decode_tok_s"
 
 
 def verdicts(gains: Sequence[Estimate], margin_percent: float) -> list[tuple[str, float]]:
@@ -38,10 +39,12 @@ def verdicts(gains: Sequence[Estimate], margin_percent: float) -> list[tuple[str
     return [(verdict(gain, p), p) for gain, p in zip(gains, p_values, strict=True)]
 
 
-def compare(ab_plan: AbPlan, progress: Progress, cells: Sequence[Cell]) -> Ab:
+def judge_ab(ab_plan: AbPlan, progress: Progress, cells: Sequence[Cell]) -> Ab:
     """Judge every pairing. The targets and the controls are two separate families of tests."""
     by_id = {cell.id: cell for cell in cells}
-    changes = [_change(pairing, progress, by_id, ab_plan.metric) for pairing in ab_plan.pairings]
+    changes = [
+        _paired_change(pairing, progress, by_id, ab_plan.metric) for pairing in ab_plan.pairings
+    ]
     for control in (False, True):
         family = [(row, gain) for row, gain in changes if gain and row["control"] == control]
         decided = verdicts([gain for _, gain in family], ab_plan.margin_percent)
@@ -58,7 +61,7 @@ def compare(ab_plan: AbPlan, progress: Progress, cells: Sequence[Cell]) -> Ab:
     )
 
 
-def _change(
+def _paired_change(
     pairing: Pairing, progress: Progress, cells: Mapping[str, Cell], metric: str | None
 ) -> tuple[dict[str, Any], Estimate | None]:
     """Return the fields of a pairing's PairedChange, and its gain if that can be estimated."""
@@ -112,7 +115,7 @@ def gain_of(change: PairedChange) -> Estimate | None:
     if not change.ci_percent:
         return None
     low, high = (math.log1p(bound / 100) for bound in change.ci_percent)
-    degrees_of_freedom = 2 * change.pairs - drift_fit.COEFFICIENTS
+    degrees_of_freedom = 2 * change.pairs - COEFFICIENTS
     error = (high - low) / 2 / student(degrees_of_freedom)
     return Estimate((low + high) / 2, error, degrees_of_freedom)
 
@@ -144,53 +147,44 @@ def gate_failures(ab: Ab, cells: Sequence[Cell], limit_percent: float) -> Iterat
             )
 
 
-RATE = "decode_tok_s"
-
-
-def against_plain(plan: Plan, sound: Mapping[str, CellData]) -> dict[str, Against]:
-    """Return the comparisons by cell id. `sound` holds the data of the cells that are ok."""
+def against_plain(plan: Plan, valid: Mapping[str, CellData]) -> dict[str, Against]:
+    """Compare each valid cell that speculates with its twin that does not. The keys are ids."""
     plains = {plain_work(c.params): c.id for c in plan.cells if c.params.speculation == "none"}
-    comparisons = {}
-    for cell_id, data in sound.items():
-        if not speculates(data.params):
-            continue
-        plain_id = plains.get(plain_work(data.params))
-        fields: dict[str, object] = {"refused": 'add "none" to speculation'}
-        if plain := sound.get(plain_id or ""):
-            fields = _compared(data, plain)
-        elif plain_id:
-            fields = {"refused": "the test without speculation gave no valid figure"}
-        against = Against(engine=data.params.engine, cell=plain_id)
-        comparisons[cell_id] = against.model_copy(update=fields)
-    return comparisons
+    return {
+        cell_id: _against_plain(data, plains.get(plain_work(data.params)), valid)
+        for cell_id, data in valid.items()
+        if speculates(data.params)
+    }
 
 
-def _paired_launches(data: CellData, plain: CellData) -> Launches:
-    """Return the launches of the rounds that both cells finished, with speculation as the head."""
-    base, head = (
-        dict(zip((e.launch for e in side.entries), side.metrics[RATE].launch_means, strict=True))
-        for side in (plain, data)
-    )
+def _against_plain(data: CellData, plain_id: str | None, valid: Mapping[str, CellData]) -> Against:
+    against = partial(Against, engine=data.params.engine, cell=plain_id)
+    if not plain_id:
+        return against(refused='no test ran without speculation; add "none" to speculation')
+    if not (plain := valid.get(plain_id)):
+        return against(refused="the test without speculation gave no valid figure")
+    if DECODE_RATE not in data.metrics or DECODE_RATE not in plain.metrics:
+        return against(refused="the two tests have no rate in common")
+    ratios = {DECODE_RATE: _paired_ratio(_rate_by_round(plain), _rate_by_round(data))}
+    return against(ratios=ratios, differs=_text_differences(data, plain))
+
+
+def _rate_by_round(data: CellData) -> dict[int, float]:
+    means = data.metrics[DECODE_RATE].launch_means
+    return {entry.launch: mean for entry, mean in zip(data.entries, means, strict=True)}
+
+
+def _paired_ratio(base: dict[int, float], head: dict[int, float]) -> Ratio:
+    """Return the ratio of two cells' speeds over the rounds of launches that both finished."""
     rounds = sorted(base.keys() & head.keys())
     speeds = [side[number] for number in rounds for side in (base, head)]
-    return Launches(speeds, (False, True) * len(rounds), by_round=True)
-
-
-def _compared(data: CellData, plain: CellData) -> dict[str, object]:
-    if RATE not in data.metrics or RATE not in plain.metrics:
-        return {"refused": "the two have no rate in common"}
-    launches = _paired_launches(data, plain)
-    if launches.pairs >= FEWEST_LAUNCHES:
-        gain = launches.gain()
-        log_ratio = gain.value
-        low, high = gain.interval()
-        interval = math.exp(low), math.exp(high)
-    else:
+    if len(rounds) < FEWEST_LAUNCHES:
         # As in an A/B, too few pairs for the regression give a geometric mean and no interval.
-        log_ratio = Spread.of(launches.side(True)).mean - Spread.of(launches.side(False)).mean
-        interval = None
-    ratio = Ratio(ratio=math.exp(log_ratio), ci95=interval, interval_over="launches")
-    return {"ratios": {RATE: ratio}, "differs": _text_differences(data, plain)}
+        log_ratio = Spread.of(speeds[1::2]).mean - Spread.of(speeds[::2]).mean
+        return Ratio(ratio=math.exp(log_ratio), ci95=None, interval_over="launches")
+    gain = Launches(speeds, (False, True) * len(rounds), by_round=True).gain()
+    low, high = map(math.exp, gain.interval())
+    return Ratio(ratio=math.exp(gain.value), ci95=(low, high), interval_over="launches")
 
 
 def _text_differences(data: CellData, plain: CellData) -> list[str]:

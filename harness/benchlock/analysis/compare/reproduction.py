@@ -1,7 +1,4 @@
-"""Whether a run got the figures of the run that it repeats, and how closely it can be repeated.
-
-Another machine moves similar cells together and leaves their ratio. A wrong figure moves alone.
-"""
+"""Whether a run got the figures of the run that it repeats, and how closely it can be repeated."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,14 +10,7 @@ from benchlock.analysis.compare import differences
 from benchlock.analysis.compare.run_cell import Timed, main_metrics
 from benchlock.analysis.stats import repeatability
 from benchlock.analysis.stats.estimates import Estimate, Spread, percent, total, welch
-from benchlock.analysis.stats.repeatability import (
-    LEVEL,
-    MOST_ADVISED,
-    Run,
-    change,
-    verdict,
-    verdict_of,
-)
+from benchlock.analysis.stats.repeatability import LEVEL, MOST_ADVISED, Run, verdict, verdict_of
 from benchlock.base.files import sha256_of
 from benchlock.manifest.params import FEWEST_LAUNCHES
 from benchlock.manifest.workloads import WORKLOADS
@@ -38,8 +28,13 @@ from benchlock.records.metric import Metric
 from benchlock.records.plan import Plan
 from benchlock.records.result import Cell, Result
 
+# KLDs this close count as equal. It is a fourteenth of the KLD of Q8_0 on Llama 3 8B.
+NEGLIGIBLE_KLD = 0.0001
+# The default tolerance is never wider than this, since `reproduced` would then say too little.
+WIDEST_DEFAULT_PERCENT = 25
 
-def _reference(change: RepeatedChange, others: Sequence[RepeatedChange]) -> RepeatedChange:
+
+def _most_similar(change: RepeatedChange, others: Sequence[RepeatedChange]) -> RepeatedChange:
     """Return the cell that likeliest shares a bottleneck: the same rate, at the nearest speed."""
 
     def distance(other: RepeatedChange) -> tuple[bool, float]:
@@ -52,14 +47,18 @@ def _reference(change: RepeatedChange, others: Sequence[RepeatedChange]) -> Repe
 def _points_to(
     change: RepeatedChange, reference: RepeatedChange, ratio: Estimate, tolerance_percent: float
 ) -> Literal["machine", "figure"] | None:
+    """Say whether a cell's difference points to another machine or to a wrong figure.
+
+    Another machine moves similar cells together and leaves their ratio. A wrong figure moves alone.
+    """
     if change.verdict != "differs":
         return None
-    verdict = verdict_of(ratio, tolerance_percent)
-    if verdict == "reproduced":
+    ratio_verdict = verdict_of(ratio, tolerance_percent)
+    if ratio_verdict == "reproduced":
         return "machine"
     # Prefill and decode have other bottlenecks, so another machine may well move only one of them.
     is_alone = reference.verdict == "reproduced" and reference.metric == change.metric
-    return "figure" if verdict == "differs" and is_alone else None
+    return "figure" if ratio_verdict == "differs" and is_alone else None
 
 
 def with_relative_changes(
@@ -67,14 +66,14 @@ def with_relative_changes(
     rates: Mapping[str, tuple[Metric, Metric]],
     tolerance_percent: float,
 ) -> list[RepeatedChange]:
-    """Add to each change that of its ratio to a similar cell. `rates` are theirs and ours."""
+    """Add to each cell's change how its ratio to a similar cell changed between the two runs."""
     timed = [change for change in changes if change.cell in rates and change.ci_percent]
     if len(timed) < 2:
         return list(changes)
     gaps = {c.cell: welch(*(Spread.of(m.launch_means) for m in rates[c.cell])) for c in timed}
     relatives = {}
     for own in timed:
-        reference = _reference(own, [other for other in timed if other is not own])
+        reference = _most_similar(own, [other for other in timed if other is not own])
         ratio = total([gaps[own.cell], -gaps[reference.cell]])
         relatives[own.cell] = RelativeChange(
             reference=reference.cell,
@@ -85,22 +84,15 @@ def with_relative_changes(
     return [c.model_copy(update={"relative": relatives.get(c.cell)}) for c in changes]
 
 
-# This is a fourteenth of what Q8_0 loses on Llama 3 8B. No choice of a quant turns on so little.
-NEGLIGIBLE_KLD = 0.0001
-
-
 def more_launches(base: Run, head: Run, tolerance: float) -> dict[SideName, int] | None:
     """Estimate how many more launches would settle the verdict if means and spreads stay the same.
 
     The reproducer's launches are tried first, since those are the easier to get.
     """
     counts = range(FEWEST_LAUNCHES, MOST_ADVISED + 1)
-    for theirs, ours in (
-        *((0, n) for n in counts),
-        *((n, 0) for n in counts),
-        *((n, n) for n in counts),
-    ):
-        sides = base.grown(theirs), head.grown(ours)
+    trials = [(0, n) for n in counts] + [(n, 0) for n in counts] + [(n, n) for n in counts]
+    for theirs, ours in trials:
+        sides = base.with_launches(theirs), head.with_launches(ours)
         if verdict(*sides, tolerance) != "inconclusive":
             return {"base": sides[0].n - base.n, "head": sides[1].n - head.n}
     return None
@@ -112,7 +104,7 @@ def texts_of(cell: Cell) -> list[str]:
     return sorted({sha256_of(probe.texts[0])[:16] for probe in probes if probe and probe.texts})
 
 
-def _of_quality(cell: Cell, theirs: float, tolerance_percent: float) -> RepeatedChange:
+def _kld_change(cell: Cell, theirs: float, tolerance_percent: float) -> RepeatedChange:
     """Compare two KLDs directly, since both runs scored the same tokens and neither has noise."""
     ours = cell.metrics["kld"].mean
     gap = abs(ours - theirs)
@@ -128,7 +120,7 @@ def _of_quality(cell: Cell, theirs: float, tolerance_percent: float) -> Repeated
     )
 
 
-def rates_of(
+def _rates(
     original: Original, environment: Environment, cell: Cell
 ) -> tuple[str, Metric, Metric] | None:
     """Return the name of the rate that the verdict rests on, and both runs' metrics for it."""
@@ -140,21 +132,21 @@ def rates_of(
     return names[1], theirs[names[0]], cell.metrics[names[1]]
 
 
-def _change(original: Original, environment: Environment, cell: Cell) -> RepeatedChange:
+def _repeated_change(original: Original, environment: Environment, cell: Cell) -> RepeatedChange:
     theirs = original.metrics[cell.id]
     tolerance = original.tolerance_percent
     if cell.status != "ok":
         return RepeatedChange(cell=cell.id, reason=f"{cell.status}: {cell.reason}")
     if "kld" in theirs and "kld" in cell.metrics:
         tolerance = USUAL_PERCENT if original.is_tolerance_claimed else tolerance
-        return _of_quality(cell, theirs["kld"].mean, tolerance)
-    if not (rates := rates_of(original, environment, cell)):
+        return _kld_change(cell, theirs["kld"].mean, tolerance)
+    if not (rates := _rates(original, environment, cell)):
         return RepeatedChange(cell=cell.id, reason="the two runs timed no rate in the same way")
     name, before, after = rates
     base, head = map(Run.of_metric, (before, after))
     fewest = min(base.n, head.n)
     outcome = verdict(base, head, tolerance)
-    interval = change(base, head).percents(LEVEL) if fewest > 1 else None
+    interval = repeatability.change(base, head).percents(LEVEL) if fewest > 1 else None
     texts = set(original.texts.get(cell.id, ())), set(texts_of(cell))
     return RepeatedChange(
         cell=cell.id,
@@ -175,37 +167,31 @@ def _change(original: Original, environment: Environment, cell: Cell) -> Repeate
     )
 
 
-def compare(
+def judge(
     original: Original, environment: Environment, cells: Sequence[Cell], ab: Ab | None
 ) -> Reproduction:
     """Judge each cell against the original's, and list what differs between the two machines."""
     theirs = original.environment
     builds = {name: (theirs.engines.get(name), own) for name, own in environment.engines.items()}
     repeated = [cell for cell in cells if cell.id in original.metrics]
-    changes = [_change(original, environment, cell) for cell in repeated]
+    changes = [_repeated_change(original, environment, cell) for cell in repeated]
     rates = {
         cell.id: both[1:]
         for cell in repeated
-        if cell.status == "ok" and (both := rates_of(original, environment, cell))
+        if cell.status == "ok" and (both := _rates(original, environment, cell))
     }
+    binaries = {n: a.binaries == b.binaries for n, (a, b) in builds.items() if a and a.binaries}
+    throttling = original.throttled, differences.throttled(cells)
     return Reproduction(
         original=original.provenance,
         tolerance_percent=original.tolerance_percent,
         same_hardware=differences.is_same_device(theirs, environment),
-        same_binaries={
-            n: a.binaries == b.binaries for n, (a, b) in builds.items() if a and a.binaries
-        },
+        same_binaries=binaries,
         cells=with_relative_changes(changes, rates, original.tolerance_percent),
-        differences=differences.between(
-            theirs, environment, (original.throttled, differences.throttled(cells)), builds.values()
-        ),
+        differences=differences.between(theirs, environment, throttling, builds.values()),
         ab=ab,
         original_ab=original.ab,
     )
-
-
-# Beyond this, `reproduced` would say too little to be given unasked.
-WIDEST_DEFAULT_PERCENT = 25
 
 
 @dataclass(frozen=True)
@@ -215,12 +201,12 @@ class Support:
     cell: Cell
     run: Run
     percent: float | None
-    """The tightest tolerance that its launches support, or None with fewer than three."""
+    """The tightest tolerance that the cell's launches support, or None with fewer than three."""
     needed: int | None
     """The launches that the usual tolerance needs, or None if no number would reach it."""
 
 
-def _run_of(cell: Cell) -> Run | None:
+def _main_rate(cell: Cell) -> Run | None:
     name = main_metric(cell.params.workload, cell.metrics)
     if cell.status != "ok" or not name or not WORKLOADS[cell.params.workload].is_timed:
         return None
@@ -229,18 +215,13 @@ def _run_of(cell: Cell) -> Run | None:
 
 
 def of(result: Result) -> list[Support]:
-    """Return the support of each cell that measured a speed, the weakest first."""
-    cells = [
-        Support(
-            cell,
-            run,
-            repeatability.supported_percent(run),
-            repeatability.launches_for(run, USUAL_PERCENT),
-        )
-        for cell in result.cells
-        if (run := _run_of(cell))
-    ]
-    return sorted(cells, key=lambda cell: -(float("inf") if cell.percent is None else cell.percent))
+    """Return how closely each cell that measured a speed can be reproduced, the weakest first."""
+    supports = []
+    for cell in result.cells:
+        if run := _main_rate(cell):
+            needed = repeatability.launches_for(run, USUAL_PERCENT)
+            supports.append(Support(cell, run, repeatability.supported_percent(run), needed))
+    return sorted(supports, key=lambda s: -math.inf if s.percent is None else -s.percent)
 
 
 def rounded_up(percent: float) -> float:
@@ -254,17 +235,17 @@ def default_tolerance(result: Result) -> float:
     A claim below the usual tolerance holds for the publisher's machine, but two cards of one model
     commonly differ by more.
     """
-    claim = max((cell.percent or 0 for cell in of(result)), default=0)
+    claim = max((support.percent or 0 for support in of(result)), default=0)
     return max(USUAL_PERCENT, min(WIDEST_DEFAULT_PERCENT, rounded_up(claim)))
 
 
 def is_open(plan: Plan, cell: Cell) -> bool:
     """Tell whether more launches of a cell could still settle a verdict or reach a tolerance."""
-    if not plan.further or not (own := _run_of(cell)) or own.n >= repeatability.MOST_LAUNCHES:
+    if not plan.further or not (own := _main_rate(cell)) or own.n >= repeatability.MOST_LAUNCHES:
         return False
     if not plan.original:
         return repeatability.lacks_support(own, plan.further.tolerance_percent)
-    if not (both := rates_of(plan.original, plan.environment, cell)):
+    if not (both := _rates(plan.original, plan.environment, cell)):
         return False
     base, head = map(Run.of_metric, both[1:])
     return repeatability.is_open(base, head, plan.further.tolerance_percent)

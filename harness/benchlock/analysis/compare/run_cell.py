@@ -21,7 +21,7 @@ from benchlock.records.result import Cell, Result
 from benchlock.records.samples import Launch, Sample
 from benchlock.records.weights import Look
 
-WHOLE = "output_tok_s"
+OVERALL_RATE = "output_tok_s"
 _TIMINGS = {"client": "by when the tokens arrived", "engine": "by the engine itself"}
 
 
@@ -52,21 +52,23 @@ class Timed:
         return self.kind == other.kind and (len(variants) == 1 or None in variants)
 
     def across_engines(self, rate: str) -> str | None:
-        """Name the metric that stands for a rate when other engines are beside this one.
+        """Name the metric by which this cell's rate can be compared with other engines'.
 
-        Only a program to which benchlock sends no requests may fall back on its own timing.
+        That is the client's timing. Only a program that gets no requests may use its own.
         """
         clocks = {name: metric.clock for name, metric in self.metrics.items()}
         if name := next((n for n in (rate, f"client_{rate}") if clocks.get(n) == "client"), None):
             return name
-        is_server = clocks.get(WHOLE) == "client" and self.kind != "command"
+        is_server = clocks.get(OVERALL_RATE) == "client" and self.kind != "command"
         return rate if rate in clocks and not is_server else None
 
 
 def _metrics_for(rate: str, one: Timed, other: Timed) -> tuple[str, str] | None:
+    """Name the metric by which each of two cells can be fairly compared for a rate, if any."""
     if one.is_like(other) and one.metrics[rate].clock == other.metrics[rate].clock:
         return rate, rate
-    ours, theirs = one.across_engines(rate), other.across_engines(rate)
+    ours = one.across_engines(rate)
+    theirs = other.across_engines(rate)
     if not ours or not theirs:
         return None
     # The client's prefill time includes the network's round trip, which a program's does not.
@@ -79,7 +81,8 @@ def _metrics_for(rate: str, one: Timed, other: Timed) -> tuple[str, str] | None:
 def _remark(rate: str, names: tuple[str, str] | None, one: Timed, other: Timed) -> str | None:
     if not names:
         return "not compared, since benchlock could not time it on both"
-    ours, theirs = one.metrics[names[0]].clock, other.metrics[names[1]].clock
+    ours = one.metrics[names[0]].clock
+    theirs = other.metrics[names[1]].clock
     if ours != theirs:
         return f"timed {_TIMINGS[ours]} against {_TIMINGS[theirs]}"
     if ours == "engine":
@@ -87,19 +90,19 @@ def _remark(rate: str, names: tuple[str, str] | None, one: Timed, other: Timed) 
     return None if names == (rate, rate) else f"compared {_TIMINGS['client']}"
 
 
-def comparable(
+def comparable_rates(
     workload: str, one: Timed, other: Timed
 ) -> tuple[dict[str, tuple[str, str]], list[str]]:
     """Return the rates that two cells share, and what a reader must know about their timing.
 
     The main rate comes first. Each maps to the names of the two cells' metrics for it.
     """
-    shared: dict[str, tuple[str, str]] = {}
-    remarks: dict[str, list[str]] = {}
     if not WORKLOADS[workload].is_timed:
         return {}, []
+    shared: dict[str, tuple[str, str]] = {}
+    remarks: dict[str, list[str]] = {}
     # Under load, the time of one request's prefill includes work on other requests.
-    further = () if WORKLOADS[workload].under_load else ("prefill_tok_s", WHOLE)
+    further = () if WORKLOADS[workload].under_load else ("prefill_tok_s", OVERALL_RATE)
     for rate in dict.fromkeys((MAIN_METRICS[workload], *further)):
         if any(rate not in side.metrics or side.metrics[rate].min == 0 for side in (one, other)):
             continue
@@ -108,15 +111,15 @@ def comparable(
         if remark := _remark(rate, names, one, other):
             remarks.setdefault(remark, []).append(rate.removesuffix("_tok_s"))
     # A prefill rate alone would be taken for the speed of the whole.
-    if list(shared)[:1] == ["prefill_tok_s"] and WHOLE in shared:
-        shared = {WHOLE: shared[WHOLE]} | shared
+    if list(shared)[:1] == ["prefill_tok_s"] and OVERALL_RATE in shared:
+        shared = {OVERALL_RATE: shared[OVERALL_RATE]} | shared
     return shared, [f"{' and '.join(rates)} {remark}" for remark, rates in remarks.items()]
 
 
 def main_metrics(workload: str, one: Timed, other: Timed) -> tuple[str, str] | None:
     """Name each cell's metric for the one rate that a verdict rests on."""
-    shared, _ = comparable(workload, one, other)
-    return shared.get(MAIN_METRICS[workload]) or shared.get(WHOLE)
+    shared, _ = comparable_rates(workload, one, other)
+    return shared.get(MAIN_METRICS[workload]) or shared.get(OVERALL_RATE)
 
 
 def reports(launches: Sequence[Launch], key: str) -> Iterator[Any]:
@@ -191,7 +194,7 @@ class RunCell:
 
     @cached_property
     def key(self) -> CellKey:
-        """The key across runs, with the weights' hash, the engine's kind and PyTorch's choices."""
+        """The cell's key across runs, which names its weights by hash and its engine by kind."""
         chosen = {key: value for key in TORCH_SETTINGS if (value := self.conditions.reported(key))}
         key = CellKey.of(self.cell.params.model_copy(update=chosen))
         return key._replace(weights=self.sha256, engine=self.kind)

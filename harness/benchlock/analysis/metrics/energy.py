@@ -39,7 +39,7 @@ def measured_seconds(samples: Sequence[Sample]) -> float:
 
 
 def _back_to_back(samples: Sequence[Sample], windows: list[tuple[int, int]]) -> bool:
-    """Return whether the gaps are small on average. Among many repeats, some stamps are late."""
+    """Return whether the gaps between repeats are small on average, as some stamps come late."""
     worked = sum(end - start for start, end in windows)
     gaps = max(end for _, end in windows) - windows[0][0] - worked
     are_requests = all(sample.wait_ns is not None and not sample.load_ns for sample in samples)
@@ -48,7 +48,7 @@ def _back_to_back(samples: Sequence[Sample], windows: list[tuple[int, int]]) -> 
 
 
 def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
-    """Return the measured windows, with those that follow each other closely joined."""
+    """Return the start and end of the measured repeats, joining those that follow closely."""
     windows = sorted(_windows(samples))
     if windows and _back_to_back(samples, windows):
         return [(windows[0][0], max(end for _, end in windows))]
@@ -62,7 +62,7 @@ def stretches(samples: Sequence[Sample]) -> list[tuple[int, int]]:
 
 
 def inside(trace: Trace, samples: Sequence[Sample]) -> list[list[Reading]]:
-    """Return the readings in each stretch. One just outside may hold loading or a depth fill."""
+    """Return the readings in each measured stretch. One just outside may include the loading."""
     return [
         [reading for reading in trace.readings if start <= reading.at_ns <= end]
         for start, end in stretches(samples)
@@ -74,10 +74,11 @@ def method_of(traces: Sequence[Trace]) -> Method:
     return "counter" if counted else "integrated"
 
 
-def mean_power(runs: Sequence[Sequence[Reading]], method: Method) -> float:
+def mean_power(stretches: Sequence[Sequence[Reading]], method: Method) -> float:
     """Return the mean power from the energy counter, or by the trapezoidal rule."""
-    joules = seconds = 0.0
-    for readings in runs:
+    joules = 0.0
+    seconds = 0.0
+    for readings in stretches:
         for before, after in itertools.pairwise(readings):
             step = (after.at_ns - before.at_ns) / SECOND
             if method == "counter" and before.energy_j is not None and after.energy_j is not None:
@@ -95,7 +96,7 @@ def mean_power(runs: Sequence[Sequence[Reading]], method: Method) -> float:
 def window_power(traces: Sequence[Trace], samples: Sequence[Sample], method: Method) -> float:
     """Return the devices' summed mean power while `samples` were measured."""
     if not traces:
-        raise UnknownError("no sensor")
+        raise UnknownError("no sensor of the device could be read")
     for trace in traces:
         if trace.absent or trace.lost:
             raise UnknownError(trace.absent or trace.lost)
@@ -113,10 +114,8 @@ def window_power(traces: Sequence[Trace], samples: Sequence[Sample], method: Met
 
 
 def idle_power(trace: Trace) -> float | None:
-    if trace.shared:
-        return None
     try:
-        return mean_power([trace.readings], method_of([trace]))
+        return None if trace.shared else mean_power([trace.readings], method_of([trace]))
     except UnknownError:
         return None
 

@@ -1,5 +1,6 @@
 """The choice of which metrics a cell gets, and their computation from its samples."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator
@@ -21,46 +22,46 @@ from benchlock.records.reasons import NOT_STREAMED
 from benchlock.records.samples import Entry, Sample
 
 Formulas = Iterator[tuple[str, Clock, PerLaunch]]
-# A live stream spreads over at least this share of the time that its tokens took to make.
+# Tokens that are sent as they are made arrive over at least this share of the time they took.
 LIVE_SHARE = 0.25
-# A probe that is faster than this cannot show whether its stream is live.
-SHORTEST_TELLING_NS = 50 * MILLISECOND
+# A probe that is faster than this cannot show whether tokens are sent as they are made.
+SHORTEST_PROBE_NS = 50 * MILLISECOND
 # In these workloads, a request's prefill shares the server with no other request.
 _PREFILL_ALONE = ("generate", "prefill")
+# By the client's clock, metrics with these endings are true only if tokens are sent as made.
+_OF_ARRIVALS = ("prefill_tok_s", "decode_tok_s", "ttft_ms", "itl_ms", "chunk_gap_ms")
+# These metrics only stand in for others, so no reason is stored when they are absent.
+_STAND_INS = ("chunk_gap_ms", "client_prefill_tok_s")
 
 
-def computed(data: CellData) -> tuple[CellData, dict[str, str]]:
-    """Return the data with its metrics, and the reason for each metric that is absent."""
-    unknown: dict[str, str] = {}
+def with_metrics(data: CellData) -> CellData:
+    """Return the data with its metrics. If any launch or sample has no value, a metric has none."""
     if not data.workload.is_timed:
-        return replace(data, metrics=_quality(data)), unknown
-    data = _with_metrics(data, _speeds(data), unknown)
-    if data.sends_requests and "itl_ms" in unknown:
-        data = _with_metrics(data, _live(data, "chunk_gap_ms", _per_sample(speed.chunk_gap_ms)), {})
-    if data.sends_requests and data.params.workload in _PREFILL_ALONE:
-        prefill = _live(data, "client_prefill_tok_s", _per_sample(speed.client_prefill_tok_s))
-        data = _with_metrics(data, prefill, {})
-    data = _with_metrics(data, efficiency.formulas(data), unknown)
-    if traces := list(data.all_traces()):
+        return replace(data, metrics=_quality(data))
+    data = replace(data, metrics={}, series={}, unknown={})
+    first = data.params.launches if data.params.target_ci_percent else None
+    stream_doubt = _stream_doubt(data)
+    # The formulas are yielded one at a time, so each can depend on the metrics before it.
+    for name, clock, formula in itertools.chain(_speeds(data), efficiency.formulas(data)):
+        try:
+            context.require_cache(data, name)
+            if stream_doubt and clock == "client" and _rests_on_arrivals(data, name):
+                raise UnknownError(stream_doubt)
+            data.series[name] = list(map(formula, data.entries))
+            data.metrics[name] = summarize(name, clock, data.series[name], first)
+        except UnknownError as reason:
+            if name not in _STAND_INS:
+                data.unknown[name] = str(reason)
+    if traces := data.all_traces():
         label = {"method": energy.method_of(traces), "scope": traces[0].scope}
         for name in [n for n in data.metrics if n.endswith(("_w", "_j", "mj_per_token"))]:
             data.metrics[name] = data.metrics[name].model_copy(update=label)
-    return data, unknown
+    return data
 
 
-def _with_metrics(data: CellData, formulas: Formulas, unknown: dict[str, str]) -> CellData:
-    """Add the formulas' metrics. If any launch or sample has no value, the metric has none."""
-    metrics = dict(data.metrics)
-    series = dict(data.series)
-    first = data.params.launches if data.params.target_ci_percent else None
-    for name, clock, values in formulas:
-        try:
-            context.require_cache(data, name)
-            series[name] = [values(entry) for entry in data.entries]
-            metrics[name] = summarize(name, clock, series[name], first)
-        except UnknownError as reason:
-            unknown[name] = str(reason)
-    return replace(data, metrics=metrics, series=series)
+def _rests_on_arrivals(data: CellData, metric: str) -> bool:
+    has_token_limit = bool(data.params.max_ttft_ms or data.params.max_itl_ms)
+    return metric.endswith(_OF_ARRIVALS) or (metric == "goodput_s" and has_token_limit)
 
 
 def bounds(data: CellData) -> dict[str, tuple[float, float]]:
@@ -74,37 +75,38 @@ def bounds(data: CellData) -> dict[str, tuple[float, float]]:
     return {}
 
 
-def _spans(sample: Sample, step_ns: float) -> bool:
-    """Return whether the stream ran for at least `step_ns` for each of its tokens."""
-    span = (sample.last_token_ns or 0) - (sample.first_token_ns or 0)
-    return bool(sample.error) or span > step_ns * (sample.output_tokens or sample.chunks or 0)
+def _was_held_back(entry: Entry) -> bool:
+    """Return whether a launch's probe shows that the server made its answer before sending any."""
+    probe = entry.evidence.probe
+    if not probe or probe.one_token_ns is None or probe.first_token_ns is None:
+        return False
+    decode_ns = (probe.last_token_ns or 0) - probe.one_token_ns
+    stream_ns = (probe.last_token_ns or 0) - probe.first_token_ns
+    # A server that sends many tokens in a chunk has only one for the probe. It streams if
+    # longer answers arrive at about the pace at which the probe's tokens were made.
+    least_step_ns = LIVE_SHARE * decode_ns / (PROBE_TOKENS - 1)
+    keeps_pace = all(
+        sample.error
+        or speed.stream_ns(sample) > least_step_ns * (sample.output_tokens or sample.chunks or 0)
+        for sample in entry.measured
+    )
+    if keeps_pace and not stream_ns:
+        return False
+    return decode_ns > SHORTEST_PROBE_NS and stream_ns < LIVE_SHARE * decode_ns
 
 
-def _replays(data: CellData) -> bool:
-    """Return whether the server makes its whole answer first, and only then streams it."""
-
-    def held_back(entry: Entry) -> bool:
-        probe = entry.evidence.probe
-        if not probe or None in (probe.one_token_ns, probe.first_token_ns):
-            return False
-        last = probe.last_token_ns or 0
-        further = last - (probe.one_token_ns or 0)
-        spread = last - (probe.first_token_ns or 0)
-        # A server that sends many tokens in a chunk has only one for the probe. It streams if
-        # longer answers arrive at about the pace at which the probe's tokens were made.
-        least_step_ns = LIVE_SHARE * further / (PROBE_TOKENS - 1)
-        if not spread and all(_spans(sample, least_step_ns) for sample in entry.measured):
-            return False
-        return further > SHORTEST_TELLING_NS and spread < LIVE_SHARE * further
-
+def _stream_doubt(data: CellData) -> str | None:
+    """Return the reason why the times at which tokens arrived say nothing, if there is one."""
+    if not data.sends_requests:
+        return None
     at_once = all(speed.came_at_once(s) and s.output_tokens != 1 for s in data.samples)
-    return data.sends_requests and (at_once or all(map(held_back, data.entries)))
+    if at_once or all(map(_was_held_back, data.entries)):
+        return NOT_STREAMED
+    return next(filter(None, map(speed.surplus_chunks, data.samples)), None)
 
 
 def _per_sample(formula: Callable[[Sample], float]) -> PerLaunch:
-    return lambda entry: [
-        [formula(sample) for sample in repeat if not sample.error] for repeat in _repeats(entry)
-    ]
+    return lambda entry: [list(map(formula, speed.successes(repeat))) for repeat in _repeats(entry)]
 
 
 def _per_repeat(formula: Callable[[Repeat], float]) -> PerLaunch:
@@ -114,11 +116,11 @@ def _per_repeat(formula: Callable[[Repeat], float]) -> PerLaunch:
 def _decode(data: CellData, rate: Callable[[Sample], float]) -> PerLaunch:
     """Return a decode rate for each sample, or for each repeat if its answers differ in length."""
     is_mixed = sends_tasks(data.params) or data.params.workload == "conversation"
-    return _per_repeat(partial(speed.pooled, rate)) if is_mixed else _per_sample(rate)
+    return _per_repeat(partial(speed.pooled_rate, rate)) if is_mixed else _per_sample(rate)
 
 
 def _repeats(entry: Entry) -> list[list[Sample]]:
-    return [repeat for repeat in entry.repeats if not all(sample.error for sample in repeat)]
+    return [repeat for repeat in entry.repeats if speed.successes(repeat)]
 
 
 # Workloads declare these metrics as their own.
@@ -132,19 +134,8 @@ _OF_WORKLOADS: dict[str, PerLaunch] = {
 }
 
 
-def _live(data: CellData, name: str, values: PerLaunch) -> Formulas:
-    """Yield a metric that is true only if tokens are sent as they are made, or withhold it."""
-    reason = NOT_STREAMED if _replays(data) else None
-    if not reason and data.sends_requests:
-        reason = next(filter(None, map(speed.surplus, data.samples)), None)
-
-    def withheld(_: Entry) -> list[list[float]]:
-        raise UnknownError(reason)
-
-    yield name, "client", withheld if reason else values
-
-
 def _speeds(data: CellData) -> Formulas:
+    """Yield the name, the clock and the formula of each rate and latency that a cell gets."""
     params = data.params
     if data.is_library:
         yield from _phases(data, streamed=False)
@@ -157,35 +148,32 @@ def _speeds(data: CellData) -> Formulas:
     if data.speculates:
         yield "draft_acceptance_percent", "engine", _per_repeat(speed.draft_acceptance_percent)
     for name in data.workload.metrics:
-        if name.endswith("ttft_ms"):
-            yield from _live(data, name, _OF_WORKLOADS[name])
-        else:
-            yield name, "engine" if name.endswith("percent") else "client", _OF_WORKLOADS[name]
+        yield name, "engine" if name.endswith("percent") else "client", _OF_WORKLOADS[name]
     if any(getattr(params, limit) for limit in LIMITS):
-        goodput = _per_repeat(partial(speed.goodput_s, params))
-        if params.max_ttft_ms or params.max_itl_ms:
-            yield from _live(data, "goodput_s", goodput)
-        else:
-            yield "goodput_s", "client", goodput
+        yield "goodput_s", "client", _per_repeat(partial(speed.goodput_s, params))
     if params.slots:
-        yield "load_ms", data.entries[0].evidence.load_clock, _load_ms
+        yield "load_ms", data.evidence.load_clock, _load_ms
+    if data.sends_requests and "itl_ms" in data.unknown:
+        yield "chunk_gap_ms", "client", _per_sample(speed.chunk_gap_ms)
+    if data.sends_requests and params.workload in _PREFILL_ALONE:
+        yield "client_prefill_tok_s", "client", _per_sample(speed.client_prefill_tok_s)
 
 
 def _of_generation(data: CellData) -> Formulas:
     params = data.params
     streamed = data.sends_requests or any(sample.chunks for sample in data.samples)
     if is_streamed_batch(params):
-        yield from _live(data, "decode_tok_s", _per_repeat(speed.joint_decode_tok_s))
+        yield "decode_tok_s", "client", _per_repeat(speed.joint_decode_tok_s)
     else:
         yield from _phases(data, streamed)
     if streamed and (params.workload != "prefill" or data.is_command):
-        yield from _live(data, "client_decode_tok_s", _decode(data, speed.client_decode_tok_s))
-        yield from _live(data, "itl_ms", _per_sample(speed.itl_ms))
+        yield "client_decode_tok_s", "client", _decode(data, speed.client_decode_tok_s)
+        yield "itl_ms", "client", _per_sample(speed.itl_ms)
     # A command loads its model in every run, so its latencies are those of a cold start.
     if data.sends_requests and params.workload == "prefill":
-        yield from _live(data, "ttft_ms", _per_sample(speed.ttft_ms))
+        yield "ttft_ms", "client", _per_sample(speed.ttft_ms)
     elif (data.sends_requests and params.workload != "decode") or params.start == "cold":
-        yield from _live(data, "ttft_ms", _per_sample(speed.ttft_ms))
+        yield "ttft_ms", "client", _per_sample(speed.ttft_ms)
         yield "e2e_ms", "client", _per_sample(speed.e2e_ms)
         yield "output_tok_s", "client", _per_repeat(speed.output_tok_s)
 
@@ -195,15 +183,15 @@ def _phases(data: CellData, streamed: bool) -> Formulas:
     phases = data.workload.phases
     is_alone = data.params.workload in _PREFILL_ALONE
 
-    def timed(phase: str) -> bool:
+    def is_timed(phase: str) -> bool:
         return any(speed.has_engine_clock(sample, phase) for sample in data.samples)
 
-    if is_alone and data.sends_requests and not timed("prefill"):
-        yield from _live(data, "prefill_tok_s", _per_sample(speed.client_prefill_tok_s))
+    if is_alone and data.sends_requests and not is_timed("prefill"):
+        yield "prefill_tok_s", "client", _per_sample(speed.client_prefill_tok_s)
     elif "prefill" in phases:
         yield "prefill_tok_s", "engine", _per_sample(speed.prefill_tok_s)
-    if "decode" in phases and streamed and not timed("decode"):
-        yield from _live(data, "decode_tok_s", _decode(data, speed.client_decode_tok_s))
+    if "decode" in phases and streamed and not is_timed("decode"):
+        yield "decode_tok_s", "client", _decode(data, speed.client_decode_tok_s)
     elif "decode" in phases:
         yield "decode_tok_s", "engine", _decode(data, speed.decode_tok_s)
 
@@ -221,9 +209,10 @@ def _over_chunks(name: str, values: list[float]) -> Metric:
     return metric.model_copy(update={"interval_over": "chunks"})
 
 
-def _mapped(metric: Metric, change: Callable[[float], float]) -> Metric:
-    ends = {key: change(getattr(metric, key)) for key in ("mean", "median", "min", "max")}
-    interval = metric.ci95 and tuple(map(change, metric.ci95))
+def _transformed(metric: Metric, function: Callable[[float], float]) -> Metric:
+    """Apply an increasing function to a metric's mean, median, extremes and interval."""
+    ends = {key: function(getattr(metric, key)) for key in ("mean", "median", "min", "max")}
+    interval = metric.ci95 and tuple(map(function, metric.ci95))
     return metric.model_copy(update=ends | {"ci95": interval, "launch_means": [ends["mean"]]})
 
 
@@ -239,10 +228,10 @@ def _quality(data: CellData) -> dict[str, Metric]:
     if same.ci95 and same.ci95[1] - same.mean < half:
         same = same.model_copy(update={"ci95": (same.mean - half, same.mean + half)})
     logs = _over_chunks("perplexity", [chunk.log_perplexity for chunk in chunks])
-    perplexity = _mapped(logs, lambda value: math.exp(max(0.0, value)))
+    perplexity = _transformed(logs, lambda value: math.exp(max(0.0, value)))
     return {
         # The reference's logits are rounded, which can put a divergence of 0 a little below it.
-        "kld": _mapped(kld, lambda value: max(0.0, value)),
-        "same_top_percent": _mapped(same, lambda value: min(100.0, max(0.0, value))),
+        "kld": _transformed(kld, lambda value: max(0.0, value)),
+        "same_top_percent": _transformed(same, lambda value: min(100.0, max(0.0, value))),
         "perplexity": perplexity.model_copy(update={"stdev": None, "cv": None}),
     }

@@ -5,33 +5,41 @@ from collections.abc import Callable, Sequence
 from benchlock.analysis.cell_data import UnknownError
 from benchlock.base.units import MILLISECOND, SECOND
 from benchlock.manifest.params import Params
-from benchlock.manifest.workloads import LIMITS
 from benchlock.records.samples import Sample
 
-# A doubt counts if it is more than this share of the figure, and more than one token's time: a
-# server that swallows only the mark that opens its reasoning is one token late.
+# An error in a chunk's time matters if it exceeds both this share of the figure and so many
+# tokens' time. A server that drops only the mark that opens its reasoning is one token late.
 HARMLESS_SHARE = 0.05
 HARMLESS_STEPS = 1.5
+# No engine makes tokens this fast for one stream, so chunks with such gaps were made earlier.
+BURST_GAP_NS = 100_000
+Repeat = Sequence[Sample]
 
 
-def tokens_without_chunk(sample: Sample) -> int:
-    """Return the tokens beyond one for each chunk, not counting an end-of-text token."""
+def _tokens_without_chunk(sample: Sample) -> int:
+    """Return how many more tokens than chunks an answer had, not counting an end-of-text token."""
     if sample.output_tokens is None:
         return 0
     more = sample.output_tokens - (sample.chunks or 0)
     return 0 if more == 1 and sample.finish_reason == "stop" else more
 
 
-def _times(sample: Sample) -> tuple[int, int, float]:
-    """Return the wait for the first chunk, the span to the last, and the mean gap between two."""
-    first = sample.first_token_ns or 0
-    last = sample.last_token_ns or 0
-    later = (sample.chunks or 0) - (sample.first_chunks or 1)
-    return first - sample.start_ns, last - first, (last - first) / max(later, 1)
+def stream_ns(sample: Sample) -> int:
+    """Return the time from an answer's first chunk to its last."""
+    return (sample.last_token_ns or 0) - (sample.first_token_ns or 0)
 
 
-def _beyond_the_engines_clock(sample: Sample) -> int | None:
-    """Return how much longer the engine says that it decoded than the stream ran."""
+def _harmless_ns(figure_ns: int, step_ns: float) -> float:
+    """Return the largest timing error that would not change a figure noticeably."""
+    return max(HARMLESS_SHARE * figure_ns, HARMLESS_STEPS * step_ns)
+
+
+def _gap_ns(sample: Sample) -> float:
+    return stream_ns(sample) / max(_later_chunks(sample), 1)
+
+
+def _unstreamed_decode_ns(sample: Sample) -> int | None:
+    """Return by how much the engine's own decode time exceeds the time that the stream ran."""
     if not sample.decode_ns or sample.first_token_ns is None:
         return None
     return sample.decode_ns - (sample.end_ns - sample.first_token_ns)
@@ -41,29 +49,29 @@ def _is_late_by(sample: Sample, tokens: int) -> bool:
     """Return whether this many tokens before the first chunk would change the TTFT noticeably."""
     if tokens <= 0:
         return False
-    wait, span, gap = _times(sample)
     later_tokens = (sample.output_tokens or 0) - (sample.first_tokens or 0)
-    step = span / later_tokens if sample.first_tokens and later_tokens > 0 else gap
-    excess = _beyond_the_engines_clock(sample)
+    is_counted = sample.first_tokens and later_tokens > 0
+    step = stream_ns(sample) / later_tokens if is_counted else _gap_ns(sample)
+    excess = _unstreamed_decode_ns(sample)
     late = tokens * step if excess is None else min(excess, tokens * step)
-    return late > max(HARMLESS_SHARE * wait, HARMLESS_STEPS * step)
+    return late > _harmless_ns((sample.first_token_ns or 0) - sample.start_ns, step)
 
 
 def may_start_late(sample: Sample) -> bool:
     """Return whether tokens may precede the first chunk, with no tokenizer to rule that out."""
-    most = tokens_without_chunk(sample)
+    most = _tokens_without_chunk(sample)
     if sample.first_tokens:
         most = sample.first_tokens - (sample.first_chunks or 1)
     return sample.textless_tokens is None and _is_late_by(sample, most)
 
 
-def surplus(sample: Sample) -> str | None:
+def surplus_chunks(sample: Sample) -> str | None:
     """Return the reason to trust no chunk's time, if there were more chunks than tokens."""
-    if tokens_without_chunk(sample) >= 0:
+    if _tokens_without_chunk(sample) >= 0:
         return None
-    wait, _, gap = _times(sample)
-    excess = _beyond_the_engines_clock(sample)
-    if excess is not None and -excess <= max(HARMLESS_SHARE * wait, HARMLESS_STEPS * gap):
+    wait = (sample.first_token_ns or 0) - sample.start_ns
+    excess = _unstreamed_decode_ns(sample)
+    if excess is not None and -excess <= _harmless_ns(wait, _gap_ns(sample)):
         return None
     return (
         f"{sample.chunks} chunks came for {sample.output_tokens} tokens, so some were not counted; "
@@ -82,19 +90,14 @@ def late_start(sample: Sample) -> str | None:
 
 def early_end(sample: Sample) -> str | None:
     """Return the reason why the last chunk may not be the last token, if there is one."""
-    if tokens_without_chunk(sample) <= 0 or not sample.finish_reason or sample.ends_in_last_chunk:
+    if _tokens_without_chunk(sample) <= 0 or not sample.finish_reason or sample.ends_in_last_chunk:
         return None
-    _, span, gap = _times(sample)
+    span = stream_ns(sample)
     pause = sample.end_ns - (sample.last_token_ns or 0)
     # A single chunk has no pace against which a pause could be judged.
-    if not span or pause <= max(HARMLESS_SHARE * span, HARMLESS_STEPS * gap):
+    if not span or pause <= _harmless_ns(span, _gap_ns(sample)):
         return None
     return "the answer went on after its last text, with tokens that had no text"
-
-
-# No engine makes tokens this fast for one stream, so chunks with such gaps were made earlier.
-BURST_GAP_NS = 100_000
-Repeat = Sequence[Sample]
 
 
 def _counts_cached_as_computed(sample: Sample) -> bool:
@@ -153,10 +156,10 @@ def decode_tok_s(sample: Sample) -> float:
     return sample.decode_tokens * SECOND / sample.decode_ns
 
 
-def pooled(rate: Callable[[Sample], float], repeat: Repeat) -> float:
-    """Return all tokens over all their time, since a mean of rates would favour fast answers."""
-    samples = _succeeded(repeat)
-    # An answer of one token has no decoding, and takes nothing from the others'.
+def pooled_rate(rate: Callable[[Sample], float], repeat: Repeat) -> float:
+    """Return a repeat's tokens over their time, as a mean of rates would favour fast answers."""
+    samples = successes(repeat)
+    # An answer of one token has no decode phase, so it is left out.
     samples = [sample for sample in samples if sample.output_tokens != 1] or samples
     tokens = [max(1, (sample.output_tokens or 0) - 1) for sample in samples]
     return sum(tokens) / sum(n / rate(sample) for n, sample in zip(tokens, samples, strict=True))
@@ -168,27 +171,18 @@ def draft_acceptance_percent(repeat: Repeat) -> float:
     return 100 * sum(sample.accepted_tokens or 0 for sample in repeat) / drafted
 
 
-def _token_times(sample: Sample) -> tuple[int, int]:
-    if sample.first_token_ns is None or sample.last_token_ns is None:
-        raise UnknownError("the stream held no text")
-    return sample.first_token_ns, sample.last_token_ns
-
-
-def _after_first(sample: Sample) -> int:
+def _later_chunks(sample: Sample) -> int:
+    """Return the number of an answer's chunks that arrived later than its first."""
     return (sample.chunks or 0) - (sample.first_chunks or 1)
 
 
 def came_at_once(sample: Sample) -> bool:
-    span = (sample.last_token_ns or 0) - (sample.first_token_ns or 0)
-    return bool(sample.chunks) and span < max(1, _after_first(sample)) * BURST_GAP_NS
+    return bool(sample.chunks) and _gap_ns(sample) < BURST_GAP_NS
 
 
-def later_chunks(sample: Sample) -> tuple[int, int]:
-    """Return the number of chunks that came after the first, and the time that they took."""
-    first, last = _token_times(sample)
-    if came_at_once(sample):
-        raise UnknownError("the output came all at once")
-    return _after_first(sample), last - first
+def _require_text(sample: Sample) -> None:
+    if sample.first_token_ns is None or sample.last_token_ns is None:
+        raise UnknownError("the stream held no text")
 
 
 def ttft_ms(sample: Sample) -> float:
@@ -196,7 +190,8 @@ def ttft_ms(sample: Sample) -> float:
         raise UnknownError("the output came all at once")
     if reason := late_start(sample):
         raise UnknownError(reason)
-    return (_token_times(sample)[0] - sample.start_ns) / MILLISECOND
+    _require_text(sample)
+    return ((sample.first_token_ns or 0) - sample.start_ns) / MILLISECOND
 
 
 def e2e_ms(sample: Sample) -> float:
@@ -204,37 +199,38 @@ def e2e_ms(sample: Sample) -> float:
     return ((last or sample.end_ns) - sample.start_ns) / MILLISECOND
 
 
-def one_token_a_chunk(sample: Sample) -> bool:
-    return sample.output_tokens is not None and not tokens_without_chunk(sample)
+def _has_one_token_per_chunk(sample: Sample) -> bool:
+    return sample.output_tokens is not None and not _tokens_without_chunk(sample)
 
 
 def itl_ms(sample: Sample) -> float:
-    chunks, span = later_chunks(sample)
-    tokens = sample.output_tokens
-    first = sample.first_tokens
-    if tokens is None:
+    gap_ms = chunk_gap_ms(sample)
+    if sample.output_tokens is None:
         raise _not_counted(sample)
-    if one_token_a_chunk(sample):
-        return span / chunks / MILLISECOND
+    if _has_one_token_per_chunk(sample):
+        return gap_ms
     if reason := early_end(sample):
         raise UnknownError(reason)
-    if not first or tokens - first < chunks:
+    later_tokens = sample.output_tokens - (sample.first_tokens or 0)
+    if not sample.first_tokens or later_tokens < _later_chunks(sample):
         raise UnknownError("chunks held several tokens, and the first chunk's count is not known")
-    return span / (tokens - first) / MILLISECOND
+    return stream_ns(sample) / later_tokens / MILLISECOND
 
 
 def chunk_gap_ms(sample: Sample) -> float:
-    chunks, span = later_chunks(sample)
-    return span / chunks / MILLISECOND
+    _require_text(sample)
+    if came_at_once(sample):
+        raise UnknownError("the output came all at once")
+    return _gap_ns(sample) / MILLISECOND
 
 
-def itl_bounds_ms(sample: Sample, asked: int) -> tuple[float, float]:
+def itl_bounds_ms(sample: Sample, requested_tokens: int) -> tuple[float, float]:
     """Return the ITL if the later chunks held all the other tokens, and if they held one each."""
-    chunks, span = later_chunks(sample)
-    most = (sample.output_tokens or asked) - (sample.first_chunks or 1)
-    if most < chunks:
+    gap_ms = chunk_gap_ms(sample)
+    most = (sample.output_tokens or requested_tokens) - (sample.first_chunks or 1)
+    if most < _later_chunks(sample):
         raise UnknownError("there were more chunks than tokens")
-    return span / most / MILLISECOND, span / chunks / MILLISECOND
+    return stream_ns(sample) / most / MILLISECOND, gap_ms
 
 
 def client_decode_tok_s(sample: Sample) -> float:
@@ -244,9 +240,9 @@ def client_decode_tok_s(sample: Sample) -> float:
 def client_prefill_tok_s(sample: Sample) -> float:
     """Return a lower bound on the prefill rate, since the time includes the round trip."""
     if sample.output_tokens != 1:
-        later_chunks(sample)
-    if not one_token_a_chunk(sample) and sample.first_tokens != 1:
-        raise UnknownError("the server gives no prefill time, and its first chunk may hold more")
+        chunk_gap_ms(sample)  # This raises if the answer was not streamed.
+    if not _has_one_token_per_chunk(sample) and sample.first_tokens != 1:
+        raise UnknownError("the server gives no prefill time, and a chunk may hold many tokens")
     return computed_tokens(sample) * 1000 / (ttft_ms(sample) - (sample.load_ns or 0) / MILLISECOND)
 
 
@@ -258,19 +254,19 @@ def wall_s(repeat: Repeat) -> float:
     return (max(s.end_ns for s in repeat) - min(s.start_ns for s in repeat)) / SECOND
 
 
-def _succeeded(repeat: Repeat) -> list[Sample]:
+def successes(repeat: Repeat) -> list[Sample]:
     return [sample for sample in repeat if not sample.error]
 
 
 def output_tok_s(repeat: Repeat) -> float:
-    samples = _succeeded(repeat)
+    samples = successes(repeat)
     if uncounted := [sample for sample in samples if not sample.output_tokens]:
         raise _not_counted(uncounted[0])
     return sum(sample.output_tokens or 0 for sample in samples) / wall_s(repeat)
 
 
 def requests_s(repeat: Repeat) -> float:
-    return len(_succeeded(repeat)) / wall_s(repeat)
+    return len(successes(repeat)) / wall_s(repeat)
 
 
 def in_flight(repeat: Repeat) -> float:
@@ -278,18 +274,17 @@ def in_flight(repeat: Repeat) -> float:
 
 
 def goodput_s(params: Params, repeat: Repeat) -> float:
-    latencies = (ttft_ms, itl_ms, e2e_ms)
-    limits = {latency: getattr(params, key) for latency, key in zip(latencies, LIMITS, strict=True)}
+    limits = {ttft_ms: params.max_ttft_ms, itl_ms: params.max_itl_ms, e2e_ms: params.max_e2e_ms}
     good = sum(
         all(latency(sample) <= limit for latency, limit in limits.items() if limit)
-        for sample in _succeeded(repeat)
+        for sample in successes(repeat)
     )
     return good / wall_s(repeat)
 
 
 def joint_decode_tok_s(repeat: Repeat) -> float:
-    """Return a batch's decode rate from when its last stream has a token, so without prefill."""
-    samples = _succeeded(repeat)
+    """Return a batch's decode rate, timed from when every stream has its first token."""
+    samples = successes(repeat)
     tokens = sum((s.joint_chunks or 0) * chunk_gap_ms(s) / itl_ms(s) for s in samples)
     begun = max(sample.first_token_ns or 0 for sample in samples)
     return tokens * SECOND / (max(sample.last_token_ns or 0 for sample in samples) - begun)

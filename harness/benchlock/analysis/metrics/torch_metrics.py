@@ -16,7 +16,7 @@ SMALLEST_REST = 0.25
 
 def step_of(sample: Sample) -> TrainingStep:
     if not sample.step:
-        raise UnknownError("the engine timed no step")
+        raise UnknownError("the engine timed no training step")
     return sample.step
 
 
@@ -55,8 +55,9 @@ def speeds(data: CellData) -> dict[str, Callable[[Sample], float]]:
 
 
 def _held_joules(traces: list[Trace], entry: Entry, phase: str) -> float:
+    """Return a phase's energy: the power while it alone was repeated, times its measured time."""
     if phase not in entry.evidence.holds:
-        raise UnknownError(f"the {phase} was not run by itself")
+        raise UnknownError(f"the {phase} phase was not run by itself, so its power is not known")
     start, end = entry.evidence.holds[phase]
     method = energy.method_of(traces)
     held = ([r for r in trace.readings if start <= r.at_ns <= end] for trace in traces)
@@ -64,10 +65,11 @@ def _held_joules(traces: list[Trace], entry: Entry, phase: str) -> float:
     return watts * sum(_phase_ns(phase, sample) for sample in entry.measured) / SECOND
 
 
-def phase_joules(data: CellData, entry: Entry, whole: float) -> dict[str, float]:
-    """Split `whole`, the energy of the launch's measured repeats, among the phases."""
-    held, longest = PHASES[data.params.workload]
-    joules = {phase: _held_joules(data.traces(entry), entry, phase) for phase in held}
-    if (rest := whole - sum(joules.values())) >= SMALLEST_REST * whole:
-        joules[longest] = rest
-    return joules
+def phase_joules(data: CellData, entry: Entry, phase: str, whole_joules: float) -> float:
+    """Return one phase's part of the energy that the launch's measured repeats took."""
+    held, _ = PHASES[data.params.workload]
+    joules = {name: _held_joules(data.traces(entry), entry, name) for name in held}
+    rest = whole_joules - sum(joules.values())
+    if phase not in joules and rest < SMALLEST_REST * whole_joules:
+        raise UnknownError(f"the {phase} takes too small a part of the energy to be told apart")
+    return joules.get(phase, rest)

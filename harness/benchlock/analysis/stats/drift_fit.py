@@ -56,7 +56,7 @@ def alternating(pairs: int) -> Heads:
 
 @dataclass(frozen=True)
 class Launches:
-    """The launch means of whole pairs, in the order in which they ran."""
+    """The launch means of whole pairs of a base and a head, in the order in which they ran."""
 
     speeds: Sequence[float]
     heads: Heads
@@ -66,10 +66,6 @@ class Launches:
     @property
     def pairs(self) -> int:
         return len(self.speeds) // 2
-
-    def side(self, head: bool) -> list[float]:
-        launches = zip(self.speeds, self.heads, strict=True)
-        return [speed for speed, is_head in launches if is_head == head]
 
     def first(self, pairs: int) -> Self:
         return replace(self, speeds=self.speeds[: 2 * pairs], heads=self.heads[: 2 * pairs])
@@ -100,7 +96,7 @@ class Launches:
         return Estimate(overall.value, error, first_gain.degrees_of_freedom)
 
     def needed(self, target_percent: float, limit: int) -> int:
-        """Return how many pairs give an interval this narrow, taking these as Stein's stage one."""
+        """Return how many pairs reach the target by Stein's procedure, with these as stage one."""
         gain = self.gain()
         spread = student(gain.degrees_of_freedom) * gain.error / _unit_standard_error(self.heads)
         half_width = math.log1p(target_percent / 100)

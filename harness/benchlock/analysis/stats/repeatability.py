@@ -1,4 +1,4 @@
-"""How closely two separate runs can agree, given their noise and an allowance for drift.
+"""Whether two separate runs agree within a tolerance, given their noise and the machine's drift.
 
 A machine's speed wanders over minutes to days. The launches of one run share that drift, so their
 spread does not show it, and more of them do not average it out. It is assumed to be in proportion
@@ -35,6 +35,21 @@ NOISIER_RATIO = 3
 OUTLIER_DEVIATIONS = 5
 # This factor turns a median absolute deviation into the standard deviation of a normal variable.
 _MAD_TO_STDEV = 1.4826
+Verdict = Literal["reproduced", "differs", "inconclusive"]
+# Equivalence is shown by two one-sided tests (TOST) at 5% each, which is a 90% interval.
+LEVEL = 0.90
+# Testing after every launch would stop at a lucky moment, so stopping early takes a stricter level.
+EARLY_LEVEL = 0.98
+# A run stops adding launches of a test at this number.
+MOST_LAUNCHES = 30
+# Advice never asks for more launches than this.
+MOST_ADVISED = 200
+# A few launches may show far less noise than there is. A claim rests on this upper confidence
+# bound of it: 2.1 times the standard deviation of three launches, or 1.14 times that of 30.
+NOISE_CONFIDENCE = 0.8
+# A run claims a tolerance of this many standard errors: the interval's half-width, plus the gap
+# that an equal machine seldom exceeds. In simulation it gives a power of 90% at the largest drift.
+CLAIM_ERRORS = 2.95
 
 
 @dataclass(frozen=True)
@@ -47,7 +62,7 @@ class Run:
     """The drift that was seen, within this run or between the runs over time."""
     n: int
     runs: int = 0
-    """The number of runs over time that it rests on, if there are at least two."""
+    """The number of runs from other times that show the drift, if there are at least two."""
     days: float = 0
     """The days that those runs span, counting at most one from each run to the next."""
     other_degrees_of_freedom: int = 0
@@ -96,12 +111,12 @@ class Run:
             other_degrees_of_freedom=added,
         )
 
-    def grown(self, n: int) -> Self:
+    def with_launches(self, n: int) -> Self:
         return replace(self, n=max(self.n, n))
 
     @property
     def _assumption_weight(self) -> float:
-        """Runs of one day may all share one drift, so only more days outweigh the assumption."""
+        """The weight of the assumed drift, which only runs from further days can lower."""
         return ASSUMPTION_DAYS / (ASSUMPTION_DAYS + self.days)
 
     @property
@@ -117,20 +132,18 @@ class Run:
             error = math.sqrt(self.noise / self.n + self.allowance)
             return Estimate(self.mean, error, degrees_of_freedom)
         assumed = self._assumption_weight * DRIFT_PER_NOISE**2 * self.noise
-        of_launches = Estimate(
-            self.mean, math.sqrt(self.noise / self.n + assumed), degrees_of_freedom
-        )
+        error = math.sqrt(self.noise / self.n + assumed)
         of_runs = Estimate(0, math.sqrt(max(0, self.allowance - assumed)), self.runs)
-        return total([of_launches, of_runs])
+        return total([Estimate(self.mean, error, degrees_of_freedom), of_runs])
 
 
 def change(base: Run, head: Run) -> Estimate:
-    """Estimate the log ratio of two runs' machines, by Welch's method with the allowance."""
-    return total([_informed(head, base).estimate(), -_informed(base, head).estimate()])
+    """Estimate the log ratio of two runs' speeds, by Welch's method with an allowance for drift."""
+    return total([_with_drift_of(head, base).estimate(), -_with_drift_of(base, head).estimate()])
 
 
-def _informed(run: Run, other: Run) -> Run:
-    """Let a run take on the drift that the other saw, unless it had the better chance to see it."""
+def _with_drift_of(run: Run, other: Run) -> Run:
+    """Give a run the larger drift that the other run saw, unless it has more evidence itself."""
     if other.drift <= run.drift or (run.runs, run.n) > (other.runs, other.n):
         return run
     return replace(run, drift=other.drift, runs=other.runs)
@@ -146,21 +159,6 @@ def without_accidents(history: Sequence[DatedRun]) -> list[DatedRun]:
     assumed = statistics.median(math.sqrt(run.allowance + run.noise / run.n) for run in runs)
     limit = OUTLIER_DEVIATIONS * max(_MAD_TO_STDEV * statistics.median(gaps), assumed)
     return [run for run, gap in zip(history, gaps, strict=True) if gap <= limit]
-
-
-Verdict = Literal["reproduced", "differs", "inconclusive"]
-# Equivalence is shown by two one-sided tests (TOST) at 5% each, which is a 90% interval.
-LEVEL = 0.90
-# Testing after every launch would stop at a lucky moment, so stopping early takes a stricter level.
-EARLY_LEVEL = 0.98
-MOST_LAUNCHES = 30
-MOST_ADVISED = 200
-# A few launches may show far less noise than there is. A claim rests on this upper confidence
-# bound of it: 2.1 times the standard deviation of three launches, or 1.14 times that of 30.
-NOISE_CONFIDENCE = 0.8
-# A claim spans this many standard errors: the interval's half-width, and the gap that an equal
-# machine seldom passes. Simulation chose it for a power of 90% where the drift is largest.
-CLAIM_ERRORS = 2.95
 
 
 def verdict_of(ratio: Estimate, tolerance_percent: float, level: float = LEVEL) -> Verdict:
@@ -217,14 +215,17 @@ def launches_for(run: Run, tolerance_percent: float) -> int | None:
     """Return the launches that would support a tolerance, or None if no number of them would."""
 
     def is_enough(count: int) -> bool:
-        return (supported_percent(run.grown(count)) or 0) <= tolerance_percent
+        return (supported_percent(run.with_launches(count)) or 0) <= tolerance_percent
 
     counts = range(max(run.n, FEWEST_LAUNCHES), MOST_ADVISED + 1)
     return next(filter(is_enough, counts)) if is_enough(MOST_ADVISED) else None
 
 
 def lacks_support(run: Run, tolerance_percent: float) -> bool:
-    """Tell whether a publisher should add launches. A narrow spread of only a few may be luck."""
+    """Return whether a run needs more launches before it can claim this tolerance.
+
+    A few launches may agree closely by luck, so they must support half the tolerance.
+    """
     supported = supported_percent(run)
     needed = tolerance_percent if run.n > FEWEST_FOR_DRIFT else tolerance_percent / 2
     return supported is None or supported > needed

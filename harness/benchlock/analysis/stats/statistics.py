@@ -23,10 +23,10 @@ def mean_interval(values: Sequence[float], first: int | None = None) -> tuple[fl
 
     If the spread of the `first` values decided how many there are, use Stein's two-stage interval.
     """
-    if len(known := values[:first]) < 2:
+    if len(first_stage := values[:first]) < 2:
         return None
-    error = statistics.stdev(known) / math.sqrt(len(values))
-    return Estimate(statistics.fmean(values), error, len(known) - 1).interval()
+    error = statistics.stdev(first_stage) / math.sqrt(len(values))
+    return Estimate(statistics.fmean(values), error, len(first_stage) - 1).interval()
 
 
 def needed(first: Sequence[float], target_percent: float, limit: int) -> int:
@@ -53,6 +53,7 @@ def summarize(name: str, clock: Clock, series: Series, first: int | None = None)
     mean = statistics.fmean(means)
     stdev = statistics.stdev(values) if len(values) > 1 else None
     unit = METRICS[name].unit
+    over_launches = len(means) > 1
     return Metric(
         unit=unit,
         clock=clock,
@@ -63,11 +64,9 @@ def summarize(name: str, clock: Clock, series: Series, first: int | None = None)
         cv=stdev / mean if stdev is not None and mean else None,
         min=min(values),
         max=max(values),
-        ci95=mean_interval(means, first)
-        if len(means) > 1
-        else mean_interval(_repeat_means(series)),
+        ci95=mean_interval(means, first) if over_launches else mean_interval(_repeat_means(series)),
         launch_means=means,
-        interval_over="launches" if len(means) > 1 else "repeats",
+        interval_over="launches" if over_launches else "repeats",
         p90=_percentile(values, 90) if unit == "ms" and len(values) >= P90_FROM else None,
         p99=_percentile(values, 99) if unit == "ms" and len(values) >= P99_FROM else None,
     )
@@ -78,9 +77,10 @@ def _percentile(values: Sequence[float], percent: int) -> float:
 
 
 def ratio(one: Series, other: Series) -> Ratio:
-    over_launches = min(len(one), len(other)) > 1
-    means = _launch_means if over_launches else _repeat_means
-    return _ratio(Spread.of(means(one)), Spread.of(means(other)), over_launches)
+    """Return the ratio of two cells of one run, over their launches if both have several."""
+    if min(len(one), len(other)) > 1:
+        return _ratio(Spread.of(_launch_means(one)), Spread.of(_launch_means(other)), "launches")
+    return _ratio(Spread.of(_repeat_means(one)), Spread.of(_repeat_means(other)), "repeats")
 
 
 def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
@@ -97,21 +97,20 @@ def ratio_of_summaries(one: Metric, other: Metric) -> Ratio:
         count = metric.n if metric.n and metric.cv is not None else 1
         return Spread(math.log(metric.mean), (metric.cv or 0) ** 2, count)
 
-    return _ratio(spread(one), spread(other), False)
+    return _ratio(spread(one), spread(other), "repeats")
 
 
-def _ratio(one: Spread, other: Spread, over_launches: bool) -> Ratio:
+def _ratio(one: Spread, other: Spread, over: Literal["launches", "repeats"]) -> Ratio:
     """Return the ratio of the geometric means, with Welch's interval on the logarithms."""
     interval = None
     if min(one.n, other.n) > 1:
         low, high = welch(other, one).interval()
         interval = math.exp(low), math.exp(high)
-    over: Literal["launches", "repeats"] = "launches" if over_launches else "repeats"
     return Ratio(ratio=math.exp(one.mean - other.mean), ci95=interval, interval_over=over)
 
 
 def trend(rows: Sequence[Sequence[float]]) -> float | None:
-    """Return the relative change along a row, if the rows' common least-squares slope shows one."""
+    """Return the relative change along a row, if the least-squares slope is significant."""
     points = [
         (at - (len(row) - 1) / 2, value / mean - 1)
         for row in rows
