@@ -218,7 +218,7 @@ def test_corrections_are_summed_up_by_figure_and_check_with_their_reasons(signed
     old = benchlock.load(signed / "out")
     cell = old.cells[1]
     failed = cell.checks[0].model_copy(update={"name": "new", "outcome": "fail", "detail": "why"})
-    metrics = {name: each for name, each in cell.metrics.items() if name != "decode_tok_s"}
+    metrics = {name: value for name, value in cell.metrics.items() if name != "decode_tok_s"}
     changes = {"metrics": metrics, "unknown": cell.unknown | {"decode_tok_s": "no count"}}
     changes |= {"status": "invalid", "reason": "why", "checks": [failed, *cell.checks]}
     new = old.model_copy(update={"cells": [old.cells[0], cell.model_copy(update=changes)]})

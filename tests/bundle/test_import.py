@@ -228,7 +228,7 @@ def test_the_real_programs_formats_agree_and_compare_with_a_measured_run(real_ll
     ]
     for text in (*texts, run("show", "mine", "--format", "scoreboard").stdout):
         found = matching.compare(imported(text), mine)
-        assert [each.base is not None and bool(each.ratios) for each in found.cells] == [True] * 2
+        assert [pair.base is not None and bool(pair.ratios) for pair in found.cells] == [True] * 2
         assert "the weights are not known to be the same" in found.cells[0].differs
     assert found.cells[0].ratios["prefill_tok_s"].ratio == pytest.approx(1, abs=0.3)
     assert found.cells[0].base_mean == pytest.approx(found.cells[0].head_mean, abs=0.005)

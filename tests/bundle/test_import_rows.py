@@ -57,7 +57,7 @@ def lines(*records):
 
 
 def with_column(name, *values, before="test"):
-    place = [each.strip() for each in HEAD.split("|")].index(before) if before else 8
+    place = [title.strip() for title in HEAD.split("|")].index(before) if before else 8
     rows = [line.split("|") for line in (HEAD.splitlines()[0], *ROWS)]
     pairs = zip(rows, (name, *values), strict=False)
     return "".join("|".join([*row[:place], f" {v} ", *row[place:]]) + "\n" for row, v in pairs)
@@ -119,7 +119,13 @@ def test_a_row_that_is_left_out_is_stored_and_counted_in_every_format(caplog):
 
 def test_a_wrappers_record_of_a_failed_run_is_counted():
     result = read(lines({"build": "a", "raw": ROW}, {"build": "b", "raw": None}))
-    assert (len(result.cells), [each.place for each in result.left_out]) == (1, ["line 2"])
+    assert (len(result.cells), [row.place for row in result.left_out]) == (1, ["line 2"])
+
+
+def test_a_wrappers_name_for_its_test_costs_no_row_its_rate_when_opened():
+    Path("in").write_text(json.dumps({"test": "pp256", "stdout": TABLE}))
+    import_file(Path("in"), Path("out"), None)
+    assert rates(benchlock.load("out")) == RATES
 
 
 def test_bars_in_a_regular_expression_stay_in_its_column():

@@ -30,8 +30,8 @@ def gpu(pci_id, **facts):
 
 def machine(*gpus, scheduler=None):
     found = [
-        FoundGpu(each.model_copy(update={"id": f"gpu-{n}"}), f"address-{n}")
-        for n, each in enumerate(gpus)
+        FoundGpu(gpu.model_copy(update={"id": f"gpu-{n}"}), f"address-{n}")
+        for n, gpu in enumerate(gpus)
     ]
     none = {"nvml_error": None, "nvidia_on_bus": 0, "nodes": {}, "free_memory": 0}
     return MachineInfo(gpus=found, host=Host(), threads=1, scheduler=scheduler, **none)
@@ -59,7 +59,7 @@ def test_each_figure_names_its_source():
         figures = {key for key, value in card.items() if value and value is not True}
         assert card["sources"].keys() == figures - {"name", "title", "vendor", "image", "sources"}
         assert set(card["sources"].values()) <= listed["sources"].keys()
-    [line] = (each for each in run("cards").stdout.splitlines() if each.startswith("2080-super "))
+    [line] = (text for text in run("cards").stdout.splitlines() if text.startswith("2080-super "))
     assert line.split()[5:8] == ["cuda-sm75", "8", "496"]
 
 
@@ -254,7 +254,7 @@ def test_cards_that_work_at_once_are_held_to_their_sum():
 @pytest.mark.slow
 def test_each_card_has_a_session_and_the_plain_list_stays_short():
     listed = json.loads(run("--list", "--json", program=NOX[:-1]).stdout)
-    assert {f"bench-{card}" for card in CARDS} <= {each["session"] for each in listed}
+    assert {f"bench-{card}" for card in CARDS} <= {row["session"] for row in listed}
     plain = run("-l", program=NOX[:-1]).stdout
     assert len(plain.splitlines()) < 40
     assert f"cards -> List all {len(CARDS)} cards" in plain

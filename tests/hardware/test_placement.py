@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchlock.base.units import GIB
+from benchlock.hardware import target
 from benchlock.manifest.engine import Engine
 from benchlock.speed import estimates
 from support import decodes, details, judged, make_entry, make_params, make_plan
@@ -27,6 +29,23 @@ def test_the_fit_counts_the_cards_in_use_and_not_the_experts_on_the_cpu(cards, s
     hardware = hardware.model_copy(update={"gpus": hardware.gpus * cards})
     engine, shape = Engine(kind="llama.cpp"), plan.models["m"].shape
     assert (estimates.too_large(plan.cells[0].params, engine, hardware, shape) is None) == fits
+
+
+def test_a_partial_offload_is_not_refused_for_experts_that_are_all_on_the_cpu():
+    params = make_params(gpu_layers=2, cpu_moe_layers="all")
+    plan = make_plan(params, shape={"tensor_bytes": 400 * GIB, "expert_bytes": 390 * GIB})
+    shape = plan.models["m"].shape
+    engine = Engine(kind="llama.cpp")
+    assert estimates.too_large(params, engine, plan.environment.hardware, shape) is None
+
+
+def test_the_kv_cache_of_the_layers_on_the_cpu_must_fit_the_ram():
+    shape = make_plan(make_params()).models["m"].shape
+    hardware = target.resolve("4060", [], None, absent_ok=True).hardware
+    # The weights take 3.6 GiB, and the KV cache 32 GiB.
+    estimate = estimates.Estimator(hardware, 16 * GIB, depth=65536).estimate("m", shape)
+    assert estimate.decode_tok_s is None
+    assert "together" in estimate.unknown["decode_tok_s"]
 
 
 def test_experts_on_the_cpu_are_no_failed_offload():

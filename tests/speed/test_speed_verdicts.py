@@ -33,7 +33,7 @@ def imported(card, backend, test, rate, build=None, model=LLAMA_2, **columns):
 
 
 def assessed(result, earlier=()):
-    [assessment] = assess(result, result.cells[0], earlier)
+    [assessment] = assess(result, earlier)[0]
     return assessment
 
 
@@ -159,7 +159,7 @@ def test_an_unlisted_card_is_judged_by_its_driver_s_bandwidth():
     laptop = {"pci_id": "10de:28a0", "architecture": "89", "bandwidth_gb_s": 256}
     cells = {"rate": 59}, {"workload": "prefill", "rate": 2300}
     result = on_card(*cells, gpus=[laptop], hardware={"name": "sm89"})
-    assert [assess(result, cell)[0].verdict for cell in result.cells] == ["normal", "unknown"]
+    assert [speed.verdict for [speed] in assess(result)] == ["normal", "unknown"]
 
 
 def test_only_a_partial_offload_that_was_asked_for_is_expected():

@@ -3,10 +3,9 @@
 import codecs
 import gzip
 import io
-import math
 import re
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,13 @@ from benchlock.base.units import MIB, size_text
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 _GZIP = b"\x1f\x8b"
-_DAMAGED: Any = (gzip_ng.BadGzipFile, zlib_ng.error, tarfile.TarError, ValueError, RecursionError)
+_ERRORS: Any = (gzip_ng.BadGzipFile, zlib_ng.error, tarfile.TarError, ValueError, RecursionError)
+# A failed download often leaves one of these in place of the bundle. Each key matches its start.
+_OTHER_FILES = {
+    rb"\s*<": "an HTML page, such as an error or a login",
+    rb"version \S+git-lfs": "a Git LFS pointer",
+    rb"PK\x03\x04": "a zip file",
+}
 
 Members = dict[str, bytes]
 
@@ -33,13 +38,7 @@ class DamageError(FlawError):
     """The file is not the whole bundle, as after a download that went wrong."""
 
 
-def size_of(sizes: Iterable[int]) -> int:
-    """Return an upper bound on the size of an uncompressed tar of files with these sizes."""
-    blocks = sum(1 + math.ceil(size / tarfile.BLOCKSIZE) for size in sizes)
-    return (blocks + 2) * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
-
-
-def excess(size: int, count: int) -> str | None:
+def describe_excess(size: int, count: int) -> str | None:
     """Describe how a bundle of this size would pass the limits, or return None if it fits."""
     if size <= BUNDLE_BYTES and count <= BUNDLE_MEMBERS:
         return None
@@ -57,7 +56,7 @@ def packed(members: Mapping[str, bytes]) -> bytes:
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
-    if too_much := excess(plain.tell(), len(members)):
+    if too_much := describe_excess(plain.tell(), len(members)):
         raise BadInputError(f"The run is too large: {too_much}. Split it with --only.")
     zipped = io.BytesIO()
     with gzip.GzipFile(fileobj=zipped, mode="wb", mtime=0) as file:
@@ -65,58 +64,52 @@ def packed(members: Mapping[str, bytes]) -> bytes:
     return zipped.getvalue()
 
 
-def _first_and_last_block(path: Path) -> tuple[bytes, bytes]:
+def _read_block(path: Path, offset: int = 0) -> bytes:
     with path.open("rb") as file:
-        start = file.read(tarfile.BLOCKSIZE)
-        file.seek(max(0, path.stat().st_size - tarfile.BLOCKSIZE))
-        return start, file.read()
+        file.seek(max(0, offset))
+        return file.read(tarfile.BLOCKSIZE)
 
 
 def is_bundle(path: Path) -> bool:
     """Return whether the file has the name or the first bytes of a bundle, valid or not."""
     is_named = path.name.lower().endswith((".tar.gz", ".tgz", ".tar"))
-    return path.is_file() and (is_named or _first_and_last_block(path)[0].startswith(_GZIP))
+    return path.is_file() and (is_named or _read_block(path).startswith(_GZIP))
 
 
 def _describe_other_file(start: bytes) -> str:
     """Say what a download left in place of a bundle, from the file's first bytes."""
     if start[257:262] == b"ustar":
         return "it is a plain tar, as some browsers leave it; pack it again with gzip"
-    signs = {
-        rb"\s*<": "an HTML page, such as an error or a login",
-        rb"version \S+git-lfs": "a Git LFS pointer",
-        rb"PK\x03\x04": "a zip file",
-    }
     text = start.removeprefix(codecs.BOM_UTF8)
-    what = next((what for sign, what in signs.items() if re.match(sign, text)), "no whole tar.gz")
-    return f"it is {what}; download the bundle itself"
+    matches = (name for pattern, name in _OTHER_FILES.items() if re.match(pattern, text))
+    return f"it is {next(matches, 'no whole tar.gz')}; download the bundle itself"
 
 
 def unpacked(path: Path) -> Members:
+    """Return a bundle's files by name, or raise FlawError if the archive is unsafe or damaged."""
     if not path.is_file():
         raise BadInputError(f"{path} is not a file. Name a bundle, which `benchlock sign` makes.")
-    start, end = _first_and_last_block(path)
-    cut = DamageError(
-        f"the download is truncated, cut off at {path.stat().st_size:,} bytes; download it again"
-    )
+    size = path.stat().st_size
+    start = _read_block(path)
+    cut = DamageError(f"the download is truncated, cut off at {size:,} bytes; download it again")
     if _GZIP.startswith(start):
         raise cut
     if not start.startswith(_GZIP):
         raise DamageError(_describe_other_file(start))
     try:
-        return _members(_inflated(path))
+        return _read_members(_decompress(path))
     except EOFError as error:
         raise cut from error
-    except _DAMAGED as error:
+    except _ERRORS as error:
         # Some downloaders first fill the file with zeros. A complete gzip file ends in its length.
-        if end.endswith(bytes(8)):
+        if _read_block(path, size - 8) == bytes(8):
             raise DamageError(
                 "the download is truncated, and ends in zeros; download it again"
             ) from error
         raise FlawError(f"it is no whole tar.gz ({error}); download it again") from error
 
 
-def _inflated(path: Path) -> bytes:
+def _decompress(path: Path) -> bytes:
     """Decompress a bundle, measuring it first so that an oversized one takes no memory."""
     # zlib-ng is several times as fast as zlib.
     with gzip_ng.GzipNGFile(path) as file:  # type: ignore[no-untyped-call]
@@ -128,7 +121,7 @@ def _inflated(path: Path) -> bytes:
         return file.read(size)
 
 
-def _members(data: bytes) -> Members:
+def _read_members(data: bytes) -> Members:
     members: Members = {}
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
         for count, member in enumerate(archive):

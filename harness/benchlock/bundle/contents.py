@@ -1,8 +1,10 @@
-"""What a bundle holds of a run folder, and whether its result follows from its samples."""
+"""The files of a run in a bundle, and the check that its result follows from its samples."""
 
 import hashlib
 import json
 import logging
+import math
+import tarfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +30,7 @@ _SIGNATURE_BYTES = 8192
 
 
 def of_folder(folder: RunFolder) -> Members:
-    """Read the files of a run that go into its bundle, once they are known to fit."""
+    """Read the files of a run that go into its bundle, after checking that they fit its limits."""
     paths = [folder.path / name for name in (*_NAMES, *folder.plan().recipe_files)]
     paths = [path for path in (*paths, *folder.journal_files()) if path.is_file()]
     logs = [path for path in folder.path.glob("logs/[0-9]*.log") if path.is_file()]
@@ -36,7 +38,7 @@ def of_folder(folder: RunFolder) -> Members:
         raise BadInputError(f"{folder.path}: {excess}. Split the run with --only.")
     # No figure rests on the logs, and how long they get is not known before the run.
     if excess := _excess(paths + logs):
-        log.warning("The logs are left out, and stay in the run folder. With them %s.", excess)
+        log.warning("The logs are left out of the bundle, because with them %s.", excess)
         logs = []
     return {str(path.relative_to(folder.path)): path.read_bytes() for path in paths + logs}
 
@@ -44,10 +46,12 @@ def of_folder(folder: RunFolder) -> Members:
 def _excess(paths: list[Path]) -> str | None:
     """Describe how these files, their hashes and a signature would pass a bundle's limits."""
     sizes = [*(path.stat().st_size for path in paths), len(paths) * _SUM_BYTES, _SIGNATURE_BYTES]
-    return archive.excess(archive.size_of(sizes), len(sizes))
+    # A tar has a header block for each file, two closing blocks, and padding to a whole record.
+    blocks = 2 + sum(1 + math.ceil(size / tarfile.BLOCKSIZE) for size in sizes)
+    return archive.describe_excess(blocks * tarfile.BLOCKSIZE + tarfile.RECORDSIZE, len(sizes))
 
 
-def _json(members: Mapping[str, bytes], name: str) -> Any:
+def _parse_json(members: Mapping[str, bytes], name: str) -> Any:
     if name not in members:
         raise FlawError(f"it has no {name}")
     try:
@@ -57,14 +61,15 @@ def _json(members: Mapping[str, bytes], name: str) -> Any:
 
 
 def result_of(members: Mapping[str, bytes]) -> Result:
+    """Return the result as the bundle states it, before it is checked against the samples."""
     try:
-        return validate_result(_json(members, "result.json"), "result.json")
+        return validate_result(_parse_json(members, "result.json"), "result.json")
     except BadInputError as error:
         raise FlawError(str(error)) from error
 
 
 @dataclass(frozen=True)
-class Judged:
+class JudgedRun:
     """A bundle's plan and journal, and the result that the current method gives for them."""
 
     plan: Plan
@@ -72,12 +77,12 @@ class Judged:
     result: Result
 
 
-def judge_again(members: Mapping[str, bytes]) -> Judged:
+def judge_again(members: Mapping[str, bytes]) -> JudgedRun:
     names = sorted(name for name in members if name.startswith("journal/"))
     try:
-        plan = parse_plan(_json(members, "plan.json"), "plan.json")
-        journal = [parse_entry(_json(members, name), name) for name in names]
-        return Judged(plan, journal, judge(plan, journal))
+        plan = parse_plan(_parse_json(members, "plan.json"), "plan.json")
+        journal = [parse_entry(_parse_json(members, name), name) for name in names]
+        return JudgedRun(plan, journal, judge(plan, journal))
     except (BadInputError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise FlawError(f"its samples cannot be judged: {error}") from error
 
@@ -93,20 +98,38 @@ def require_known_method(result: Result, source: object) -> None:
         )
 
 
-def examined(members: Mapping[str, bytes], stated: Result) -> tuple[Judged, list[str]]:
+def examined(members: Mapping[str, bytes], stated: Result) -> tuple[JudgedRun, list[str]]:
     """Judge a bundle's samples again, and list the corrections to its stated result.
 
     Only a result of an older method may need corrections. Any other difference is a flaw.
     """
     require_known_method(stated, "result.json")
-    again = judge_again(members)
-    _check_recipes(members, again.plan)
+    judged = judge_again(members)
+    _check_recipes(members, judged.plan)
     checks = [{"name": check.name} for cell in stated.cells for check in cell.checks]
     require_known({"checks": checks}, {"check": (CHECKS, "checks.*.name")}, "result.json")
-    differences = list(map(str, corrections.between(stated, again.result)))
+    differences = list(map(str, corrections.result_differences(stated, judged.result)))
     if differences and stated.method == METHOD:
         raise FlawError(f"the result does not follow from the samples: {differences[0]}")
-    return again, differences
+    return judged, differences
+
+
+def files_in(members: Mapping[str, bytes], folder: str) -> Members:
+    """Return the files in one folder of a bundle, by their names within that folder."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): members[name] for name in members if name.startswith(prefix)}
+
+
+def check_inner_run(
+    members: Mapping[str, bytes], folder: str, stated: Result | None = None
+) -> tuple[JudgedRun, list[str]]:
+    """Judge the run in one folder of a bundle again, and list the corrections to its result."""
+    files = files_in(members, folder)
+    try:
+        judged, corrected = examined(files, stated or result_of(files))
+    except FlawError as flaw:
+        raise FlawError(f"in {folder}, {flaw}") from flaw
+    return judged, [f"{folder}: {line}" for line in corrected]
 
 
 def _check_recipes(members: Mapping[str, bytes], plan: Plan) -> None:

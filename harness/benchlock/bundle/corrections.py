@@ -1,15 +1,14 @@
-"""Finding where a stored result differs from what the current method gives for its samples.
+"""Computing a stored result again from its own samples, and finding where the two differ.
 
-A result holds every timing sample, so its speeds, latencies and ratios can be derived from it
-alone. It holds neither sensor readings nor the run that a reproduction repeated, so what rests on
-those is left out.
+A result.json holds every timing sample, so its speeds, latencies and ratios can be derived from it
+alone. It holds neither sensor readings nor the run that a reproduction repeated, so without its
+journal the figures that rest on those are left out.
 """
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,9 @@ from benchlock.records.plan import Plan, PlannedCell
 from benchlock.records.result import Cell, Result
 from benchlock.records.samples import Entry, Sample
 
+log = logging.getLogger(__name__)
+_NO_READINGS = "the sensor readings are in the run's folder or bundle, and not in this file"
+_NO_ORIGINAL = "the publisher's launches are in the run's folder or bundle, and not in this file"
 _is_close = partial(math.isclose, rel_tol=1e-9, abs_tol=1e-9)
 # The values of these keys are not compared, since wording may change without a new method.
 _PROSE = {"benchlock_version", "method", "detail", "reason", "refused", "differs"}
@@ -34,25 +36,21 @@ _REVISED_IN_REPRODUCTIONS = {"ci_percent", "more_launches", "supported_percent",
 
 
 class Difference(NamedTuple):
-    """One value as it was stored and as it should be, with its path in the JSON."""
+    """A value of a result as it is stated and as it should be, with its path in the JSON."""
 
     at: tuple[int | str, ...]
     stated: Any
     due: Any
 
-    @property
-    def place(self) -> str:
-        return place(self.at)
-
     def __str__(self) -> str:
-        return f"{self.place} is {str(self.stated)[:60]}, and should be {str(self.due)[:60]}"
+        return f"{place(self.at)} is {str(self.stated)[:60]}, and should be {str(self.due)[:60]}"
 
 
-def between(stated: Result, due: Result) -> Iterator[Difference]:
-    """Yield each value of a stored result that is not what its samples give, wording aside."""
+def result_differences(stated: Result, due: Result) -> list[Difference]:
+    """Return each value of a stored result that is not what its samples give, wording aside."""
     if stated == due:
-        return iter(())
-    return differences(stated.model_dump(mode="json"), due.model_dump(mode="json"))
+        return []
+    return list(differences(stated.model_dump(mode="json"), due.model_dump(mode="json")))
 
 
 def is_revision(difference: Difference, due: Result) -> bool:
@@ -61,7 +59,7 @@ def is_revision(difference: Difference, due: Result) -> bool:
     if difference.stated is None or (at[-1], difference.due) == ("verdict", "inconclusive"):
         return True
     if at[0] == "cells" and at[2:] and isinstance(index := at[1], int):
-        # Unlike engines used to be compared by their own clocks.
+        # Older methods compared different engines by the times that each engine reported.
         baseline = due.cells[index].baseline
         is_across_engines = at[2] == "baseline" and bool(baseline and baseline.differs)
         return is_across_engines or not _REVISED_IN_CELLS.isdisjoint(at[2:4])
@@ -107,7 +105,9 @@ def summary(stated: Result, due: Result) -> list[str]:
             reasons |= {f"checks.{c.name}": c.detail for c in cell.checks if c.outcome != "pass"}
             why = reasons.get(text)
             text = f"test {index + 1} ({describe(cell.params)}): {text}"
-        lines.append(f"{text} was {_shown(old)}, and is {_shown(new)}{f': {why}' if why else ''}")
+        lines.append(
+            f"{text} was {_value_text(old)}, and is {_value_text(new)}{f': {why}' if why else ''}"
+        )
     return lines
 
 
@@ -118,19 +118,14 @@ def _with_named_checks(result: Result) -> dict[str, Any]:
     return data
 
 
-def _shown(value: Any) -> str:
+def _value_text(value: Any) -> str:
     if isinstance(value, dict):
-        return next((_shown(value[key]) for key in _MAIN_KEYS if key in value), "present")
+        return next((_value_text(value[key]) for key in _MAIN_KEYS if key in value), "present")
     if isinstance(value, list):
         return f"a list of {len(value)}"
     if isinstance(value, float):
         return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
     return "absent" if value is None else str(value)[:60]
-
-
-log = logging.getLogger(__name__)
-_NO_READINGS = "the sensor readings are in the run's folder or bundle, and not in this file"
-_NO_ORIGINAL = "the publisher's launches are in the run's folder or bundle, and not in this file"
 
 
 def checkable_part(stated: Result, source: Path) -> Result:
@@ -144,7 +139,7 @@ def checkable_part(stated: Result, source: Path) -> Result:
     cells = list(map(_without_sensor_figures, stated.cells))
     if (cells, comparison) != (stated.cells, stated.comparison):
         log.warning(
-            "%s is apart from its journal, so its sensor figures and reproduction verdicts are "
+            "%s has no journal beside it, so its sensor figures and reproduction verdicts are "
             "left out. Name the run's folder or bundle to see them.",
             source,
         )
@@ -158,14 +153,16 @@ def _without_sensor_figures(cell: Cell) -> Cell:
     return cell.model_copy(update={"metrics": metrics, "unknown": unknown})
 
 
-def recomputed(stated: Result, source: Path) -> Result:
+def recompute(stated: Result, source: Path) -> Result:
     """Return the result with each figure replaced by the one that its own samples give."""
     if stated.origin == "imported":
-        return stated.model_copy(update={"cells": list(map(_imported_again, stated.cells))})
-    entries = (entry for cell in stated.cells for entry in _entries(cell))
+        from benchlock.bundle.importers.cells import with_metrics_of_row
+
+        return stated.model_copy(update={"cells": list(map(with_metrics_of_row, stated.cells))})
+    entries = (entry for cell in stated.cells for entry in _rebuild_journal(cell))
     try:
         # A log is named by its launch's number in the journal.
-        derived = judge(_plan(stated), sorted(entries, key=lambda entry: entry.log))
+        derived = judge(_rebuild_plan(stated), sorted(entries, key=lambda entry: entry.log))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise BadInputError(
             f"{source}: its samples give no figures ({error}). Name the run's folder or bundle."
@@ -178,20 +175,7 @@ def recomputed(stated: Result, source: Path) -> Result:
     return stated.model_copy(update=update)
 
 
-def _imported_again(cell: Cell) -> Cell:
-    """Return an imported cell with the figures of the row that it was read from."""
-    from benchlock.bundle.importers.cells import tests_of
-    from benchlock.bundle.importers.rows import Row
-
-    metrics = {}
-    with suppress(ValueError):
-        for test in tests_of(Row("", cell.imported.row), "model", None) if cell.imported else ():
-            if test.params.workload == cell.params.workload:
-                metrics = test.metrics
-    return cell.model_copy(update={"metrics": metrics})
-
-
-def _entries(cell: Cell) -> Iterator[Entry]:
+def _rebuild_journal(cell: Cell) -> Iterator[Entry]:
     """Rebuild a cell's journal entries, with the samples that were measured in each."""
     measured: dict[int, list[Sample]] = defaultdict(list)
     previous = None
@@ -209,21 +193,21 @@ def _entries(cell: Cell) -> Iterator[Entry]:
         yield Entry(**vars(launch), cell=cell.id, samples=samples)
 
 
-def _plan(result: Result) -> Plan:
-    outside = {name for name, build in result.environment.engines.items() if build.outside}
+def _rebuild_plan(result: Result) -> Plan:
+    external = {name for name, build in result.environment.engines.items() if build.outside}
     cells = [
         PlannedCell(
             id=cell.id,
             params=cell.params,
             # A check that needs sensor readings may be what failed, and it cannot fail here.
             skipped=cell.reason if cell.status != "ok" else None,
-            given_weights=cell.params.engine not in outside,
+            given_weights=cell.params.engine not in external,
             baseline=cell.baseline.engine if cell.baseline else None,
         )
         for cell in result.cells
     ]
     shared = ("run_id", "created_at", "salt", "manifest", "environment", "models")
-    ab_plan = _ab_plan(result.ab, result) if result.ab else None
+    ab_plan = _rebuild_ab_plan(result.ab, result) if result.ab else None
     fields = {name: getattr(result, name) for name in (*shared, "label", "prices")}
     fields["runs_over_time"] = {
         cell.id: {name: metric.runs_over_time for name, metric in cell.metrics.items()}
@@ -232,14 +216,15 @@ def _plan(result: Result) -> Plan:
     return Plan(schema=1, **fields, cells=cells, schedule=[], duel=ab_plan)
 
 
-def _ab_plan(ab: Ab, result: Result) -> AbPlan:
+def _rebuild_ab_plan(ab: Ab, result: Result) -> AbPlan:
     pairings = [Pairing(base=c.base, head=c.cell, control=c.control) for c in ab.cells]
     # The plan chose the metric only if both sides of every test were compared by the same one.
     metrics = {cell.id: cell.metrics for cell in result.cells}
     names = set()
-    for change in (change for change in ab.cells if change.metric):
-        base = metrics[change.base].get(change.metric or "")
-        names.add(change.metric if base and base.mean == change.base_mean else None)
+    for change in ab.cells:
+        if change.metric:
+            base = metrics[change.base].get(change.metric)
+            names.add(change.metric if base and base.mean == change.base_mean else None)
     metric = names.pop() if len(names) == 1 else None
     return AbPlan(
         sides=ab.sides, pairings=pairings, margin_percent=ab.margin_percent, metric=metric
@@ -247,7 +232,6 @@ def _ab_plan(ab: Ab, result: Result) -> AbPlan:
 
 
 def _with_figures(stated: Cell, derived: Cell) -> Cell:
-    """Return the stated cell with the derived figures."""
     unknown = {name: stated.unknown.get(name, why) for name, why in derived.unknown.items()}
     update = {name: getattr(derived, name) for name in ("bounds", "by_turn", "by_depth")}
     for name in ("baseline", "plain"):

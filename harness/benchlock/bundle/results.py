@@ -12,6 +12,7 @@ from benchlock import __version__
 from benchlock.analysis.judge import METHOD, judge
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_json
+from benchlock.base.validation import place
 from benchlock.bundle import archive, contents, corrections, several_runs, signing, study_contents
 from benchlock.bundle.study_contents import StudyResults
 from benchlock.records.folder import FLEET, RunFolder
@@ -42,14 +43,14 @@ def load(run: str | os.PathLike[str]) -> Result:
 def opened(run: str | os.PathLike[str], strict: bool = False) -> Result | StudyResults:
     """Return a result as `load` does, or a study with the results of its rounds.
 
-    With `strict`, a damaged or edited file is an error. Otherwise it is passed over with a warning.
+    With `strict`, a damaged or edited file is an error. Otherwise it only causes a warning.
     """
     path = Path(run).expanduser()
-    home = path.parent if path.name == STUDY else path
+    folder = path.parent if path.name == STUDY else path
     try:
-        if (home / STUDY).is_file():
-            return study_contents.checked_folder(home, partial(_of_run, strict=strict))
-        return _of_bundle(path, strict) if archive.is_bundle(path) else _of_run(path, strict)
+        if (folder / STUDY).is_file():
+            return study_contents.load_study(folder, partial(_load_run, strict=strict))
+        return _load_bundle(path, strict) if archive.is_bundle(path) else _load_run(path, strict)
     except archive.DamageError as damage:
         raise BadInputError(f"{path}: {damage}.") from damage
     except archive.FlawError as flaw:
@@ -64,41 +65,40 @@ def with_journal(path: Path) -> tuple[Result, Plan | None, list[Entry]]:
         judged = contents.judge_again(archive.unpacked(path))
         return result, judged.plan, judged.journal
     folder = RunFolder(path)
-    return (
-        (result, folder.plan(), folder.journal())
-        if folder.plan_file.is_file()
-        else (result, None, [])
-    )
+    if folder.plan_file.is_file():
+        return result, folder.plan(), folder.journal()
+    return result, None, []
 
 
-def _of_bundle(path: Path, strict: bool) -> Result | StudyResults:
+def _load_bundle(path: Path, strict: bool) -> Result | StudyResults:
     members = archive.unpacked(path)
     signing.check_hashes(members)
     signing.check_nothing_unlisted(members)
     if STUDY in members:
         return study_contents.examined(members, study_contents.stated(members))[0]
     stated = contents.result_of(members)
-    result = _reconciled(stated, contents.examined(members, stated)[0].result, path, strict)
-    return several_runs.combined(result, several_runs.examined(members, result)[0])
+    result = _reconcile(stated, contents.examined(members, stated)[0].result, path, strict)
+    earlier, _ = several_runs.check_earlier_runs(members, result)
+    return several_runs.combined(result, earlier)
 
 
-def _of_run(path: Path, strict: bool) -> Result:
+def _load_run(path: Path, strict: bool) -> Result:
     folder = RunFolder(path.parent if path.name == "result.json" else path)
     file = path if path.is_file() else folder.result_file
     if folder.plan_file.is_file() and (folder.journal_files() or not file.is_file()):
-        return _of_folder(folder, strict)
+        return _load_folder(folder, strict)
     if file.is_file():
         stated = corrections.checkable_part(validate_result(read_json(file), file), file)
-        return _reconciled(stated, corrections.recomputed(stated, file), file, strict)
+        return _reconcile(stated, corrections.recompute(stated, file), file, strict)
     runs = sorted(plan.parent for plan in path.glob("*/plan.json"))
     if len(runs) == 1 and (path / FLEET).is_file():
-        return _of_run(runs[0], strict)
+        return _load_run(runs[0], strict)
     if runs:
         raise BadInputError(f"{path} is a folder of runs. Name one, such as {runs[-1]}.")
     raise BadInputError(f"{path} is not a run folder: it has no result.json. Check the path.")
 
 
-def _of_folder(folder: RunFolder, strict: bool) -> Result:
+def _load_folder(folder: RunFolder, strict: bool) -> Result:
     file = folder.result_file
     data = None
     try:
@@ -109,13 +109,13 @@ def _of_folder(folder: RunFolder, strict: bool) -> Result:
         log.warning("%s The figures are taken from the journal; --resume writes it again.", error)
     stated = None if data is None else validate_result(data, file)
     derived = judge(folder.plan(), folder.journal())
-    return _reconciled(stated, derived, file, strict) if stated else derived
+    return _reconcile(stated, derived, file, strict) if stated else derived
 
 
-def _reconciled(stated: Result, derived: Result, source: Path, strict: bool) -> Result:
+def _reconcile(stated: Result, derived: Result, source: Path, strict: bool) -> Result:
     """Return the result that the samples give, and say so if the stored one differs from it."""
     contents.require_known_method(stated, source)
-    differences = list(corrections.between(stated, derived))
+    differences = corrections.result_differences(stated, derived)
     if not differences:
         return stated
     is_older = stated.method < METHOD and stated.benchlock_version != __version__
@@ -125,7 +125,7 @@ def _reconciled(stated: Result, derived: Result, source: Path, strict: bool) -> 
         if not (is_older and corrections.is_revision(difference, derived))
     ]
     if unexplained:
-        problem = f"{source} does not follow from its raw samples, at {unexplained[0].place}."
+        problem = f"{source} does not follow from its raw samples, at {place(unexplained[0].at)}."
         if is_older:
             problem += f" It was edited, or method {stated.method} got that value wrong."
         if strict:

@@ -1,4 +1,4 @@
-"""Lists what would be run or contacted on this machine if a stranger's run were repeated."""
+"""The list of what would be run or contacted on this machine to repeat a stranger's run."""
 
 import itertools
 import re
@@ -26,78 +26,77 @@ from benchlock.recipes.stack import BOOTSTRAPPED, PATCH, EngineOrigin, Stack, de
 
 FILE = shipped.IMAGES / "released.toml"
 _HEAD = "# The stacks that were shipped. `./nox -s pins` adds to it; nothing is ever removed.\n"
+# Every other key of an engine is shown, including any that is added later. A reproduction goes
+# by the stored origin, and not by `source`.
+_HARMLESS_KEYS = {"kind", "source", "health", "patterns", "json", "streams"}
 
 
-class Released(Typed):
+class _Released(Typed):
+    """The contents of released.toml, which lists the build recipes that need no --trust."""
+
     bases: list[str]
     """The Debian images that a bootstrapped base may have stood for."""
     stacks: dict[str, str]
 
 
-def _read() -> Released:
-    return parse(Released, read_toml(FILE), FILE)
+def _read_released() -> _Released:
+    return parse(_Released, read_toml(FILE), FILE)
 
 
-def _current(image: str, kinds: Collection[str]) -> dict[str, str]:
+def _current_stacks(image: str, kinds: Collection[str]) -> dict[str, str]:
     """Return the ids and titles of the stacks that this release builds for these engines."""
     entry = catalog().images[image]
     stacks = {}
     locks = [lock for lock, pin in pins().prebuilt.items() if pin.backend == entry.backend]
     for lock in (None, *locks) if "llama.cpp" in kinds else [None]:
-        given = TODAY.with_prebuilt(lock)
-        named = (" and ".join(kinds) or "no engine") + (f", from {lock}" if lock else "")
-        native = NativeRecipe(image, entry.architecture, given)
-        stacks[Recipe.read(image, kinds, {}, given).stack().id] = f"{image}: {named}"
-        stacks[native.stack(kinds).id] = f"{image}, native: {named}"
+        inputs = TODAY.with_prebuilt(lock)
+        title = (" and ".join(kinds) or "no engine") + (f", from {lock}" if lock else "")
+        native = NativeRecipe(image, entry.architecture, inputs)
+        stacks[Recipe.read(image, kinds, {}, inputs).stack().id] = f"{image}: {title}"
+        stacks[native.stack(kinds).id] = f"{image}, native: {title}"
     return stacks
 
 
 def with_todays() -> str:
     """Return the text of released.toml with the current stacks added."""
-    listed = _read()
-    stacks = dict(listed.stacks)
+    released = _read_released()
+    stacks = dict(released.stacks)
     for image, entry in catalog().images.items():
         engines = [*ENGINE_STAGES, "pytorch"] if entry.pytorch else list(ENGINE_STAGES)
         for size in range(len(engines) + 1):
             for kinds in itertools.combinations(engines, size):
-                stacks |= {k: v for k, v in _current(image, kinds).items() if k not in stacks}
+                for stack_id, title in _current_stacks(image, kinds).items():
+                    stacks.setdefault(stack_id, title)
     debian = (pin.reference for pin in pins().images.values() if debian_suite(pin.tag))
-    return _HEAD + tomli_w.dumps(
-        {"bases": list(dict.fromkeys([*listed.bases, *debian])), "stacks": stacks}
-    )
+    bases = list(dict.fromkeys([*released.bases, *debian]))
+    return _HEAD + tomli_w.dumps({"bases": bases, "stacks": stacks})
 
 
-def _as_released(name: str, value: str, bases: list[str]) -> set[str]:
+def _released_values(name: str, value: str, bases: list[str]) -> set[str]:
     """Return the released values of a build argument that a run's `value` safely replaces."""
     if name == "ARCHITECTURE" and re.fullmatch(r"\d+|gfx[0-9a-f]+", value):
         return {image.architecture for image in catalog().images.values() if image.architecture}
-    # An upstream release runs on the newer Debian base, whichever the image's own is.
-    is_bootstrapped = value.startswith(BOOTSTRAPPED) and debian_suite(value) in map(
-        debian_suite, bases
-    )
-    if name in IMAGE_ARGUMENTS and (is_bootstrapped or value in bases):
+    if name not in IMAGE_ARGUMENTS:
+        return {value}
+    # An engine's upstream release runs on the newer Debian base, so any released base will do.
+    suites = map(debian_suite, bases)
+    if value in bases or (value.startswith(BOOTSTRAPPED) and debian_suite(value) in suites):
         return {*bases, pins().images["rocm"].reference}
-    if name in IMAGE_ARGUMENTS:
-        # A pin without a digest gets one when it is pulled.
-        return {value, re.sub(r"@sha256:[0-9a-f]{64}$", "", value)}
-    return {value}
+    # A pin without a digest gets one when it is pulled.
+    return {value, re.sub(r"@sha256:[0-9a-f]{64}$", "", value)}
 
 
 def is_released(stack: Stack) -> bool:
-    listed = _read()
-    known = set(listed.stacks)
+    released = _read_released()
+    known = set(released.stacks)
     if stack.image in catalog().images:
-        known |= _current(stack.image, [k for k in engine_kinds() if k in stack.engines]).keys()
-    choices = (_as_released(name, value, listed.bases) for name, value in stack.arguments.items())
+        kinds = [kind for kind in engine_kinds() if kind in stack.engines]
+        known.update(_current_stacks(stack.image, kinds))
+    choices = (_released_values(*argument, released.bases) for argument in stack.arguments.items())
     return any(
         id_of_hashes(stack.files, dict(zip(stack.arguments, values, strict=True))) in known
         for values in itertools.product(*choices)
     )
-
-
-# Every other key of an engine is shown, including any that is added later. A reproduction goes
-# by the stored origin, and not by `source`.
-_HARMLESS_KEYS = {"kind", "source", "health", "patterns", "json", "streams"}
 
 
 def of_cells(manifest: Manifest, cells: Sequence[Params]) -> Iterator[str]:

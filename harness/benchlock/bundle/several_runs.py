@@ -12,22 +12,19 @@ from benchlock.bundle.archive import FlawError, Members
 from benchlock.records.metric import DatedRun, with_runs_over_time
 from benchlock.records.result import Cell, Result
 
-FOLDER = "runs"
+_FOLDER = "runs"
 
 
 def filed(number: int, members: Members) -> Members:
     """Return an earlier run's files under their names in the bundle. No figure rests on logs."""
     kept = (name for name in members if not name.startswith("logs/"))
-    return {f"{FOLDER}/{number:03}/{name}": members[name] for name in kept}
+    return {f"{_FOLDER}/{number:03}/{name}": members[name] for name in kept}
 
 
-def folders(members: Mapping[str, bytes]) -> dict[str, Members]:
-    """Return the files of each earlier run in a bundle, by the run's folder."""
-    runs: dict[str, Members] = {}
-    for name in sorted(name for name in members if name.startswith(f"{FOLDER}/")):
-        number, _, file = name.removeprefix(f"{FOLDER}/").partition("/")
-        runs.setdefault(f"{FOLDER}/{number}", {})[file] = members[name]
-    return runs
+def folders(members: Mapping[str, bytes]) -> list[str]:
+    """Return the folder of each earlier run in a bundle."""
+    numbers = {name.partition("/")[0] for name in contents.files_in(members, _FOLDER)}
+    return [f"{_FOLDER}/{number}" for number in sorted(numbers)]
 
 
 def _valid_cells(result: Result) -> dict[str, Cell]:
@@ -35,14 +32,14 @@ def _valid_cells(result: Result) -> dict[str, Cell]:
 
 
 def mismatch(run: Result, known: Sequence[Result]) -> str | None:
-    """Say why a run is no further repetition of the first of the `known` runs, unless it is."""
+    """Return why a run is not a new repetition of the first `known` run, or None if it is one."""
     latest = known[0]
     if any(run.run_id == other.run_id or run.created_at == other.created_at for other in known):
         return "that run is there twice"
     if not differences.is_same_device(run.environment, latest.environment):
         return "it ran on other hardware"
     cells = _valid_cells(run)
-    shared = [c for c in _valid_cells(latest).values() if c.id in cells]
+    shared = [cell for cell in _valid_cells(latest).values() if cell.id in cells]
     if not shared:
         return "they have no valid test in common"
     if any(cell.params != cells[cell.id].params for cell in shared):
@@ -57,19 +54,18 @@ def mismatch(run: Result, known: Sequence[Result]) -> str | None:
     return None
 
 
-def examined(members: Mapping[str, bytes], latest: Result) -> tuple[list[Result], list[str]]:
+def check_earlier_runs(
+    members: Mapping[str, bytes], latest: Result
+) -> tuple[list[Result], list[str]]:
     """Judge a bundle's earlier runs again, and list the corrections to their stated results."""
     known = [latest]
-    corrections: list[str] = []
-    for folder, files in folders(members).items():
-        try:
-            judged, corrected = contents.examined(files, contents.result_of(files))
-        except FlawError as flaw:
-            raise FlawError(f"in {folder}, {flaw}") from flaw
+    corrections = []
+    for folder in folders(members):
+        judged, corrected = contents.check_inner_run(members, folder)
         if reason := mismatch(judged.result, known):
             raise FlawError(f"{folder} does not repeat the bundle's run: {reason}")
         known.append(judged.result)
-        corrections += (f"{folder}: {line}" for line in corrected)
+        corrections += corrected
     return known[1:], corrections
 
 

@@ -1,4 +1,4 @@
-"""A bundle's list of hashes, its signature by ssh-keygen, and whose keys to trust."""
+"""Signing a bundle's list of hashes with ssh-keygen, and checking who signed it."""
 
 import hashlib
 import logging
@@ -22,11 +22,12 @@ SIGNATURE = "SHA256SUMS.sig"
 
 
 def text_for(members: Mapping[str, bytes]) -> bytes:
+    """Return the list of the members' hashes, in the format of sha256sum."""
     lines = (f"{hashlib.sha256(members[n]).hexdigest()}  {n}\n" for n in sorted(members))
     return "".join(lines).encode()
 
 
-def _listed(members: Mapping[str, bytes]) -> list[tuple[str, str]]:
+def _parse_hashes(members: Mapping[str, bytes]) -> list[tuple[str, str]]:
     if SUMS not in members:
         raise FlawError(f"it has no {SUMS}")
     listed = []
@@ -38,7 +39,7 @@ def _listed(members: Mapping[str, bytes]) -> list[tuple[str, str]]:
 
 
 def check_hashes(members: Mapping[str, bytes]) -> str:
-    listed = _listed(members)
+    listed = _parse_hashes(members)
     for name, sha256 in listed:
         if name not in members:
             raise FlawError(f"{name} is listed, but was removed")
@@ -49,7 +50,7 @@ def check_hashes(members: Mapping[str, bytes]) -> str:
 
 def check_nothing_unlisted(members: Mapping[str, bytes]) -> str:
     """Check that no file was added to the bundle, which `sha256sum -c` would not notice."""
-    if unlisted := members.keys() - dict(_listed(members)).keys() - {SUMS, SIGNATURE}:
+    if unlisted := members.keys() - dict(_parse_hashes(members)).keys() - {SUMS, SIGNATURE}:
         raise FlawError(f"{min(unlisted)} was added: it is not in {SUMS}")
     return "every file is listed"
 
@@ -77,16 +78,16 @@ def signature(data: bytes, key: Path) -> bytes:
     done = _keygen("-Y", "sign", "-n", NAMESPACE, "-f", key, data=data)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
-        said = lines[-1].rstrip(".") if lines else "ssh-keygen gives no reason"
+        reason = lines[-1].rstrip(".") if lines else "ssh-keygen gives no reason"
         raise BadInputError(
-            f"--key {key}: {said}. A private key must be readable by you alone, "
+            f"--key {key}: {reason}. A private key must be readable by you alone, "
             "and a .pub needs its key in the agent (ssh-add)."
         )
     return done.stdout
 
 
 @contextmanager
-def _files(*contents: bytes) -> Iterator[list[Path]]:
+def _temporary_files(*contents: bytes) -> Iterator[list[Path]]:
     with tempfile.TemporaryDirectory(prefix="benchlock-") as folder:
         paths = [Path(folder, str(number)) for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
@@ -94,9 +95,9 @@ def _files(*contents: bytes) -> Iterator[list[Path]]:
         yield paths
 
 
-def fingerprint(data: bytes, signed: bytes) -> str:
+def fingerprint(data: bytes, signature: bytes) -> str:
     """Check a signature, and return the fingerprint of its key, whether trusted or not."""
-    with _files(signed) as [file]:
+    with _temporary_files(signature) as [file]:
         done = _keygen("-Y", "check-novalidate", "-n", NAMESPACE, "-s", file, data=data)
     if b"namespace does not match" in done.stderr:
         raise FlawError(f'it was signed for another namespace than "{NAMESPACE}"')
@@ -105,12 +106,12 @@ def fingerprint(data: bytes, signed: bytes) -> str:
     return match[0].decode()
 
 
-def signer(data: bytes, signed: bytes, allowed: str) -> str | None:
+def signer(data: bytes, signature: bytes, allowed: str) -> str | None:
     """Return the signer's name, if the list of allowed signers trusts its key for bundles now."""
-    with _files(signed, allowed.encode()) as [file, signers]:
-        given = ("-s", file, "-f", signers)
-        for name in _keygen("-Y", "find-principals", *given).stdout.decode().splitlines():
-            done = _keygen("-Y", "verify", "-n", NAMESPACE, "-I", name, *given, data=data)
+    with _temporary_files(signature, allowed.encode()) as [file, signers]:
+        options = ("-s", file, "-f", signers)
+        for name in _keygen("-Y", "find-principals", *options).stdout.decode().splitlines():
+            done = _keygen("-Y", "verify", "-n", NAMESPACE, "-I", name, *options, data=data)
             if not done.returncode:
                 return name
     return None
@@ -122,10 +123,8 @@ def signer_line(key: Path, name: str | None) -> str:
         raise BadInputError(f'A signer cannot be called "{name}". Give one word with --name.')
     check_key(key)
     public = next(filter(Path.is_file, (Path(f"{key}.pub"), key)))
-    if not (
-        match := _KEY.search(read_text(public))
-        or _KEY.search(_keygen("-y", "-f", key).stdout.decode())
-    ):
+    match = _KEY.search(read_text(public)) or _KEY.search(_keygen("-y", "-f", key).stdout.decode())
+    if not match:
         raise BadInputError(f"--key {key}: its public key cannot be read. Name its .pub file.")
     return f'{name} namespaces="{NAMESPACE}" {match[0]}\n'
 
@@ -140,6 +139,7 @@ def allowed_signers(path: Path, name: str | None) -> str:
         raise BadInputError(
             f"{path} is a private key. Name its .pub, and keep this one to yourself."
         )
+    name = name or path.stem
     lines = []
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not line or line.startswith("#"):
@@ -149,11 +149,11 @@ def allowed_signers(path: Path, name: str | None) -> str:
                 f"{path}, line {number}: there is no whole public key. "
                 "Write each as NAME ssh-ed25519 AAAA..., on one line."
             )
-        if not key.start() and not _NAME.fullmatch(name or path.stem):
+        if not key.start() and not _NAME.fullmatch(name):
             raise BadInputError(
                 f"{path}, line {number}: the key needs a name of one word. Give one with --name."
             )
-        lines.append(line if key.start() else f"{name or path.stem} {line}")
+        lines.append(line if key.start() else f"{name} {line}")
     if not lines:
         log.warning("%s lists no key, so no signer is trusted.", path)
     return "".join(f"{line}\n" for line in lines)

@@ -20,7 +20,8 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result, validate_result
 from benchlock.records.study import STUDY, Study, parse_study, read_study
 
-FIRST_METHOD = 3
+# Studies were introduced with this method.
+_FIRST_METHOD = 3
 # Method 3 named the weights by their path on the signer's machine, which no round holds. These
 # patterns match one path, in a form in which a shell runs nothing, and never the text after it.
 _SHELL_PATH = r"""(?:'[^'\n]*'|"'"|<\w+>|[\w@%+=:,./~-])+"""
@@ -49,11 +50,6 @@ def of_folder(folder: Path) -> Members:
     return members
 
 
-def _round_members(members: Mapping[str, bytes], name: str) -> Members:
-    inside = (file for file in members if file.startswith(f"{name}/"))
-    return {file.partition("/")[2]: members[file] for file in inside}
-
-
 def stated(members: Mapping[str, bytes]) -> StudyResults:
     """Return the study as its bundle states it, before anything is checked against the samples."""
     try:
@@ -63,7 +59,7 @@ def stated(members: Mapping[str, bytes]) -> StudyResults:
     folders = sorted({file.partition("/")[0] for file in members if file.startswith("round-")})
     if not folders or study.ended_rounds != folders or len(study.asked) != len(folders):
         raise FlawError(f"{STUDY} does not list the rounds that the bundle holds")
-    results = [contents.result_of(_round_members(members, name)) for name in study.rounds]
+    results = [contents.result_of(contents.files_in(members, name)) for name in study.rounds]
     return StudyResults(study, results)
 
 
@@ -79,24 +75,24 @@ def _claims(study: Study, form: Callable[[str], str] = str) -> dict[str, Any]:
     return data
 
 
-def _checked(
+def _check_answer(
     claimed: StudyResults, results: Sequence[Result], locate: Locate = nowhere
 ) -> tuple[Study, list[str]]:
     """Return the study with the answer that `results` give, and how the claimed one differs.
 
-    It may differ only if it is exactly what the older method that it claims would have said.
+    The claimed answer may differ only if it is exactly what the study's older method gave.
     """
     study = claimed.study
     if study.method > METHOD:
         raise MissingRequirementError(f"Method {study.method} needs a later benchlock. Upgrade it.")
-    if study.method < max([FIRST_METHOD, *(result.method for result in claimed.results)]):
+    if study.method < max([_FIRST_METHOD, *(result.method for result in claimed.results)]):
         raise FlawError(f"its rounds were not made by method {study.method}, as it claims")
     try:
         due = concluded(study, results) if results else study
         if study.status == "running" or not results:
             due = due.model_copy(update={"status": "running", "answer": None, "reason": None})
         unexplained = corrections = list(differences(_claims(study), _claims(due)))
-        if corrections and study.method == FIRST_METHOD:
+        if corrections and study.method == _FIRST_METHOD:
             strategy = strategy_of(study, claimed.results)
             earlier = with_conclusion(study, strategy.conclusion_of_method_3())
             claims = _claims(study, method_3_form), _claims(earlier, method_3_form)
@@ -116,7 +112,7 @@ def _checked(
     return concluded(due, results, locate) if due.answer else due, list(map(str, corrections))
 
 
-def checked_folder(folder: Path, load: Callable[[Path], Result]) -> StudyResults:
+def load_study(folder: Path, load: Callable[[Path], Result]) -> StudyResults:
     """Return a folder's study with the answer that its rounds give, or raise if it was edited.
 
     `load` returns the result that the samples in a round's folder give.
@@ -126,26 +122,23 @@ def checked_folder(folder: Path, load: Callable[[Path], Result]) -> StudyResults
     if study.method < METHOD:
         files = (RunFolder(folder / name).result_file for name in study.ended_rounds)
         stated_results = [validate_result(read_json(file), file) for file in files]
-    study, _ = _checked(StudyResults(study, stated_results), results, cache.place_of)
+    study, _ = _check_answer(StudyResults(study, stated_results), results, cache.place_of)
     return StudyResults(study, results)
 
 
 def examined(
     members: Mapping[str, bytes], claimed: StudyResults
-) -> tuple[StudyResults, contents.Judged, list[str]]:
-    """Judge a bundle's study again by today's method, or raise if it was edited.
+) -> tuple[StudyResults, contents.JudgedRun, list[str]]:
+    """Judge a bundle's study again by the current method, or raise if it was edited.
 
-    Return the study, its last round, and today's corrections to an older method.
+    Return the study, its last round, and the corrections to what an older method stated.
     """
     rounds = []
-    corrections = list[str]()
+    corrections = []
     for name, result in zip(claimed.study.rounds, claimed.results, strict=True):
-        try:
-            judged, changes = contents.examined(_round_members(members, name), result)
-        except FlawError as flaw:
-            raise FlawError(f"in {name}, {flaw}") from flaw
+        judged, changes = contents.check_inner_run(members, name, result)
         rounds.append(judged)
-        corrections += (f"{name}: {change}" for change in changes)
+        corrections += changes
     results = [judged.result for judged in rounds]
-    study, changes = _checked(claimed, results)
+    study, changes = _check_answer(claimed, results)
     return StudyResults(study, results), rounds[-1], corrections + changes

@@ -11,7 +11,7 @@ from benchlock.bundle.archive import DamageError, FlawError
 from benchlock.records.result import Check
 from benchlock.records.study import STUDY
 
-STEPS = ("archive", "signature", "signer", "hashes", "no other file", "schema", "figures")
+_STEPS = ("archive", "signature", "signer", "hashes", "no other file", "schema", "figures")
 Verdict = Literal["trusted", "unknown signer", "unsigned", "damaged", "tampered"]
 
 
@@ -42,7 +42,7 @@ class Opened:
     """The contents of a bundle that has passed verification."""
 
     members: archive.Members
-    judged: contents.Judged
+    judged: contents.JudgedRun
     sha256: str
     """The hash of the bundle's file."""
     study: study_contents.StudyResults | None = None
@@ -51,6 +51,8 @@ class Opened:
 
 @dataclass
 class _Progress:
+    """The fields of a `Verification`, which are filled in step by step."""
+
     steps: list[Check] = field(default_factory=list)
     signer: str | None = None
     fingerprint: str | None = None
@@ -58,7 +60,7 @@ class _Progress:
     summary: list[str] = field(default_factory=list)
 
     def step(self, detail: str, outcome: Literal["pass", "warn", "fail"] = "pass") -> None:
-        self.steps.append(Check(name=STEPS[len(self.steps)], outcome=outcome, detail=detail))
+        self.steps.append(Check(name=_STEPS[len(self.steps)], outcome=outcome, detail=detail))
 
 
 def verify(path: Path, allowed: str) -> tuple[Verification, Opened | None]:
@@ -81,51 +83,50 @@ def _take_steps(path: Path, allowed: str, progress: _Progress) -> Opened:
     progress.step(f"{len(members)} plain files")
 
     listed = members.get(signing.SUMS, b"")
-    signed = members.get(signing.SIGNATURE)
-    if signed is None:
+    signature = members.get(signing.SIGNATURE)
+    if signature is None:
         progress.step("there is none", "warn")
     else:
-        progress.fingerprint = signing.fingerprint(listed, signed)
+        progress.fingerprint = signing.fingerprint(listed, signature)
         progress.step(f"valid, by the key {progress.fingerprint}")
 
-    progress.signer = signing.signer(listed, signed, allowed) if signed else None
+    progress.signer = signing.signer(listed, signature, allowed) if signature else None
     if progress.signer:
         progress.step(progress.signer)
     else:
-        progress.step("not among the allowed signers" if signed else "nobody", "warn")
+        progress.step("not among the allowed signers" if signature else "nobody", "warn")
 
     progress.step(signing.check_hashes(members))
     progress.step(signing.check_nothing_unlisted(members))
 
     if STUDY in members:
-        return _of_study(members, path, progress)
+        return _take_study_steps(members, path, progress)
 
     result = contents.result_of(members)
     progress.step(f"a valid result; tests: {len(result.cells)}")
 
     judged, progress.corrections = contents.examined(members, result)
-    others, of_others = several_runs.examined(members, judged.result)
-    progress.corrections += of_others
-    runs = f" of its {len(others) + 1} runs" if others else ""
+    earlier, earlier_corrections = several_runs.check_earlier_runs(members, judged.result)
+    progress.corrections += earlier_corrections
+    runs = f" of its {len(earlier) + 1} runs" if earlier else ""
     if progress.corrections:
-        progress.summary = corrections.summary(result, judged.result) + of_others
-        method = "an older method" if of_others else f"method {result.method}"
+        progress.summary = corrections.summary(result, judged.result) + earlier_corrections
+        method = "an older method" if earlier_corrections else f"method {result.method}"
         progress.step(f"judged by {method}, which the current method corrects", "warn")
     else:
         progress.step(f"every figure and check follows from the samples{runs}")
-    judged = replace(judged, result=several_runs.combined(judged.result, others))
+    judged = replace(judged, result=several_runs.combined(judged.result, earlier))
     return Opened(members, judged, sha256_of_file(path))
 
 
-def _of_study(members: archive.Members, path: Path, progress: _Progress) -> Opened:
+def _take_study_steps(members: archive.Members, path: Path, progress: _Progress) -> Opened:
     stated = study_contents.stated(members)
     progress.step(f"a valid study; rounds: {len(stated.results)}")
-    whole, last, progress.corrections = study_contents.examined(members, stated)
+    study, last_round, progress.corrections = study_contents.examined(members, stated)
     progress.summary = progress.corrections
     if progress.corrections:
-        progress.step(
-            f"judged by method {stated.study.method}, which the current method corrects", "warn"
-        )
+        method = stated.study.method
+        progress.step(f"judged by method {method}, which the current method corrects", "warn")
     else:
         progress.step("every figure follows from the samples, and the answer from the rounds")
-    return Opened(members, last, sha256_of_file(path), whole)
+    return Opened(members, last_round, sha256_of_file(path), study)

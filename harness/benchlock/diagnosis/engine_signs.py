@@ -2,11 +2,11 @@
 
 import re
 
-from benchlock.base.units import GIB, MIB, size_text
-from benchlock.diagnosis.figure import Figure, Remedy, Sign
-from benchlock.diagnosis.machine_signs import OTHER_BUILD
+from benchlock.base.units import MIB, size_text
+from benchlock.diagnosis.figure import OTHER_BUILD, Figure, Remedy, Sign
 from benchlock.manifest.params import context_tokens
 from benchlock.recipes.catalog import catalog
+from benchlock.speed.estimates import MARGIN_BYTES, gpu_bytes
 from benchlock.speed.expectation import RECENT_BUILD
 
 # A full offload keeps one core busy, and more than this only if the CPU computes too.
@@ -26,14 +26,14 @@ _DISCRETE = re.compile(
 
 
 def _fits_whole(figure: Figure) -> bool:
-    """Tell whether the weights, the KV cache and 1 GiB of buffers would fit the GPUs."""
+    """Tell whether the weights, the KV cache and the engine's buffers would fit the GPUs."""
     if not (case := figure.case) or not case.device:
         return False
     card = catalog().cards.get(case.device.name)
     listed = (card.memory_mib or 0) * case.device.count if card else 0
     memory = (sum(gpu.usable_mib or 0 for gpu in figure.gpus) or listed) * MIB
-    cache = case.shape.cached_values(context_tokens(figure.params)) * case.kv_bytes
-    return case.shape.tensor_bytes - case.shape.lookup_bytes + cache + GIB <= memory
+    needed = sum(gpu_bytes(case.shape, context_tokens(figure.params), case.kv_bytes))
+    return needed + MARGIN_BYTES <= memory
 
 
 def gpu_unused(figure: Figure) -> Sign | None:
@@ -60,7 +60,7 @@ def integrated_gpu(figure: Figure) -> Sign | None:
 
 
 def partial_offload(figure: Figure) -> Sign | None:
-    """Find weights that the engine left on the CPU unasked, or that would have fitted the GPU."""
+    """Find weights that the engine chose to leave on the CPU, or that would have fit the GPU."""
     params = figure.params
     report = figure.conditions.reported("report") or {}
     held = report.get("size_vram")
@@ -75,16 +75,16 @@ def partial_offload(figure: Figure) -> Sign | None:
         evidence = "the experts of some layers were kept on the CPU"
     else:
         return None
-    is_asked = isinstance(params.gpu_layers, int) or (figure.case and figure.case.is_partial)
-    if params.gpu_layers == "all" and not is_asked:
+    is_requested = isinstance(params.gpu_layers, int) or (figure.case and figure.case.is_partial)
+    if params.gpu_layers == "all" and not is_requested:
         return Sign(evidence, "Free the card's memory, or take a smaller quant or context.")
     if _fits_whole(figure):
         settings = {"gpu_layers": "all"} | ({"cpu_moe_layers": 0} if params.cpu_moe_layers else {})
         options = " ".join(f"--set {key}={value}" for key, value in settings.items())
-        fix = f"Put it all on the GPU: {options} (-ngl 999)."
+        fix = f"Put the whole model on the GPU: {options} (-ngl 999)."
         return Sign(f"{evidence}, though the whole model fits", fix, Remedy(settings))
     fix = "Take a smaller quant or context. `benchlock estimate` says which quants fit."
-    return None if is_asked else Sign(evidence, fix)
+    return None if is_requested else Sign(evidence, fix)
 
 
 def _busy_cores(figure: Figure) -> float | None:
@@ -101,13 +101,12 @@ def cache_type(figure: Figure) -> Sign | None:
     evidence = f"the KV cache is {types[0]} for K and {types[1]} for V"
     cores = _busy_cores(figure)
     has_kernel = types[0] == types[1] and types[0] in _CUDA_CACHE_TYPES
+    lacks_kernel = figure.backend in ("cuda", "hip") and not has_kernel
     if cores is not None and cores >= _COMPUTING_CORES:
         evidence += f", and the engine kept {cores:.1f} CPU cores busy with all layers on the GPU"
     elif cores is not None and (params.threads or 0) > 1:
         return None  # The CPU had threads to compute attention with, and did not use them.
-    elif (
-        figure.backend in ("cuda", "hip") and not has_kernel and params.flash_attention is not False
-    ):
+    elif lacks_kernel and params.flash_attention is not False:
         evidence += ", for which usual builds have no GPU kernel, so attention runs on the CPU"
     else:
         return None
@@ -116,7 +115,7 @@ def cache_type(figure: Figure) -> Sign | None:
 
 
 def work_on_cpu(figure: Figure) -> Sign | None:
-    """Find work on the CPU that the engine's log does not admit to."""
+    """Find work on the CPU that the engine's log does not report."""
     cores = _busy_cores(figure) or 0
     busy = [figure.under_load(gpu, "busy_percent") for gpu in figure.gpus]
     # Threads that only spin keep cores busy too, but then the GPU is busy as well.
@@ -142,9 +141,9 @@ def vulkan_on_nvidia(figure: Figure) -> Sign | None:
 def unsuited_build(figure: Figure) -> Sign | None:
     """Find a build that lacks the card's fast kernels: the GPU is busy, but draws little power."""
     build = figure.case.build if figure.case and figure.case.device else None
-    signs = (
-        [f"build b{build} is from before November 2025"] if build and build < RECENT_BUILD else []
-    )
+    signs = []
+    if build and build < RECENT_BUILD:
+        signs.append(f"build b{build} is from before November 2025")
     for gpu in figure.gpus[:1]:
         busy = figure.under_load(gpu, "busy_percent") or 0
         watts = figure.under_load(gpu, "power_w")
@@ -152,13 +151,12 @@ def unsuited_build(figure: Figure) -> Sign | None:
             signs.append(f"the GPU was {busy:.0f}% busy at {watts:.0f} W of its {limit:.0f} W")
     if not signs or not figure.uses_ggml:
         return None
-    return Sign(
-        ", and ".join(signs), f"Take a new one: --engine {figure.kind}@latest.", OTHER_BUILD
-    )
+    fix = f"Use a newer build: --engine {figure.kind}@latest."
+    return Sign(", and ".join(signs), fix, OTHER_BUILD)
 
 
 def flash_attention(figure: Figure) -> Sign | None:
-    """Find the slower kind of attention in a long context. At no depth, neither kind is ahead."""
+    """Find a long context that ran with the slower attention kernel for its backend."""
     case = figure.case
     if not case or not case.device or case.depth < _DEEP_TOKENS:
         return None

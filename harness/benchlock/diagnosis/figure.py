@@ -1,4 +1,4 @@
-"""One measured figure with all that was recorded about it, which is what a cause is found from."""
+"""A measured speed with all that was recorded about it, in which causes are looked for."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -44,6 +44,9 @@ class Remedy:
         """Return the changes as values of `--set`."""
         env = {f"engines.{engine}.env.{name}": value for name, value in self.env.items()}
         return [f"{key}={str(value).lower()}" for key, value in {**self.settings, **env}.items()]
+
+
+OTHER_BUILD = Remedy(needs_other_build=True)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Figure(RunCell):
 
     @cached_property
     def case(self) -> Case | None:
-        """The speed model's view of the test, if the model covers it."""
+        """The test as the speed model takes it, or None if the model does not cover it."""
         with suppress(NoBasisError):
             return cases.measured_case(self, "prefill" if self.is_prefill else "decode")
         return None
@@ -107,7 +110,7 @@ class Figure(RunCell):
 
     @cached_property
     def share(self) -> float | None:
-        """The figure over the typical speed. A fault that earlier runs had too does not hide."""
+        """The measured speed over the higher of this machine's and the published typical speed."""
         expected = self.assessment.expected
         typical = max(expected.typical if expected else 0, self.published_typical or 0)
         return self.assessment.measured / typical if typical else None
@@ -141,7 +144,7 @@ class Figure(RunCell):
 
     @property
     def computes_on_cpu(self) -> bool:
-        """Whether the CPU multiplies weights. For a prompt, a GPU fetches them and does it."""
+        """Whether the CPU multiplies weights. In a prefill, the GPU fetches them from RAM."""
         return self.params.device == "cpu" or (self.has_weights_in_ram and not self.is_prefill)
 
     def warning(self, check_name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The signs that the state of the GPU, the CPU or their other work held a figure back."""
+"""The signs that the state of the CPU or the GPU, or other programs, slowed a test."""
 
 import re
 from statistics import fmean
@@ -6,7 +6,7 @@ from statistics import fmean
 from benchlock.analysis.checks.engine_checks import KERNELS
 from benchlock.analysis.checks.gpu_checks import NEARLY_FULL, OTHER_CORES, SPARE_CORES, THROTTLES
 from benchlock.base.units import count_text
-from benchlock.diagnosis.figure import Figure, Remedy, Sign
+from benchlock.diagnosis.figure import OTHER_BUILD, Figure, Remedy, Sign
 from benchlock.records.machine import Gpu
 from benchlock.speed.expectation import SMALL_BYTES
 
@@ -16,7 +16,14 @@ _FED_PERCENT = 80
 _FEEDING_CORES = (0.7, 1.8)
 _SAVING_PREFERENCES = {"power", "balance_power"}
 _SAVING_PROFILES = {"low-power", "quiet", "cool"}
-OTHER_BUILD = Remedy(needs_other_build=True)
+# A lane of PCIe 3 carries about this many GB/s, and each generation doubles that.
+_LANE_GB_S = 0.985
+# The speed model's range already covers a link of PCIe 3 x16, which carries 15.8 GB/s.
+_NARROW_GB_S = 12
+# Throttling for less than this share of the time moves a figure by a few percent at most.
+_THROTTLED_SHARE = 0.2
+_HOT_C = 85
+_HIDE_VRAM = "GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM"
 
 
 def _threads(figure: Figure) -> int:
@@ -25,18 +32,16 @@ def _threads(figure: Figure) -> int:
 
 
 def _stated_cores(figure: Figure) -> int | None:
-    """Return the physical cores. An import has them only if the CPU's name says, as AMD's do."""
+    """Return the number of physical cores, which an import has only in the name of a Ryzen."""
     name = figure.host.cpu or ""
     # A server may have several sockets, and its name counts the cores of one.
-    named = re.search(r"\b(\d{1,3})-Core", name) if "Ryzen" in name else None
-    return figure.host.cores or (int(named[1]) if named else None)
+    match = re.search(r"\b(\d{1,3})-Core", name) if "Ryzen" in name else None
+    return figure.host.cores or (int(match[1]) if match else None)
 
 
 def _fewer_threads(figure: Figure, evidence: str) -> Sign:
-    host = figure.host
-    best = min(
-        filter(None, (host.fast_cores, _stated_cores(figure), host.usable_threads)), default=1
-    )
+    counts = (figure.host.fast_cores, _stated_cores(figure), figure.host.usable_threads)
+    best = min(filter(None, counts), default=1)
     fix = f"Use one thread for each fast physical core: --set threads={best} (-t {best})."
     return Sign(evidence, fix, Remedy({"threads": best}))
 
@@ -73,17 +78,16 @@ def busy_neighbour(figure: Figure) -> Sign | None:
     others = figure.cpu_cores("other_cores")
     if others is None:
         # Without the journal, only the check's account of one launch is left.
-        when = re.match(r"other programs kept [\d.]+ CPU cores busy for (\d+)%[^;]*", warning)
-        return Sign(when[0], fix) if when and int(when[1]) >= 80 else None
+        account = re.match(r"other programs kept [\d.]+ CPU cores busy for (\d+)%[^;]*", warning)
+        return Sign(account[0], fix) if account and int(account[1]) >= 80 else None
     if figure.is_external or others < OTHER_CORES:
         return None
     idle = figure.cpu_cores("idle_cores") or 0
     own = figure.cpu_cores("own_cores") or 0
     # Where cores were idle, others matter only if the engine's threads had to share some too.
-    cores = figure.host.cores or 0
-    is_crowded = idle < SPARE_CORES or (figure.computes_on_cpu and own + others > cores + 0.5 > 0.5)
-    is_squeezed = figure.computes_on_cpu and _threads(figure) + others > own + others + idle
-    if not is_crowded and not is_squeezed:
+    shares_cores = figure.host.cores and own + others > figure.host.cores + 0.5
+    lacks_cores = _threads(figure) > own + idle
+    if idle >= SPARE_CORES and not (figure.computes_on_cpu and (shares_cores or lacks_cores)):
         return None
     evidence = f"other programs kept {others:.1f} CPU cores busy while the engine got {own:.1f}"
     return Sign(evidence, fix)
@@ -156,7 +160,7 @@ def iommu(figure: Figure) -> Sign | None:
 
 
 def slow_host(figure: Figure) -> Sign | None:
-    """Find a GPU that waits for the one thread which feeds it."""
+    """Find a GPU that waits for the CPU thread which launches its kernels."""
     own = figure.cpu_cores("own_cores") or 0
     if len(figure.gpus) != 1 or figure.has_weights_in_ram or not figure.is_decode:
         return None
@@ -167,16 +171,6 @@ def slow_host(figure: Figure) -> Sign | None:
         f"the GPU was only {busy:.0f}% busy, while the engine kept {own:.1f} CPU cores busy",
         "The card waits for one CPU core. A faster CPU helps; a larger model loses less.",
     )
-
-
-# A lane of PCIe 3 carries about this many GB/s, and each generation doubles that.
-_LANE_GB_S = 0.985
-# The speed model's range already covers a link of PCIe 3 x16, which carries 15.8 GB/s.
-_NARROW_GB_S = 12
-# Throttling for less than this share of the time moves a figure by a few percent at most.
-_THROTTLED_SHARE = 0.2
-_HOT_C = 85
-_HIDE_VRAM = "GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM"
 
 
 def shared_gpu(figure: Figure) -> Sign | None:
@@ -200,9 +194,8 @@ def power_limit(figure: Figure) -> Sign | None:
     for gpu in figure.gpus:
         limit = gpu.power_limit_w
         default = gpu.default_power_limit_w
-        if not limit or not default or limit >= 0.95 * default:
-            continue
-        if _is_power_capped(figure, gpu) is False:
+        is_lowered = limit and default and limit < 0.95 * default
+        if not is_lowered or _is_power_capped(figure, gpu) is False:
             continue
         evidence = f"the power limit is {limit:.0f} W, where the default is {default:.0f} W"
         if watts := figure.under_load(gpu, "power_w"):
@@ -213,9 +206,7 @@ def power_limit(figure: Figure) -> Sign | None:
 
 
 def heat(figure: Figure) -> Sign | None:
-    fix = (
-        "Improve the cooling or the power supply, or let the card cool first: --set cooldown_c=50."
-    )
+    fix = "Improve the cooling or power supply, or let the card cool first: --set cooldown_c=50."
     warning = figure.warning("throttling") or ""
     if (share := re.search(r"(\d+)%", warning)) and int(share[1]) >= 100 * _THROTTLED_SHARE:
         return Sign(f"the GPU was {warning}", fix)

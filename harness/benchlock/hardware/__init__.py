@@ -1,1 +1,1 @@
-"""Which card a run is for, what fits it, and what the machine lacks."""
+"""The choice of the GPUs that a run uses, and the checks of the machine."""

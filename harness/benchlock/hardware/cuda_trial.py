@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchlock.hardware.doctor import Finding, finding
 from benchlock.hardware.target import Target
 
-TIMEOUT_S = 20
+_TIMEOUT_S = 20
 # The trial has a process of its own, since a broken driver may hang or crash its caller.
 _PROGRAM = """
 import ctypes
@@ -19,7 +19,7 @@ cuda.cuGetErrorName(code, ctypes.byref(name))
 print("cuInit", code, (name.value or b"no name").decode())
 """
 # Ollama's docs/gpu.mdx gives this fix for a card that is lost after a suspend.
-RELOAD_UVM = (
+_RELOAD_UVM = (
     "If the machine has been suspended, run: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm. "
     "Otherwise reboot."
 )
@@ -43,12 +43,12 @@ def findings(target: Target, in_container: bool) -> Iterator[Finding]:
     command = [sys.executable, "-I", "-S", "-c", _PROGRAM]
     try:
         printed = subprocess.run(
-            command, env=env, capture_output=True, text=True, check=False, timeout=TIMEOUT_S
+            command, env=env, capture_output=True, text=True, check=False, timeout=_TIMEOUT_S
         ).stdout
     except subprocess.TimeoutExpired:
         # A large server without persistence mode may be slow rather than broken.
-        detail = f"CUDA did not start within {TIMEOUT_S} s"
-        yield finding("CUDA", False, detail, RELOAD_UVM, "warn")
+        detail = f"CUDA did not start within {_TIMEOUT_S} s"
+        yield finding("CUDA", False, detail, _RELOAD_UVM, "warn")
         return
     if not printed.startswith("cuInit "):
         # An engine may find the library where Python does not, as on NixOS.
@@ -60,5 +60,5 @@ def findings(target: Target, in_container: bool) -> Iterator[Finding]:
     detail = f"CUDA fails to start (cuInit returns {code}, {name})" if code else "CUDA starts"
     # A container gets the driver's own library, whichever one the host's programs find.
     is_harmless = in_container and code in _WRONG_LIBRARY
-    fix = _FIXES.get(code, RELOAD_UVM)
+    fix = _FIXES.get(code, _RELOAD_UVM)
     yield finding("CUDA", not code, detail, fix, "warn" if is_harmless else "fail")

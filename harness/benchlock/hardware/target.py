@@ -1,6 +1,6 @@
 """Choose the GPUs that a run uses, and the image that fits them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from benchlock import cache
@@ -21,8 +21,8 @@ from benchlock.records.machine import Gpu, Hardware
 from benchlock.telemetry.sensor import FoundGpu, for_storing
 from benchlock.telemetry.survey import MachineInfo
 
-# CUDA 12 compiles for nothing older.
-OLDEST_CUDA = 50
+# CUDA 12 compiles for no compute capability below this.
+_OLDEST_CUDA = 50
 # A container has the driver's cache of compiled kernels at this path.
 CUDA_CACHE = "/tmp/cuda"
 
@@ -33,7 +33,7 @@ class Target:
 
     hardware: Hardware
     image: str
-    """The recipe, a folder of images/. `image_name` is what a user is told."""
+    """The name of the recipe's folder in images/. Messages use `image_name` instead."""
     architecture: str | None = None
     gpus: list[FoundGpu] = field(default_factory=list)
     machine: MachineInfo = field(default_factory=MachineInfo.take)
@@ -80,8 +80,8 @@ class Target:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.addresses.values())
             # An engine that ships PTX would otherwise compile it again in every launch:
             # https://github.com/dogkeeper886/ollama37/pull/27
-            is_apart = in_container or self.machine.scheduler
-            env["CUDA_CACHE_PATH"] = CUDA_CACHE if is_apart else str(cache.tool_folder("cuda"))
+            has_own_cache = in_container or self.machine.scheduler
+            env["CUDA_CACHE_PATH"] = CUDA_CACHE if has_own_cache else str(cache.tool_folder("cuda"))
         elif self.backend == "hip" and not in_container:
             env["ROCR_VISIBLE_DEVICES"] = ",".join(str(gpu.runtime_index) for gpu in self.gpus)
         elif len(self.gpus) == 1 and not in_container:
@@ -94,7 +94,7 @@ def has_name(gpu: Gpu, name: str) -> bool:
     return name in Identity.of(gpu, name).names
 
 
-def _named(machine: MachineInfo, name: str) -> list[FoundGpu]:
+def _gpus_named(machine: MachineInfo, name: str) -> list[FoundGpu]:
     """Return the GPUs of this name or, if there are none, its SXM2 modules, as of the V100."""
     exact = [gpu for gpu in machine.gpus if name == "gpu" or has_name(gpu.facts, name)]
     return exact or [gpu for gpu in machine.gpus if has_name(gpu.facts, f"{name}-sxm2")]
@@ -124,7 +124,7 @@ def image_for(gpu: Gpu) -> tuple[str, str | None]:
     return image_name(recipe, architecture), architecture
 
 
-def _spelled(hardware: str) -> str:
+def _canonical_name(hardware: str) -> str:
     if hardware.lower() in ("cpu", "gpu", "vulkan"):
         return hardware.lower()
     if name := card_name(hardware):
@@ -145,18 +145,23 @@ def resolve(
 
     `image` counts only if it is one of the project's. Nothing is built or fetched here.
     """
-    hardware = hardware and _spelled(hardware)
+    hardware = hardware and _canonical_name(hardware)
     image = image if catalog().recipe_of(image) else None
     machine = machine or MachineInfo.take()
     if hardware == "cpu" or (image == "cpu" and not hardware):
         if selectors:
             raise BadInputError("--gpu names a GPU, but this run is for the CPU. Drop one of them.")
-        return _cpu(image, machine)
-    if absent_ok and hardware and hardware in catalog().cards and not _named(machine, hardware):
+        return _cpu_target(image, machine)
+    if (
+        absent_ok
+        and hardware
+        and hardware in catalog().cards
+        and not _gpus_named(machine, hardware)
+    ):
         gpu = FoundGpu(cards.described_gpu(hardware), address="absent")
-        return replace(_for_gpus([gpu], hardware, image, machine), absent=True)
+        return replace(_gpu_target([gpu], hardware, image, machine), absent=True)
     if gpus := _select(machine, selectors, hardware):
-        return _for_gpus(gpus, hardware, image, machine)
+        return _gpu_target(gpus, hardware, image, machine)
     if image == "vulkan" and hardware in (None, "gpu"):
         unlisted = Hardware(name="vulkan", title="a Vulkan device without telemetry")
         return Target(unlisted, image, machine=machine)
@@ -164,19 +169,19 @@ def resolve(
         why = f" ({machine.nvml_error})" if machine.nvml_error and not machine.gpus else ""
         present = "gpu" if machine.gpus else "cpu"
         raise MissingRequirementError(
-            f"This run is for {hardware or image}, but this machine has {_listing(machine)}{why}. "
+            f"This run is for {hardware or image}, but this machine has {_gpu_list(machine)}{why}. "
             f"Use `--hardware {present}`, or run `benchlock doctor` if a GPU is missing."
         )
-    return _cpu(None, machine)
+    return _cpu_target(None, machine)
 
 
-def _cpu(image: str | None, machine: MachineInfo) -> Target:
+def _cpu_target(image: str | None, machine: MachineInfo) -> Target:
     recipe, architecture = catalog().recipe_of(image) or ("cpu", None)
     return Target(Hardware(name="cpu", title="CPU"), recipe, architecture, machine=machine)
 
 
 def _select(machine: MachineInfo, selectors: Sequence[str], hardware: str | None) -> list[FoundGpu]:
-    wanted = _named(machine, hardware or "gpu")
+    wanted = _gpus_named(machine, hardware or "gpu")
     words = [word.strip() for selector in selectors for word in selector.split(",")]
     if words == ["all"]:
         return wanted
@@ -194,20 +199,20 @@ def _select(machine: MachineInfo, selectors: Sequence[str], hardware: str | None
         if len(matches) != 1 or matches[0] not in wanted:
             what = f"not a {hardware}" if len(matches) == 1 else "not one of this machine's GPUs"
             raise MissingRequirementError(
-                f"--gpu {word}: that is {what}. Choose from {_listing(machine)}."
+                f"--gpu {word}: that is {what}. Choose from {_gpu_list(machine)}."
             )
         chosen[matches[0].address] = matches[0]
     return list(chosen.values())
 
 
-def _for_gpus(
-    gpus: list[FoundGpu], said: str | None, image: str | None, machine: MachineInfo
+def _gpu_target(
+    gpus: list[FoundGpu], card: str | None, image: str | None, machine: MachineInfo
 ) -> Target:
-    known = [Identity.of(gpu.facts, said) for gpu in gpus]
-    first = known[0]
+    identities = [Identity.of(gpu.facts, card) for gpu in gpus]
+    first = identities[0]
     if len(gpus) > 1 and any(gpu.facts.mig for gpu in gpus):
         raise BadInputError(
-            f"--gpu: a process can use only one MIG slice. Choose one from {_listing(machine)}."
+            f"--gpu: a process can use only one MIG slice. Choose one from {_gpu_list(machine)}."
         )
     fitting = {_recipe_for(gpu.facts, image) for gpu in gpus}
     if len(fitting) > 1:
@@ -217,34 +222,28 @@ def _for_gpus(
         raise MissingRequirementError(
             f"The image {image} does not fit the {first.title}. Use {name}."
         )
-    if first.gpu.vendor == "nvidia" and int(first.architecture or 0) < OLDEST_CUDA:
+    if first.gpu.vendor == "nvidia" and int(first.architecture or 0) < _OLDEST_CUDA:
         raise MissingRequirementError(
             f"The {first.title} is too old for CUDA 12. Use `--hardware cpu`."
         )
+    bandwidths = _if_all_known([identity.bandwidth_gb_s for identity in identities])
+    # By default, llama.cpp shares the layers out in proportion to the GPUs' memory.
+    shares = _if_all_known([gpu.facts.usable_mib for gpu in gpus]) or [1] * len(gpus)
     hardware = Hardware(
         name=first.name,
-        title=" + ".join(card.title for card in known),
+        title=" + ".join(identity.title for identity in identities),
         gpus=[gpu.facts for gpu in gpus],
-        bandwidth_gb_s=_bandwidth(known),
-        peak_tflops=sum(peaks) if (peaks := _of_all(e.peak_tflops for e in known)) else None,
+        bandwidth_gb_s=cards.layer_split_bandwidth(bandwidths, shares) if bandwidths else None,
+        peak_tflops=sum(_if_all_known([identity.peak_tflops for identity in identities])) or None,
         other_programs=[for_storing(name) for gpu in gpus for name in gpu.programs],
     )
     return Target(hardware, recipe, architecture, gpus, machine)
 
 
-def _of_all(figures: Iterable[float | None]) -> list[float]:
-    """Return the figures if all of them are known, and otherwise an empty list."""
-    listed = list(figures)
-    return list(filter(None, listed)) if all(listed) else []
+def _if_all_known(figures: list[float | None]) -> list[float]:
+    return list(filter(None, figures)) if all(figures) else []
 
 
-def _bandwidth(known: Sequence[Identity]) -> float | None:
-    """Return the bandwidth under llama.cpp's default split, which shares layers out by memory."""
-    bandwidths = _of_all(card.bandwidth_gb_s for card in known)
-    memories = _of_all(card.gpu.usable_mib for card in known) or [1 for _ in known]
-    return cards.layer_split_bandwidth(bandwidths, memories) if bandwidths else None
-
-
-def _listing(machine: MachineInfo) -> str:
-    known = (Identity.of(gpu.facts) for gpu in machine.gpus)
-    return ", ".join(f"{n}: {card.title} ({card.name})" for n, card in enumerate(known)) or "no GPU"
+def _gpu_list(machine: MachineInfo) -> str:
+    numbered = enumerate(Identity.of(gpu.facts) for gpu in machine.gpus)
+    return ", ".join(f"{n}: {card.title} ({card.name})" for n, card in numbered) or "no GPU"

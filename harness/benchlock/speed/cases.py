@@ -1,4 +1,7 @@
-"""The speed model's case for a cell, whether it is planned, measured or imported."""
+"""Describing a planned, measured or imported test as a `Case`, the input of the speed model.
+
+An imported test states only its model's name and size, so the model's shape is inferred from those.
+"""
 
 import math
 import re
@@ -28,16 +31,30 @@ _TOLERANCE = 0.001
 _Q6_K_BITS = 6.5625
 _Q8_0_BITS = 8.5
 # An unlisted model's KV cache is a guess, which matters little up to this many tokens.
-MAX_GUESSED_CONTEXT = 4096
+_MAX_GUESSED_CONTEXT = 4096
 _DENSE = re.compile(
     r"(llama|mistral3|qwen(2|3|35|2vl|3vl)?|gemma[23]?|phi[23]|granite|olmo2?|glm4|command-r"
     r"|cohere2|exaone4?|falcon|internlm2|seed_oss|smollm3|starcoder2?|stablelm) "
 )
 _MIXTURE = re.compile(r"(?i)moe|\dx\d|\bA\d[\d.]*B\b|\dB\.A\d")
+# Ollama runs the same kernels as llama.cpp.
+ENGINES = ("llama.cpp", "ollama")
+_BACKENDS = {"CUDA": "cuda", "ROCM": "hip", "HIP": "hip", "VULKAN": "vulkan", "SYCL": "sycl"}
+_BACKENDS |= {"METAL": "metal", "MTL": "metal"}
+_UNITS = {"GiB": GIB, "MiB": MIB, "B": 1e9, "M": 1e6}
+# A build from a source archive or a shallow clone counts too few commits to be dated by them.
+_LOWEST_BUILD = 1000
+# For a shorter prompt, a server's time goes mostly to the request and not to the model.
+_FEWEST_SERVED_TOKENS = 128
+# These are llama-bench's fields for the settings that PLACEMENT_FLAGS has as arguments.
+_PLACEMENT_FIELDS = (
+    "tensor_buft_overrides override_tensor ot no_kv_offload nkvo fit_target fitt".split()
+)
+_UNSET = ("", "0", "none", "false")
 
 
 class Dimensions(Typed):
-    """An entry of shapes.toml, which describes the fields."""
+    """A model's entry in shapes.toml, whose opening comment describes the fields."""
 
     billions: list[float]
     layers: int
@@ -85,7 +102,7 @@ def _dimensions(name: str, billions: float, context: int) -> Dimensions:
         return listed()[nearest]
     if not is_dense:
         raise NoBasisError(f'the result does not say how much of "{name}" one token reads')
-    if context > MAX_GUESSED_CONTEXT:
+    if context > _MAX_GUESSED_CONTEXT:
         raise NoBasisError(f'the result does not say how large the KV cache of "{name}" is')
     return _usual_dense(billions)
 
@@ -135,24 +152,7 @@ def inferred(name: str, size: float, parameters: float, context: int = 0) -> Sha
     )
 
 
-# Ollama runs the same kernels as llama.cpp.
-ENGINES = ("llama.cpp", "ollama")
-_BACKENDS = {"CUDA": "cuda", "ROCM": "hip", "HIP": "hip", "VULKAN": "vulkan", "SYCL": "sycl"}
-_BACKENDS |= {"METAL": "metal", "MTL": "metal"}
-_UNITS = {"GiB": GIB, "MiB": MIB, "B": 1e9, "M": 1e6}
-# A build from a source archive or a shallow clone counts too few commits to be dated by them.
-_LOWEST_BUILD = 1000
-# For a shorter prompt, a server's time goes mostly to the request and not to the model.
-_FEWEST_SERVED_TOKENS = 128
-# These are llama-bench's fields for the settings that PLACEMENT_FLAGS has as arguments.
-_PLACEMENT_FIELDS = (
-    *("tensor_buft_overrides", "override_tensor", "ot"),
-    *("no_kv_offload", "nkvo", "fit_target", "fitt"),
-)
-_UNSET = ("", "0", "none", "false")
-
-
-def _share(layers: int | str | None, of_layers: int) -> float:
+def _layer_share(layers: int | str | None, of_layers: int) -> float:
     """Return the share of the layers that a setting names. A word, such as all, names them all."""
     return 1 if isinstance(layers, str) else min(1, (layers or 0) / max(1, of_layers))
 
@@ -162,7 +162,9 @@ def case_of(params: Params, phase: Phase, shape: Shape, device: Device | None) -
     if not shape.layers or not shape.pass_bytes or shape.pass_parameters <= shape.output_parameters:
         raise NoBasisError("the model's header lists no layers")
     # llama.cpp counts the output as one more layer.
-    on_gpu = _share("all" if params.gpu_layers is None else params.gpu_layers, shape.layers + 1)
+    on_gpu = _layer_share(
+        "all" if params.gpu_layers is None else params.gpu_layers, shape.layers + 1
+    )
     device = device if on_gpu else None
     cpu_layers = 1 - on_gpu if device else 1
     prompt = params.prompt_tokens or 0
@@ -178,7 +180,7 @@ def case_of(params: Params, phase: Phase, shape: Shape, device: Device | None) -
         flash_attention=bool(params.flash_attention),
         kv_bytes=sum(BYTES_PER_VALUE[kind] for kind in types),
         cpu_layers=cpu_layers,
-        cpu_experts=max(cpu_layers, _share(params.cpu_moe_layers, shape.layers)),
+        cpu_experts=max(cpu_layers, _layer_share(params.cpu_moe_layers, shape.layers)),
     )
 
 
@@ -186,27 +188,24 @@ def _require_modelled(run_cell: RunCell, row: Mapping[str, Any]) -> None:
     params = run_cell.cell.params
     is_placed = any(str(row.get(key) or "").lower() not in _UNSET for key in _PLACEMENT_FIELDS)
     is_alone = params.workload in ("prefill", "decode", "generate") or params.batch_size == 1
+    is_placed = is_placed or not PLACEMENT_FLAGS.isdisjoint(params.args)
+    drafts = speculates(params) or run_cell.conditions.reported("draft_tokens")
+    split_mode = params.split_mode or row.get("split_mode") or row.get("sm")
+    is_split = split_mode in ("row", "tensor", "graph")
     reasons = {
         "benchlock does not know what hardware the server has": run_cell.is_elsewhere,
         "the result does not say which device it ran on": params.device == "server",
         "the speed model covers only llama.cpp and Ollama": run_cell.kind not in ENGINES,
         "the speed model covers only one request at a time": not is_alone,
-        "speculation's speed depends on the text": (
-            speculates(params) or run_cell.conditions.reported("draft_tokens")
-        ),
-        "the engine's arguments place tensors in a way that the speed model does not cover": (
-            is_placed or not PLACEMENT_FLAGS.isdisjoint(params.args)
-        ),
-        "the speed model covers several GPUs only if they share the model by layers": (
-            (params.split_mode or row.get("split_mode") or row.get("sm"))
-            in ("row", "tensor", "graph")
-        ),
+        "speculation's speed depends on the text": drafts,
+        "the speed model does not cover engine arguments that place tensors": is_placed,
+        "the speed model covers several GPUs only if they share the model by layers": is_split,
     }
     if reason := next((reason for reason, applies in reasons.items() if applies), None):
         raise NoBasisError(reason)
 
 
-def _amount(text: str) -> float:
+def _parse_amount(text: str) -> float:
     """Return the number in a size such as "3.56 GiB" or a count such as "6.74 B", or else 0."""
     match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(GiB|MiB|B|M)", text)
     return float(match[1]) * _UNITS[match[2]] if match else 0
@@ -217,7 +216,9 @@ def _shape(run_cell: RunCell) -> Shape:
     if imported := run_cell.cell.imported:
         look = imported.look
         context = (params.depth or 0) + (params.prompt_tokens or 0) + (params.output_tokens or 0)
-        return inferred(look.name, _amount(look.size), _amount(look.parameters), context)
+        return inferred(
+            look.name, _parse_amount(look.size), _parse_amount(look.parameters), context
+        )
     weights = run_cell.run.models.get(params.model)
     if not weights or not weights.shape:
         raise NoBasisError("benchlock did not read the model's file, so its size is unknown")
@@ -235,7 +236,7 @@ def _backend(device: Device, run_cell: RunCell, stated: str) -> str:
     return "hip" if backend == "cuda" and device.family.kind.startswith("amd") else backend
 
 
-def _build(run_cell: RunCell, row: Mapping[str, Any]) -> int | None:
+def _build_number(run_cell: RunCell, row: Mapping[str, Any]) -> int | None:
     versions = (run_cell.build and run_cell.build.version, run_cell.conditions.reported("version"))
     for text in (f"b{row.get('build_number')}", *map(str, versions)):
         match = re.match(r"b(\d{1,6})(?![0-9a-z])", text)
@@ -244,10 +245,10 @@ def _build(run_cell: RunCell, row: Mapping[str, Any]) -> int | None:
     return None
 
 
-def _as_imported(case: Case, imported: Imported) -> Case:
+def _with_imported_settings(case: Case, imported: Imported) -> Case:
     """Add the settings that only an imported row has, and refuse one whose placement is unclear."""
     if (layers := str(imported.row.get("n_cpu_moe") or imported.row.get("ncmoe"))).isdecimal():
-        share = _share(int(layers[:6]), case.shape.layers)
+        share = _layer_share(int(layers[:6]), case.shape.layers)
         case = replace(case, cpu_experts=max(case.cpu_experts, share))
     card = case.device and catalog().cards.get(case.device.name)
     if case.device and card and card.memory_mib and not case.is_partial:
@@ -260,7 +261,7 @@ def _as_imported(case: Case, imported: Imported) -> Case:
     return case
 
 
-def _as_served(case: Case, run_cell: RunCell) -> Case:
+def _with_served_lengths(case: Case, run_cell: RunCell) -> Case:
     """Use the lengths that a server counted, since a real prompt has no stated length."""
     params = run_cell.cell.params
     samples = [sample for sample in run_cell.cell.samples if not sample.warmup]
@@ -275,7 +276,7 @@ def _as_served(case: Case, run_cell: RunCell) -> Case:
 def measured_case(run_cell: RunCell, phase: Phase) -> Case:
     """Return the case of one phase of a result's cell, or raise NoBasisError.
 
-    It has the placement that was asked for, so that layers which fell to the CPU count as a fault.
+    The case has the requested offload, so that layers which fell to the CPU show as a slow figure.
     """
     params = run_cell.cell.params
     imported = run_cell.cell.imported
@@ -286,16 +287,16 @@ def measured_case(run_cell: RunCell, phase: Phase) -> Case:
         raise NoBasisError("the speed model has no figures for other people's CPUs")
     device = devices.of_hardware(hardware) if params.device == "gpu" else None
     case = case_of(params, phase, _shape(run_cell), device)
-    case = replace(case, build=_build(run_cell, row))
+    case = replace(case, build=_build_number(run_cell, row))
     if (used := run_cell.conditions.reported("flash_attention")) is not None:
         case = replace(case, flash_attention=used)
     if case.device:
         stated = imported.backend if imported else str(row.get("backends", ""))
         case = replace(case, backend=_backend(case.device, run_cell, stated))
     if imported:
-        return _as_imported(case, imported)
+        return _with_imported_settings(case, imported)
     if params.workload == "generate":
-        case = _as_served(case, run_cell)
+        case = _with_served_lengths(case, run_cell)
     is_brief = params.start == "cold" or case.tokens < _FEWEST_SERVED_TOKENS
     if params.slots and phase == "prefill" and is_brief:
         raise NoBasisError("a cold start or a very short prompt says little about prefill")

@@ -12,7 +12,7 @@ from benchlock.records.machine import Gpu, Hardware
 
 
 class NoBasisError(Exception):
-    """The model cannot say what speed to expect. The message is a clause that says why."""
+    """The speed model cannot predict a speed. The message is a clause that says why."""
 
 
 class Family(NamedTuple):
@@ -71,23 +71,11 @@ _APPLE_CHIPS = {
     "m4-pro": (273, 8.6),
     "m4-max": (546, 17.2),
 }
-# The card table has no bandwidth for these, since their boards differ. This is the commonest one's.
+# The card table has no bandwidth for these cards, whose boards differ. These are the usual GB/s.
 _USUAL_BANDWIDTHS = {"a770": 560, "580": 256, "1650": 128}
 # Servers' cards with GDDR memory come with ECC on, which takes a part of their bandwidth.
-_ECC_CARDS = {
-    "m60",
-    "p4",
-    "p40",
-    "t4",
-    "a10",
-    "a10g",
-    "a40",
-    "l4",
-    "l40",
-    "l40s",
-    "pro-6000-server",
-}
-# These share the machine's one memory, so a model that does not fit them has nowhere else to go.
+_ECC_CARDS = "m60 p4 p40 t4 a10 a10g a40 l4 l40 l40s pro-6000-server".split()
+# These GPUs share the machine's RAM, so a model that does not fit them has nowhere else to go.
 UNIFIED = {"strix-halo", "gb10"}
 # These patterns match the drivers' names that differ from a card's title.
 _DRIVER_NAMES = {
@@ -115,7 +103,7 @@ class Device:
     peak_tflops: float
     count: int = 1
     power_scarcity: float = 1
-    """Its peak rate for each rated watt, over its family's. With less power, its clock falls."""
+    """The GPU's peak rate per watt over its family's. A GPU short of power lowers its clock."""
     is_rate_assumed: bool = False
     """Whether `peak_tflops` is only what is usual for this family and bandwidth."""
 
@@ -153,22 +141,20 @@ def _usual_tflops_per(family: Family, specification: str) -> float | None:
     return median(ratios) if ratios else None
 
 
-def _of_gpu(gpu: Gpu, said: str) -> Device:
-    identity = Identity.of(gpu, said)
+def _device_of_gpu(gpu: Gpu, card_hint: str) -> Device:
+    identity = Identity.of(gpu, card_hint)
     family = _family(identity)
     bandwidth = identity.bandwidth_gb_s or _USUAL_BANDWIDTHS.get(identity.name)
     if gpu.mig:
         raise NoBasisError("the speed model has no figures for a MIG slice")
     if not bandwidth:
         raise NoBasisError(f"the memory bandwidth of the {identity.title} is unknown")
-    if not family or not (
-        usual_rate := _usual_tflops_per(family, "bandwidth_gb_s") or identity.peak_tflops
-    ):
+    usual_rate = family and (_usual_tflops_per(family, "bandwidth_gb_s") or identity.peak_tflops)
+    if not family or not usual_rate:
         raise NoBasisError(f"the speed model has no figures for a GPU like the {identity.title}")
     if not (tflops := identity.peak_tflops):
-        return Device(
-            identity.name, family, bandwidth, usual_rate * bandwidth, is_rate_assumed=True
-        )
+        tflops = usual_rate * bandwidth
+        return Device(identity.name, family, bandwidth, tflops, is_rate_assumed=True)
     watts = card.power_w if (card := identity.cards.get(identity.name)) else None
     usual = _usual_tflops_per(family, "power_w")
     scarcity = tflops / watts / usual if watts and usual else 1
@@ -188,22 +174,19 @@ def named(title: str) -> Device:
     card = "strix-halo" if is_strix_halo else card_name(_FILLER_WORDS.sub("", title))
     if card not in catalog().cards and (card := next(names, None)) is None:
         raise NoBasisError(f'benchlock\'s table of cards does not have "{title}"')
-    return _of_gpu(described_gpu(card), card)
-
-
-def together(devices: list[Device]) -> Device:
-    """Return the device that these GPUs make when they share a model."""
-    if len(set(devices)) > 1:
-        raise NoBasisError("the speed model has no figures for different cards together")
-    return replace(devices[0], count=len(devices))
+    return _device_of_gpu(described_gpu(card), card)
 
 
 def of_hardware(hardware: Hardware) -> Device:
     """Return the GPUs that a run measures, or that an imported result names."""
     if hardware.gpus:
-        return together([_of_gpu(gpu, hardware.name) for gpu in hardware.gpus])
-    if hardware.name in catalog().cards:
-        return named(hardware.name)
-    if hardware.title == "an unnamed GPU":
+        devices = [_device_of_gpu(gpu, hardware.name) for gpu in hardware.gpus]
+    elif hardware.name in catalog().cards:
+        devices = [named(hardware.name)]
+    elif hardware.title == "an unnamed GPU":
         raise NoBasisError("the result does not name its GPU, so import it again with --hardware")
-    return together([named(title) for title in re.split(r", (?![^(]*\))", hardware.title)])
+    else:
+        devices = [named(title) for title in re.split(r", (?![^(]*\))", hardware.title)]
+    if len(set(devices)) > 1:
+        raise NoBasisError("the speed model has no figures for different cards together")
+    return replace(devices[0], count=len(devices))

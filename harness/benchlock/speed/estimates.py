@@ -1,38 +1,35 @@
 """Estimate whether a model fits a machine and how fast it will run there, from its shape alone."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import Field
 
 from benchlock.base.units import MIB, size_text
 from benchlock.base.validation import Record
 from benchlock.manifest.engine import Engine
-from benchlock.manifest.params import (
-    BYTES_PER_VALUE,
-    PLACEMENT_FLAGS,
-    Params,
-    context_tokens,
-    layer_count,
-)
+from benchlock.manifest.params import BYTES_PER_VALUE, PLACEMENT_FLAGS, Params, context_tokens
 from benchlock.records.machine import Gpu, Hardware
 from benchlock.records.reasons import LARGER_THAN_THE_GPU
 from benchlock.records.weights import Shape
 from benchlock.speed import devices
 from benchlock.speed.devices import NoBasisError
 from benchlock.speed.expectation import Observation, Range, expect, machine_factor, shipped_fit
-from benchlock.speed.model import Case, Phase
+from benchlock.speed.model import F16_KV_BYTES, Case, Phase
 from benchlock.speed.verdicts import METRICS
 
 # These are the lengths of llama-bench's default tests, pp512 and tg128.
-TOKENS: dict[Phase, int] = {"prefill": 512, "decode": 128}
+_TOKENS: dict[Phase, int] = {"prefill": 512, "decode": 128}
 # llama.cpp's --fit leaves this much of a GPU free, for its buffers and for other programs.
 MARGIN_BYTES = 1024 * MIB
-_F16_KV_BYTES = 4
+_FEWEST_BYTES_PER_VALUE = min(BYTES_PER_VALUE.values())
+# Until a file's header is read, this share of it is assumed to be embeddings that stay in RAM.
+_LOOKUP_ALLOWANCE = 0.25
 
 
 class ModelEstimate(Record):
-    """What to expect of one file of weights."""
+    """The memory and the speeds to expect of one file of weights."""
 
     model: str
     quant: str | None
@@ -63,90 +60,91 @@ class Estimate(ModelEstimate):
     quants: list[ModelEstimate]
 
 
+def gpu_bytes(
+    shape: Shape, tokens: int, kv_bytes: float, layers: int | None = None, cpu_moe_layers: int = 0
+) -> tuple[float, float]:
+    """Return the bytes of weights and of KV cache on the GPUs, if they get `layers`, or all."""
+    # llama.cpp counts the output as one more layer, and keeps the embedding table in RAM.
+    on_cpu = 0 if layers is None else max(0, shape.layers + 1 - layers)
+    share = 1 - on_cpu / (shape.layers + 1)
+    # The GPUs get the last layers, and experts move to the CPU from the first layer on.
+    blocks = shape.layers - on_cpu
+    moved = max(0, min(cpu_moe_layers, shape.layers) - on_cpu) / blocks if blocks > 0 else 1
+    weights = shape.tensor_bytes - shape.lookup_bytes - moved * (shape.expert_bytes or 0)
+    return share * weights, share * shape.cached_values(tokens) * kv_bytes
+
+
+def _usable_bytes(gpus: Sequence[Gpu]) -> int | None:
+    """Return the GPUs' memory, or None if there is no GPU or the memory of one is unknown."""
+    memories = [gpu.usable_mib or 0 for gpu in gpus]
+    return sum(memories) * MIB if memories and all(memories) else None
+
+
 @dataclass(frozen=True)
 class Estimator:
-    """The estimates for one machine at one depth."""
+    """An estimator of memory and speed, for one machine at one depth of context."""
 
     hardware: Hardware
     host_bytes: int | None
     """The host's memory, which is unknown for a card that is not in this machine."""
     depth: int = 0
-    earlier: Sequence[Observation] = field(default_factory=list)
+    earlier: Sequence[Observation] = ()
 
     @property
     def available_bytes(self) -> int | None:
-        if not self.hardware.gpus:
-            return self.host_bytes
-        memories = [gpu.usable_mib for gpu in self.hardware.gpus]
-        return sum(filter(None, memories)) * MIB if all(memories) else None
+        return _usable_bytes(self.hardware.gpus) if self.hardware.gpus else self.host_bytes
 
-    def _cache_bytes(self, shape: Shape) -> int:
-        return shape.cached_values(self.depth + TOKENS["prefill"]) * _F16_KV_BYTES
+    def _gpu_bytes(self, shape: Shape, layers: int | None = None, experts: int = 0) -> float:
+        tokens = self.depth + _TOKENS["prefill"]
+        return sum(gpu_bytes(shape, tokens, F16_KV_BYTES, layers, experts))
 
-    def _placements(self, shape: Shape) -> Iterator[tuple[int | None, int | None, float]]:
-        """Yield `gpu_layers`, `cpu_moe_layers` and the GPU's bytes, the fastest placement first."""
-        whole = shape.tensor_bytes - shape.lookup_bytes + self._cache_bytes(shape)
-        yield None, None, whole
-        experts = shape.expert_bytes or 0
-        for layers in range(1, shape.layers + 1) if experts else ():
-            yield None, layers, whole - experts * layers / shape.layers
-        for layers in range(shape.layers, 0, -1):
-            share = layers / (shape.layers + 1)
-            yield layers, shape.layers if experts else None, (whole - experts) * share
-
-    def _placement(self, shape: Shape) -> tuple[int | None, int | None]:
-        """Return `gpu_layers` and `cpu_moe_layers` for a model that does not fit whole."""
+    def _placement(self, shape: Shape) -> tuple[int | None, int]:
+        """Return the fastest `gpu_layers` and `cpu_moe_layers` for a model that is too large."""
         gpus = self.hardware.gpus
-        room = (self.available_bytes or 0) - MARGIN_BYTES
-        fitting = next((place for place in self._placements(shape) if place[2] <= room), None)
         if not gpus or any(gpu.integrated for gpu in gpus) or self.hardware.name in devices.UNIFIED:
             raise NoBasisError("it is larger than the machine's memory")
-        if not fitting:
-            raise NoBasisError("not one of its layers fits the GPU")
-        if self.host_bytes and shape.tensor_bytes - fitting[2] > self.host_bytes:
-            raise NoBasisError("it is larger than the GPU's and the machine's memory together")
-        return fitting[:2]
+        moe_layers = shape.layers if shape.expert_bytes else 0
+        fewer_experts = ((None, count) for count in range(1, moe_layers + 1))
+        fewer_layers = ((count, moe_layers) for count in range(shape.layers, 0, -1))
+        for placement in (*fewer_experts, *fewer_layers):
+            on_gpu = self._gpu_bytes(shape, *placement)
+            if on_gpu + MARGIN_BYTES <= (self.available_bytes or 0):
+                in_ram = self._gpu_bytes(shape) - on_gpu + shape.lookup_bytes
+                if self.host_bytes and in_ram > self.host_bytes:
+                    raise NoBasisError("it is larger than the GPU's memory and the RAM together")
+                return placement
+        raise NoBasisError("not one of its layers fits the GPU")
 
-    def _case(self, shape: Shape, phase: Phase, layers: int | None, experts: int | None) -> Case:
+    def _case(self, shape: Shape, phase: Phase, layers: int | None, experts: int) -> Case:
         if not self.hardware.gpus:
-            return Case(phase, TOKENS[phase], shape, None, "cpu", depth=self.depth, cpu_layers=1)
+            return Case(phase, _TOKENS[phase], shape, None, "cpu", depth=self.depth, cpu_layers=1)
         device = devices.of_hardware(self.hardware)
-        case = Case(phase, TOKENS[phase], shape, device, device.usual_backend, depth=self.depth)
+        case = Case(phase, _TOKENS[phase], shape, device, device.usual_backend, depth=self.depth)
         cpu_layers = 1 - layers / (shape.layers + 1) if layers else 0
-        cpu_experts = max(cpu_layers, (experts or 0) / shape.layers)
+        cpu_experts = max(cpu_layers, experts / shape.layers)
         return replace(case, cpu_layers=cpu_layers, cpu_experts=cpu_experts)
 
     def estimate(self, name: str, shape: Shape) -> ModelEstimate:
         """Return what to expect of a model with llama.cpp's default settings."""
-        # A GPU does not get the embedding table, which stays in the host's memory.
-        weights = shape.tensor_bytes - (shape.lookup_bytes if self.hardware.gpus else 0)
-        needed = weights + self._cache_bytes(shape) + MARGIN_BYTES
-        available = self.available_bytes
-        fits = None if available is None else needed <= available
-        fields: dict[str, object] = {}
+        embeddings = 0 if self.hardware.gpus else shape.lookup_bytes
+        needed = round(self._gpu_bytes(shape)) + embeddings + MARGIN_BYTES
+        fits = None if self.available_bytes is None else needed <= self.available_bytes
+        fields: dict[str, Any] = {"size_bytes": shape.tensor_bytes, "memory_bytes": needed}
         unknown = {}
         for phase, metric in METRICS.items():
             try:
-                layers, experts = self._placement(shape) if fits is False else (None, None)
-                fields |= {"gpu_layers": layers, "cpu_moe_layers": experts}
+                layers, experts = self._placement(shape) if fits is False else (None, 0)
+                fields |= {"gpu_layers": layers, "cpu_moe_layers": experts or None}
                 case = self._case(shape, phase, layers, experts)
                 fields[metric] = expect(case, self.earlier)
                 if machine_factor(case, self.earlier, shipped_fit()):
                     fields["from_earlier_runs"] = True
             except NoBasisError as error:
                 unknown[metric] = str(error)
-        sizes = {"size_bytes": shape.tensor_bytes, "memory_bytes": needed, "fits": fits}
-        return ModelEstimate.model_validate(
-            {"model": name, "quant": shape.quant, "unknown": unknown} | sizes | fields
-        )
+        return ModelEstimate(model=name, quant=shape.quant, fits=fits, unknown=unknown, **fields)
 
 
-FEWEST_BYTES_PER_VALUE = min(BYTES_PER_VALUE.values())
-# Before its header can be read, this much of a file is taken for tables that stay off the card.
-LOOKUP_ALLOWANCE = 0.25
-
-
-def _cards_in_use(params: Params, hardware: Hardware) -> list[Gpu]:
+def _gpus_in_use(params: Params, hardware: Hardware) -> list[Gpu]:
     if params.split_mode == "none":
         # It is not known which GPU the engine will take, so assume the largest.
         return sorted(hardware.gpus, key=lambda gpu: gpu.usable_mib or 0)[-1:]
@@ -157,35 +155,31 @@ def _cards_in_use(params: Params, hardware: Hardware) -> list[Gpu]:
 
 
 def too_large(params: Params, engine: Engine, hardware: Hardware, model: Shape | int) -> str | None:
-    """Return why the model cannot fit. `model` is its shape, or its size before the download."""
-    memories = [gpu.usable_mib for gpu in _cards_in_use(params, hardware)]
-    is_known = memories and None not in memories and PLACEMENT_FLAGS.isdisjoint(params.args)
+    """Return why a test is sure not to fit its GPUs, or None if it may fit.
+
+    Unlike `Estimator`, this leaves no margin. `model` is a shape, or a size before the download.
+    """
+    available = _usable_bytes(_gpus_in_use(params, hardware))
     is_library = engine.capabilities.interface == "library"
     # Without `gpu_layers`, an engine offloads only as many layers as fit.
-    if params.device != "gpu" or not is_known or (layer_count(params) is None and not is_library):
+    is_placed_by_engine = params.gpu_layers in (None, "auto") and not is_library
+    has_own_placement = is_placed_by_engine or not PLACEMENT_FLAGS.isdisjoint(params.args)
+    if params.device != "gpu" or not available or has_own_placement:
         return None
     if isinstance(model, int):
         if params.gpu_layers not in ("all", None) or params.cpu_moe_layers:
             return None
         # PyTorch may load float32 weights in half their size.
-        kept = 0.5 if is_library else 1 - LOOKUP_ALLOWANCE
-        needed = model * kept
+        needed = model * (0.5 if is_library else 1 - _LOOKUP_ALLOWANCE)
         parts = f"the weights are {size_text(model)}"
     else:
-        # llama.cpp counts the output as one more layer.
-        layers = params.gpu_layers if isinstance(params.gpu_layers, int) else model.layers + 1
-        share = min(1, layers / (model.layers + 1))
         types = (params.cache_type_k, params.cache_type_v)
-        value_bytes = sum(BYTES_PER_VALUE.get(str(kind), FEWEST_BYTES_PER_VALUE) for kind in types)
-        weights = share * (model.tensor_bytes - model.lookup_bytes)
-        kept_off = model.layers if params.cpu_moe_layers == "all" else params.cpu_moe_layers or 0
-        # Experts leave from the first layer on, and the card gets the last layers.
-        both = max(0, min(kept_off, model.layers) - max(0, model.layers + 1 - layers))
-        weights = max(0, weights - (model.expert_bytes or 0) * both / (model.layers or 1))
-        cache = share * model.cached_values(context_tokens(params)) * value_bytes
+        kv_bytes = sum(BYTES_PER_VALUE.get(str(kind), _FEWEST_BYTES_PER_VALUE) for kind in types)
+        layers = params.gpu_layers if isinstance(params.gpu_layers, int) else None
+        experts = model.layers if params.cpu_moe_layers == "all" else params.cpu_moe_layers or 0
+        weights, cache = gpu_bytes(model, context_tokens(params), kv_bytes, layers, experts)
         needed = weights + cache
         parts = f"it needs {size_text(weights)} for weights and {size_text(cache)} for the KV cache"
-    available = sum(filter(None, memories)) * MIB
     if needed <= available:
         return None
     pools = " (VRAM and GTT)" if any(gpu.integrated for gpu in hardware.gpus) else ""

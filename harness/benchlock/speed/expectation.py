@@ -24,7 +24,7 @@ Basis = Literal[
 FITTED = Path(__file__).with_name("fitted.toml")
 # A model whose file is smaller than this measures the host's processor more than the GPU.
 SMALL_BYTES = 1e9
-# This build is of November 2025. One without a number is taken to lie between it and the newest.
+# This llama.cpp build is of November 2025. An unnumbered build is assumed to be no older.
 RECENT_BUILD = 7000
 # Past this many tokens of context, attention takes much of the time.
 _DEEP_TOKENS = 4608
@@ -40,13 +40,13 @@ HEALTHY_SHARE = 0.7
 _SIMILAR_DISTANCE = math.log(1.5)
 # On a CPU, a model says little about one that is over four times as large or as small.
 _NEAR_SIZE = math.log(4)
-# A part of a run's surprise is its model's own, so only this power of it carries over to others.
+# A run's ratio to its prediction is partly due to its model, so other models get this power of it.
 _CARRIED_OVER = 0.7
 
 
 @dataclass(frozen=True)
 class Range:
-    """The speeds, in tokens a second, between which a healthy machine's usually lies."""
+    """The range, in tokens a second, in which a healthy machine's speed usually lies."""
 
     low: float
     typical: float
@@ -64,7 +64,7 @@ class Observation(NamedTuple):
 
 
 class Spread(Typed):
-    """How far the speeds of held-out cards lay from their predictions, as ratios."""
+    """The range of measured over predicted speed, for cards that were held out of the fit."""
 
     low: float
     high: float
@@ -73,7 +73,7 @@ class Spread(Typed):
 
 
 class Fitted(Typed):
-    """Everything that the fit yields: the factors of each phase, and each group's spread."""
+    """The contents of fitted.toml: the factors of each phase, and the spread of each group."""
 
     factors: dict[Phase, dict[str, dict[str, float]]]
     spreads: dict[str, Spread]
@@ -113,16 +113,12 @@ def groups(case: Case, basis: Basis) -> list[str]:
     return [", ".join(parts[:length]) for length in range(len(parts), 0, -1)]
 
 
-def _is_evidence(earlier: Case, case: Case) -> bool:
-    """Tell whether an earlier test on the same machine has the same bottleneck as this one."""
-
-    def kind(one: Case) -> tuple[object, ...]:
-        if not one.device:
-            return (one.phase,)
-        is_small = one.shape.tensor_bytes < SMALL_BYTES
-        return one.phase, one.device, one.backend, one.is_partial, is_small
-
-    return kind(earlier) == kind(case)
+def _bottleneck(case: Case) -> tuple[object, ...]:
+    """Return a key that is equal for the tests of one machine that have the same bottleneck."""
+    if not case.device:
+        return (case.phase,)
+    is_small = case.shape.tensor_bytes < SMALL_BYTES
+    return case.phase, case.device, case.backend, case.is_partial, is_small
 
 
 def is_same_model(one: Case, other: Case) -> bool:
@@ -143,20 +139,20 @@ def machine_factor(
     case: Case, earlier: Sequence[Observation], fit: Fitted
 ) -> tuple[float, Basis] | None:
     """Return how much faster than predicted this machine is, by its most similar earlier tests."""
-    evidence = [one for one in earlier if _is_evidence(one.case, case)]
-    of_this_model = [one for one in evidence if is_same_model(one.case, case)]
+    evidence = [test for test in earlier if _bottleneck(test.case) == _bottleneck(case)]
+    of_this_model = [test for test in evidence if is_same_model(test.case, case)]
     if not (evidence := of_this_model or evidence):
         return None
-    limit = min(_distance(one.case, case) for one in evidence) + _SIMILAR_DISTANCE
-    similar = (one for one in evidence if _distance(one.case, case) <= limit)
-    ratios = [one.tok_s / typical_speed(one.case, fit) for one in similar]
+    limit = min(_distance(test.case, case) for test in evidence) + _SIMILAR_DISTANCE
+    similar = (test for test in evidence if _distance(test.case, case) <= limit)
+    ratios = [test.tok_s / typical_speed(test.case, fit) for test in similar]
     factor = median(ratio for ratio in ratios if ratio >= HEALTHY_SHARE * max(ratios))
     if of_this_model:
         return factor, "this model's runs"
     if case.device:
         return factor**_CARRIED_OVER, "other models' runs"
-    sizes = (abs(math.log(one.case.shape.pass_bytes / case.shape.pass_bytes)) for one in evidence)
-    return factor, "other models' runs" if min(sizes) < _NEAR_SIZE else "runs of far other sizes"
+    gaps = (abs(math.log(test.case.shape.pass_bytes / case.shape.pass_bytes)) for test in evidence)
+    return factor, "other models' runs" if min(gaps) < _NEAR_SIZE else "runs of far other sizes"
 
 
 def _spread(case: Case, basis: Basis, fit: Fitted) -> Spread:
@@ -165,7 +161,7 @@ def _spread(case: Case, basis: Basis, fit: Fitted) -> Spread:
     raise NoBasisError("too few published figures are of such a test")
 
 
-def _widened(typical: float, spread: Spread, uncertainty: float) -> Range:
+def _range(typical: float, spread: Spread, uncertainty: float) -> Range:
     """Return a calibrated range with a further uncertainty, which adds to it in quadrature."""
     low = typical / math.exp(math.hypot(math.log(spread.low), uncertainty))
     high = typical * math.exp(math.hypot(math.log(spread.high), uncertainty))
@@ -179,10 +175,8 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
     typical = 1 / sum(times.values())
     if narrowed := machine_factor(case, earlier, fit):
         factor, basis = narrowed
-        spread = _spread(case, basis, fit)
-        typical *= factor
         drift = _DRIFT["gpu" if case.device else "cpu"]
-        return _widened(typical, spread, drift)
+        return _range(typical * factor, _spread(case, basis, fit), drift)
     if not case.device:
         raise NoBasisError(
             "a CPU's range comes from its own earlier runs, and there is none like this one"
@@ -192,7 +186,7 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
     is_measured = case.phase == "prefill" and pairing(case) in fit.measured
     spread = _spread(case, "this card's figures" if is_measured else "other cards' figures", fit)
     host = typical * sum(times.get(term, 0) * width for term, width in _HOST_SPREAD.items())
-    expected = _widened(typical, spread, host)
+    expected = _range(typical, spread, host)
     if case.build is None:
         older = typical_speed(replace(case, build=RECENT_BUILD), fit)
         return replace(expected, low=expected.low * older / typical)

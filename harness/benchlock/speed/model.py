@@ -14,7 +14,7 @@ from benchlock.records.weights import Shape
 from benchlock.speed.devices import Device
 
 Phase = Literal["prefill", "decode"]
-# The logarithm of a factor on a term's time, by term and then by trait.
+# This holds the logarithm of each factor on a term's time, by term and then by trait.
 Factors = Mapping[str, Mapping[str, float]]
 # The fit passes arrays of times where a prediction passes single ones.
 Times = Any
@@ -23,17 +23,17 @@ EVERY_TERM = "every term"
 # together is their p-norm, which lies between the longer one and their sum.
 READING_TERMS = ("weights", "experts")
 OVERLAPPED_TERM = "unpacking"
-OVERLAP_POWER = 3
+_OVERLAP_POWER = 3
 
 # These costs come with each layer, each layer of experts, each recurrent layer and each pass.
 _FIXED_TERMS = ("fixed", "routing", "recurrence", "launch")
 
 # The published rows span these builds of llama.cpp, and the model does not extrapolate past them.
-OLDEST_BUILD = 2800
-NEWEST_BUILD = 10300
+_OLDEST_BUILD = 2800
+_NEWEST_BUILD = 10300
 _MIDDLE_BUILD = 7000
 # The host is taken to be a desktop, with two channels of DDR5-4800 and a PCIe 4 x16 link.
-HOST_BYTES_S = 76.8e9
+_HOST_BYTES_S = 76.8e9
 _HOST_FLOP_S = 1e12
 _LINK_BYTES_S = 32e9
 # llama.cpp copies the CPU's weights to the GPU for a batch of at least this many tokens.
@@ -42,6 +42,7 @@ OFFLOADED_BATCH = 32
 _LAYER_S = 20e-6
 # Shapes that were stored before they had `queries_per_key` are taken to be like Llama 3's.
 _USUAL_QUERIES_PER_KEY = 4
+F16_KV_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Case:
     depth: int = 0
     ubatch: int = 512
     flash_attention: bool = True
-    kv_bytes: float = 4
+    kv_bytes: float = F16_KV_BYTES
     """The bytes of one value of the K cache and one of the V cache together."""
     cpu_layers: float = 0
     """The share of the layers that is on the CPU."""
@@ -100,7 +101,7 @@ def terms(case: Case) -> dict[str, float]:
     fixed = shape.layers * _LAYER_S / case.batch
     if not (device := case.device):
         return {
-            "host memory": (shared + experts + cached * case.kv_bytes) / HOST_BYTES_S / case.batch,
+            "host memory": (shared + experts + cached * case.kv_bytes) / _HOST_BYTES_S / case.batch,
             "host arithmetic": (flop + attention_flop) / _HOST_FLOP_S,
             "host fixed": fixed,
         }
@@ -121,7 +122,7 @@ def terms(case: Case) -> dict[str, float]:
         host_share = 0
     else:
         host_cache = cached * case.kv_bytes * case.cpu_layers
-        times["host memory"] = (host_bytes + host_cache) / HOST_BYTES_S / case.batch
+        times["host memory"] = (host_bytes + host_cache) / _HOST_BYTES_S / case.batch
         times["host arithmetic"] = flop * host_share / _HOST_FLOP_S
         # A layer whose experts alone are on the CPU passes its work there and back.
         times["host handover"] = fixed * (case.cpu_experts - case.cpu_layers) if experts else 0
@@ -133,7 +134,7 @@ def terms(case: Case) -> dict[str, float]:
         times["multiplying"] = flop * (1 - host_share) / matrix_rate
         times["attention"] = attention_flop / matrix_rate
         times["softmax"] = attention_flop / vector_rate
-        # A layer's activations are about as many as the square root of its weights, times this.
+        # A layer's activations are taken to grow with the square root of its number of weights.
         times["activations"] = 100 * math.sqrt(weights * shape.layers) / bandwidth
         # Without flash attention, the matrix of attention scores goes through memory.
         times["scores"] = 0 if case.flash_attention else attention_flop / 32 / bandwidth
@@ -162,7 +163,7 @@ def traits(case: Case, term: str) -> dict[str, float]:
         return {"all": 1} | ({"host: server": 1} if case.cpu_layers == 1 else {})
     family = device.family
     backend = case.backend
-    build = min(max(case.build or NEWEST_BUILD, OLDEST_BUILD), NEWEST_BUILD)
+    build = min(max(case.build or _NEWEST_BUILD, _OLDEST_BUILD), _NEWEST_BUILD)
     age = math.log(_MIDDLE_BUILD / build)
     names = [f"backend: {backend}", f"kind: {family.kind}", f"family: {family.name}"]
     powers = {"all": 1, f"age: {backend}": age}
@@ -178,7 +179,7 @@ def traits(case: Case, term: str) -> dict[str, float]:
         names += device.features
     if term in ("cache", "attention", "softmax"):
         names += [] if case.flash_attention else ["no flash attention"]
-        names += [] if case.kv_bytes >= 4 else ["quantized cache"]
+        names += [] if case.kv_bytes >= F16_KV_BYTES else ["quantized cache"]
     elif term not in (*_FIXED_TERMS, "scores", "activations"):
         kind = _weight_type(case.shape)
         names += f"weights: {kind}", f"weights on backend: {kind} on {backend}"
@@ -189,8 +190,8 @@ def traits(case: Case, term: str) -> dict[str, float]:
 
 def exposed_shares(reading: Times, unpacking: Times) -> tuple[Times, Times]:
     """Return the shares of two overlapping times that add up to their p-norm."""
-    together = (reading**OVERLAP_POWER + unpacking**OVERLAP_POWER) ** (1 / OVERLAP_POWER)
-    power = OVERLAP_POWER - 1
+    together = (reading**_OVERLAP_POWER + unpacking**_OVERLAP_POWER) ** (1 / _OVERLAP_POWER)
+    power = _OVERLAP_POWER - 1
     return (reading / together) ** power, (unpacking / together) ** power
 
 
@@ -209,7 +210,7 @@ def term_times(case: Case, factors: Factors) -> dict[str, float]:
     reading = sum(times.get(term, 0) for term in READING_TERMS)
     unpacking = times.get(OVERLAPPED_TERM, 0)
     if reading and unpacking:
-        shares = exposed_shares(reading, unpacking)
-        times |= {term: times[term] * shares[0] for term in READING_TERMS if term in times}
-        times[OVERLAPPED_TERM] *= shares[1]
+        reading_share, unpacking_share = exposed_shares(reading, unpacking)
+        times |= {term: times[term] * reading_share for term in READING_TERMS if term in times}
+        times[OVERLAPPED_TERM] *= unpacking_share
     return times

@@ -1,4 +1,7 @@
-"""The verdict on a cell's speed. It is never stored, since the model and the history change."""
+"""The verdict on a cell's speed, given the speed model and the machine's earlier runs.
+
+A verdict is never stored, since both of those change.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +21,9 @@ from benchlock.speed.expectation import Observation, Range, Verdict, expect, is_
 from benchlock.speed.model import Case, Phase
 
 METRICS: dict[Phase, str] = {"prefill": "prefill_tok_s", "decode": "decode_tok_s"}
+# Only the newest runs are read, up to either of these limits, so that an answer stays quick.
+_MOST_RUNS = 20
+_MOST_BYTES = 20 << 20
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,8 @@ def observations(results: Iterable[Result]) -> dict[str | None, list[Observation
         for run_cell in (RunCell(result, cell) for cell in result.cells if cell.status == "ok"):
             for phase, tok_s in _speeds(run_cell.cell):
                 with suppress(NoBasisError):
-                    by_kind[run_cell.kind].append(
-                        Observation(measured_case(run_cell, phase), tok_s)
-                    )
+                    case = measured_case(run_cell, phase)
+                    by_kind[run_cell.kind].append(Observation(case, tok_s))
     return dict(by_kind)
 
 
@@ -62,31 +67,30 @@ def _healthy(earlier: Iterable[Observation]) -> Iterator[Observation]:
         yield observation
 
 
-def _range(case: Case, measured: float, earlier: Sequence[Observation]) -> tuple[Range, bool]:
+def _expected_range(
+    case: Case, measured: float, earlier: Sequence[Observation]
+) -> tuple[Range, bool]:
     """Return the range to judge by, and whether the machine's earlier runs gave it."""
     if not case.device:
         # A CPU's speed differs too much between quants to judge one model by another.
-        earlier = [one for one in earlier if is_same_model(one.case, case)]
+        earlier = [test for test in earlier if is_same_model(test.case, case)]
     narrowed = expect(case, earlier)
     with suppress(NoBasisError):
         general = expect(case)
         # A machine that has merely become faster than it was is still normal.
-        if (
-            narrowed == general
-            or narrowed.high < measured
-            or narrowed.low <= measured < general.low
-        ):
+        is_faster = narrowed.high < measured
+        if narrowed == general or is_faster or narrowed.low <= measured < general.low:
             return general, False
     return narrowed, True
 
 
-def _assess(
+def _assess_cell(
     run_cell: RunCell, known: Mapping[str | None, Sequence[Observation]]
 ) -> Iterator[Assessment]:
     for phase, measured in _speeds(run_cell.cell):
         try:
             case = measured_case(run_cell, phase)
-            expected, is_narrowed = _range(case, measured, known.get(run_cell.kind, ()))
+            expected, is_narrowed = _expected_range(case, measured, known.get(run_cell.kind, ()))
         except NoBasisError as error:
             yield Assessment(METRICS[phase], measured, None, "unknown", str(error))
         else:
@@ -94,25 +98,13 @@ def _assess(
             yield Assessment(METRICS[phase], measured, expected, verdict, is_narrowed=is_narrowed)
 
 
-def assess_all(
-    result: Result, cells: Iterable[Cell], earlier: Sequence[Result] = ()
-) -> list[list[Assessment]]:
-    """Return the assessments of several cells of a result, as `assess` does for one."""
-    known = {kind: list(_healthy(tests)) for kind, tests in observations(earlier).items()}
-    return [list(_assess(RunCell(result, cell), known)) for cell in cells]
+def assess(result: Result, earlier: Sequence[Result] = ()) -> list[list[Assessment]]:
+    """Return the verdicts on the prefill and decode speeds of each of a result's cells.
 
-
-def assess(result: Result, cell: Cell, earlier: Sequence[Result] = ()) -> list[Assessment]:
-    """Return the verdict on each of a cell's prefill and decode speeds.
-
-    `earlier` are runs of the same machine. They narrow the range, and give a CPU one.
+    `earlier` are runs of the same machine. They narrow a GPU's range, and give a CPU one.
     """
-    return assess_all(result, [cell], earlier)[0]
-
-
-# Only the newest runs are read, up to either of these limits, so that an answer stays quick.
-_MOST_RUNS = 20
-_MOST_BYTES = 20 << 20
+    known = {kind: list(_healthy(tests)) for kind, tests in observations(earlier).items()}
+    return [list(_assess_cell(RunCell(result, cell), known)) for cell in result.cells]
 
 
 def runs_on(hardware: Hardware, host: Host, before: datetime | None = None) -> list[Result]:
@@ -131,7 +123,8 @@ def runs_on(hardware: Hardware, host: Host, before: datetime | None = None) -> l
                 bytes_left -= size
                 result = Result.model_validate_json(path.read_bytes())
                 is_same = (result.run_id, result.environment.host.cores) == (run.id, host.cores)
-                results += [result] if is_same and result.origin == "measured" else []
+                if is_same and result.origin == "measured":
+                    results.append(result)
         if len(results) == _MOST_RUNS:
             break
     return results

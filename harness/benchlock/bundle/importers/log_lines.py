@@ -1,4 +1,4 @@
-"""The log round a table, which gives its rows their GPUs, build, model and heading."""
+"""Reading the log round an imported table, which names its GPUs, build, model and heading."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 from benchlock.base.spelling import folded
-from benchlock.bundle.importers import rows
 from benchlock.bundle.importers.rows import Gpu, Row
 from benchlock.recipes.catalog import card_name
 
@@ -27,10 +26,7 @@ _BANNERS = [
             "SYCL",
             r"\| *(?P<index>\d\d?) *\| *\[(?P<api>\w+):gpu:\d+\] *\| *(?P<title>\w[^|]{3,})\|",
         ),
-        (
-            "MTL",
-            r"(?:GPU name|default device): +(?:MTL(?P<index>\d\d?) \()?(?P<title>[^()]{5,})",
-        ),
+        ("MTL", r"(?:GPU name|default device): +(?:MTL(?P<index>\d\d?) \()?(?P<title>[^()]{5,})"),
         ("GPUOpenCL", r"ggml_opencl: (?:select\w+ )?device: '(?P<title>.+)'"),
     )
 ]
@@ -43,9 +39,27 @@ _SEPARATOR = re.compile(rf", +(?![^()]*\))|(?<! )/(?=(?:{_MAKER}) )")
 _INTEGRATED = re.compile(
     r"(?i)\b(?:UHD|Iris|Radeon(?:\(TM\))? (?:\d{3}M|80\d0S)|RADV (?:RAPHAEL|RENOIR|REMBRANDT))"
 )
+_NO_GPU = re.compile(r"failed to initialize (?:CUDA|ROCm|MUSA)|ggml_vulkan: No devices found")
+_BUILD_BELOW = re.compile(r"build: ([0-9a-f]+)(?: \((\d+)\))?(?! *\(|\w| with)")
+# batched-bench and sweep-bench state these facts in their logs, and not in their rows.
+_FACTS = re.compile(
+    r"build(?::| =) (?P<build_number>\d+) \((?P<build_commit>[0-9a-f]{7,})\)"
+    r"|loaded meta data with .{0,80}? from (?P<model_filename>.+?) \(version"
+    r"|: arch +=\s(?P<arch>\S+)"
+    r"|: model type +=\s(?P<type>\S+)"
+    r"|: (?:file type|model ftype) +=\s(?P<quant>.+)"
+    r"|: (?:file|model) size +=\s(?P<size>[\d.]+ [GM]iB)"
+    r"|: model params +=\s(?P<params>[\d.]+ [BM])"
+    r"|offloaded (?P<offloaded>\d+)/\d+ layers to GPU"
+    r"| K \((?P<type_k>\w+)\):.{0,40} V \((?P<type_v>\w+)\):"
+)
+_COMMAND = re.compile(r"(?:llama|batched|sweep)-bench(?:\.exe)? +-")
+_LOGGED = re.compile(r"\w*_\w*\s*:|(?:main|load|build|llama-bench|warning):|={3}|\.{3}|```|\W*$")
+_MARKUP = re.compile(r"</?\w+>|^[#*\s]+|[*:\s]+$")
+_LONGEST_HEADING = 120
 
 
-def in_banner(line: str) -> Gpu | None:
+def _announced_gpu(line: str) -> Gpu | None:
     """Return the GPU that a line of llama.cpp's log announces, if it announces one."""
     for backend, pattern in _BANNERS if _MAY_BE_BANNER.search(line) else ():
         if not (match := pattern.search(line, 0, _LONGEST_BANNER)):
@@ -80,112 +94,88 @@ def _without_driver(title: str) -> str:
 
 
 @lru_cache
-def _key(title: str) -> str:
+def _gpu_key(title: str) -> str:
     return card_name(title.removesuffix(" Graphics")) or folded(title).rstrip(".")
 
 
-def key_of(titles: Sequence[str]) -> tuple[str, ...]:
+def gpus_key(titles: Sequence[str]) -> tuple[str, ...]:
     """Return a key that is equal for the same GPUs, however a backend or a person spells them."""
-    return tuple(sorted(map(_key, titles)))
+    return tuple(sorted(map(_gpu_key, titles)))
 
 
-def _listed(row: Row) -> list[Gpu]:
-    """Return every GPU that the program saw, by the banner unless `gpu_info` contradicts it."""
+def _listed_gpus(row: Row) -> list[Gpu]:
+    """Return every GPU that the program saw, from its log unless `gpu_info` contradicts that."""
     if "gpu_info" not in row.values:
         return row.banner
-    gpu_info = rows.text(row, "gpu_info")[:_LONGEST_BANNER]
+    gpu_info = row.text("gpu_info")[:_LONGEST_BANNER]
     texts = list(filter(str.strip, _SEPARATOR.split(gpu_info)))
     titles = list(map(_without_driver, texts))
-    if key_of(titles) == key_of([gpu.title for gpu in row.banner]):
+    if gpus_key(titles) == gpus_key([gpu.title for gpu in row.banner]):
         return row.banner
     # gpu_info runs through the backends in order, and does not say where the second one begins.
-    backends = rows.gpu_backends(row)
+    backends = row.gpu_backends
     gpus = []
     for index, (text, title) in enumerate(zip(texts, titles, strict=True)):
-        is_repeat = len(backends) > 1 and _key(title) in map(_key, titles[:index])
+        is_repeat = len(backends) > 1 and _gpu_key(title) in map(_gpu_key, titles[:index])
         backend = backends[0] if len(backends) == 1 or (backends and not index) else ""
         is_integrated = backends == ["VULKAN"] and bool(_INTEGRATED.search(text))
         gpus.append(Gpu(backend, index, title, is_integrated, is_second_listing=is_repeat))
     return gpus
 
 
-def _by_default(listed: list[Gpu]) -> list[Gpu]:
-    """Return the GPUs that llama.cpp takes when it is not told: each discrete one, once."""
+def _default_gpus(listed: list[Gpu]) -> list[Gpu]:
+    """Return the GPUs that llama.cpp uses by default, which is each discrete one once."""
     first_backends: dict[str, str] = {}
     gpus = [
         gpu
         for gpu in [gpu for gpu in listed if not gpu.is_second_listing] or listed
-        if first_backends.setdefault(_key(gpu.title), gpu.backend) == gpu.backend
+        if first_backends.setdefault(_gpu_key(gpu.title), gpu.backend) == gpu.backend
     ]
     return [gpu for gpu in gpus if not gpu.is_integrated] or gpus
 
 
-def _named(name: str, listed: list[Gpu]) -> Gpu:
+def _gpu_named(name: str, listed: list[Gpu]) -> Gpu:
     """Return the GPU that a name from --device, such as Vulkan1, stands for."""
     for gpu in listed:
         if name.upper() in (f"{gpu.backend}{gpu.index}".upper(), gpu.backend.upper()):
             return gpu
     if name.upper().startswith("RPC"):
         return Gpu("RPC", 0, "a remote device")
-    is_missing_from_list = any(
-        name.upper().startswith(gpu.backend.upper()) for gpu in listed if gpu.backend
-    )
-    if len(set(key_of([gpu.title for gpu in listed]))) > 1 or (
-        is_missing_from_list and len(listed) == 1
-    ):
+    backends = tuple(gpu.backend.upper() for gpu in listed if gpu.backend)
+    are_different = len({_gpu_key(gpu.title) for gpu in listed}) > 1
+    if are_different or (name.upper().startswith(backends) and len(listed) == 1):
         raise LookupError(name)
     return listed[0]
 
 
-def titles_of(row: Row) -> list[str]:
+def gpu_titles(row: Row) -> list[str]:
     """Return the names of the GPUs that a row ran on, or nothing if the text names no GPU.
 
-    Raises:
-        LookupError: The text names GPUs, but does not show which of them the row's device is.
+    Raise LookupError if the text names GPUs, but does not show which of them the row used.
     """
-    if not (listed := _listed(row)):
+    if not (listed := _listed_gpus(row)):
         return []
     if used := [gpu.title for gpu in listed if gpu.is_used]:
         return used
-    names = [name for name in re.split(r"[/, ]+", rows.text(row, "devices", "dev")) if name]
+    names = [name for name in re.split(r"[/, ]+", row.text("devices", "dev")) if name]
     is_chosen = names and names[0].lower() != "auto"
-    gpus = [_named(name, listed) for name in names] if is_chosen else _by_default(listed)
-    if rows.text(row, "split_mode", "sm").lower() == "none":
-        main = rows.count(row, "main_gpu") or rows.count(row, "mg") or 0
+    gpus = [_gpu_named(name, listed) for name in names] if is_chosen else _default_gpus(listed)
+    if row.text("split_mode", "sm").lower() == "none":
+        main = row.count("main_gpu") or row.count("mg") or 0
         # Older builds numbered the integrated GPUs too.
         candidates = gpus if main < len(gpus) else listed
         if not 0 <= main < len(candidates):
             raise LookupError(f"number {main}")
         return [candidates[main].title]
-    shares = [bool(re.search("[1-9]", s)) for s in rows.text(row, "tensor_split", "ts").split("/")]
+    shares = [bool(re.search("[1-9]", s)) for s in row.text("tensor_split", "ts").split("/")]
     if len(shares) > len(gpus) and not is_chosen:
         gpus = listed
     in_split = [gpu for gpu, has_share in zip(gpus, shares, strict=False) if has_share]
     return [gpu.title for gpu in in_split or gpus]
 
 
-_NO_GPU = re.compile(r"failed to initialize (?:CUDA|ROCm|MUSA)|ggml_vulkan: No devices found")
-_BUILD_BELOW = re.compile(r"build: ([0-9a-f]+)(?: \((\d+)\))?(?! *\(|\w| with)")
-# batched-bench and sweep-bench state these facts in their logs, and not in their rows.
-_FACTS = re.compile(
-    r"build(?::| =) (?P<build_number>\d+) \((?P<build_commit>[0-9a-f]{7,})\)"
-    r"|loaded meta data with .{0,80}? from (?P<model_filename>.+?) \(version"
-    r"|: arch +=\s(?P<arch>\S+)"
-    r"|: model type +=\s(?P<type>\S+)"
-    r"|: (?:file type|model ftype) +=\s(?P<quant>.+)"
-    r"|: (?:file|model) size +=\s(?P<size>[\d.]+ [GM]iB)"
-    r"|: model params +=\s(?P<params>[\d.]+ [BM])"
-    r"|offloaded (?P<offloaded>\d+)/\d+ layers to GPU"
-    r"| K \((?P<type_k>\w+)\):.{0,40} V \((?P<type_v>\w+)\):"
-)
-_COMMAND = re.compile(r"(?:llama|batched|sweep)-bench(?:\.exe)? +-")
-_LOGGED = re.compile(r"\w*_\w*\s*:|(?:main|load|build|llama-bench|warning):|={3}|\.{3}|```|\W*$")
-_MARKUP = re.compile(r"</?\w+>|^[#*\s]+|[*:\s]+$")
-LONGEST_HEADING = 120
-
-
 class Log:
-    """What the lines that have been read so far say about the rows that come next."""
+    """A reader of llama.cpp's log lines, which remembers what they say about the next rows."""
 
     def __init__(self) -> None:
         self._banner: dict[tuple[str, int], Gpu] = {}
@@ -198,11 +188,12 @@ class Log:
         self._tables = 0
 
     def read(self, line: str) -> bool:
-        """Take in a line if it is one that llama.cpp logs, and tell whether it was."""
-        if (gpu := in_banner(line)) or _NO_GPU.search(line):
+        """Read a line if it is one that llama.cpp logs, and return whether it was."""
+        if (gpu := _announced_gpu(line)) or _NO_GPU.search(line):
             if self._is_banner_used:
                 self._banner = {}
-                self._has_failed_backend = self._is_banner_used = False
+                self._has_failed_backend = False
+                self._is_banner_used = False
             if gpu:
                 self._banner[gpu.backend, gpu.index] = gpu
             else:
@@ -220,10 +211,10 @@ class Log:
         return True
 
     def note(self, line: str) -> None:
-        """Take in a line that is neither a row nor a log, and so may be a heading or a command."""
+        """Remember a line that is neither a row nor a log, if it is a heading or a command."""
         if _COMMAND.search(line):
             self._captions = self._captions | {"command": line.strip("`$!% ")}
-        elif len(line) <= LONGEST_HEADING and not _LOGGED.match(line):
+        elif len(line) <= _LONGEST_HEADING and not _LOGGED.match(line):
             self._captions = self._captions | {"heading": _MARKUP.sub("", line)}
 
     def begin_table(self) -> None:
@@ -233,7 +224,7 @@ class Log:
         self._tables += 1
         self._captions = self._captions | {"table": str(self._tables)}
 
-    def describe(self, row: Row) -> Row:
+    def annotate(self, row: Row) -> Row:
         """Give a row what the log above it says. Its build may follow, in the line below it."""
         self._is_banner_used = True
         row.captions = self._captions

@@ -4,10 +4,9 @@ import re
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.files import replace_lone_surrogates, without_escapes
-from benchlock.bundle.importers import rows, structured
 from benchlock.bundle.importers.log_lines import Log
-from benchlock.bundle.importers.rows import DAMAGED, ParsedFile
-from benchlock.bundle.importers.structured import SQL_START, CsvLines, SqlStatements
+from benchlock.bundle.importers.rows import DAMAGED, ParsedFile, other_format
+from benchlock.bundle.importers.structured import BLOCK_START, CsvLines, JsonObjects, SqlStatements
 from benchlock.bundle.importers.tables import LONGEST_ROW, Tables
 
 _SPELLINGS = {"\r\n": "\n", "\r": "\n", "\N{NO-BREAK SPACE}": " ", "\ufeff": "", "\u200b": ""}
@@ -15,7 +14,6 @@ _SPELLINGS |= dict.fromkeys("\u2502\u2503\u2551", "|")
 _QUOTING = re.compile(r"\n(?:[ >]+|\t+(?=[|>{\"]))")
 # Such a comma is left where someone deleted an object's last field.
 _LAST_COMMA = re.compile(r',(?:(?<=["\]}],)(?= *[\]}])|(?=\n *[\]}]))')
-_BLOCK = re.compile(f"{structured.START}|{SQL_START}")
 _LINE = re.compile(r"[^\n]+")
 _LOOSE_RATE = re.compile(r"(?:avg_ts|speed_tg)\W{1,5}\d")
 _NOTHING_MORE = re.compile(r"[\s`]*\Z")
@@ -25,7 +23,7 @@ _WHAT_IS_READ = (
 )
 
 
-def _cleaned(text: str) -> str:
+def _clean(text: str) -> str:
     """Undo what terminals, editors and forums do to pasted text."""
     for old, new in _SPELLINGS.items():
         text = text.replace(old, new)
@@ -34,24 +32,26 @@ def _cleaned(text: str) -> str:
 
 
 class _Reader:
+    """A reader of one text. `within` says where that text stands, if it is inside another."""
+
     def __init__(self, parsed: ParsedFile, log: Log, within: str, text: str) -> None:
         self._parsed = parsed
         self._log = log
         self._within = within
-        self._text = _cleaned(text)
+        self._text = _clean(text)
         self._line = 1
         self._counted = 0
         self._tables = Tables(parsed, log)
         self._csv = CsvLines(parsed, log)
         self._sql = SqlStatements(parsed)
-        self._json = structured.JsonObjects(
+        self._json = JsonObjects(
             parsed, log, lambda place, inner: _Reader(parsed, log, within + place, inner).read()
         )
 
     def read(self) -> None:
         at = 0
         text = self._text
-        while block := _BLOCK.search(text, at):
+        while block := BLOCK_START.search(text, at):
             self._read_lines(at, block.start())
             place = self._place(block.start())
             if block[0].startswith("{"):
@@ -101,7 +101,7 @@ def read(text: str, source: object) -> ParsedFile:
     _Reader(parsed, Log(), "", text).read()
     if parsed.rows:
         return parsed
-    name = rows.name_of(text)
+    name = other_format(text)
     # batched-bench and sweep-bench end with llama-cli's timings.
     if name and not (parsed.left_out and re.search(r"n_kv_max|S_TG", text)):
         raise BadInputError(f"{source} is {name}, which is not read. {_WHAT_IS_READ}")

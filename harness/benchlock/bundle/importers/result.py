@@ -1,4 +1,4 @@
-"""The making of a result, and of its run folder, from the rows of an imported file."""
+"""Making a result and its run folder from the rows of an imported file."""
 
 import logging
 import re
@@ -18,15 +18,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.base.files import read_text, write_atomically
 from benchlock.base.spelling import folded
 from benchlock.bundle.importers import cells, log_lines, reader
-from benchlock.bundle.importers.rows import (
-    ParsedFile,
-    Row,
-    engine_name,
-    file_name,
-    kind_of_file,
-    look_of,
-    model_name,
-)
+from benchlock.bundle.importers.rows import ParsedFile, Row
 from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.recipes.build_inputs import BuildInputs
 from benchlock.recipes.catalog import card_name, catalog
@@ -38,14 +30,26 @@ from benchlock.records.result import LeftOut, Result
 
 log = logging.getLogger(__name__)
 # Only this many rows that are left out get a warning. The result lists them all.
-MAX_WARNINGS = 10
+_MAX_WARNINGS = 10
+# A binary file is recognized by its first bytes, so that the error can say what to do with it.
+_BINARY_FORMATS = {
+    b"PK\x03\x04": "a workbook or ZIP archive. Save its sheet as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
+    b"\x1f\x8b": "a gzip archive. Unpack it, or open a bundle with `benchlock show`",
+    b"SQLite format 3": "an SQLite database. Import what `sqlite3 FILE .dump` prints",
+    b"%PDF": "a PDF. Paste its table into a text file",
+    b"{\\rtf": "an RTF document. Save it as plain text",
+    b"\x89PNG": "a PNG image. Ask for its text",
+    b"\xff\xd8\xff": "a JPEG image. Ask for its text",
+    b"GGUF": "a GGUF model. Measure it with `benchlock run`",
+}
 
 
 def _distinct(rows: Sequence[Row], key: str) -> list[str]:
     return list(dict.fromkeys(str(row.values[key]) for row in rows if row.values.get(key)))
 
 
-def _spell_alike(rows: Sequence[Row]) -> None:
+def _unify_spellings(rows: Sequence[Row]) -> None:
     """Give one spelling to the names that differ only in letter case or spacing."""
     first: dict[str, str] = {}
     for row in rows:
@@ -54,19 +58,19 @@ def _spell_alike(rows: Sequence[Row]) -> None:
                 row.values[key] = first.setdefault(folded(text).rstrip("."), text.strip())
 
 
-def _with_gpus(
-    tests: list[cells.Test], named: str | None, parsed: ParsedFile
+def _tests_of_one_machine(
+    tests: list[cells.Test], card: str | None, parsed: ParsedFile
 ) -> tuple[list[cells.Test], str | None]:
     """Return the tests of one set of GPUs, with the name of that set if the text gives it.
 
-    A run has one machine. If the text has tests on several, `named` chooses among them.
+    A run has one machine. If the text has tests on several, the user's `card` chooses among them.
     """
-    titles = [_gpu_titles(test, named, parsed.source) for test in tests]
-    sets = {log_lines.key_of(names): ", ".join(names) for names in reversed(titles) if names}
+    titles = [_gpu_titles(test, card, parsed.source) for test in tests]
+    sets = {log_lines.gpus_key(names): ", ".join(names) for names in reversed(titles) if names}
     # A driver may give a GPU a name with no model number, which could be the card that is named.
     others = {key for key, title in sets.items() if re.search(r"\d", title.partition(" (")[0])}
-    chosen = log_lines.key_of(named.split(",")) if named else None
-    if len(sets) < 2 or (named and chosen not in sets and len(others) < 2):
+    chosen = log_lines.gpus_key(card.split(",")) if card else None
+    if len(sets) < 2 or (card and chosen not in sets and len(others) < 2):
         return tests, next(iter(sets.values()), None)
     if chosen not in sets:
         raise BadInputError(
@@ -75,22 +79,22 @@ def _with_gpus(
         )
     kept = []
     for test, names in zip(tests, titles, strict=True):
-        if log_lines.key_of(names) in others - {chosen}:
+        if log_lines.gpus_key(names) in others - {chosen}:
             reason = f"it ran on {', '.join(names)}"
-            parsed.leave_out(test.row.place, model_name(test.row), reason)
+            parsed.leave_out(test.row.place, test.row.model_name, reason)
         else:
             kept.append(test)
     return kept, sets[chosen]
 
 
-def _gpu_titles(test: cells.Test, named: str | None, source: object) -> list[str]:
+def _gpu_titles(test: cells.Test, card: str | None, source: object) -> list[str]:
     """Return the names of a test's GPUs, and note them in its row if that has none."""
     row = test.row
     try:
-        with _reading(row, source):
-            titles = [] if test.params.device == "cpu" else log_lines.titles_of(row)
+        with _errors_naming(row, source):
+            titles = [] if test.params.device == "cpu" else log_lines.gpu_titles(row)
     except LookupError as error:
-        if named:
+        if card:
             return []
         raise BadInputError(
             f"{source}, {row.place}: the row ran on device {error}, and the text does not show "
@@ -101,18 +105,18 @@ def _gpu_titles(test: cells.Test, named: str | None, source: object) -> list[str
     return titles
 
 
-def _hardware(tests: Sequence[cells.Test], named: str | None, title: str | None) -> Hardware:
-    name = card_name(named or "") or ""
-    if card := catalog().cards.get(name):
-        return Hardware(name=name, title=card.title)
+def _hardware(tests: Sequence[cells.Test], card: str | None, title: str | None) -> Hardware:
+    name = card_name(card or "") or ""
+    if name in catalog().cards:
+        return Hardware(name=name, title=catalog().cards[name].title)
     devices = {test.params.device for test in tests}
-    if devices == {"cpu"} and not named:
+    if devices == {"cpu"} and not card:
         return Hardware(name="cpu", title="CPU")
     unnamed = "an unnamed GPU" if "gpu" in devices else "an unnamed device"
-    return Hardware(name="unknown", title=named or title or unnamed)
+    return Hardware(name="unknown", title=card or title or unnamed)
 
 
-def _began(rows: Sequence[Row]) -> datetime:
+def _start_time(rows: Sequence[Row]) -> datetime:
     for text in _distinct(rows, "test_time"):
         with suppress(ValueError, OverflowError):
             return datetime.fromisoformat(text).astimezone(UTC)
@@ -120,7 +124,7 @@ def _began(rows: Sequence[Row]) -> datetime:
 
 
 @contextmanager
-def _reading(row: Row, source: object) -> Iterator[None]:
+def _errors_naming(row: Row, source: object) -> Iterator[None]:
     """Turn an impossible value into an error that names its row."""
     try:
         yield
@@ -137,31 +141,28 @@ def _reading(row: Row, source: object) -> Iterator[None]:
 
 def _tests(parsed: ParsedFile, hardware: str | None) -> Iterator[cells.Test]:
     # Files in different folders often share a name, such as ggml-model-q4_0.gguf.
-    named = []
     looks = defaultdict(set)
     for row in parsed.rows:
-        with _reading(row, parsed.source):
-            name = model_name(row)
-            look = look_of(row)
-        named.append((row, name, look))
-        looks[name].add(look.key)
-    for row, name, look in named:
-        is_shared = len(looks[name]) > 1 and file_name(row)
-        model = f"{name} ({look.name}, {look.size})" if is_shared else name
-        with _reading(row, parsed.source):
+        with _errors_naming(row, parsed.source):
+            looks[row.model_name].add(row.look.key)
+    for row in parsed.rows:
+        name = row.model_name
+        is_shared = len(looks[name]) > 1 and row.file_name
+        model = f"{name} ({row.look.name}, {row.look.size})" if is_shared else name
+        with _errors_naming(row, parsed.source):
             yield from cells.tests_of(row, model, hardware)
 
 
 def result_of(parsed: ParsedFile, name: str, hardware: str | None) -> Result:
     """Return a result with a cell for each test. `hardware` is the card that the user named."""
-    _spell_alike(parsed.rows)
-    tests, title = _with_gpus(list(_tests(parsed, hardware)), hardware, parsed)
+    _unify_spellings(parsed.rows)
+    tests, title = _tests_of_one_machine(list(_tests(parsed, hardware)), hardware, parsed)
     rows = [test.row for test in tests]
-    arguments = cells.arguments(rows, [work_of(test.params, PROTOCOL) for test in tests])
+    arguments = cells.distinguishing_args(rows, [work_of(test.params, PROTOCOL) for test in tests])
     described = enumerate(zip(tests, arguments, strict=True), 1)
     processors = _distinct(rows, "cpu_info")
     builds = {
-        engine_name(row): EngineBuild(
+        row.engine_name: EngineBuild(
             kind="llama.cpp",
             version=str(row.values.get("build_commit") or "of an unknown build"),
             pinned=False,
@@ -183,7 +184,7 @@ def result_of(parsed: ParsedFile, name: str, hardware: str | None) -> Result:
         method=METHOD,
         benchlock_version=__version__,
         run_id=str(uuid.uuid4()),
-        created_at=_began(rows),
+        created_at=_start_time(rows),
         kind="run",
         origin="imported",
         salt="",
@@ -196,14 +197,23 @@ def result_of(parsed: ParsedFile, name: str, hardware: str | None) -> Result:
     )
 
 
+def _refuse_binary(file: Path) -> None:
+    # A pipe can be read only once. `read_text` reports a file that cannot be opened.
+    if file.is_file():
+        with suppress(OSError), file.open("rb") as stream:
+            start = stream.read(16)
+            for magic, description in _BINARY_FORMATS.items():
+                if start.startswith(magic):
+                    raise BadInputError(f"{file} is {description}.")
+
+
 def import_file(file: Path, out: Path, hardware: str | None) -> Result:
     """Make a new run folder from what one of llama.cpp's benchmark tools printed."""
     file = file.expanduser()
     folder = RunFolder(out.expanduser())
     if folder.path.exists() and (not folder.path.is_dir() or any(folder.path.iterdir())):
         raise BadInputError(f"{out} already exists. Name a new folder with --out.")
-    if kind := kind_of_file(file):
-        raise BadInputError(f"{file} is {kind}.")
+    _refuse_binary(file)
     text = read_text(file, limits.IMPORT_BYTES)
     redact = Redactor.for_this_machine().data
     parsed = reader.read(text, file)
@@ -213,6 +223,6 @@ def import_file(file: Path, out: Path, hardware: str | None) -> Result:
     result = result_of(parsed, *redact([file.stem, hardware]))
     write_atomically(folder.path / "imported.txt", redact(text))
     write_atomically(folder.result_file, result.model_dump_json(indent=1) + "\n")
-    for omitted in result.left_out[:MAX_WARNINGS]:
+    for omitted in result.left_out[:_MAX_WARNINGS]:
         log.warning("%s, %s is left out: %s.", file, omitted.place, omitted.reason)
     return result

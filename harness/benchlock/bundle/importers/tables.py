@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from benchlock.bundle.importers import rows
 from benchlock.bundle.importers.log_lines import Log
-from benchlock.bundle.importers.rows import DAMAGED, NO_MODEL, ParsedFile, Row, misfit, sizes_of
+from benchlock.bundle.importers.rows import DAMAGED, NO_MODEL, ParsedFile, Row, sizes_in_name
 
 _NAMES = {
     "model": "model_type",
@@ -34,9 +35,9 @@ _NAMES = {
 _BATCHED = ["pp", "tg", "pl", "n_kv", "t_pp", "speed_pp", "t_tg", "speed_tg", "t", "speed"]
 _SWEEP = ["pp", "tg", "n_kv", "t_pp", "speed_pp", "t_tg", "speed_tg"]
 # These hold regular expressions, whose bars and backslashes llama-bench does not escape.
-VERBATIM = ("ot", "override_tensor", "tensor_buft_overrides", "extra_args")
-SIZE = re.compile(r"[\d.,]+ [GM]i?B")
-UNIT = re.compile(r"\bt(?:ok(?:en)?s?)?/s(?:ec)?\b", re.IGNORECASE)
+_VERBATIM = ("ot", "override_tensor", "tensor_buft_overrides", "extra_args")
+_SIZE = re.compile(r"[\d.,]+ [GM]i?B")
+_UNIT = re.compile(r"\bt(?:ok(?:en)?s?)?/s(?:ec)?\b", re.IGNORECASE)
 _FIGURE = r"\d{1,3}(?:[,. '\u202f]\d{3})+[.,]\d\d|\d+(?:\.\d+|,\d\d?)?"
 # PowerShell and old editors turn the plus-minus sign into other characters.
 _PLUS_MINUS = r"\+ ?/? ?-|&plusmn;|\\?u00b1|\?{1,3}|[^\x00-\x7f\u2010-\u2015\u2190-\u21ff]{1,5}"
@@ -45,91 +46,13 @@ _RATE = re.compile(
 )
 _NUMBER = re.compile(rf"{_FIGURE}|\d+,\d+|-?nan|inf")
 _BACKEND = re.compile(r"[\w ,/+.()-]{0,60}")
-
-
-class UnreadableRowError(Exception):
-    """A row cannot be read. The message is a clause that says why."""
-
-
-@lru_cache(maxsize=4096)
-def plain(cell: str) -> str:
-    """Return a cell's text without Markdown's escapes and emphasis."""
-    return " ".join(re.sub(r"\\(\W|_)", r"\1", cell).split()).strip("*`")
-
-
-def head_of(cells: list[str]) -> list[str] | None:
-    """Return the field names in a header line, or None if the line is not a header."""
-    names = [_NAMES.get(name.lower(), name.lower()) for name in map(plain, cells)]
-    if {"pp", "tg", "speed_pp", "speed_tg"} <= set(names):
-        names = ["pl" if name == "b" else name for name in names]
-        return names if "pl" in names or "n_kv" in names else None
-    return names if "test" in names and any(map(UNIT.search, names)) else None
-
-
-def usual_head(cells: list[str]) -> list[str] | None:
-    """Return the likely field names of a row that was pasted without its header."""
-    texts = list(map(plain, cells))
-    if len(texts) > 5 and SIZE.fullmatch(texts[1]) and sizes_of(texts[-2]):
-        unnamed = [f"column{n}" for n in range(5, len(cells) - 1)]
-        return ["model_type", "size", "params", "backends", *unnamed, "test", "t/s"]
-    for head in (_BATCHED, _SWEEP):
-        if len(head) == len(texts) and re.fullmatch(r"\d+\.\d{3}", texts[head.index("t_pp")]):
-            return head
-    return None
-
-
-@lru_cache(maxsize=4096)
-def _is_rate(name: str) -> bool:
-    return bool(UNIT.search(name))
-
-
-def _figure(text: str | None) -> str | None:
-    """Remove the marks between a figure's thousands."""
-    return text and re.sub(r"[,. '\u202f](?=\d{3}\D)", "", text)
-
-
-def rows_of(place: str, head: list[str], cells: list[str]) -> Iterator[Row]:
-    """Yield a row for each column of rates in a table's line, or raise UnreadableRowError."""
-    named = {
-        name: cell.strip(" `").replace("\\|", "|") if name in VERBATIM else plain(cell)
-        for name, cell in zip(head, cells, strict=True)
-        if name
-    }
-    if "speed_tg" in named:
-        numbers = {name: named.pop(name) for name in _BATCHED if name in named}
-        if not all(map(_NUMBER.fullmatch, numbers.values())):
-            raise UnreadableRowError(DAMAGED)
-        yield Row(place, {name: _figure(text) for name, text in numbers.items()}, remarks=named)
-        return
-    rates = list(filter(_is_rate, named))
-    first = head.index(rates[0])
-    if named.get("model_type") == "":
-        raise UnreadableRowError(NO_MODEL)
-    if not _BACKEND.fullmatch(named.get("backends", "")):
-        raise UnreadableRowError(DAMAGED)
-    if not (sizes := sizes_of(test := named.pop("test"))):
-        raise UnreadableRowError(f'its test, "{test[:40]}", is not one of llama-bench\'s')
-    if unread := [name for name in rates if named[name] and not _RATE.fullmatch(named[name])]:
-        raise UnreadableRowError(f'its rate, "{named[unread[0]][:40]}", is no plain number')
-    figures = {name: match for name in rates if (match := _RATE.fullmatch(named.pop(name)))}
-    if not figures:
-        raise UnreadableRowError("it has no rate")
-    known = (*_NAMES.values(), "size", "params")
-    after = {n: named.pop(n) for n in head[first:] if n in named and n not in known}
-    for name, rate in figures.items():
-        values = named | sizes | {"avg_ts": _figure(rate[1]), "stddev_ts": _figure(rate[2])}
-        if len(rates) > 1:
-            values["column"] = UNIT.sub("", name).strip(" ()") or name
-        yield Row(place, values, is_rounded=True, remarks=after)
-
-
 RULE = re.compile(r"[-:|+= \t\u2500-\u257f]+")
 _BAR = re.compile(r"(?<!\\)\|")
 _SPACES = "  "
 _FIRST_COLUMN = re.compile(r"\| *(?:model|pp) *\|", re.IGNORECASE)
 _TEST_CELL = re.compile(r"\| *(?:pp|tg) ?\d+[^|]{0,30}\|")
-_ONCE_A_ROW = (SIZE, _TEST_CELL)
-_ROW_START = re.compile(rf"\|[^|]+\| *{SIZE.pattern}")
+_ONCE_A_ROW = (_SIZE, _TEST_CELL)
+_ROW_START = re.compile(rf"\|[^|]+\| *{_SIZE.pattern}")
 _FLATTENED = re.compile(r"t/s *\| *\| *:?-")
 _LIKE_A_ROW = re.compile(
     r"\d [GM]iB *[|\t]|\b(?:pp|tg) ?\d+\b.{0,60}(?:\d ?(?:±|\+/-)|[|\t] *\d)"
@@ -139,6 +62,77 @@ _LIKE_A_ROW = re.compile(
 _WHOLE_END = re.compile(r"\d\D+\d+[.,]\d\d\W*$")
 _FOREIGN = "its table has none of the headers of llama-bench, batched-bench or sweep-bench"
 LONGEST_ROW = 20_000
+
+
+class _UnreadableRowError(Exception):
+    """A row cannot be read. The message is a clause that says why."""
+
+
+@lru_cache(maxsize=4096)
+def _plain_text(cell: str) -> str:
+    """Return a cell's text without Markdown's escapes and emphasis."""
+    return " ".join(re.sub(r"\\(\W|_)", r"\1", cell).split()).strip("*`")
+
+
+def _header_names(cells: list[str]) -> list[str] | None:
+    """Return the field names in a header line, or None if the line is not a header."""
+    names = [_NAMES.get(name.lower(), name.lower()) for name in map(_plain_text, cells)]
+    if {"pp", "tg", "speed_pp", "speed_tg"} <= set(names):
+        names = ["pl" if name == "b" else name for name in names]
+        return names if "pl" in names or "n_kv" in names else None
+    return names if "test" in names and any(map(_UNIT.search, names)) else None
+
+
+def _usual_header(cells: list[str]) -> list[str] | None:
+    """Return the likely field names of a row that was pasted without its header."""
+    texts = list(map(_plain_text, cells))
+    if len(texts) > 5 and _SIZE.fullmatch(texts[1]) and sizes_in_name(texts[-2]):
+        unnamed = [f"column{n}" for n in range(5, len(cells) - 1)]
+        return ["model_type", "size", "params", "backends", *unnamed, "test", "t/s"]
+    for head in (_BATCHED, _SWEEP):
+        if len(head) == len(texts) and re.fullmatch(r"\d+\.\d{3}", texts[head.index("t_pp")]):
+            return head
+    return None
+
+
+def _ungrouped(text: str | None) -> str | None:
+    """Remove the marks between a figure's thousands."""
+    return text and re.sub(r"[,. '\u202f](?=\d{3}\D)", "", text)
+
+
+def _rows_in_line(place: str, head: list[str], cells: list[str]) -> Iterator[Row]:
+    """Yield a row for each column of rates in a table's line, or raise _UnreadableRowError."""
+    fields = {
+        name: cell.strip(" `").replace("\\|", "|") if name in _VERBATIM else _plain_text(cell)
+        for name, cell in zip(head, cells, strict=True)
+        if name
+    }
+    if "speed_tg" in fields:
+        numbers = {name: fields.pop(name) for name in _BATCHED if name in fields}
+        if not all(map(_NUMBER.fullmatch, numbers.values())):
+            raise _UnreadableRowError(DAMAGED)
+        yield Row(place, {name: _ungrouped(text) for name, text in numbers.items()}, remarks=fields)
+        return
+    rates = list(filter(_UNIT.search, fields))
+    first = head.index(rates[0])
+    if fields.get("model_type") == "":
+        raise _UnreadableRowError(NO_MODEL)
+    if not _BACKEND.fullmatch(fields.get("backends", "")):
+        raise _UnreadableRowError(DAMAGED)
+    if not (sizes := sizes_in_name(test := fields.pop("test"))):
+        raise _UnreadableRowError(f'its test, "{test[:40]}", is not one of llama-bench\'s')
+    if unread := [name for name in rates if fields[name] and not _RATE.fullmatch(fields[name])]:
+        raise _UnreadableRowError(f'its rate, "{fields[unread[0]][:40]}", is no plain number')
+    figures = {name: match for name in rates if (match := _RATE.fullmatch(fields.pop(name)))}
+    if not figures:
+        raise _UnreadableRowError("it has no rate")
+    known = (*_NAMES.values(), "size", "params")
+    after = {n: fields.pop(n) for n in head[first:] if n in fields and n not in known}
+    for name, rate in figures.items():
+        values = fields | sizes | {"avg_ts": _ungrouped(rate[1]), "stddev_ts": _ungrouped(rate[2])}
+        if len(rates) > 1:
+            values["column"] = _UNIT.sub("", name).strip(" ()") or name
+        yield Row(place, values, is_rounded=True, remarks=after)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -152,7 +146,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 class Tables:
-    """A reader that takes a text line by line, and remembers which table it is in."""
+    """A reader of the tables in a text, which takes one line at a time."""
 
     def __init__(self, parsed: ParsedFile, log: Log) -> None:
         self._parsed = parsed
@@ -160,12 +154,15 @@ class Tables:
         self._head: list[str] = []
         self._delimiter = "|"
         self._is_framed = True
-        self._is_inside = self._is_foreign = False
+        self._is_inside = False
+        self._is_foreign = False
         # These describe an unreadable line, which may be the start of a row that goes on below.
-        self._start = self._place = self._reason = ""
+        self._partial_row = ""
+        self._place = ""
+        self._reason = ""
 
     def read(self, place: str, line: str) -> bool:
-        """Take in a line if it belongs to a table, and tell whether it did."""
+        """Read a line if it belongs to a table, and return whether it does."""
         if _FLATTENED.search(line) or len(_TEST_CELL.findall(line)) > 1:
             pieces = re.split(r"(?<=\|) *(?=\|)", line)
             return any([self._read(place, piece) for piece in pieces])  # noqa: C419
@@ -176,29 +173,30 @@ class Tables:
         self._is_inside = False
 
     def close(self) -> None:
-        """Leave out the row that was begun, since its rest has not come."""
-        if self._start and self._reason:
-            self._parsed.leave_out(self._place, self._start, self._reason)
-        self._start = ""
+        """Record an incomplete row as left out, since no further line continues it."""
+        if self._partial_row and self._reason:
+            self._parsed.leave_out(self._place, self._partial_row, self._reason)
+        self._partial_row = ""
 
     def _read(self, place: str, line: str) -> bool:
-        if RULE.fullmatch(line) and (line != "|" or not self._start):
+        if RULE.fullmatch(line) and (line != "|" or not self._partial_row):
             return True
-        if self._start and self._continues(line):
+        if self._partial_row and self._continues(line):
             return True
         reason = DAMAGED
         try:
             if self._take_head(line) or self._take_row(place, line):
                 self.close()
                 return True
-        except UnreadableRowError as error:
+        except _UnreadableRowError as error:
             reason = str(error)
         has_bar = line.startswith("|")
         looks_like_row = bool(_LIKE_A_ROW.search(line)) or (
             self._is_inside and (has_bar or self._has_width(line))
         )
-        if has_bar and UNIT.search(line) and not re.search(r"\d\.\d", line):
-            self._is_foreign = self._is_inside = True
+        if has_bar and _UNIT.search(line) and not re.search(r"\d\.\d", line):
+            self._is_foreign = True
+            self._is_inside = True
             looks_like_row = False
         elif has_bar and (_FIRST_COLUMN.match(line) or self._is_subheading(line)):
             looks_like_row = False
@@ -208,7 +206,7 @@ class Tables:
         elif self._is_foreign and self._is_inside:
             reason = _FOREIGN
         self.close()
-        self._start = line
+        self._partial_row = line
         self._place = place
         self._reason = reason if looks_like_row else ""
         return True
@@ -218,31 +216,33 @@ class Tables:
         return len(cells) > max(1, len(self._head) // 2)
 
     def _is_subheading(self, line: str) -> bool:
-        texts = [text for cell in _BAR.split(line) if (text := plain(cell))]
+        texts = [text for cell in _BAR.split(line) if (text := _plain_text(cell))]
         if is_one := len(texts) == 1 and bool(re.search(r"\| *\|$", line)):
             self._log.note(texts[0])
         return is_one
 
     def _continues(self, line: str) -> bool:
-        """Join a line to the row that a terminal wrapped, if any, and tell whether it did."""
-        joined = self._start + line
-        is_another = any(mark.search(self._start) and mark.search(line) for mark in _ONCE_A_ROW)
+        """Join a line to the start of a row that a terminal wrapped, and return whether it fit."""
+        joined = self._partial_row + line
+        is_another = any(
+            mark.search(self._partial_row) and mark.search(line) for mark in _ONCE_A_ROW
+        )
         is_another |= bool(_ROW_START.match(line))
         if is_another or len(joined) > LONGEST_ROW or ("|" not in line and " " in line):
             return False
-        with suppress(UnreadableRowError):
-            is_head = _FIRST_COLUMN.match(self._start) and not _FIRST_COLUMN.match(line)
+        with suppress(_UnreadableRowError):
+            is_head = _FIRST_COLUMN.match(self._partial_row) and not _FIRST_COLUMN.match(line)
             if (is_head and self._take_head(joined)) or self._take_row(self._place, joined, True):
-                self._start = ""
+                self._partial_row = ""
                 return True
-        is_open = not self._start.endswith("|") and self._start.startswith("|")
+        is_open = not self._partial_row.endswith("|") and self._partial_row.startswith("|")
         if is_short := is_open and "|" in line and joined.count("|") <= len(self._head):
-            self._start = joined
+            self._partial_row = joined
             self._reason = self._reason or DAMAGED
         return is_short
 
     def _take_head(self, line: str) -> bool:
-        if not UNIT.search(line):
+        if not _UNIT.search(line):
             return False
         if first := _FIRST_COLUMN.search(line):
             line = line if line.startswith("|") else line[first.start() : line.rindex("|") + 1]
@@ -250,10 +250,10 @@ class Tables:
             cells = _split(line, delimiter)
             if is_framed := delimiter == "|" and line.startswith("|"):
                 # What follows the last bar is a log's, unless that bar is missing.
-                cells = cells[1:] if UNIT.search(cells[-1]) else cells[1:-1]
+                cells = cells[1:] if _UNIT.search(cells[-1]) else cells[1:-1]
             while cells and not cells[-1].strip():
                 cells.pop()
-            if head := head_of(cells):
+            if head := _header_names(cells):
                 self._head = head
                 self._delimiter = delimiter
                 self._is_framed = is_framed
@@ -270,43 +270,43 @@ class Tables:
             return False
         is_closed = not cells[-1].strip()
         cells = cells[line.startswith("|") : -1 if is_closed else None]
-        head = self._head or usual_head(cells)
+        head = self._head or _usual_header(cells)
         if not head:
             return False
         if delimiter == "|" and len(cells) > len(head):
             if self._is_framed and not is_closed and not _WHOLE_END.search(cells[-1]):
                 cells.pop()  # A log line follows the last bar.
                 is_closed = True
-            cells = self._fitted(head, cells, line.startswith("|"))
+            cells = self._fit_to_header(head, cells, line.startswith("|"))
         while len(cells) > len(head) and not cells[-1].strip():
             cells.pop()
         if len(cells) == len(head) - 1 and is_closed and delimiter != "|":
             cells.append("")
         if len(cells) != len(head):
             if _TEST_CELL.search(line) and is_closed:
-                raise UnreadableRowError(misfit(len(cells), len(head)))
+                raise _UnreadableRowError(rows.width_mismatch(len(cells), len(head)))
             return False
         if not is_closed and not self._is_whole(head, cells[-1], delimiter, is_joined):
             return False
-        for row in list(rows_of(place, head, cells)):
-            self._parsed.add(self._log.describe(row))
+        for row in list(_rows_in_line(place, head, cells)):
+            self._parsed.add(self._log.annotate(row))
         self._is_inside = True
         self._is_foreign = False
         return True
 
     def _is_whole(self, head: list[str], last: str, delimiter: str, is_joined: bool) -> bool:
         """Tell whether the last cell of a row that lacks its closing bar is complete."""
-        if not UNIT.search(head[-1]) and head[-1] != "speed_tg":
+        if not _UNIT.search(head[-1]) and head[-1] != "speed_tg":
             return not is_joined
         is_bare = delimiter != "|" or not self._is_framed
         return bool(_WHOLE_END.search(last) or (is_bare and re.fullmatch(r" *\d+[.,]\d\d", last)))
 
-    def _fitted(self, head: list[str], cells: list[str], starts_with_bar: bool) -> list[str]:
+    def _fit_to_header(self, head: list[str], cells: list[str], starts_with_bar: bool) -> list[str]:
         """Drop a log line before the first bar, and rejoin a regular expression that has bars."""
         if not starts_with_bar and self._is_framed and len(cells) > len(head):
-            sizes = (n for n, cell in enumerate(cells) if SIZE.fullmatch(plain(cell)))
+            sizes = (n for n, cell in enumerate(cells) if _SIZE.fullmatch(_plain_text(cell)))
             cells = cells[max(0, next(sizes, 2) - 1) if head[1:2] == ["size"] else 1 :]
-        verbatim = [n for n, name in enumerate(head) if name in VERBATIM]
+        verbatim = [n for n, name in enumerate(head) if name in _VERBATIM]
         if verbatim and len(cells) > len(head):
             start = verbatim[0]
             end = start + len(cells) - len(head) + 1
