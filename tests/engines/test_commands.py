@@ -118,7 +118,7 @@ def test_a_number_is_read_as_it_was_meant_or_not_at_all(printed, number):
     if number:
         assert command.read(reader, output) == {"decode_tok_s": number}
     else:
-        with pytest.raises(LaunchError, match="cannot be one"):
+        with pytest.raises(LaunchError, match="not a valid value"):
             command.read(reader, output)
 
 

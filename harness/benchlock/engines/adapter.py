@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from benchlock.base.errors import LaunchError
 from benchlock.manifest import placeholders
 from benchlock.manifest.conversation import Chat
 from benchlock.manifest.engine import Engine
@@ -23,7 +24,7 @@ from benchlock.records.weights import Shape, Weights
 
 # Engines read settings from many variables. Only these reach them from the user's shell.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "ROCM_PATH")
-_RECORDED = (
+_INHERITED_SETTINGS = (
     "HSA_OVERRIDE_GFX_VERSION",
     "ROCBLAS_USE_HIPBLASLT",
     "VK_DRIVER_FILES",
@@ -32,7 +33,7 @@ _RECORDED = (
 
 
 def inherited_settings() -> dict[str, str]:
-    return {name: os.environ[name] for name in _RECORDED if name in os.environ}
+    return {name: os.environ[name] for name in _INHERITED_SETTINGS if name in os.environ}
 
 
 def environment(home: Path, settings: dict[str, str]) -> dict[str, str]:
@@ -72,7 +73,7 @@ class Task:
     say: Callable[[str], None] = lambda _: None
     """A function that tells the user once what the launch is waiting for."""
     written_answers: bool = False
-    """Whether conversations keep their written answers, as those of a reproduced run did."""
+    """Whether conversations use their scripted answers, because the run being reproduced did."""
     log: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
     samples: list[Sample] = field(default_factory=list)
@@ -87,21 +88,21 @@ class Task:
     def engine(self) -> Engine:
         return self.site.engine
 
-    @property
-    def avoid_mmap(self) -> bool:
-        """Whether to read the weights instead of mapping them, as an integrated GPU needs.
-
-        ROCm is very slow to pin mapped pages, and shared memory would hold them twice.
-        """
-        return any(gpu.integrated for gpu in self.gpus)
-
     def note(self, **facts: Any) -> None:
         """Add facts to the launch's evidence."""
         self.evidence = self.evidence.model_copy(update=facts)
 
+    def skip(self, reason: str) -> LaunchError:
+        """Record what the engine lacks, so that the cell is skipped, and return the error."""
+        self.note(lacks=reason)
+        return LaunchError(reason)
+
     def note_command(self, words: Sequence[str]) -> None:
-        plain = (word.replace(f"{self.scratch}/", "") for word in words[1:])
-        self.note(command=[Path(words[0]).name, *plain])
+        self.note(command=[Path(words[0]).name, *self.without_scratch(words[1:])])
+
+    def without_scratch(self, words: Sequence[str]) -> list[str]:
+        """Make the paths in a command relative to the launch's temporary folder."""
+        return [word.replace(f"{self.scratch}/", "") for word in words]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -110,8 +111,11 @@ class Task:
 
     def set_variables(self, settings: dict[str, Any]) -> None:
         """Apply and record the settings that the engine takes from environment variables."""
-        named = ((name, value) for name, value in settings.items() if name.isupper())
-        variables = {n: str(int(v) if isinstance(v, bool) else v) for n, v in named}
+        variables = {
+            name: str(int(value) if isinstance(value, bool) else value)
+            for name, value in settings.items()
+            if name.isupper()
+        }
         self.env |= variables
         self.note(env=self.evidence.env | variables)
 
@@ -127,7 +131,7 @@ class Task:
         self.note(unset=[key for key in self.params.used() if key in SETTINGS and not arrives(key)])
 
     def add(self, index: int, **values: Any) -> None:
-        """Add a sample to the repeat with this index, which counts the warm-ups too."""
+        """Add a sample to a repeat. The index counts from the first warm-up."""
         warmup = index < self.params.warmup
         repeat = index if warmup else index - self.params.warmup
         self.samples.append(Sample(launch=self.launch, repeat=repeat, warmup=warmup, **values))
@@ -139,13 +143,13 @@ class Task:
         """Return a path to the weights, or the engine's own name for a model that it has."""
         if not self.weights:
             return self.source.names[0]
-        return self.linked(self.weights, "model")
+        return self.link_weights(self.weights, "model")
 
-    def linked(self, weights: Weights, role: str) -> str:
+    def link_weights(self, weights: Weights, role: str) -> str:
         """Link the weights into the launch's folder under plain names, and return the path."""
         files = weights.files
         folder = self.scratch / role
-        # Engines tell formats by the ending, and llama-bench reads a comma in a path as a list.
+        # Engines tell formats by the file suffix, and llama-bench reads a comma in a path as a list.
         names = [f"model-{n + 1:05}-of-{len(files):05}.gguf" for n in range(len(files))]
         if weights.format == "safetensors":
             files = [*files, *weights.companions]
@@ -176,7 +180,7 @@ class Pace:
     """The number of requests in each conversation. One stream sends them in order."""
     pause_ns: int = 0
     is_load: bool = False
-    """Whether replies may be so many that each keeps its text only if that must be recounted."""
+    """Whether this is a load test, whose replies drop their text unless it must be recounted."""
     on_answer: Callable[[int, str], None] | None = None
     """A function that gets a turn's index and its answer before the next turn is made."""
 
@@ -191,7 +195,7 @@ class Reply:
     chunk_times: Sequence[int] = ()
     has_reasoning: bool = False
     fatal: bool = False
-    """Whether it failed in a way in which further requests would fail too."""
+    """Whether the request failed in a way that would fail further requests too."""
 
     @property
     def error(self) -> str | None:
@@ -234,7 +238,7 @@ class Generator(ABC):
         """Fail the launch, so that it can be repeated, if the engine died in these requests."""
 
     def raise_if_hung(self, earlier: CodedError) -> None:  # noqa: B027
-        """Ask for one token, so that no request waits all of `timeout_s` for a broken engine."""
+        """Fail the launch if the engine cannot generate one token after the `earlier` error."""
 
     def count(self, text: str) -> int | None:
         """Return the number of tokens in a text, if the engine offers its tokenizer."""
@@ -245,7 +249,7 @@ class Generator(ABC):
         return None
 
     def refusal(self, chat: Chat) -> str | None:
-        """Return the reason why this history cannot be sent as it is, if there is one."""
+        """Return why the engine cannot take this chat history, or None if it can."""
         return None
 
     def unload(self) -> None:  # noqa: B027
@@ -255,14 +259,11 @@ class Generator(ABC):
         """Collect the evidence that is available only once the measuring is over."""
 
 
-Refusal = Callable[[Params, Engine, ModelSource], str | None]
-
-
 @dataclass(frozen=True)
 class Adapter:
     """The functions by which the harness runs one kind of engine."""
 
-    refusal: Refusal
+    refusal: Callable[[Params, Engine, ModelSource], str | None]
     """A function that returns the reason why the engine cannot run a cell, if there is one."""
     generator: Callable[[Task], AbstractContextManager[Generator]] | None
     """A function that starts the engine for prompts, or None if it runs all workloads itself."""

@@ -1,4 +1,4 @@
-"""Any program that prints its figures: one run of it is one repeat."""
+"""The adapter for any program that prints its own figures. One run of it is one repeat."""
 
 import json
 import math
@@ -29,32 +29,36 @@ from benchlock.manifest.params import Params
 from benchlock.records.reasons import CodedError
 from benchlock.records.samples import Measurement
 
+_PROMPT = {"prompt", "prompt_file"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 def read(engine: Engine, output: Output) -> dict[str, Any]:
     """Return the last value of each figure. A figure that is missing is an error, and never 0."""
-    everything = without_escapes("\n".join(line.text for line in output.lines))
+    printed_text = without_escapes("\n".join(line.text for line in output.lines))
     values: dict[str, Any] = {}
     for pattern in engine.patterns:
-        matches = list(re.finditer(pattern, everything, re.MULTILINE))
+        matches = list(re.finditer(pattern, printed_text, re.MULTILINE))
         if not matches:
             raise LaunchError(f"nothing that the command printed matches {pattern}")
         values |= {name: text for name, text in matches[-1].groupdict().items() if text is not None}
-    objects = list(_objects(replace_lone_surrogates(output.stdout)))[::-1]
+    documents = list(_json_values(replace_lone_surrogates(output.stdout)))
     for name, path in engine.json_.items():
-        candidates = (_at(printed, path) for printed in objects)
+        candidates = (_value_at(document, path) for document in reversed(documents))
         if (value := next((value for value in candidates if value is not None), None)) is None:
             raise LaunchError(f'no JSON that the command printed has "{path}"')
         values[name] = value
     if not (engine.patterns or engine.json_ or engine.streams):
-        values = {k: obj[k] for obj in objects[::-1] for k in FIGURES if _at(obj, k) is not None}
+        for document in documents:
+            values |= {
+                key: document[key] for key in FIGURES if _value_at(document, key) is not None
+            }
         if not values.keys() - {"text"}:
             raise LaunchError('the command printed no figure; name them in "patterns" or "json"')
-    return {name: str(v) if name == "text" else _number(name, v) for name, v in values.items()}
+    return {name: _parse_figure(name, value) for name, value in values.items()}
 
 
-def _objects(text: str) -> Iterator[Any]:
+def _json_values(text: str) -> Iterator[Any]:
     """Yield the JSON values that begin a line, among whatever else is printed."""
     decoder = json.JSONDecoder()
     end = 0
@@ -67,7 +71,7 @@ def _objects(text: str) -> Iterator[Any]:
             yield value
 
 
-def _at(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     for part in path.split("."):
         try:
             value = value[int(part) if isinstance(value, list) else part]
@@ -76,14 +80,16 @@ def _at(value: Any, path: str) -> Any:
     return value
 
 
-def _number(name: str, value: object) -> float:
+def _parse_figure(name: str, value: object) -> float | str:
+    if name == "text":
+        return str(value)
     text = str(value).strip()
     try:
         number = float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
     except ValueError:
         number = math.nan
     if not 0 <= number < 1e12 or (name.endswith("_tokens") and number % 1):
-        raise LaunchError(f'the command gave "{text[:40]}" for {name}, which cannot be one')
+        raise LaunchError(f'the command gave "{text[:40]}" for {name}, which is not a valid value')
     return number
 
 
@@ -101,15 +107,11 @@ def as_fields(values: dict[str, float]) -> dict[str, Any]:
     return fields | {"decode_tokens": fields.get("output_tokens")}
 
 
-def takes_prompt(engine: Engine) -> bool:
-    return bool(engine.placeholders & {"prompt", "prompt_file"})
-
-
 def refusal(params: Params, engine: Engine, _source: ModelSource) -> str | None:
-    """Refuse a cell with a parameter that the command would never receive."""
+    """Return why a cell cannot run, if it has a parameter that the command would never receive."""
     if params.chat:
         return "a command has no chat; give it the program's own flag in args"
-    if (params.prompt or params.shared_prefix_tokens) and not takes_prompt(engine):
+    if (params.prompt or params.shared_prefix_tokens) and not engine.placeholders & _PROMPT:
         return "the command takes no {prompt} or {prompt_file}"
     if "port" in engine.placeholders:
         return '{port} is for a server, whose kind is "openai"'
@@ -126,7 +128,7 @@ class Command(Generator):
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self.takes_prompts = takes_prompt(task.engine)
+        self.takes_prompts = bool(task.engine.placeholders & _PROMPT)
         task.note(command=[*(task.engine.command or ()), *task.params.args], load_clock="engine")
 
     def send(
@@ -135,7 +137,7 @@ class Command(Generator):
         return [self._run(str(text), length_of(tokens, n)) for n, text in enumerate(prompts)]
 
     def after(self, prompt: str) -> None:
-        """Run the command for one token, which shows what else is in its decode time."""
+        """Run the command for one token, to reveal any fixed cost in its decode time."""
         params = self._task.params
         if "output_tokens" in self._task.engine.placeholders and params.output_tokens:
             one = self._run(prompt, 1).measured

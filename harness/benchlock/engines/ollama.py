@@ -1,31 +1,31 @@
-"""Ollama, either as a private instance or as an external server."""
+"""The adapter for Ollama, which runs as a private instance or is an external server."""
 
 import json
 import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from benchlock.base.errors import LaunchError, nearest
 from benchlock.engines import ggml_log, ollama_server
-from benchlock.engines.adapter import Adapter, Generator, Lengths, Pace, Prompt, Reply, Task
+from benchlock.engines.adapter import Adapter, Lengths, Pace, Prompt, Reply, Task
 from benchlock.engines.client.endpoint import Endpoint
 from benchlock.engines.client.events import natural
 from benchlock.engines.client.server import TRIAL_PROMPT, Server
 from benchlock.engines.client.transcript import Chunk, Transcript
-from benchlock.engines.ollama_server import MODEL, install, serving
-from benchlock.engines.service import Service
+from benchlock.engines.ollama_server import MODEL, serving
+from benchlock.engines.service import Service, read_log
 from benchlock.manifest.conversation import Chat, Message
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records.reasons import Code, CodedError
 
-CACHE_TYPES = ("f16", "q8_0", "q4_0")
+_CACHE_TYPES = ("f16", "q8_0", "q4_0")
 # This outlasts any pause in a launch, and still frees the model if benchlock is killed.
-KEEP_ALIVE = "30m"
+_KEEP_ALIVE = "30m"
 # Unloading takes seconds. A model that stays for longer is in use, or its runner hangs.
 _UNLOAD_S = 60
 _MARK = "@prompt@"
@@ -42,8 +42,8 @@ _DEFAULT_DRAFT_TOKENS = 4
 def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
     if params.args:
         return "Ollama takes no args; set its variables in the engine's env"
-    if params.cache_type_k != params.cache_type_v or params.cache_type_k not in CACHE_TYPES:
-        return f"Ollama has one type for both caches, of {', '.join(CACHE_TYPES)}"
+    if params.cache_type_k != params.cache_type_v or params.cache_type_k not in _CACHE_TYPES:
+        return f"Ollama has one type for both caches, of {', '.join(_CACHE_TYPES)}"
     if params.cache_type_k != "f16" and params.flash_attention is not True:
         return "Ollama quantizes its cache only with flash_attention = true"
     return None
@@ -67,7 +67,7 @@ def _own_draft_tokens(shown: dict[str, Any]) -> int | None:
     return _DEFAULT_DRAFT_TOKENS if has_layer else None
 
 
-def _message(message: Message) -> Message:
+def _ollama_message(message: Message) -> Message:
     """Return a message as Ollama takes it, with the arguments of tool calls as objects."""
     calls = []
     for call in message.get("tool_calls", ()):
@@ -77,7 +77,7 @@ def _message(message: Message) -> Message:
 
 
 def _note_cached(replies: list[Reply], log: str) -> None:
-    """Read the cached tokens from the log, matching lines by prompt length and then by order."""
+    """Give each reply its cached tokens from the log, matched by prompt length and then order."""
     logged = defaultdict(list)
     for length, cached in ggml_log.cached_tokens(log):
         logged[length].append(cached)
@@ -99,18 +99,16 @@ class Ollama(Server):
         self._tag = tag
         self._loaded = False
         self._runners = 0
-        weights = task.weights
-        # A tag has a template of its own. With a format, a chat goes as a finished prompt.
-        self._format = weights.chat if weights and not weights.companions else None
+        # A tag has its own chat template. For a bare GGUF, benchlock formats the chat itself.
+        self._format = task.weights.chat if task.weights and not task.weights.companions else None
         task.note(load_clock="engine")
-        if version := endpoint.ask("/api/version").get("version"):
+        if version := endpoint.ask(_HEALTH).get("version"):
             task.note(version=str(version))
 
     def prepare(self) -> None:
         """Let Ollama finish converting the weights, and record what it will run."""
         task = self.task
-        log = self.service.log if self.service else None
-        ollama_server.settle(task, self.endpoint, self._tag, self._load_once, log)
+        ollama_server.wait_for_conversion(self, self._tag, self._load_once)
         shown = self.endpoint.ask("/api/show", {"model": self._tag})
         sha256 = ollama_server.weights_in(shown)
         options = self.request("", 1, chat=False).get("options")
@@ -120,6 +118,9 @@ class Ollama(Server):
             own_draft_tokens=_own_draft_tokens(shown),
             draft_tokens=natural(drafts) or None,
         )
+
+    def _log(self) -> str:
+        return self.service.log() if self.service else ""
 
     def _load_once(self) -> None:
         # Once the tag names the converted weights, no request could unload the old ones.
@@ -151,7 +152,7 @@ class Ollama(Server):
                 form.prompt(prompt) if isinstance(prompt, str) else form.history(prompt.messages)
             )
         elif isinstance(prompt, Chat):
-            text = {"messages": list(map(_message, prompt.messages))}
+            text = {"messages": list(map(_ollama_message, prompt.messages))}
             text |= {"tools": prompt.tools} if prompt.tools else {}
         elif chat:
             text = {"messages": [{"role": "user", "content": prompt}]}
@@ -160,7 +161,7 @@ class Ollama(Server):
             **text,
             **dict.fromkeys(("think", "truncate", "shift"), False),
             "stream": True,
-            "keep_alive": KEEP_ALIVE,
+            "keep_alive": _KEEP_ALIVE,
             "options": options,
         }
 
@@ -204,13 +205,13 @@ class Ollama(Server):
     def send(
         self, prompts: Sequence[Prompt], tokens: Lengths, chat: bool, pace: Pace
     ) -> list[Reply]:
-        logged = len(self.service.log()) if self.service and pace.turns else None
+        logged = len(self._log()) if pace.turns else 0
         replies = super().send(prompts, tokens, chat, pace)
-        if self.service and logged is not None:
-            _note_cached(replies, self.service.log()[logged:])
+        if pace.turns:
+            _note_cached(replies, self._log()[logged:])
         if not self._loaded and not replies[0].error:
             self._loaded = True
-            self._runners = ggml_log.runners_started(self.service.log()) if self.service else 0
+            self._runners = ggml_log.runners_started(self._log())
             for later in replies[pace.streams :]:
                 later.set(queue_ns=later.measured.load_ns, load_ns=None)
             if self.task.evidence.load_ns is None:
@@ -242,16 +243,14 @@ class Ollama(Server):
         return {_full_tag(model.get("name") or model.get("model")): model for model in models}
 
     def after(self, prompt: str) -> None:
-        # A death between requests fails none of them, but the next one's latency holds a loading.
-        log = self.service.log() if self.service else ""
+        # If the runner dies between requests none fails, but the next latency includes a reload.
+        log = self._log()
         is_restarted = ggml_log.runners_started(log) > self._runners
         if is_restarted or "runner process no longer running" in log:
-            raise CodedError(
-                "Ollama's runner died between requests; was memory short?", Code.CRASHED
-            )
-        before = self.task.evidence.weights_sha256 or (
-            self.task.weights and self.task.weights.sha256
-        )
+            message = "Ollama's runner died between requests; was memory short?"
+            raise CodedError(message, Code.CRASHED)
+        weights = self.task.weights
+        before = self.task.evidence.weights_sha256 or (weights and weights.sha256)
         after = ollama_server.weights_in(self.endpoint.ask("/api/show", {"model": self._tag}))
         if before and after and before != after:
             raise LaunchError(
@@ -307,10 +306,13 @@ def _external(task: Task) -> Iterator[Ollama]:
 @contextmanager
 def _private(task: Task) -> Iterator[Ollama]:
     params = task.params
+    assert task.weights
+    if params.chat and not task.weights.chat and not task.weights.companions:
+        raise task.skip("the model's chat template makes no prompt for Ollama; use an Ollama tag")
     task.set_variables({name: value for name, value in task.settings.items() if value != "auto"})
     # Ollama logs what it had cached only in debug mode.
-    uses_cache = params.workload == "conversation" or params.depth
-    task.set_variables({"OLLAMA_DEBUG": 1} if uses_cache else {})
+    if params.workload == "conversation" or params.depth:
+        task.set_variables({"OLLAMA_DEBUG": 1})
     task.note(command=["ollama", "serve"])
     program = task.program("ollama")
     try:
@@ -318,24 +320,19 @@ def _private(task: Task) -> Iterator[Ollama]:
             ollama_server.kept_store(task) as is_installed,
             serving(program, task.scratch, task.env, params.timeout_s, task.site.cwd) as running,
         ):
-            assert task.weights
-            ggml_log.raise_if_shown(task, running.service.log())
+            ggml_log.raise_if_on_cpu(task, running.service.log())
             if not is_installed:
-                install(running, task.weights, task.files, bool(params.chat))
+                ollama_server.install(running, task.weights, task.files)
             server = Ollama(task, running.endpoint, MODEL, running.service)
             server.prepare()
             yield server
             running.service.note_peak(task)
     finally:
-        log = (task.scratch / "log").read_text(encoding="utf-8", errors="replace")
+        log = read_log(task.scratch)
         task.log += log.splitlines()
         task.note(**ggml_log.read_ollama(log))
-        if params.mmap is not None and ggml_log.reads_directly(log):
+        if params.mmap is not None and ggml_log.uses_direct_io(log):
             task.note(unset=[*task.evidence.unset, "mmap"])
 
 
-def generator(task: Task) -> AbstractContextManager[Generator]:
-    return _external(task) if task.engine.url else _private(task)
-
-
-ADAPTER = Adapter(refusal, generator)
+ADAPTER = Adapter(refusal, lambda task: _external(task) if task.engine.url else _private(task))

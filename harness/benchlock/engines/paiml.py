@@ -1,4 +1,4 @@
-"""paiml's apr and realizar, run as servers because their `run` commands time the loading too."""
+"""The adapter for apr and realizar. They run as servers, since `run` would time the loading too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,17 +15,15 @@ from benchlock.manifest.model_source import ModelSource
 from benchlock.manifest.params import Params
 from benchlock.records.weights import Shape
 
-_ADDRESS = ["--host", "127.0.0.1", "--port", "{port}"]
 
-
-def _has_own_route_only(params: Params) -> bool:
+def _lacks_openai_routes(params: Params) -> bool:
     return (params.format, params.device) == ("apr", "cpu")
 
 
 def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
     if engine.kind == "realizar" and params.gpu_layers not in (0, "all"):
         return "realizar puts all layers on the GPU or none"
-    if engine.kind == "realizar" and params.chat and _has_own_route_only(params):
+    if engine.kind == "realizar" and params.chat and _lacks_openai_routes(params):
         return "on the CPU, realizar cannot chat with an APR file"
     return openai.refusal(params, engine, source)
 
@@ -33,10 +31,12 @@ def refusal(params: Params, engine: Engine, source: ModelSource) -> str | None:
 def _arguments(task: Task) -> list[str]:
     params = task.params
     is_realizar = task.engine.kind == "realizar"
-    flags = {name: value for name, value in task.settings.items() if name.startswith("-")}
-    words = ["serve", "--model" if is_realizar else "run", "{model}", *_ADDRESS]
     layers = "--gpu" if is_realizar else "--gpu-layers"
-    words += [str(word) for pair in flags.items() if pair[0] != layers for word in pair]
+    words = ["serve", "--model" if is_realizar else "run", "{model}"]
+    words += ["--host", "127.0.0.1", "--port", "{port}"]
+    for flag, value in task.settings.items():
+        if flag.startswith("-") and flag != layers:
+            words += [flag, str(value)]
     if params.device != "gpu":
         return words if is_realizar else [*words, "--no-gpu"]
     words += [layers] if is_realizar else [layers, str(params.gpu_layers)]
@@ -60,10 +60,10 @@ class _Server(openai.OpenAi):
 
 
 class _Realizar(_Server):
-    """realizar, asked for whole answers because its stream has no counts and drops white space."""
+    """The realizar server. It is not streamed, since its stream drops counts and white space."""
 
     def route(self, chat: bool) -> str:
-        needs_own_route = not chat and _has_own_route_only(self.task.params)
+        needs_own_route = not chat and _lacks_openai_routes(self.task.params)
         return "/generate" if needs_own_route else super().route(chat)
 
     def body(self, prompt: Prompt, tokens: int | None, chat: bool) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def generator(task: Task) -> Iterator[Generator]:
     with openai.started(task, command, "/health", kind) as server:
         yield server
     log = without_escapes("\n".join(task.log))
-    if layers := ggml_log.last(r"gpu-layers: .*resolved=(\d+) total=(\d+)", log):
+    if layers := ggml_log.last_match(r"gpu-layers: .*resolved=(\d+) total=(\d+)", log):
         task.note(gpu_layers=int(layers[1]), layers=int(layers[2]))
 
 

@@ -35,7 +35,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|requires more system memory",
     re.IGNORECASE,
 )
-_TELLS_DEVICE = re.compile(f"{ggml_log.CUDA_FAILED}|{ggml_log.WEIGHTS_PLACED}".encode())
+_DEVICE_LINE = re.compile(f"{ggml_log.CUDA_FAILED}|{ggml_log.WEIGHTS_PLACED}".encode())
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
 
 
@@ -99,7 +99,7 @@ def started(
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _peak_bytes(pid: int) -> int:
+def _own_peak_bytes(pid: int) -> int:
     """Return a process's peak resident memory, or 0 once it has ended."""
     with suppress(OSError):
         if match := re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes()):
@@ -121,21 +121,20 @@ def _container_pid(pid: int) -> int | None:
 
 def peak_bytes(pid: int) -> int:
     """Return the summed peak resident memory of a process and its descendants, or its container."""
-    if (container_pid := _container_pid(pid)) is not None:
-        pid = container_pid
+    pid = _container_pid(pid) or pid
     with suppress(psutil.Error):
         children = psutil.Process(pid).children(recursive=True)
-        return sum(map(_peak_bytes, [pid, *(child.pid for child in children)]))
+        return sum(map(_own_peak_bytes, [pid, *(child.pid for child in children)]))
     return 0
 
 
 def run(task: Task, command: Sequence[str]) -> Output:
-    """Run a program to its end. The harness wakes only to stamp what the program prints."""
+    """Run a program to its end, and return its output with the time at which it arrived."""
     name = Path(command[0]).name
     limit = task.params.timeout_s
     chunks: list[tuple[int, bool, bytes]] = []
     size = 0
-    # Other programs may work in child processes, or end too soon after their only line.
+    # Only ggml's programs work in one process and print often enough for their peak to be read.
     reads_memory = task.params.device == "cpu" and task.engine.capabilities.uses_ggml
     with (
         started(command, task.scratch, task.env, subprocess.PIPE, task.site.cwd) as process,
@@ -145,7 +144,7 @@ def run(task: Task, command: Sequence[str]) -> Output:
             selector.register(pipe, selectors.EVENT_READ, pipe is process.stdout)
         while selector.get_map() and (ready := selector.select(limit)):
             now = task.clock()
-            read_peak = _peak_bytes if _container_pid(process.pid) is None else peak_bytes
+            read_peak = peak_bytes if _container_pid(process.pid) else _own_peak_bytes
             peak = read_peak(process.pid) if reads_memory else 0
             if peak > (task.evidence.peak_bytes or 0):
                 task.note(peak_bytes=peak)
@@ -153,7 +152,7 @@ def run(task: Task, command: Sequence[str]) -> Output:
                 if data := os.read(key.fd, 1 << 16):
                     chunks.append((now, key.data, data))
                     size += len(data)
-                    if task.gpus and _TELLS_DEVICE.search(data):
+                    if task.gpus and _DEVICE_LINE.search(data):
                         _raise_if_on_cpu(task, chunks)
                 else:
                     selector.unregister(key.fileobj)
@@ -177,13 +176,14 @@ def run(task: Task, command: Sequence[str]) -> Output:
 def _raise_if_on_cpu(task: Task, chunks: list[tuple[int, bool, bytes]]) -> None:
     log = [line.text for line in _lines(chunks)]
     try:
-        ggml_log.raise_if_shown(task, "\n".join(log))
+        ggml_log.raise_if_on_cpu(task, "\n".join(log))
     except LaunchError:
         task.log += log
         raise
 
 
 def _lines(chunks: list[tuple[int, bool, bytes]]) -> Iterator[Line]:
+    """Split the chunks of stdout and stderr into lines, each with the time of its last byte."""
     rest = {True: b"", False: b""}
     at_ns = 0
     for at_ns, stdout, data in chunks:
@@ -199,7 +199,7 @@ def describe_exit(code: int) -> str:
 
 
 def failure(what: str, log: Sequence[str], code: str = Code.OTHER) -> CodedError:
-    """Return an error that quotes the log's most telling line, and recognizes a lack of memory."""
+    """Return an error that quotes the cause from the log, and recognizes a lack of memory."""
     if line := next(filter(_OUT_OF_MEMORY.search, (what, *log)), None):
         advice = "lower the context, batch size or gpu_layers"
         return CodedError(f"out of memory: {line.strip()[:200]}; {advice}", Code.OUT_OF_MEMORY)

@@ -20,16 +20,14 @@ from benchlock.manifest.params import Params
 from benchlock.records import reasons
 from benchlock.records.samples import Evidence
 
-WORKER = Path(torch_worker.__file__).parent
+_WORKER = Path(torch_worker.__file__).parent
 
 
 def refusal(params: Params, _engine: Engine, _source: ModelSource) -> str | None:
     if params.args:
         return "PyTorch takes no args; set its variables in the engine's env"
     if params.chat or params.prompt or params.shared_prefix_tokens or params.start == "cold":
-        return (
-            "PyTorch gets an exact number of tokens, and has no chat, prompt, cache or cold start"
-        )
+        return "PyTorch gets random tokens, and has no chat, prompt, cache or cold start"
     if params.sequence_length == 1:
         return "a sequence of one token has nothing to predict"
     return None
@@ -63,7 +61,7 @@ def _command(task: Task) -> list[str]:
     code = task.scratch / "code"
     file = task.scratch / "job.json"
     code.mkdir()
-    (code / WORKER.name).symlink_to(WORKER)
+    (code / _WORKER.name).symlink_to(_WORKER)
     file.write_text(json.dumps(vars(_job(task))), encoding="utf-8")
     task.env |= {
         "PYTHONPATH": str(code),
@@ -72,33 +70,33 @@ def _command(task: Task) -> list[str]:
         # The default folder is named after the user, who may be unknown in a container.
         "TORCHINDUCTOR_CACHE_DIR": str(task.scratch / "inductor"),
     }
-    return [str(task.program("python")), "-s", "-m", WORKER.name, str(file)]
+    return [str(task.program("python")), "-s", "-m", _WORKER.name, str(file)]
 
 
 def _record_message(task: Task, message: dict[str, Any]) -> None:
     if sample := message.pop("sample", None):
         task.add(len(task.samples), **sample)
-    full = message.pop("out_of_memory", None)
+    advice = message.pop("out_of_memory", None)
     task.evidence = Evidence.model_validate(task.evidence.model_dump() | message)
-    if full:
-        raise LaunchError(f"{reasons.OUT_OF_MEMORY}: {full}")
+    if advice:
+        raise LaunchError(f"{reasons.OUT_OF_MEMORY}: {advice}")
     if reason := message.get("lacks") or message.get("error"):
         raise LaunchError(reason)
 
 
-def bench(task: Task) -> None:
+def _measure(task: Task) -> None:
     command = _command(task)
     task.note_command(command)
     try:
         process.run(task, command)
     finally:
         # Read the worker's messages even after a crash, to keep what it measured before.
-        told = [line.removeprefix(MARK) for line in task.log if line.startswith(MARK)]
+        messages = [line.removeprefix(MARK) for line in task.log if line.startswith(MARK)]
         task.log[:] = [line for line in task.log if not line.startswith(MARK)]
-        for line in told:
+        for line in messages:
             _record_message(task, json.loads(line))
     if len(task.samples) != task.params.warmup + task.repeats:
         raise LaunchError("PyTorch ended before its last repeat")
 
 
-ADAPTER = Adapter(refusal, None, benches={"train": bench, "generate": bench})
+ADAPTER = Adapter(refusal, None, benches={"train": _measure, "generate": _measure})

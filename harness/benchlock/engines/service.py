@@ -22,6 +22,12 @@ def free_port() -> int:
         return int(free.getsockname()[1])
 
 
+def read_log(home: Path) -> str:
+    """Return what the server in this folder has printed, which is nothing if it never started."""
+    path = home / "log"
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
 @dataclass
 class Service:
     """A server's process, which can be started and stopped several times in one launch."""
@@ -32,27 +38,25 @@ class Service:
     home: Path
     env: dict[str, str]
     cwd: Path | None = None
-    _running: ExitStack | None = field(default=None, init=False)
+    _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
     _child: subprocess.Popen[bytes] | None = field(default=None, init=False)
 
     @property
     def is_running(self) -> bool:
-        return self._running is not None
+        return self._child is not None
 
     def log(self) -> str:
-        path = self.home / "log"
-        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        return read_log(self.home)
 
     def start(self) -> None:
         if self.endpoint.status(self.health) is not None:
             raise LaunchError(f"another server answers at {self.endpoint.url}; stop it first")
-        self._running = ExitStack()
         env = dict(self.env)
         if process.LAUNCHERS in os.environ:
             env[process.PORT] = str(urlsplit(self.endpoint.url).port or HTTP_PORT)
         with (self.home / "log").open("ab") as log:
             started = process.started(self.command, self.home, env, log, self.cwd)
-            self._child = self._running.enter_context(started)
+            self._child = self._cleanup.enter_context(started)
         self.endpoint.wait(self.health, lambda _status: self.raise_if_ended())
 
     def raise_if_ended(self, within_s: float = 0) -> None:
@@ -64,13 +68,12 @@ class Service:
 
     def note_peak(self, task: Task) -> None:
         """Record the peak memory of a server on the CPU. On a GPU, the sensors measure it."""
-        if task.params.device == "cpu" and self._child and self.is_running:
+        if task.params.device == "cpu" and self._child:
             task.note(peak_bytes=process.peak_bytes(self._child.pid) or None)
 
     def stop(self) -> None:
-        if self._running:
-            self._running.close()
-        self._running = None
+        self._cleanup.close()
+        self._child = None
 
 
 @contextmanager
@@ -82,7 +85,7 @@ def running(task: Task, command: list[str], endpoint: Endpoint, health: str) -> 
     try:
         service.start()
         task.note(load_ns=task.clock() - begun)
-        ggml_log.raise_if_shown(task, service.log())
+        ggml_log.raise_if_on_cpu(task, service.log())
         yield service
         service.note_peak(task)
     finally:

@@ -1,4 +1,4 @@
-"""A script that renders one chat template. It is a stranger's program, so it gets a process.
+"""A script that renders one chat template, which is untrusted code, in a process of its own.
 
 Jinja's sandbox keeps it from Python's objects, but bounds neither its time nor its memory.
 The variables are those of common_chat_template_direct_apply_impl in llama.cpp's common/chat.cpp.
@@ -6,6 +6,7 @@ The variables are those of common_chat_template_direct_apply_impl in llama.cpp's
 
 import itertools
 import json
+import re
 import resource
 import sys
 import time
@@ -14,25 +15,15 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_MEMORY = 2**30
-MAX_CHARACTERS = 100_000
-CPU_S = 5
-MARK = "@prompt@"
-PADDED = f" {MARK}\n"
-
-
-class _Generation(Extension):
-    """The tag that transformers puts round the assistant's words. It prints nothing itself."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_MAX_MEMORY = 2**30
+_MAX_CHARACTERS = 100_000
+_CPU_S = 5
+_MARK = "@prompt@"
+_PADDED = f" {_MARK}\n"
+# transformers puts this tag round the assistant's words. It prints nothing itself.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -46,17 +37,17 @@ def _text_round_messages(template: jinja2.Template, as_parts: bool) -> dict[str,
         content = [{"type": "text", "text": text}] if as_parts else text
         return template.render(messages=[{"role": role, "content": content} for role in roles])
 
-    plain = render(MARK)
-    padded = render(PADDED)
-    if len(plain) > MAX_CHARACTERS:
+    plain = render(_MARK)
+    padded = render(_PADDED)
+    if len(plain) > _MAX_CHARACTERS:
         _refuse(f"it makes {len(plain)} characters of one word")
-    if plain.count(MARK) != 1 or padded not in (plain, plain.replace(MARK, PADDED)):
+    if plain.count(_MARK) != 1 or padded not in (plain, plain.replace(_MARK, _PADDED)):
         _refuse("it does not hold the user's message once and as it is")
-    before, _, after = plain.partition(MARK)
+    before, _, after = plain.partition(_MARK)
     joints = {"start user": before}
     for roles in (("system", "user"), ("user", "assistant", "user")):
         with suppress(jinja2.TemplateError, TypeError):
-            *between, end = render(MARK, roles).split(MARK)
+            *between, end = render(_MARK, roles).split(_MARK)
             if len(between) == len(roles) and end == after and sum(map(len, between)) < 10_000:
                 pairs = map(" ".join, itertools.pairwise(("start", *roles)))
                 joints |= dict(zip(pairs, between, strict=True))
@@ -65,7 +56,7 @@ def _text_round_messages(template: jinja2.Template, as_parts: bool) -> dict[str,
 
 def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     # Jinja's own tojson would escape the text for HTML.
     environment.filters["tojson"] = lambda value, **how: json.dumps(
@@ -79,6 +70,7 @@ def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:
         "datetime": time.strftime("%b %d %Y"),
         "date_string": time.strftime("%d %b %Y"),
     }
+    source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
     template = environment.from_string(source, variables | tokens)
     try:
         return _text_round_messages(template, as_parts=False)
@@ -87,7 +79,7 @@ def _format(source: str, tokens: dict[str, str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for kind, limit in ((resource.RLIMIT_AS, MAX_MEMORY), (resource.RLIMIT_CPU, CPU_S)):
+    for kind, limit in ((resource.RLIMIT_AS, _MAX_MEMORY), (resource.RLIMIT_CPU, _CPU_S)):
         if not 0 <= resource.getrlimit(kind)[1] < limit:
             resource.setrlimit(kind, (limit, limit))
     try:

@@ -8,14 +8,15 @@ from typing import Any
 
 from benchlock import cache
 from benchlock.base.errors import BadInputError
+from benchlock.base.files import sha256_of
 from benchlock.models.download import UnreachableError
 from benchlock.models.origin import Origin, Piece
-from benchlock.models.shape import usually_adds_bos
+from benchlock.models.shape import tokenizer_keys
 from benchlock.records.weights import ChatFormat
 
 # llama-server falls back on ChatML: see common_chat_templates_init in its common/chat.cpp.
 _CHATML_ORDERS = ("start user", "start system", "system user", "user assistant", "assistant user")
-CHATML = ChatFormat(
+_CHATML = ChatFormat(
     before="<|im_start|>user\n",
     after="<|im_end|>\n<|im_start|>assistant\n",
     joints={
@@ -27,39 +28,39 @@ _SANDBOX = Path(__file__).with_name("chat_sandbox.py")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
-class TemplateError(Exception):
+class _TemplateError(Exception):
     """The template makes no prompt. The message says why."""
 
 
 def _template_in(piece: Piece) -> dict[str, Any]:
-    """Read the arguments of `_rendered` from a GGUF or from a tokenizer's config."""
+    """Read the arguments of `_render` from a GGUF or from a tokenizer's config."""
     if piece.name == _TOKENIZER_CONFIG:
         with piece.open() as file:
             return {"source": dict(json.load(file)).get("chat_template")}
     header = piece.gguf_header().metadata
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in header.items()}
+    keys = tokenizer_keys(header)
     tokens: dict[object, str] = dict(enumerate(keys.get("tokens", ())))
     usual_ids = (1, 2) if keys.get("model") == "llama" else (None, None)
     return {
         "source": header.get("tokenizer.chat_template"),
         "bos": tokens.get(keys.get("bos_token_id", usual_ids[0]), ""),
         "eos": tokens.get(keys.get("eos_token_id", usual_ids[1]), ""),
-        "adds_bos": keys.get("add_bos_token", usually_adds_bos(keys.get("model"), keys.get("pre"))),
+        "adds_bos": keys["add_bos_token"],
         "adds_eos": keys.get("add_eos_token", False),
     }
 
 
-def _rendered(
+def _render(
     source: object, bos: str = "", eos: str = "", adds_bos: bool = False, adds_eos: bool = False
 ) -> ChatFormat:
     if not isinstance(source, str) or source in ("", "chatml"):
-        return CHATML
+        return _CHATML
     request = json.dumps({"source": source, "tokens": {"bos_token": bos, "eos_token": eos}})
     command = [sys.executable, "-P", str(_SANDBOX)]
     done = subprocess.run(command, input=request.encode(), capture_output=True, check=False)
     if done.returncode:
         complaint = done.stderr.decode(errors="replace").strip()
-        raise TemplateError("".join(filter(str.isprintable, complaint)) or "it does not end")
+        raise _TemplateError("".join(filter(str.isprintable, complaint)) or "it does not end")
     parts = json.loads(done.stdout.decode())
     # The tokenizer adds the BOS and EOS tokens itself, so they are taken off here.
     return ChatFormat(
@@ -76,8 +77,8 @@ def _rendered(
 def format_of(gguf: Path) -> ChatFormat | None:
     """Return the chat format of a GGUF, or None if its template makes no prompt."""
     try:
-        return _rendered(**_template_in(Piece.local(gguf.name, gguf)))
-    except (TemplateError, ValueError, TypeError):
+        return _render(**_template_in(Piece.local(gguf.name, gguf)))
+    except (_TemplateError, ValueError, TypeError):
         return None
 
 
@@ -87,14 +88,10 @@ def flaw(origin: Origin) -> str | None:
     if not (piece := next(configs, None) if origin.is_safetensors else origin.pieces[0]):
         return None
     try:
-        if piece.url and piece.sha256:
-            text = cache.remembered(
-                "templates", piece.sha256, lambda: json.dumps(_template_in(piece))
-            )
-            _rendered(**json.loads(text))
-        else:
-            _rendered(**_template_in(piece))
-    except TemplateError as error:
+        key = sha256_of(piece.identity)
+        text = cache.remembered("templates", key, lambda: json.dumps(_template_in(piece)))
+        _render(**json.loads(text))
+    except _TemplateError as error:
         return str(error)
     except (OSError, ValueError, TypeError, BadInputError, UnreachableError):
         pass  # A file that is damaged or out of reach gets its error when it is fetched.

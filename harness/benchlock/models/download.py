@@ -25,14 +25,14 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB, size_text
 
 log = logging.getLogger(__name__)
-TIMEOUT_S = (15, 300)
-PEEK_TIMEOUT_S = 15
+_TIMEOUT_S = (15, 300)
+_PEEK_TIMEOUT_S = 15
 # A download gives up after this many attempts in a row that bring no new byte.
 MAX_ATTEMPTS = 3
 MAX_WAITS = 5
 # Hugging Face counts requests in windows of five minutes.
-MAX_WAIT_S = 330
-REPORT_EVERY_S = 5
+_MAX_WAIT_S = 330
+_REPORT_EVERY_S = 5
 # Hugging Face's CDN refuses to send the largest files in one response:
 # https://github.com/huggingface/xet-core/issues/592
 RANGE_BYTES = 256 * MIB
@@ -45,7 +45,7 @@ class UnreachableError(MissingRequirementError):
 
 
 class _WrongResponseError(Exception):
-    """What the server sends is not the part of the file that was asked for."""
+    """The server sent something other than the requested part of the file."""
 
 
 def _stated_wait_s(headers: Mapping[str, str]) -> float | None:
@@ -81,7 +81,7 @@ def with_rate_limit(url: str, request: Callable[[], Answer]) -> Answer:
                 raise
             # Some servers round the wait down, so it gets one more second.
             seconds = waits + 1 if stated is None else stated + 1
-            if waits == MAX_WAITS or seconds > MAX_WAIT_S:
+            if waits == MAX_WAITS or seconds > _MAX_WAIT_S:
                 wait = f", and asks for a wait of {stated:.0f} s" if stated else ""
                 raise MissingRequirementError(
                     f"{host} is limiting requests (HTTP {status}){wait}. Repeat the command later."
@@ -95,7 +95,7 @@ def start_of(url: str, headers: Mapping[str, str], limit: int) -> Iterator[IO[by
     """Stream up to `limit` bytes of a remote file. The transfer stops when the caller does."""
     headers = {**headers, "Accept-Encoding": "identity", "Range": f"bytes=0-{limit - 1}"}
     try:
-        with requests.get(url, headers=headers, stream=True, timeout=PEEK_TIMEOUT_S) as response:
+        with requests.get(url, headers=headers, stream=True, timeout=_PEEK_TIMEOUT_S) as response:
             response.raise_for_status()
             response.raw.auto_close = False
             yield io.BufferedReader(response.raw)
@@ -109,9 +109,8 @@ def _partial_path(target: Path) -> Path:
 
 def bytes_done(target: Path) -> int:
     """Return how much of a download is on the disk, under its partial or its final name."""
-    return next(
-        (path.stat().st_size for path in (target, _partial_path(target)) if path.exists()), 0
-    )
+    path = target if target.exists() else _partial_path(target)
+    return path.stat().st_size if path.exists() else 0
 
 
 def is_whole(target: Path, size: int) -> bool:
@@ -136,7 +135,7 @@ def download(url: str, headers: Mapping[str, str], target: Path, size: int) -> N
         while (done := bytes_done(target)) < size:
             problem = "the server sent less than the file's size"
             try:
-                with_rate_limit(url, partial(_fetch, session, url, target, size, report))
+                with_rate_limit(url, partial(_fetch_range, session, url, target, size, report))
             except requests.HTTPError as error:
                 problem = f"HTTP {error.response.status_code}"
             except requests.RequestException as error:
@@ -160,30 +159,32 @@ def _reporter(name: str, size: int) -> Callable[[int], None]:
     def report(done: int) -> None:
         nonlocal reported
         meter.tick(name, done, size)
-        if time.monotonic() - reported > REPORT_EVERY_S:
+        if time.monotonic() - reported > _REPORT_EVERY_S:
             reported = time.monotonic()
             log.info("  %s: %s of %s", name, size_text(done), size_text(size), extra=meter.LINE)
 
     return report
 
 
-def _fetch(
+def _fetch_range(
     session: requests.Session, url: str, target: Path, size: int, report: Callable[[int], None]
 ) -> None:
-    """Append the next range to the partial file."""
+    """Download the next range of bytes, and append it to the partial file."""
     done = bytes_done(target)
     end = min(done + RANGE_BYTES, size)
-    wanted = {"Range": f"bytes={done}-{end - 1}"} if end - done < size else {}
-    with session.get(url, headers=wanted, stream=True, timeout=TIMEOUT_S) as response:
+    headers = {"Range": f"bytes={done}-{end - 1}"} if end - done < size else {}
+    with session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_S) as response:
         if response.status_code in REFUSALS:
             raise BadInputError(
                 f"{url}: HTTP {response.status_code}. If the model is gated, accept its terms and "
                 "set $HF_TOKEN."
             )
         response.raise_for_status()
+        # urllib3 would drop the last bytes of a cut response. The size shows if the file is whole.
+        response.raw.enforce_content_length = False
         with _partial_path(target).open("r+b") as file:
             file.seek(_first_offset(response, done))
-            for block in _blocks(response):
+            for block in response.iter_content(MIB):
                 if file.tell() + len(block) > size:
                     file.truncate(done)
                     raise _WrongResponseError("the server sent more than the file's size")
@@ -201,9 +202,3 @@ def _first_offset(response: requests.Response, requested: int) -> int:
     if (start := int(stated[1]) if stated else requested) > requested:
         raise _WrongResponseError("the server sent another part of the file")
     return start
-
-
-def _blocks(response: requests.Response) -> Iterator[bytes]:
-    # urllib3 would drop the last bytes of a cut response. The size shows if the file is whole.
-    response.raw.enforce_content_length = False
-    return response.iter_content(MIB)

@@ -36,7 +36,7 @@ class CutShortError(HeaderError):
 
 
 class VersionError(HeaderError):
-    """The file is in a version of the format that is not read. It may well be sound."""
+    """The file is in a version of the format that is not read. It may well be intact."""
 
 
 class _TensorType(NamedTuple):
@@ -128,7 +128,7 @@ def read(stream: IO[bytes], file_size: int) -> Header:
     if not isinstance(alignment, int) or alignment < 1:
         raise HeaderError("its alignment is invalid")
     data_bytes = file_size - reader.position - (-reader.position % alignment)
-    return Header(metadata, _sized(entries, data_bytes, alignment) if entries else [])
+    return Header(metadata, _with_sizes(entries, data_bytes, alignment) if entries else [])
 
 
 @functools.cache
@@ -140,32 +140,33 @@ def _known_types() -> dict[int, _TensorType]:
     return {42: _TensorType("Q2_0", 64, 18), 43: _TensorType("F8_E4M3", 1, 1)} | types
 
 
-def _known_size(entry: _Entry) -> int | None:
+def _known_size(entry: _Entry) -> int:
+    """Return a tensor's bytes according to its type, or 0 if the type is unknown."""
     known = _known_types().get(entry.type_number)
-    return known and entry.rows * entry.row_length * known.block_bytes // known.block_weights
+    return entry.rows * entry.row_length * known.block_bytes // known.block_weights if known else 0
 
 
-def _sized(entries: Sequence[_Entry], data_bytes: int, alignment: int) -> list[Tensor]:
+def _with_sizes(entries: Sequence[_Entry], data_bytes: int, alignment: int) -> list[Tensor]:
     """Give each tensor its size, which for an unknown type is the distance to the next tensor.
 
     Forks reuse llama.cpp's numbers for types of their own, so a type also counts as unknown if the
     offsets contradict its known size.
     """
-    *inner, last = entries
+    last = entries[-1]
     spans = {entry: after.offset - entry.offset for entry, after in itertools.pairwise(entries)}
     unknown = {entry.type_number for entry in entries} - _known_types().keys()
-    for entry in inner:
-        if not 0 <= spans[entry] - (_known_size(entry) or 0) < alignment:
+    for entry, span in spans.items():
+        if not 0 <= span - _known_size(entry) < alignment:
             unknown.add(entry.type_number)
     spans[last] = data_bytes - last.offset
     needed = _fewest_bytes(last, spans) if last.type_number in unknown else _known_size(last)
-    if spans[last] < (needed or 0):
+    if spans[last] < needed:
         raise CutShortError("its last tensor does not end")
     tensors = []
     for entry in entries:
-        name, size = f"type {entry.type_number}", spans[entry]
-        if entry.type_number not in unknown:
-            name, size = _known_types()[entry.type_number].name, _known_size(entry) or 0
+        is_known = entry.type_number not in unknown
+        name = _known_types()[entry.type_number].name if is_known else f"type {entry.type_number}"
+        size = _known_size(entry) if is_known else spans[entry]
         tensors.append(Tensor(entry.name, name, entry.rows * entry.row_length, size))
     return tensors
 

@@ -22,6 +22,8 @@ from benchlock.manifest.overrides import FILES
 from benchlock.models.download import REFUSALS, is_whole, with_rate_limit
 from benchlock.models.origin import CONFIG, Origin, Piece, parts_of, safetensors_among, side_files
 
+log = logging.getLogger(__name__)
+_TIMEOUT_S = 30
 # llama.cpp knows these draft heads by name: see gguf_filename_is_model in common/download.cpp.
 _HEAD = "mtp|eagle3|dflash|dspark"
 _COMPANION = re.compile(
@@ -36,14 +38,14 @@ class NoSuchQuantError(BadInputError):
 
 
 def is_companion(name: str) -> bool:
-    """Tell whether a file only accompanies a model, as a projector or a draft head does."""
+    """Return whether a file only accompanies a model, as a projector or a draft head does."""
     file = PurePosixPath(name).name
     # Models that were quantized with an importance matrix often say so, beside their quant.
     is_matrix = "imatrix" in file.lower() and not quants.quant_in(file)
     return is_matrix or bool(_COMPANION.search(name))
 
 
-def models_among(ggufs: list[str]) -> list[str]:
+def _models_among(ggufs: list[str]) -> list[str]:
     models = [name for name in ggufs if not is_companion(name)]
     for word in _DOUBTFUL:
         mark = re.compile(rf"(?i)(?<![a-z0-9]){word}(?![a-z0-9])[^/]*$")
@@ -83,7 +85,7 @@ def _most_precise(models: list[str], sizes: Mapping[str, int], has_safetensors: 
     return [max(models, key=lambda name: sum(sizes.get(part, 0) for part in parts_of(name)))]
 
 
-def choose(source: ModelSource, sizes: Mapping[str, int], was_converted: bool) -> list[str]:
+def _choose_files(source: ModelSource, sizes: Mapping[str, int], was_converted: bool) -> list[str]:
     """Return the names of the model's files, given the size of every file in the repository.
 
     `was_converted` means that a lock pins a conversion, which no GGUF of the repository can match.
@@ -98,7 +100,7 @@ def choose(source: ModelSource, sizes: Mapping[str, int], was_converted: bool) -
     if source.file:
         return _with_parts(source.hub, source.file, names)
     ggufs = [name for name in names if name.lower().endswith(".gguf") and name == parts_of(name)[0]]
-    models = models_among(ggufs)
+    models = _models_among(ggufs)
     safetensors = safetensors_among(names, False)
     if source.quant == BEST:
         fitting = _most_precise(models, sizes, bool(safetensors))
@@ -122,10 +124,6 @@ def choose(source: ModelSource, sizes: Mapping[str, int], was_converted: bool) -
     )
 
 
-log = logging.getLogger(__name__)
-TIMEOUT_S = 30
-
-
 class Listing(Record):
     """The files of a repository at one commit."""
 
@@ -147,25 +145,22 @@ def locate(
     source: ModelSource, repository: str, revision: str, models: Path, locked: Locked | None = None
 ) -> Origin:
     """Return a repository's files for a model. A GGUF with the locked hash wins over any name."""
-    folder = _folder(repository, models)
-    listing = _listing(repository, revision, folder)
+    listing = _listing(repository, revision, models)
     sizes = {name: size for name, (size, _) in listing.files.items()}
     chosen = [name for name in sizes if locked and listing.files[name][1] == locked.sha256]
     if len(chosen) != 1 or not chosen[0].lower().endswith(".gguf"):
-        chosen = choose(source, sizes, bool(locked and locked.source_sha256))
-
+        chosen = _choose_files(source, sizes, bool(locked and locked.source_sha256))
     others = side_files(sizes) if source.format == "safetensors" and not source.config_only else []
-    return _origin(repository, listing, folder, chosen, others)
+    return _origin(repository, listing, models, chosen, others)
 
 
 def every_gguf(repository: str, revision: str, models: Path) -> list[Origin]:
-    """Return the files of each model that a repository has as a GGUF, which is one for a quant."""
-    folder = _folder(repository, models)
-    listing = _listing(repository, revision, folder)
+    """Return the files of every GGUF model in a repository, usually one for each quant."""
+    listing = _listing(repository, revision, models)
     ggufs = [name for name in sorted(listing.files) if name.lower().endswith(".gguf")]
-    firsts = models_among([name for name in ggufs if name == parts_of(name)[0]])
+    firsts = _models_among([name for name in ggufs if name == parts_of(name)[0]])
     wholes = (parts for parts in map(parts_of, firsts) if listing.files.keys() >= set(parts))
-    return [_origin(repository, listing, folder, parts, []) for parts in wholes]
+    return [_origin(repository, listing, models, parts, []) for parts in wholes]
 
 
 def _folder(repository: str, models: Path) -> Path:
@@ -173,7 +168,7 @@ def _folder(repository: str, models: Path) -> Path:
 
 
 def _origin(
-    repository: str, listing: Listing, folder: Path, names: list[str], companions: list[str]
+    repository: str, listing: Listing, models: Path, names: list[str], companions: list[str]
 ) -> Origin:
     masked = listing.masked
 
@@ -186,7 +181,7 @@ def _origin(
         if name in masked:
             raise _gated_error(repository)
         url = hf.hf_hub_url(repository, name, revision=listing.commit)
-        path = folder / listing.commit / name
+        path = _folder(repository, models) / listing.commit / name
         return Piece(Path(name).name, size, path, sha256, url, build_hf_headers())
 
     return Origin(list(map(piece, names)), listing.commit, list(map(piece, companions)))
@@ -202,35 +197,34 @@ def _gated_error(repository: str) -> BadInputError:
     return BadInputError(f"{repository} is gated. Set $HF_TOKEN, and accept its terms at {page}.")
 
 
-def _listing(repository: str, revision: str, folder: Path) -> Listing:
+def _listing(repository: str, revision: str, models: Path) -> Listing:
     """List a repository, from Hugging Face if it answers and otherwise from this disk."""
 
     def path(name: str) -> Path:
-        return folder / "listings" / f"{sha256_of(name)[:16]}.json"
+        return _folder(repository, models) / "listings" / f"{sha256_of(name)[:16]}.json"
 
-    def kept(name: str) -> Listing | None:
+    def read_cached(name: str) -> Listing | None:
         with suppress(FileNotFoundError, ValueError):
             return Listing.model_validate_json(path(name).read_bytes())
         return None
 
-    known = kept(revision)
+    known = read_cached(revision)
     # A commit's files never change, so a pinned model needs no network after its first run.
-    # Earlier releases also kept listings with masked hashes.
+    # Earlier releases also read_cached listings with masked hashes.
     if known and not known.masked and REGEX_COMMIT_HASH.fullmatch(revision):
         return known
     try:
         listing = _request_listing(repository, revision)
     except (BadInputError, MissingRequirementError):
-        stored = (
-            _listing_of_users_cache(repository, revision) if not known or known.masked else None
-        )
-        if not (known := stored or known):
+        if not known or known.masked:
+            known = _listing_of_users_cache(repository, revision) or known
+        if not known:
             raise
         message = "Hugging Face did not list %s; using revision %s from this disk"
         log.info(message, repository, known.commit)
         return known
     if listing.masked:
-        return kept(listing.commit) or listing
+        return read_cached(listing.commit) or listing
     for name in {revision, listing.commit}:
         write_atomically(path(name), listing.model_dump_json())
     return listing
@@ -239,7 +233,7 @@ def _listing(repository: str, revision: str, folder: Path) -> Listing:
 def _request_listing(repository: str, revision: str) -> Listing:
     api = hf.HfApi()
     try:
-        about = partial(api.model_info, repository, revision=revision, timeout=TIMEOUT_S)
+        about = partial(api.model_info, repository, revision=revision, timeout=_TIMEOUT_S)
         commit = str(with_rate_limit(api.endpoint, about).sha)
         tree = partial(api.list_repo_tree, repository, revision=commit, recursive=True)
         files = {

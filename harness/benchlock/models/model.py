@@ -1,11 +1,11 @@
-"""One model of a manifest. It is located without a download, and fetched if a test needs it."""
+"""The models of a manifest, which are located without a download and fetched if needed."""
 
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -46,7 +46,7 @@ def _errors_at(where: str) -> Iterator[None]:
 
 
 def _where(document: Document, name: str) -> str:
-    """Name a model in errors. The manifest is named only if the user can edit the model there."""
+    """Return how errors name a model, with the manifest only if the user can edit it there."""
     models = document.manifest.models
     is_written = any(name in (key, *source.by_quant(key)) for key, source in models.items())
     if is_written and not document.path.is_relative_to(shipped.MANIFESTS):
@@ -66,9 +66,9 @@ def _origin(document: Document, source: ModelSource, locked: Locked | None, fold
     path = document.resolve(source.path)
     if not path.exists() and (folder / source.path).exists():
         path = folder / source.path
-    return (
-        config_at(path) if source.config_only else weights_at(path, source.format == "safetensors")
-    )
+    if source.config_only:
+        return config_at(path)
+    return weights_at(path, unconverted=source.format == "safetensors")
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,11 @@ class Model:
     locked: Locked | None
     folder: Path
     """The folder for downloads and conversions."""
+    is_draft: bool
+    """Whether the model only drafts for other models, and so may be a draft head."""
     locked_by: str = "the lock"
-    tools: BuildInputs = field(default_factory=lambda: convert.of_versions({}))
+    tools: BuildInputs = field(default_factory=lambda: convert.shipped_locks({}))
     needs_chat_format: bool = False
-    is_draft: bool = False
-    """Whether it only drafts for other models, and so may be a draft head."""
 
     @classmethod
     def locate(
@@ -97,7 +97,7 @@ class Model:
         is_draft = name not in document.manifest.measured_models
         with _errors_at(where):
             origin = _origin(document, source, locked, folder)
-            return cls(where, source, origin, locked, folder, is_draft=is_draft).checked()
+            return cls(where, source, origin, locked, folder, is_draft).validate()
 
     @classmethod
     def again(
@@ -109,10 +109,11 @@ class Model:
         origin: Origin | None,
         folder: Path,
     ) -> Self:
-        """Locate a bundle's weights at their source, unless `origin` was found by their hashes."""
+        """Locate the weights of an earlier run, at `origin` or else where that run got them."""
         where = f"{document.path}, models.{name}"
+        is_draft = name not in document.manifest.measured_models
         locked = lock_entry(weights)
-        tools = convert.of_versions(weights.conversion.tools if weights.conversion else {})
+        tools = convert.shipped_locks(weights.conversion.tools if weights.conversion else {})
         if source.path and not origin:
             files = weights.conversion.source_files if weights.conversion else weights.files
             what = "file"
@@ -124,8 +125,8 @@ class Model:
             )
         with _errors_at(where):
             origin = origin or _origin(document, source, locked, folder)
-            model = cls(where, source, origin, locked, folder, "the bundle", tools)
-            return replace(model, is_draft=name not in document.manifest.measured_models).checked()
+            model = cls(where, source, origin, locked, folder, is_draft, "the bundle", tools)
+            return model.validate()
 
     @property
     def needs_no_conversion(self) -> bool:
@@ -144,11 +145,7 @@ class Model:
         return source.is_apr_file or source.config_only or source.format == "safetensors"
 
     def shape(self) -> Shape | None:
-        """Return the shape of the model's GGUF from its header, without downloading the weights.
-
-        If the GGUF is still to be quantized, this is its shape before that. The result is None for
-        other formats, and if the server does not send the header.
-        """
+        """Return the shape of the GGUF before any quantizing, or None if no header can be read."""
         with _errors_at(self.where):
             return self._shape()
 
@@ -181,7 +178,7 @@ class Model:
             )
         return convert.checked_quant(wanted)
 
-    def checked(self) -> Self:
+    def validate(self) -> Self:
         """Return the model, after raising any error that shows without a download or conversion."""
         pieces = self.origin.pieces
         is_safetensors = self.origin.is_safetensors or self.source.config_only
@@ -192,16 +189,11 @@ class Model:
             piece.check_safetensors()
         if all(piece.is_on_disk for piece in pieces):
             self._shape()
-        quant = self._target_quant()
-        if not self.locked and not self.source.sha256:
-            return self
-        hashes = [p.sha256 if p.sha256 or p.url else cache.sha256(p.path) for p in pieces]
-        if None not in hashes:
-            sha256 = joint_sha256(list(map(str, hashes)))
-            if quant:
-                self._expect_source(sha256)
-            else:
-                self._expect_weights(sha256)
+        expect = self._expect_source if self._target_quant() else self._expect_weights
+        if self.locked or self.source.sha256:
+            hashes = [p.sha256 or ("" if p.url else cache.sha256(p.path)) for p in pieces]
+            if all(hashes):
+                expect(joint_sha256(hashes))
         return self
 
     def conversion(self) -> str | None:
@@ -221,16 +213,13 @@ class Model:
         return lock_entry(self.fetch()[0])
 
     def fetch(self) -> Fetched:
-        """Download, convert and verify the weights.
-
-        A model that is to become an APR file is returned as a GGUF, since only apr can convert it.
-        """
+        """Download, convert and verify the weights. A conversion to APR is left to apr itself."""
         with _errors_at(self.where):
             if size := self.origin.missing_bytes:
                 cache.require_space(self.folder, size, "the download")
                 remote = self.source.hub or self.source.ollama
                 log.info("Downloading %s (%s)", remote, size_text(size))
-            files, conversion = self._converted({p.fetch(): p.path for p in self.origin.pieces})
+            files, conversion = self._convert({p.fetch(): p.path for p in self.origin.pieces})
             sha256 = joint_sha256([file.sha256 for file in files])
             pieces = [Piece.local(file.name, path) for file, path in files.items()]
             shape = None if self._is_unconverted else shape_of(pieces, self.is_draft)
@@ -251,14 +240,14 @@ class Model:
         cache.note_place(sha256, pieces[0].path)
         return weights, {file.sha256: path.resolve() for file, path in (files | companions).items()}
 
-    def _converted(self, files: dict[File, Path]) -> tuple[dict[File, Path], Conversion | None]:
+    def _convert(self, files: dict[File, Path]) -> tuple[dict[File, Path], Conversion | None]:
         if not (quant := self._target_quant()):
             return files, None
         safetensors = self.origin.is_safetensors
         sha256 = joint_sha256([file.sha256 for file in files])
         self._expect_source(sha256)
-        product = convert.converted(files, safetensors, quant, self.tools, self.folder)
-        tools = convert.tools(safetensors, quant, self.tools)
+        product = convert.to_gguf(files, safetensors, quant, self.tools, self.folder)
+        tools = convert.tool_versions(safetensors, quant, self.tools)
         conversion = Conversion(source_files=list(files), source_sha256=sha256, tools=tools)
         return {Piece.local(product.name, product).fetch(): product}, conversion
 
@@ -306,7 +295,7 @@ def lock_entry(weights: Weights) -> Locked:
 
 
 def write_lock(document: Document, folder: Path) -> Lock:
-    """Pin every model of a manifest as it is today, those for single cards and hosts too."""
+    """Write a lock that pins every model of a manifest, including those of one card or host."""
     path = document.lock_path
     # A damaged lock is written again, but another program's file of the same name is not.
     text = read_text(path).strip() if path.exists() else ""

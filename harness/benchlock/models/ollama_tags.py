@@ -15,11 +15,11 @@ import requests
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import write_atomically
 from benchlock.base.units import MIB
-from benchlock.engines.ollama_server import REGISTRY, WEIGHTS
+from benchlock.engines.ollama_server import REGISTRY, WEIGHTS, parse_version
 from benchlock.models import download
 from benchlock.models.origin import Origin, Piece, cut_short
 
-SYSTEM_STORES = (
+_SYSTEM_STORES = (
     "/usr/share/ollama/.ollama/models",
     "/var/lib/ollama/.ollama/models",
     "/var/lib/ollama/models",
@@ -30,7 +30,7 @@ _PART = r"\w[\w.-]*"
 _TAG = re.compile(rf"(?:(?:({_PART}(?::\d+)?)/)?({_PART})/)?({_PART})(?::({_PART}))?")
 
 
-def _parts(tag: str) -> tuple[str, str, str, str]:
+def _split_tag(tag: str) -> tuple[str, str, str, str]:
     """Split a tag into its host, namespace, name and version."""
     if not (match := _TAG.fullmatch(tag)):
         raise BadInputError(f'"{tag}" is not an Ollama tag. Write it as NAME:TAG.')
@@ -52,7 +52,7 @@ def _find(folder: Path, parts: Sequence[str]) -> Path | None:
 
 def _stored_manifests(store: Path, tag: str) -> list[Path]:
     """Return a tag's manifests in a store, in the order in which Ollama looks for them."""
-    host, *rest = _parts(tag)
+    host, *rest = _split_tag(tag)
     new_host = _NEW_REGISTRY_NAME if host == REGISTRY else host
     trees = ("manifests-v2", new_host.replace(":", "%3A")), ("manifests", host)
     paths = (_find(store, (*tree, *rest)) for tree in (*trees, ("manifests", new_host)))
@@ -60,7 +60,7 @@ def _stored_manifests(store: Path, tag: str) -> list[Path]:
 
 
 def _stores() -> list[Path]:
-    stores = [os.environ.get("OLLAMA_MODELS"), Path.home() / ".ollama/models", *SYSTEM_STORES]
+    stores = [os.environ.get("OLLAMA_MODELS"), Path.home() / ".ollama/models", *_SYSTEM_STORES]
     return [Path(store) for store in stores if store]
 
 
@@ -76,18 +76,20 @@ def locate(tags: list[str], models: Path, pinned: str | None = None) -> Origin:
     """
     for tag, store in itertools.product(tags, _stores()):
         if manifests := _stored_manifests(store, tag):
-            return _choose(tag, manifests, store, None, pinned)
+            return _choose_variant(tag, manifests, store, None, pinned)
     tag = tags[0]
-    parts = _parts(tag)
+    parts = _split_tag(tag)
     store = models / "ollama"
     if parts[0] == REGISTRY and _is_cloud_tag(tag):
         raise _cloud_error(tag)
     if manifest := _find(store / "manifests", parts):
-        return _choose(tag, [manifest], store, _repository(manifest.parts[-4:]), pinned)
+        return _choose_variant(tag, [manifest], store, _repository_url(manifest.parts[-4:]), pinned)
     manifest = store.joinpath("manifests", *parts)
-    write_atomically(manifest, _get(tag, f"{_repository(parts)}/manifests/{parts[3]}"))
+    write_atomically(
+        manifest, _fetch_manifest(tag, f"{_repository_url(parts)}/manifests/{parts[3]}")
+    )
     try:
-        return _choose(tag, [manifest], store, _repository(parts), pinned)
+        return _choose_variant(tag, [manifest], store, _repository_url(parts), pinned)
     except BadInputError:
         manifest.unlink(missing_ok=True)  # The registry may have a better one next time.
         raise
@@ -95,27 +97,21 @@ def locate(tags: list[str], models: Path, pinned: str | None = None) -> Origin:
 
 def unmet_requirement(origin: Origin, version: str | None) -> str | None:
     """Return why an Ollama of this version is too old for a tag, going by the tag's config."""
-    required = (
-        str(_config(origin.companions[-1]).get("requires") or "") if origin.companions else ""
-    )
-    needed, actual = (
-        [int(number) for number in re.findall(r"\d+", text)[:3]]
-        for text in (required, version or "")
-    )
-    # An Ollama that was built from source calls itself 0.0.0.
-    if any(actual) and len(actual) == 3 and actual < needed:
-        return f"the tag needs Ollama {required} or later, and this is {version}; use a newer one"
+    required = str(_config(origin.companions[-1]).get("requires", "")) if origin.companions else ""
+    actual = parse_version(version)
+    if any(actual) and len(actual) == 3 and actual < parse_version(required):
+        return f"the tag needs Ollama {required} or later, and this is {version}"
     return None
 
 
-def _repository(parts: Sequence[str]) -> str:
+def _repository_url(parts: Sequence[str]) -> str:
     scheme = "http" if parts[0].startswith(("127.0.0.1", "localhost")) else "https"
     return f"{scheme}://{parts[0]}/v2/{parts[1]}/{parts[2]}"
 
 
 def _is_cloud_tag(tag: str) -> bool:
-    """Tell whether a tag names a cloud model, by the rule of Ollama's parseSourceSuffix."""
-    return _parts(tag)[3].lower().rpartition("-")[2] == "cloud"
+    """Return whether a tag names a cloud model, by the rule of Ollama's parseSourceSuffix."""
+    return _split_tag(tag)[3].lower().rpartition("-")[2] == "cloud"
 
 
 def _cloud_error(tag: str) -> BadInputError:
@@ -125,9 +121,7 @@ def _cloud_error(tag: str) -> BadInputError:
     )
 
 
-def _get(tag: str, url: str) -> str:
-    """Fetch a manifest from the registry."""
-
+def _fetch_manifest(tag: str, url: str) -> str:
     def request() -> requests.Response:
         accept = {"Accept": "application/vnd.docker.distribution.manifest.v2+json"}
         response = requests.get(url, headers=accept, timeout=30)
@@ -153,8 +147,8 @@ def _get(tag: str, url: str) -> str:
 
 
 @contextmanager
-def _parsed(tag: str, manifest: Path) -> Iterator[dict[str, Any]]:
-    """Give a manifest's content, and call the manifest damaged if that cannot be used."""
+def _read_manifest(tag: str, manifest: Path) -> Iterator[dict[str, Any]]:
+    """Yield a manifest's content, and report any error in using it as a damaged manifest."""
     try:
         yield json.loads(manifest.read_bytes())
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -171,7 +165,7 @@ def _variants(tag: str, manifest: Path, store: Path, repository: str | None) -> 
 
     The one for the llama.cpp runner comes first, since both llama.cpp and Ollama can load it.
     """
-    with _parsed(tag, manifest) as content:
+    with _read_manifest(tag, manifest) as content:
         if "manifests" not in content:
             return [manifest]
         entries = [entry for entry in content["manifests"] if entry.get("runner") != "mlx"]
@@ -179,15 +173,16 @@ def _variants(tag: str, manifest: Path, store: Path, repository: str | None) -> 
         paths = {sha256: store / f"blobs/sha256-{sha256}" for sha256 in map(_sha256, entries)}
     for sha256, path in paths.items():
         if repository and not path.is_file():
-            write_atomically(path, _get(tag, f"{repository}/blobs/sha256:{sha256}"))
+            write_atomically(path, _fetch_manifest(tag, f"{repository}/blobs/sha256:{sha256}"))
     return [path for path in paths.values() if path.is_file()]
 
 
-def _choose(
+def _choose_variant(
     tag: str, manifests: list[Path], store: Path, repository: str | None, pinned: str | None
 ) -> Origin:
     """Return the variant of a tag that has the pinned hash, or else the first that is complete."""
-    origins, errors = [], []
+    origins = []
+    errors = []
     for manifest in manifests:
         for variant in _variants(tag, manifest, store, repository):
             try:
@@ -216,7 +211,7 @@ def _config(piece: Piece) -> dict[str, Any]:
 def _origin(tag: str, manifest: Path, store: Path, repository: str | None) -> Origin:
     weights: list[Piece] = []
     companions = [Piece.local("manifest", manifest)]
-    with _parsed(tag, manifest) as content:
+    with _read_manifest(tag, manifest) as content:
         # A cloud model's layers are null: https://github.com/unslothai/unsloth/pull/5220
         layers = content["layers"] or []
         for layer in (*layers, content["config"]):

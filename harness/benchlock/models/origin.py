@@ -1,4 +1,4 @@
-"""The files of a model, each of which is at a path on this machine or at a URL."""
+"""The files of a model, and the ways to find them on this machine: by path and by hash."""
 
 import json
 import os
@@ -226,7 +226,7 @@ def weights_at(path: Path, unconverted: bool) -> Origin:
 
 
 class Search:
-    """The files and folders that were named with --search."""
+    """A search for an earlier run's weights by their hashes, in the places that --search names."""
 
     def __init__(self, places: Sequence[Path]) -> None:
         self._places = [place.expanduser() for place in places]
@@ -246,7 +246,7 @@ class Search:
         return files
 
     def _pieces(self, files: Sequence[File]) -> list[Piece]:
-        """Return a piece for every one of these files, or nothing if any is missing."""
+        """Find all of these files by their hashes, or return an empty list if any is missing."""
         pieces = []
         for file in files:
             same_size = self._by_size.get(file.size, ())
@@ -263,7 +263,8 @@ class Search:
         pieces = made or self._pieces(sources)
         companions = self._pieces(weights.companions)
         if weights.format == "safetensors":
-            # A repository has all the small files. A publisher's own folder may have had strays.
+            # All of a repository's small files are needed, but a publisher's folder may have had
+            # unrelated ones.
             needs_companions = weights.source.startswith("hub:")
             if not needs_companions:
                 companions = [p for file in weights.companions for p in self._pieces([file])]

@@ -13,7 +13,7 @@ from benchlock.models.origin import Piece
 from benchlock.records.weights import Shape
 
 # Raise this when the computation changes, so that cached shapes are computed again.
-VERSION = 7
+_VERSION = 7
 _NOT_READ_WHOLE = re.compile(r"^(v|a|mm|mtp)\.|(token|position|value)_embd|\.nextn\.")
 _EXPERTS = re.compile(r"_(ch)?exps")
 _RECURRENT = re.compile(r"blk\.(\d+)\.(?:ssm_|shortconv|time_mix)")
@@ -27,7 +27,7 @@ _NOT_MODELS = {
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
 }
-# One layer in so many attends to the whole context, where the header does not say which do. The
+# Every Nth layer attends to the whole context, unless the header has a pattern of its own. The
 # figures are the defaults that llama.cpp's src/models/ passes to load_swa_pattern.
 _FULL_ATTENTION_PERIODS = {
     "phi3": 1,
@@ -44,9 +44,10 @@ _OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite", "qwen25vl", "deepseekocr", "gl
 _OLLAMA_PREFIXES = ("v.", "mm.", "a.", "mtp.")
 
 
-def usually_adds_bos(tokenizer: object, pre_tokenizer: object) -> bool:
-    """Tell whether llama.cpp adds a BOS token when the GGUF does not say."""
-    return tokenizer == "llama" or pre_tokenizer == "llama-bpe"
+def tokenizer_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return a header's tokenizer settings, with llama.cpp's default for adding a BOS token."""
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    return {"add_bos_token": keys.get("model") == "llama" or keys.get("pre") == "llama-bpe"} | keys
 
 
 def shape_of(pieces: Sequence[Piece], is_draft: bool = False) -> Shape:
@@ -65,7 +66,7 @@ def shape_of(pieces: Sequence[Piece], is_draft: bool = False) -> Shape:
                 "Download or convert it again."
             ) from error
 
-    key = sha256_of([VERSION, is_draft, *(piece.identity for piece in pieces)])
+    key = sha256_of([_VERSION, is_draft, *(piece.identity for piece in pieces)])
     return Shape.model_validate_json(cache.remembered("shapes", key, compute))
 
 
@@ -79,7 +80,7 @@ def _architecture(place: str, metadata: dict[str, Any], is_draft: bool) -> str:
     return architecture
 
 
-def _at(value: Any, layer: int) -> Any:
+def _layer_value(value: Any, layer: int) -> Any:
     """Return one layer's value of a key, which is either a list or one value for all layers."""
     if not isinstance(value, list):
         return value
@@ -101,13 +102,13 @@ def _kv_cache(
     queries = Counter[bool]()
     # The last layers of Gemma 3n and Gemma 4 read the cache of earlier ones.
     for layer in range(layers - int(attention.get("shared_kv_layers", 0))):
-        if layer in recurrent or _at(attention.get("recurrent_layers"), layer):
+        if layer in recurrent or _layer_value(attention.get("recurrent_layers"), layer):
             continue
         if isinstance(pattern, list):
-            slides = bool(window and _at(pattern, layer))
+            slides = bool(window and _layer_value(pattern, layer))
         else:
             slides = bool(window and (not pattern or (layer + 1) % pattern))
-        sizes = {key: _at(value, layer) for key, value in attention.items()}
+        sizes = {key: _layer_value(value, layer) for key, value in attention.items()}
         if slides:
             sizes |= {key[:-4]: value for key, value in sizes.items() if key.endswith("_swa")}
         cached = _cached_values(sizes)
@@ -126,12 +127,10 @@ def _kv_cache(
 
 def _queries_per_key(sizes: dict[str, Any]) -> int:
     heads = int(sizes.get("head_count", 0))
-    # Every head reads the whole of a latent vector, of which each cache is counted as one half.
-    return (
-        2 * heads
-        if sizes.get("kv_lora_rank")
-        else heads // (sizes.get("head_count_kv") or heads or 1)
-    )
+    # In multi-head latent attention every head reads the whole vector, of which K is one half.
+    if sizes.get("kv_lora_rank"):
+        return 2 * heads
+    return heads // (sizes.get("head_count_kv") or heads or 1)
 
 
 def _cached_values(sizes: dict[str, Any]) -> int:
@@ -162,20 +161,18 @@ def _tokenizer(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of Shape that describe the tokenizer."""
     import gguf  # This import is slow, and most commands do not need it.
 
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    keys = tokenizer_keys(metadata)
     tokens = set(keys.get("tokens", ()))
     glyphs = gguf.vocab.bytes_to_unicode()
     return {
-        "adds_bos": keys.get("add_bos_token", usually_adds_bos(keys.get("model"), keys.get("pre"))),
+        "adds_bos": keys["add_bos_token"],
         "has_unk": "<unk>" in tokens,
         "has_all_bytes": all({f"<0x{n:02X}>", glyph} & tokens for n, glyph in glyphs.items()),
         "vocabulary": len(keys["tokens"]) if tokens else None,
     }
 
 
-def _is_in_ollama_format(
-    architecture: str, keys: dict[str, Any], tensors: Sequence[Tensor]
-) -> bool:
+def _is_in_ollama_format(architecture: str, keys: dict[str, Any], tensors: list[Tensor]) -> bool:
     # llama.cpp wants four of these for Qwen3.5, and Ollama writes the config's three.
     sections = keys.get("rope.dimension_sections")
     if architecture.startswith("qwen35") and isinstance(sections, list) and len(sections) == 3:

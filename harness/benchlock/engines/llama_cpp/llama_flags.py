@@ -10,13 +10,13 @@ from benchlock.engines.adapter import Task, environment
 from benchlock.manifest.params import ALL_LAYERS, OPTIONAL, SETTINGS, Params, speculates
 from benchlock.manifest.workloads import DRAFT_KINDS
 
-KIND = "llama.cpp"
-LOGICAL_BATCH = 2048
+_KIND = "llama.cpp"
+_LOGICAL_BATCH = 2048
 # An n-gram must match this many tokens. llama.cpp drops any draft that is shorter than that; see
 # common_ngram_simple_draft in its common/ngram-map.cpp.
-NGRAM_TOKENS = 12
+_NGRAM_TOKENS = 12
 # benchlock sets these flags. A second one in `args` would add tests or falsify the parameters.
-OWN_FLAGS = {
+_OWN_FLAGS = {
     "model": "-m --model -hf -hfr --hf-repo -hff --hf-file",
     "prompt_tokens": "-p --n-prompt -pg -npp -pps",
     "output_tokens": "-n --n-gen --n-predict -ntg -tgs",
@@ -24,12 +24,12 @@ OWN_FLAGS = {
     "batch_size": "-npl",
     "repeats": "-r --repetitions",
     "url": "--host --port",
-} | {key: flags for key, row in SETTINGS.items() if isinstance(flags := row.spelling(KIND), str)}
+} | {key: flags for key, row in SETTINGS.items() if isinstance(flags := row.spelling(_KIND), str)}
 
 
 def clash(params: Params) -> str | None:
     """Return the reason to refuse `args` that hold a flag which benchlock sets itself."""
-    for key, flags in OWN_FLAGS.items():
+    for key, flags in _OWN_FLAGS.items():
         is_free = key in OPTIONAL and getattr(params, key) is None
         if not is_free and (both := set(flags.split()) & set(params.args)):
             return f'args holds {min(both)}, which benchlock sets; use the key "{key}"'
@@ -37,17 +37,11 @@ def clash(params: Params) -> str | None:
 
 
 def program(task: Task, name: str) -> list[str]:
-    """Return the words that start one of llama.cpp's tools, which the single `llama` also holds."""
+    """Return the command that starts one of llama.cpp's tools, or its subcommand of `llama`."""
     single = task.program("llama")
     if single.is_file() and not task.program(name).exists():
         return [str(single), "serve" if name == "llama-server" else name.removeprefix("llama-")]
     return [str(task.program(name))]
-
-
-def lack(task: Task, what: str) -> LaunchError:
-    """Record that the build lacks something, so that the cell is skipped, and return the error."""
-    task.note(lacks=f"this build of llama.cpp has no {what}")
-    return LaunchError(task.evidence.lacks)
 
 
 def usage(task: Task, name: str) -> str:
@@ -94,19 +88,23 @@ def settings(task: Task, usage: str) -> list[str]:
         if params.flash_attention is True:
             switches.append("-fa")
     if not {"-b", "--batch-size"} & set(params.args):
-        flags.setdefault("-b", max(LOGICAL_BATCH, params.ubatch or 0))
+        flags.setdefault("-b", max(_LOGICAL_BATCH, params.ubatch or 0))
     if params.gpu_layers == "auto" and "--fit-target" not in usage:
-        raise lack(task, 'fitting to the GPU, for gpu_layers = "auto"')
+        raise task.skip(
+            'this build of llama.cpp has no fitting to the GPU, for gpu_layers = "auto"'
+        )
     if params.device == "cpu" and "--device" in usage:
         flags["-dev"] = "none"
-    given = {"-lm", "--load-mode", "-mmp", "--mmap", "--no-mmap"} & set(params.args)
-    mmap = not task.avoid_mmap if params.mmap is None else params.mmap
-    if not given and "--load-mode" in usage:
-        flags["--load-mode"] = "mmap" if mmap else "none"
-    elif not given and "--mmap <0|1>" in usage:
-        flags["--mmap"] = int(mmap)
-    elif not given and not mmap and "--no-mmap" in usage:
-        switches.append("--no-mmap")
+    if not {"-lm", "--load-mode", "-mmp", "--mmap", "--no-mmap"} & set(params.args):
+        # On an integrated GPU, mapped weights would be in memory twice, and ROCm pins them slowly.
+        is_integrated = any(gpu.integrated for gpu in task.gpus)
+        mmap = not is_integrated if params.mmap is None else params.mmap
+        if "--load-mode" in usage:
+            flags["--load-mode"] = "mmap" if mmap else "none"
+        elif "--mmap <0|1>" in usage:
+            flags["--mmap"] = int(mmap)
+        elif not mmap and "--no-mmap" in usage:
+            switches.append("--no-mmap")
     if speculates(params):
         flags |= _speculation(task, usage)
     return [*(str(word) for pair in flags.items() for word in pair), *switches]
@@ -121,28 +119,21 @@ def _speculation(task: Task, usage: str) -> dict[str, object]:
         if re.search(rf"{kind}\b", usage):
             flags["--spec-type"] = kind
         elif params.speculation != "draft":
-            raise lack(task, f"speculation of the kind {params.speculation}")
+            raise task.skip(f"this build of llama.cpp has no {params.speculation} speculation")
         if params.draft_model:
-            flags["-md"] = task.linked(task.models[params.draft_model], "draft")
+            flags["-md"] = task.link_weights(task.models[params.draft_model], "draft")
             flags |= {"-devd": "none"} if params.device == "cpu" else {"-ngld": ALL_LAYERS}
-        # Older builds end a draft at the first token of under 0.75, and the pinned one does not.
+        # Older builds end a draft at the first token whose probability is under 0.75.
         if not {"--draft-p-min", "--spec-draft-p-min"} & set(params.args):
             flags["--draft-p-min"] = 0
     elif "ngram-simple" in usage:
         stem = "--spec-ngram-simple" if "--spec-ngram-simple-size-m" in usage else "--spec-ngram"
-        flags = {"--spec-type": "ngram-simple", f"{stem}-size-n": min(NGRAM_TOKENS, tokens)}
+        flags = {"--spec-type": "ngram-simple", f"{stem}-size-n": min(_NGRAM_TOKENS, tokens)}
         flags[f"{stem}-size-m"] = tokens
     else:
-        raise lack(task, "n-gram speculation")
+        raise task.skip("this build of llama.cpp has no n-gram speculation")
     flags["--spec-draft-n-max" if "--spec-draft-n-max" in usage else "--draft-max"] = tokens
     return flags
-
-
-def _help_on(usage: str, flag: str) -> str | None:
-    """Return the form of the flag's value in the help, "" for a switch, or None if unknown."""
-    names = rf"^ *(?:-[\w-]+, +)*{re.escape(flag)}(?![\w-])(?:, +-[\w-]+)*( [^ \n]+)?"
-    match = re.search(names, usage, re.MULTILINE)
-    return match and (match[1] or "")
 
 
 def known_to(usage: str, args: list[str]) -> list[str]:
@@ -154,9 +145,11 @@ def known_to(usage: str, args: list[str]) -> list[str]:
         groups[-1].append(word)
     kept = []
     for flag, *values in groups:
-        takes = _help_on(usage, flag)
-        if takes:
+        # A line of the help lists a flag's spellings, and then its value if it takes one.
+        line = rf"(?m)^ *(?:-[\w-]+, +)*{re.escape(flag)}(?![\w-])(?:, +-[\w-]+)*( [^ \n]+)?"
+        match = re.search(line, usage)
+        if match and match[1]:
             kept += [flag, *values]
-        elif takes is not None and values != ["0"]:
+        elif match and values != ["0"]:
             kept.append(flag)  # llama-bench gives its switches a 0 or a 1.
     return kept

@@ -1,4 +1,4 @@
-"""llama-perplexity: the KL divergence for the workload `quality`, and an A/B's perplexities."""
+"""The runs of llama-perplexity that give a quant's KL divergence and an A/B's perplexities."""
 
 import itertools
 import math
@@ -18,29 +18,30 @@ from benchlock.records.reasons import Code, CodedError
 from benchlock.records.samples import Evidence, Quality, Score
 
 _VALUE = r" +(-?(?:[0-9.]+|nan|inf)) ± +\S+"
-# A row has running means: perplexity, its ratio, KLD, the change in odds, and the same top token.
+# A row has five running means: the perplexity, its log ratio to the reference's, the KL divergence,
+# the change in the right token's probability, and the share of equal top tokens.
 _ROW = re.compile(rf"(?m)^ *(\d+){_VALUE}{_VALUE}{_VALUE}{_VALUE} %{_VALUE} %")
 _TOTALS = (r"Mean PPL\(Q\) +:", r"Mean +KLD:", r"Same top p:")
 # A file of logits begins with a mark of 8 bytes, then the context, the vocabulary and the chunks.
 _HEADER_BYTES = 20
 # The program has written the mark and the context when it finds a text too short, and stops.
 _SHORT_TEXT_BYTES = 12
-PROGRAM = "llama-perplexity"
+_PROGRAM = "llama-perplexity"
 # An A/B's fixed text has a little over this many tokens. The program scores the second half.
-CONTEXT = 512
+_CONTEXT = 512
 # On a busy machine the program can exit before its logger's thread has printed the figure.
-TRIES = 5
+_TRIES = 5
 
 
 def _run(task: Task, words: list[str]) -> str:
-    usage = llama_flags.usage(task, PROGRAM)
+    usage = llama_flags.usage(task, _PROGRAM)
     context = task.params.context
     # The program computes one chunk at a time, which also keeps the memory for the logits small.
     plain = replace(task, params=task.params.model_copy(update={"logical_batch": context}))
     fit = [] if task.params.gpu_layers == "auto" else ["--fit", "off"]
     wanted = [*fit, *(["-lv", "4"] if "3: info" in usage else []), *task.params.args]
     settings = [*llama_flags.settings(plain, usage), *llama_flags.known_to(usage, wanted)]
-    command = [*llama_flags.program(task, PROGRAM), *settings, "-b", str(context), *words]
+    command = [*llama_flags.program(task, _PROGRAM), *settings, "-b", str(context), *words]
     task.note_command(command)
     lines = process.run(task, command).lines
     # The log on stderr may cut into a row on stdout, so the two are kept apart.
@@ -62,7 +63,8 @@ def _make_logits(task: Task, logits: Path) -> None:
     params = task.params
     text = task.scratch / "text.txt"
     text.write_text(task.texts[0], encoding="utf-8")
-    (scratch := task.scratch / "reference").mkdir()
+    scratch = task.scratch / "reference"
+    scratch.mkdir()
     logits.parent.mkdir(exist_ok=True)
     words = ["-f", str(text), "--chunks", str(params.chunks), "--kl-divergence-base", str(logits)]
     reference = replace(
@@ -103,6 +105,7 @@ def chunks_in(printed: str) -> list[Quality] | None:
         return None
     # The totals have more digits than the last row.
     means = [*rows[:-1], [float(total[1]) for total in totals if total]]
+    # A chunk's figure is the difference of two running sums.
     sums = [(0.0, 0.0, 0.0)]
     sums += ((n * math.log(ppl), n * kld, n * same) for n, (ppl, kld, same) in enumerate(means, 1))
     return [
@@ -118,7 +121,7 @@ def measure(task: Task) -> None:
     logits = task.logits / f"{sha256_of(key)[:16]}.bin"
     if not _is_whole(logits):
         _make_logits(task, logits)
-    for _ in range(TRIES):
+    for _ in range(_TRIES):
         begun = task.clock()
         logged = len(task.log)
         chunks = chunks_in(_run(task, ["--kl-divergence-base", str(logits), "--kl-divergence"]))
@@ -127,33 +130,33 @@ def measure(task: Task) -> None:
             for index, chunk in enumerate(chunks):
                 task.add(index, start_ns=begun, end_ns=task.clock(), quality=chunk)
             return
-    raise process.failure(f"{PROGRAM} printed no divergence", task.log)
+    raise process.failure(f"{_PROGRAM} printed no divergence", task.log)
 
 
 def _pass_sizes(params: Params) -> list[int]:
     """Return the sizes of the cell's forward passes, since each size has kernels of its own."""
-    prompt = min(params.ubatch or CONTEXT, CONTEXT)
+    prompt = min(params.ubatch or _CONTEXT, _CONTEXT)
     if params.workload == "prefill":
         return [prompt]
-    together = min(params.batch_size or params.slots or 1, CONTEXT)
+    together = min(params.batch_size or params.slots or 1, _CONTEXT)
     return [together] if params.workload == "decode" else list(dict.fromkeys((together, prompt)))
 
 
 def _perplexity(task: Task, ubatch: int) -> float:
-    usage = llama_flags.usage(task, PROGRAM)
+    usage = llama_flags.usage(task, _PROGRAM)
     text = task.scratch / "text.txt"
     # The program wants a text of twice the context, and reads only the first.
     text.write_bytes(3 * (resources.files(__package__) / "perplexity.txt").read_bytes())
-    settings = {"ubatch": ubatch, "context": None, "slots": None, "args": ["-b", str(CONTEXT)]}
+    settings = {"ubatch": ubatch, "context": None, "slots": None, "args": ["-b", str(_CONTEXT)]}
     trial = replace(task, params=task.params.model_copy(update=settings))
-    command = [*llama_flags.program(task, PROGRAM), *llama_flags.settings(trial, usage)]
+    command = [*llama_flags.program(task, _PROGRAM), *llama_flags.settings(trial, usage)]
     command += llama_flags.known_to(usage, task.params.args)
-    command += ["-f", str(text), "-c", str(CONTEXT), "--chunks", "1", *trial.params.args]
-    for _ in range(TRIES):
+    command += ["-f", str(text), "-c", str(_CONTEXT), "--chunks", "1", *trial.params.args]
+    for _ in range(_TRIES):
         printed = "\n".join(line.text for line in process.run(trial, command).lines)
         if match := re.search(r"\[1](-?nan|-?inf|[0-9.]+),", printed):
             return float(match[1])
-    raise LaunchError(f"{PROGRAM} printed no figure")
+    raise LaunchError(f"{_PROGRAM} printed no figure")
 
 
 def _score(task: Task, ubatch: int) -> Score:

@@ -1,4 +1,4 @@
 """The worker that runs in the engine's Python, and so imports nothing else from benchlock.
 
-`job` and `choices` do not need torch, and benchlock imports them too.
+The module `job` does not need torch, and benchlock imports it too.
 """

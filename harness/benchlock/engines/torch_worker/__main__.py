@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,20 @@ import torch
 import transformers
 
 from . import loading
-from .device import Device, is_out_of_memory, opened
+from .device import Device, is_out_of_memory, open_device
 from .job import Job, LacksError, tell
-from .workloads import Generation, Training, written
+from .workloads import Generation, Training, greedy
 
-SHORTEST = 16
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SHORTEST_TOKENS = 16
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def _work(job: Job, device: Device, model: Any) -> Training | Generation:
+def _workload(job: Job, device: Device, model: Any) -> Training | Generation:
     return (Training if job.trains else Generation)(job, device, model)
 
 
 def _measure(job: Job, device: Device, model: Any) -> None:
-    work = _work(job, device, model)
+    work = _workload(job, device, model)
     measured_ns = 0
     for index in range(job.warmup + job.repeats):
         sample = work.repeat(index)
@@ -39,13 +40,13 @@ def _measure(job: Job, device: Device, model: Any) -> None:
         tell(holds=work.holds())
 
 
-def _smaller(job: Job) -> Iterator[Job]:
+def _smaller_jobs(job: Job) -> Iterator[Job]:
     """Yield ever smaller versions of the job, beginning with the least change."""
     while job.batch_size > 1:
         yield (job := replace(job, batch_size=job.batch_size // 2))
     if job.trains and not job.checkpointing:
         yield (job := replace(job, checkpointing=True))
-    while job.length >= 2 * SHORTEST:
+    while job.length >= 2 * _SHORTEST_TOKENS:
         yield (job := replace(job, length=job.length // 2))
 
 
@@ -58,7 +59,7 @@ def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
         if whole:
             _measure(job, device, model)
         else:
-            work = _work(job, device, model)
+            work = _workload(job, device, model)
             # Training takes two steps, since the first one creates the optimizer's state.
             for index in range(1 + job.trains):
                 work.repeat(index)
@@ -70,8 +71,10 @@ def _fits(job: Job, device: Device, model: Any, whole: bool) -> bool:
     return True
 
 
-def _advice(job: Job, device: Device, model: Any) -> str:
-    fitting = next((trial for trial in _smaller(job) if _fits(trial, device, model, False)), None)
+def _memory_advice(job: Job, device: Device, model: Any) -> str:
+    fitting = next(
+        (trial for trial in _smaller_jobs(job) if _fits(trial, device, model, False)), None
+    )
     if not fitting:
         return "no smaller batch or length fits; take a smaller model, dtype or optimizer"
     length = "sequence_length" if job.trains else "prompt_tokens"
@@ -86,8 +89,8 @@ def _advice(job: Job, device: Device, model: Any) -> str:
 
 def _attention_kernel(job: Job, device: Device, model: Any) -> str | None:
     """Profile a short step to learn which attention kernel sdpa chose, as it does not say."""
-    short = replace(job, batch_size=1, length=min(job.length, SHORTEST), output_tokens=1)
-    work = _work(replace(short, optimizer="sgd"), device, model)
+    short = replace(job, batch_size=1, length=min(job.length, _SHORTEST_TOKENS), output_tokens=1)
+    work = _workload(replace(short, optimizer="sgd"), device, model)
     with torch.autograd.profiler.profile() as profile:
         work.repeat(0)
     names = " ".join(event.name for event in profile.function_events)
@@ -96,24 +99,25 @@ def _attention_kernel(job: Job, device: Device, model: Any) -> str | None:
 
 
 def _probe(job: Job, model: Any, text: str, tokens: int) -> dict[str, Any]:
-    if not any(Path(job.model, name).exists() for name in TOKENIZERS):
+    if not any(Path(job.model, name).exists() for name in _TOKENIZER_FILES):
         return {"error": "the model has no tokenizer"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, trust_remote_code=False)
-    return {"texts": [written(model, tokenizer, text, tokens)]}
+    prompt = torch.tensor([tokenizer(text)["input_ids"]], device=model.device)
+    answer = [token for [token] in islice(greedy(model, prompt), tokens)]
+    return {"texts": [tokenizer.decode(answer)]}
 
 
 def run(requested: Job) -> None:
     versions = {"transformers": transformers.__version__, "cuda": torch.version.cuda}
     tell(version=torch.__version__, report=versions | {"hip": torch.version.hip})
-    device = opened(requested)
-    job = loading.planned(
-        loading.settled(requested, device.architecture), requested.attention == "auto"
-    )
-    model = loading.loaded(job, device)
+    device = open_device(requested)
+    job = loading.choose_kernels(requested, device.architecture)
+    job = loading.check_on_meta_device(job, is_auto=requested.attention == "auto")
+    model = loading.load_model(job, device)
     if not _fits(job, device, model, whole=True):
         # Report this first, since the search for a size that fits may itself be killed.
         print("out of memory", file=sys.stderr, flush=True)
-        tell(out_of_memory=_advice(job, device, model))
+        tell(out_of_memory=_memory_advice(job, device, model))
         return
     if job.attention == "sdpa":
         model.zero_grad()

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,17 +31,17 @@ class Device:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def hold(self, phase: Callable[[], object]) -> tuple[int, int]:
-        """Repeat one phase, and return its interval less the second in which a sensor lags."""
+        """Repeat a phase for the power sensor, and return the interval after the sensor's lag."""
         start = self.now() + 10**9
         while (now := self.now()) < start + self.job.hold_s * 1e9:
             phase()
         return start, now
 
-    def tokens(self, vocabulary: int, job: Job, seed: int) -> torch.Tensor:
+    def random_tokens(self, model: Any, job: Job, seed: int) -> torch.Tensor:
+        vocabulary = model.config.get_text_config().vocab_size
         draws = torch.Generator().manual_seed(seed)
-        return torch.randint(vocabulary, (job.batch_size, job.length), generator=draws).to(
-            self.name
-        )
+        tokens = torch.randint(vocabulary, (job.batch_size, job.length), generator=draws)
+        return tokens.to(self.name)
 
 
 def _gpu_architecture() -> str:
@@ -55,7 +56,7 @@ def _gpu_architecture() -> str:
     return str(name)
 
 
-def opened(job: Job) -> Device:
+def open_device(job: Job) -> Device:
     torch.set_num_threads(job.threads)
     device = Device(job, _gpu_architecture() if job.on_gpu else None)
     # A build without kernels for a card still says that the card is available.

@@ -9,6 +9,15 @@ from typing import Any
 
 # This prefix tells the worker's lines from whatever a library prints.
 MARK = "benchlock: "
+# Each of these attention implementations needs a package, which is listed with its module.
+PACKAGES = {
+    "flash_attention_2": ("flash-attn", "flash_attn"),
+    "flash_attention_3": ("flash-attn-3", "flash_attn_interface"),
+}
+# These are NVIDIA's compute capabilities.
+VOLTA = 70
+AMPERE = 80
+HOPPER = 90
 
 
 @dataclass(frozen=True)
@@ -56,20 +65,12 @@ def tell(**message: Any) -> None:
     print(f"\n{MARK}{json.dumps(message, allow_nan=False)}", flush=True)
 
 
-# Each of these attention implementations needs a package, which is listed with its module.
-PACKAGES = {
-    "flash_attention_2": ("flash-attn", "flash_attn"),
-    "flash_attention_3": ("flash-attn-3", "flash_attn_interface"),
-}
-VOLTA, AMPERE, HOPPER = 70, 80, 90
-
-
 def _capability(architecture: str | None) -> int | None:
     return int(architecture) if architecture and architecture.isdecimal() else None
 
 
 def dtype_for(requested: str, attention: str, architecture: str | None) -> str:
-    """Resolve `auto`. Pascal runs float16 at 1/64 speed; before Ampere, bfloat16 is emulated."""
+    """Choose the dtype. Pascal runs float16 at 1/64 speed, and bfloat16 needs Ampere or later."""
     if requested != "auto":
         return requested
     capability = _capability(architecture) or AMPERE
@@ -80,20 +81,20 @@ def dtype_for(requested: str, attention: str, architecture: str | None) -> str:
 
 def card_lacks(dtype: str, attention: str, architecture: str | None) -> str | None:
     capability = _capability(architecture)
-    this = f"sm_{capability}" if capability else architecture or "a CPU"
+    device = f"sm_{capability}" if capability else architecture or "a CPU"
     if dtype == "bfloat16" and capability and capability < AMPERE:
-        return f"bfloat16 needs Ampere or later, and {this} would only emulate it"
+        return f"bfloat16 needs Ampere or later, and {device} would only emulate it"
     if attention == "flash_attention_2" and (not architecture or (capability or AMPERE) < AMPERE):
-        return f"FlashAttention-2 needs Ampere or later, not {this}"
+        return f"FlashAttention-2 needs Ampere or later, not {device}"
     if attention == "flash_attention_3" and capability != HOPPER:
-        return f"FlashAttention-3 needs Hopper, not {this}"
+        return f"FlashAttention-3 needs Hopper, not {device}"
     if attention in PACKAGES and dtype == "float32":
         return "FlashAttention has no float32"
     return None
 
 
 def attention_for(requested: str, dtype: str, architecture: str | None, modules: set[str]) -> str:
-    """Resolve `auto`, given the modules of PACKAGES that are installed."""
+    """Choose the fastest attention that the card and the installed `modules` allow."""
     if requested != "auto":
         return requested
     usable = (

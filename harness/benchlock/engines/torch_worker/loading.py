@@ -13,12 +13,12 @@ from .job import PACKAGES, Job, LacksError, attention_for, card_lacks, dtype_for
 
 _NOT_READ_WHOLE = re.compile(r"embed|\.wte\.|\.wpe\.|vision|visual|audio")
 # An optimizer keeps this many values for each weight. Adafactor keeps next to nothing.
-_STATES = {"adamw": 2, "adafactor": 0, "sgd": 0}
+_OPTIMIZER_STATES = {"adamw": 2, "adafactor": 0, "sgd": 0}
 # A layer keeps about 17 activations per token and hidden unit. This is a safe lower bound.
-FEWEST_KEPT = 8
+_FEWEST_ACTIVATIONS = 8
 
 
-def settled(job: Job, architecture: str | None) -> Job:
+def choose_kernels(job: Job, architecture: str | None) -> Job:
     """Return the job with `auto` replaced by a dtype and an attention implementation."""
     dtype = dtype_for(job.dtype, job.attention, architecture)
     modules = {module for _, module in PACKAGES.values() if find_spec(module)}
@@ -41,7 +41,7 @@ def _options(job: Job) -> dict[str, Any]:
     }
 
 
-def _built(job: Job, device: str) -> Any:
+def _from_config(job: Job, device: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise LacksError("these weights are quantized; name the model's unquantized ones")
@@ -49,31 +49,31 @@ def _built(job: Job, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, **_options(job))
 
 
-def planned(job: Job, is_auto: bool) -> Job:
+def check_on_meta_device(job: Job, is_auto: bool) -> Job:
     """Check the job on a model without weights. Only `auto` may fall back to another attention."""
     try:
-        meta_model = _built(job, "meta")
+        meta_model = _from_config(job, "meta")
     except ValueError as error:
         if job.attention == "eager" or "does not support" not in str(error):
             raise
         if not is_auto:
             raise LacksError(f"transformers has no {job.attention} for this model") from error
-        return planned(replace(job, attention="eager" if job.attention == "sdpa" else "sdpa"), True)
+        fallback = "eager" if job.attention == "sdpa" else "sdpa"
+        return check_on_meta_device(replace(job, attention=fallback), is_auto)
     config = meta_model.config.get_text_config()
     # Rotary position embeddings work past this limit, but a learned table of positions does not.
     limit = getattr(config, "max_position_embeddings", None)
     if limit and not hasattr(config, "rope_parameters") and job.length + job.output_tokens > limit:
         raise LacksError(f"the model takes at most {limit} tokens; shorten the sequence")
-    if reason := too_large(job, meta_model):
-        raise LacksError(reason)
+    _require_memory(job, meta_model)
     return job
 
 
-def loaded(job: Job, device: Device) -> Any:
+def load_model(job: Job, device: Device) -> Any:
     torch.manual_seed(0)
     start = device.now()
     if job.config_only:
-        model = _built(job, device.name)
+        model = _from_config(job, device.name)
     else:
         model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
             job.model, use_safetensors=True, output_loading_info=True, **_options(job)
@@ -82,7 +82,7 @@ def loaded(job: Job, device: Device) -> Any:
             raise RuntimeError(f"the weights lack {min(missing)}, so they are not this config's")
         model.to(device.name)
     load_ns = device.now() - start
-    shape = shape_of(model)
+    shape = _shape_of(model)
     on_gpu = sum(tensor.nbytes for tensor in model.parameters() if tensor.is_cuda)
     tell(
         load_ns=load_ns,
@@ -98,12 +98,16 @@ def loaded(job: Job, device: Device) -> Any:
     return model
 
 
-def shape_of(model: Any) -> dict[str, Any]:
+def _shape_of(model: Any) -> dict[str, Any]:
     """Return the model's shape, with the fields that benchlock reads from a GGUF file."""
     config = model.config.get_text_config()
     output = model.get_output_embeddings().weight
     tensors = dict(model.named_parameters())
-    read = {n: t for n, t in tensors.items() if t is output or not _NOT_READ_WHOLE.search(n)}
+    read = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor is output or not _NOT_READ_WHOLE.search(name)
+    }
     experts = (getattr(config, f"{n}_experts", 0) for n in ("num", "num_local", "n_routed"))
     active = (getattr(config, "num_experts_per_tok", 0) or 1) / (next(filter(None, experts), 1))
     shares = {name: active if ".experts." in name else 1 for name in read}
@@ -123,21 +127,24 @@ def shape_of(model: Any) -> dict[str, Any]:
     }
 
 
-def too_large(job: Job, model: Any) -> str | None:
-    """Return why the job cannot fit, judged by a lower bound on the memory that it needs."""
+def _require_memory(job: Job, model: Any) -> None:
+    """Refuse a job if even a lower bound on its memory is more than the device has."""
     config = model.config.get_text_config()
     weights = sum(tensor.nbytes for tensor in model.parameters())
     parts = {"weights": weights}
     if job.trains:
         kept = config.num_hidden_layers * config.hidden_size
-        kept *= (1 if job.checkpointing else FEWEST_KEPT) * (4 if job.dtype == "float32" else 2)
+        kept *= (1 if job.checkpointing else _FEWEST_ACTIVATIONS) * (
+            4 if job.dtype == "float32" else 2
+        )
         # The loss takes the logits and their softmax in float32.
         activations = job.batch_size * job.length * (kept + 2 * 4 * config.vocab_size)
-        parts["the optimizer"] = _STATES[job.optimizer] * weights
+        parts["the optimizer"] = _OPTIMIZER_STATES[job.optimizer] * weights
         # Activations are freed as gradients are made, so only the larger of the two counts.
         parts["activations" if activations > weights else "gradients"] = max(activations, weights)
     if not job.memory_bytes or sum(parts.values()) <= job.memory_bytes:
-        return None
+        return
     needs = ", ".join(f"{size / 2**30:.1f} GiB for {what}" for what, size in parts.items() if size)
     device = "GPU" if job.on_gpu else "machine"
-    return f"it needs at least {needs}, and the {device} has {job.memory_bytes / 2**30:.1f} GiB"
+    available = f"{job.memory_bytes / 2**30:.1f} GiB"
+    raise LacksError(f"it needs at least {needs}, and the {device} has {available}")

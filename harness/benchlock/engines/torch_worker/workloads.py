@@ -22,8 +22,8 @@ LOSS_SCALE = 128
 
 def greedy(model: Any, prompts: torch.Tensor) -> Iterator[list[int]]:
     """Yield the next token of each sequence, copied to the host as a streaming server would."""
-    takes = inspect.signature(model.forward).parameters
-    options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    parameters = inspect.signature(model.forward).parameters
+    options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
     tokens = prompts
     while True:
         with torch.inference_mode():
@@ -35,51 +35,42 @@ def greedy(model: Any, prompts: torch.Tensor) -> Iterator[list[int]]:
         yield tokens[:, 0].tolist()
 
 
-def written(model: Any, tokenizer: Any, text: str, tokens: int) -> str:
-    prompt = torch.tensor([tokenizer(text)["input_ids"]], device=model.device)
-    return str(tokenizer.decode([token for [token] in islice(greedy(model, prompt), tokens)]))
-
-
 class Generation:
-    """Times greedy generation with a KV cache, which an end-of-text token does not stop."""
+    """Greedy generation with a KV cache. An end-of-text token does not stop it."""
 
     def __init__(self, job: Job, device: Device, model: Any) -> None:
         self._job = job
         self._device = device
         self._model = model.eval()
 
-    def _prompts(self, seed: int) -> torch.Tensor:
-        vocabulary = self._model.config.get_text_config().vocab_size
-        return self._device.tokens(vocabulary, self._job, seed)
-
     def repeat(self, index: int) -> dict[str, Any]:
-        prompts = self._prompts(index)
+        prompts = self._device.random_tokens(self._model, self._job, seed=index)
         now = self._device.now
         stream = greedy(self._model, prompts)
         start = now()
-        made = len(next(stream))
+        first_tokens = len(next(stream))
         first = now()
-        later = sum(map(len, islice(stream, self._job.output_tokens - 1)))
-        last = now() if later else first
+        later_tokens = sum(map(len, islice(stream, self._job.output_tokens - 1)))
+        last = now() if later_tokens else first
         return {
             "start_ns": start,
             "end_ns": last,
             "prompt_tokens": prompts.numel(),
             "prefill_ns": first - start,
-            "output_tokens": made + later,
-            "decode_tokens": later,
+            "output_tokens": first_tokens + later_tokens,
+            "decode_tokens": later_tokens,
             "decode_ns": last - first,
             "first_token_ns": first,
             "last_token_ns": last,
         }
 
     def holds(self) -> dict[str, tuple[int, int]]:
-        prompts = self._prompts(0)
+        prompts = self._device.random_tokens(self._model, self._job, seed=0)
         return {"prefill": self._device.hold(lambda: next(greedy(self._model, prompts)))}
 
 
 class Training:
-    """Times training steps that all use one batch, so that the loss must fall."""
+    """Training steps that all use the same batch, so that the loss must fall."""
 
     def __init__(self, job: Job, device: Device, model: Any) -> None:
         self._device = device
@@ -89,7 +80,7 @@ class Training:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         elif model.is_gradient_checkpointing:
             model.gradient_checkpointing_disable()
-        self._batch = device.tokens(model.config.get_text_config().vocab_size, job, seed=0)
+        self._batch = device.random_tokens(model, job, seed=0)
         self._optimizer = OPTIMIZERS[job.optimizer](model.parameters())
         self._scaler = torch.amp.GradScaler(device.name, LOSS_SCALE, enabled=self._is_mixed)
 
