@@ -56,7 +56,7 @@ def test_uncommitted_work_is_a_patch_and_the_checkout_is_not_touched(repo, empty
     (repo / "main.c").unlink()
     before = state(repo)
     tree = Tree.find(str(repo / "ggml"), "HEAD", with_uncommitted=True)
-    exported = tree.exported()
+    exported = tree.export()
     assert state(repo) == before
     assert tree.revision.uncommitted
     assert "500000" in (exported / KERNEL).read_text()
@@ -77,7 +77,7 @@ def test_unpushed_commits_are_a_patch_on_the_newest_public_one(repo, empty_cache
     )
     assert "+long token_ns(void) { return 800000; }" in tree.patch
     with pytest.raises(BadInputError, match="does not give the tree"):
-        Tree(tree.revision, tree.patch.replace("800000", "1"), tree.repository).exported()
+        Tree(tree.revision, tree.patch.replace("800000", "1"), tree.repository).export()
 
 
 def test_private_changes_are_stored_only_on_request_and_found_again_in_a_checkout(
@@ -98,7 +98,7 @@ def test_private_changes_are_stored_only_on_request_and_found_again_in_a_checkou
     assert Tree.without_patch(revision, private.tree.repository).revision == revision
     git(repo, "commit", "-am", "third")
     found = Tree.without_patch(revision, private.tree.repository)
-    assert "500000" in (found.exported() / KERNEL).read_text()
+    assert "500000" in (found.export() / KERNEL).read_text()
 
 
 def test_a_ref_of_a_url_is_fetched(repo, empty_cache):
@@ -107,7 +107,7 @@ def test_a_ref_of_a_url_is_fetched(repo, empty_cache):
         git(repo, "rev-parse", "HEAD~1"),
         None,
     )
-    assert "1000000" in (tree.exported() / KERNEL).read_text()
+    assert "1000000" in (tree.export() / KERNEL).read_text()
     with pytest.raises(BadInputError, match="Name a branch, a tag"):
         Tree.find(f"file://{repo}", "mian", with_uncommitted=False)
     with pytest.raises(BadInputError, match="not that long"):

@@ -94,7 +94,7 @@ def test_natively_only_the_stack_that_asks_for_it_finds_it():
         step_file("compile_flash_attention.sh"): 'install -D "$3/hopper/__init__.py" "$6/lib/f.py"',
     }
     recipe = NativeRecipe("cuda-sm90", "90", BuildInputs(files))
-    layered = compiling.pytorch_with(recipe, [THREE]) / "bin/python"
+    layered = compiling.install(recipe, "pytorch", [THREE]) / "bin/python"
     assert run("-c", "import f; print(f.__version__)", program=[layered]).stdout == "3.0.0.b1\n"
     assert not compiling.todo(recipe, [THREE])
     assert [each.what for each in compiling.todo(recipe, LAYERS)] == [TWO]

@@ -10,7 +10,7 @@ import pytest
 from benchlock import cache
 from benchlock.base.errors import MissingRequirementError
 from benchlock.base.units import GIB
-from benchlock.builds import upstream, work
+from benchlock.builds import upstream
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.bundle.risks import is_released
 from benchlock.hardware import doctor
@@ -67,7 +67,7 @@ def test_rootless_podman_runs_as_the_caller_and_keeps_the_groups(standin_docker,
     standin_docker.info = {"Rootless": True, "SecurityOptions": ["name=seccomp,profile=default"]}
     standin_docker.component = "Podman Engine"
     podman = DockerEngine.connect()
-    assert containers.confined(podman, "image")["user"] == "0:0"
+    assert containers.confined_settings(podman, "image")["user"] == "0:0"
     assert passthrough.settings(podman, resolve("gpu", [], None))["group_add"] == ["keep-groups"]
 
 
@@ -105,8 +105,8 @@ class Registry(servers.Handler):
 def test_a_pull_is_announced_with_its_registrys_size():
     with servers.running(ThreadingHTTPServer(("127.0.0.1", 0), Registry)) as server:
         name = f"127.0.0.1:{server.server_port}/a/b:1"
-        assert str(work.pulling(f"{name}@sha256:1")) == f"pull {name}: 1.5 GiB"
-        assert str(work.pulling(name)) == f"pull {name}: its registry did not give its size"
+        assert str(upstream.pull_work(f"{name}@sha256:1")) == f"pull {name}: 1.5 GiB"
+        assert str(upstream.pull_work(name)) == f"pull {name}: its registry did not give its size"
 
 
 def unreachable(*_):
@@ -120,13 +120,14 @@ def no_images(standin_docker, monkeypatch):
     monkeypatch.setattr(DockerEngine, "tags", lambda *_: {})
     monkeypatch.setattr(upstream, "_pull", lambda *_: "manifest unknown")
     monkeypatch.setattr(upstream.shutil, "which", lambda _: None)
-    monkeypatch.setattr(work, "download_bytes", lambda _: None)
+    monkeypatch.setattr(upstream, "download_bytes", lambda _: None)
+    monkeypatch.setattr(upstream, "_fetch_manifest", unreachable)
     monkeypatch.setattr(docker.APIClient, "inspect_distribution", unreachable)
 
 
 def test_a_full_disk_stops_a_run_that_compiles_nothing(no_images, monkeypatch):
     prepared = plan_of(Request("quick", hardware="cpu", runtime="docker", engines=["ollama"]))
-    monkeypatch.setattr(work, "download_bytes", lambda _: 3 * GIB)
+    monkeypatch.setattr(upstream, "download_bytes", lambda _: 3 * GIB)
     monkeypatch.setattr(cache, "free_bytes", lambda _: 5 * GIB)
     assert "compile" not in {each.kind for each in prepared.todo}
     with pytest.raises(

@@ -39,10 +39,10 @@ def image(podman, model):
 
 
 def printed(podman, image, script, chosen):
-    settings = containers.confined(podman, image) | passthrough.settings(podman, chosen)
+    settings = containers.confined_settings(podman, image) | passthrough.settings(podman, chosen)
     with (
-        containers.created(podman, **settings, mounts=[], entrypoint=["sh", "-c", script]) as made,
-        containers.started(made) as lines,
+        containers.create(podman, **settings, entrypoint=["sh", "-c", script]) as made,
+        containers.start(made) as lines,
     ):
         return [line.decode() for line in lines]
 

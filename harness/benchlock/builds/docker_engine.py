@@ -1,4 +1,8 @@
-"""The connection to a container engine: Docker, or Podman through its Docker API."""
+"""The connection to a container engine: Docker, or Podman through its Docker API.
+
+The Docker SDK is slow to load and a native run never needs it, so benchlock imports it only inside
+the functions that use it.
+"""
 
 import functools
 import re
@@ -8,30 +12,29 @@ import subprocess
 import tempfile
 import time
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-import docker
-import requests
-from docker import DockerClient
-from docker.auth import INDEX_NAME
-from docker.errors import APIError, DockerException, ImageNotFound, NotFound
-from docker.models.containers import Container
-from docker.models.images import Image
-from docker.utils import parse_bytes
+from typing import TYPE_CHECKING, Any, Self
 
 from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.recipes.stack import RECORD, ImageRecord
 from benchlock.telemetry.sensor import system_path, text_of
 
-KEEP_GROUPS = "keep-groups"
-START_S = 60
+if TYPE_CHECKING:
+    from docker import DockerClient
+    from docker.models.images import Image
+
+LABEL = "benchlock.run"
+CONNECT_TIMEOUT_S = 20
+# Committing a layer of several gigabytes can take minutes without any response.
+_REQUEST_TIMEOUT_S = 1800
+_PODMAN_START_S = 60
+_SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
 # Podman has no daemon. This service lasts until its stdin closes, so it ends with benchlock.
-_SERVE = """
+_PODMAN_SERVICE = """
 exec 3<&0
 podman system service --time 0 "unix://$1/socket" 2>"$1/log" &
 service=$!
@@ -40,13 +43,14 @@ wait "$service"
 """
 _LIMITS = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
 # This is the kernel's default pid_max, to which Podman lowers its own limit on processes.
-AMPLE = 32768
+_HIGHEST_LIMIT = 32768
+# A service ends with its stdin, so its process must not be garbage collected.
 _services: list[subprocess.Popen[bytes]] = []
 
 
 @functools.cache
-def service() -> str:
-    """Start a Podman service for this process alone, and return its address."""
+def _podman_service() -> str:
+    """Start a Podman service for this process alone, once, and return its address."""
     if not shutil.which("podman"):
         raise MissingRequirementError(
             "Podman is not installed. Install it (sudo dnf install podman, or apt), "
@@ -55,14 +59,14 @@ def service() -> str:
     # $TMPDIR may be too long, since a socket's path can have at most 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="benchlock-podman-", dir="/tmp"))
     process = subprocess.Popen(
-        ["sh", "-c", _SERVE, "sh", folder],
+        ["sh", "-c", _PODMAN_SERVICE, "sh", folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
     _services.append(process)
-    deadline = time.monotonic() + START_S
+    deadline = time.monotonic() + _PODMAN_START_S
     while not (folder / "socket").exists():
         if process.poll() is not None or time.monotonic() > deadline:
             output = (folder / "log").read_text(encoding="utf-8", errors="replace").strip()
@@ -73,99 +77,40 @@ def service() -> str:
     return f"unix://{folder}/socket"
 
 
-def _limits() -> dict[str, int]:
+def podman_ulimits() -> dict[str, int]:
     """Return ulimits that this process can grant. Podman's defaults may be too high to start."""
     hard = {name: resource.getrlimit(kind)[1] for name, kind in _LIMITS.items()}
-    return {name: value if 0 < value < AMPLE else AMPLE for name, value in hard.items()}
-
-
-def limit_builds(client: DockerClient) -> None:
-    """Send the ulimits with every request, since the SDK's `build` has no argument for them."""
-    limits = ",".join(f'"{name}={value}:{value}"' for name, value in _limits().items())
-    client.api.params = {"ulimits": f"[{limits}]"}
-
-
-def _mounts(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    binds = [
-        {"type": "bind", "source": mount["Source"], "destination": mount["Target"]}
-        | {"options": ["rbind", "ro" if mount["ReadOnly"] else "rw"]}
-        for mount in settings["mounts"]
-    ]
-    return binds + [
-        {"type": "tmpfs", "source": "tmpfs", "destination": path, "options": [options]}
-        for path, options in settings["tmpfs"].items()
-    ]
-
-
-def create(client: DockerClient, settings: Mapping[str, Any]) -> Container:
-    """Create a container through Podman's own API, from the arguments of `containers.create`.
-
-    Podman's Docker API drops GPU requests: https://github.com/containers/podman/issues/22645
-    """
-    cdi = [name for wanted in settings.get("device_requests", ()) for name in wanted["DeviceIDs"]]
-    groups = settings.get("group_add", [])
-    network = settings["network_mode"]
-    spec = {
-        **{key: settings.get(key) for key in ("image", "user", "hostname", "cap_drop", "labels")},
-        "entrypoint": settings.get("entrypoint"),
-        "work_dir": settings.get("working_dir"),
-        "env": settings["environment"],
-        "httpproxy": settings["use_config_proxy"],
-        "mounts": _mounts(settings),
-        "shm_size": parse_bytes(settings["shm_size"]),
-        "read_only_filesystem": settings["read_only"],
-        # Podman's default is a bridge for root, and a network in user space for anyone else.
-        "netns": {} if network == "bridge" else {"nsmode": network},
-        "portmappings": [
-            {"host_ip": address, "host_port": int(port), "container_port": int(port)}
-            for address, port in settings.get("ports", {}).values()
-        ],
-        "healthconfig": settings.get("healthcheck"),
-        "no_new_privileges": "no-new-privileges" in settings["security_opt"],
-        "selinux_opts": ["disable"] if "label=disable" in settings["security_opt"] else [],
-        "stdin": settings.get("stdin_open", False),
-        "remove": settings.get("auto_remove", False),
-        "devices": [{"path": path} for path in (*settings.get("devices", ()), *cdi)],
-        "groups": [group for group in groups if group != KEEP_GROUPS],
-        "annotations": {"run.oci.keep_original_groups": "1"} if KEEP_GROUPS in groups else {},
-        "r_limits": [{"type": name, "soft": n, "hard": n} for name, n in _limits().items()],
+    return {
+        name: value if 0 < value < _HIGHEST_LIMIT else _HIGHEST_LIMIT
+        for name, value in hard.items()
     }
-    url = f"{client.api.base_url}/v4.0.0/libpod/containers/create"
-    answer = client.api.post(url, json=spec, timeout=client.api.timeout)
-    if not answer.ok:
-        raise APIError(answer.reason, answer, answer.json().get("message"))
-    return client.containers.get(answer.json()["Id"])
-
-
-# Committing a layer of several gigabytes can take minutes without any response.
-TIMEOUT_S = 1800
-ANSWER_S = 20
-LABEL = "benchlock.run"
-SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
 
 
 @dataclass(frozen=True)
 class DockerEngine:
     """A connected container engine, with what it says about itself."""
 
-    client: docker.DockerClient
+    client: "DockerClient"
     info: dict[str, Any]
     is_podman: bool
     is_remote: bool = False
 
     @classmethod
-    def of(cls, client: docker.DockerClient, is_remote: bool = False) -> Self:
+    def from_client(cls, client: "DockerClient", is_remote: bool = False) -> Self:
         info = client.info()
-        version = client.version()
-        client.api.timeout = TIMEOUT_S
-        is_podman = "podman" in str(version.get("Components")).lower()
+        is_podman = "podman" in str(client.version().get("Components")).lower()
+        client.api.timeout = _REQUEST_TIMEOUT_S
         if is_podman:
-            limit_builds(client)
+            # The SDK's `build` has no argument for ulimits, so they go with every request.
+            limits = ",".join(f'"{name}={n}:{n}"' for name, n in podman_ulimits().items())
+            client.api.params = {"ulimits": f"[{limits}]"}
         return cls(client, info, is_podman, is_remote)
 
     @classmethod
     def connect(cls, runtime: str = "container") -> Self:
         """Connect to Docker, or to Podman if it answers in Docker's place or Docker is absent."""
+        import docker
+
         try:
             engine = cls._at_docker_host()
             if runtime != "podman" or engine.is_podman:
@@ -173,8 +118,9 @@ class DockerEngine:
         except MissingRequirementError:
             if runtime == "docker" or (runtime != "podman" and not shutil.which("podman")):
                 raise
+        address = _podman_service()
         with docker_errors("start"):
-            return cls.of(docker.DockerClient(service(), timeout=ANSWER_S))
+            return cls.from_client(docker.DockerClient(address, timeout=CONNECT_TIMEOUT_S))
 
     @classmethod
     def all_present(cls) -> list[Self]:
@@ -187,9 +133,11 @@ class DockerEngine:
 
     @classmethod
     def _at_docker_host(cls) -> Self:
+        import docker
+
         try:
-            engine = cls.of(docker.from_env(timeout=ANSWER_S))
-        except (DockerException, requests.RequestException) as error:
+            engine = cls.from_client(docker.from_env(timeout=CONNECT_TIMEOUT_S))
+        except sdk_errors() as error:
             fix = "Install Podman, or install and start Docker (sudo systemctl start docker)"
             if "Permission denied" in str(error):
                 fix = "Join its group (sudo usermod -aG docker $USER, then log in again)"
@@ -223,15 +171,15 @@ class DockerEngine:
         Docker 29 leaves them to the system's containerd, whatever its own `data-root` is:
         https://github.com/docker/cli/issues/6645
         """
-        address = (self.info.get("Containerd") or {}).get("Address", SYSTEM_CONTAINERD)
-        is_shared = address == SYSTEM_CONTAINERD and not (self.is_rootless or self.is_snap)
+        address = (self.info.get("Containerd") or {}).get("Address", _SYSTEM_CONTAINERD)
+        is_shared = address == _SYSTEM_CONTAINERD and not (self.is_rootless or self.is_snap)
         if self.keeps_compressed_layers and is_shared:
             return _containerd_root()
         return Path(self.info.get("DockerRootDir", "/"))
 
     @property
     def keeps_compressed_layers(self) -> bool:
-        """True for containerd's image store, which has each layer both packed and unpacked."""
+        """Whether images are in containerd's store, which has layers both packed and unpacked."""
         return "io.containerd.snapshotter" in str(self.info.get("DriverStatus"))
 
     def has_security_option(self, name: str) -> bool:
@@ -244,7 +192,9 @@ class DockerEngine:
             short_name(tag): image["Size"] for image in images for tag in image["RepoTags"] or ()
         }
 
-    def image(self, name: str) -> Image | None:
+    def image(self, name: str) -> "Image | None":
+        from docker.errors import ImageNotFound
+
         try:
             return self.client.images.get(name)
         except ImageNotFound:
@@ -252,6 +202,8 @@ class DockerEngine:
 
     def copy_out(self, image: str, path: Path, into: Path) -> None:
         """Copy a file or folder out of an image, without running the image."""
+        from docker.errors import NotFound
+
         container = self.client.containers.create(image, ["none"], labels={LABEL: "files"})
         try:
             with tempfile.TemporaryFile(dir=into) as packed:
@@ -267,13 +219,18 @@ class DockerEngine:
         finally:
             container.remove(force=True)
 
+    def image_id(self, name: str) -> str:
+        return str(self.client.images.get(name).id)
+
     def record(self, image: str) -> ImageRecord:
+        """Return the description of its stack that a benchlock image carries."""
+
         def read() -> str:
             with tempfile.TemporaryDirectory() as scratch:
                 self.copy_out(image, RECORD, Path(scratch))
                 return Path(scratch, RECORD.name).read_text(encoding="utf-8")
 
-        key = str(self.client.images.get(image).id).replace(":", "-")
+        key = self.image_id(image).replace(":", "-")
         return ImageRecord.model_validate_json(cache.remembered("images", key, read))
 
 
@@ -287,15 +244,29 @@ def _containerd_root() -> Path:
 
 def short_name(reference: str) -> str:
     """Spell an image's name as Docker does, without the registry that Podman puts before it."""
-    return re.sub(rf"^(?:localhost|{re.escape(INDEX_NAME)}(?:/library)?)/", "", reference)
+    return re.sub(r"^(?:localhost|docker\.io(?:/library)?)/", "", reference)
+
+
+def sdk_errors() -> tuple[type[Exception], ...]:
+    """Return the exceptions by which the SDK reports a refusal or a broken connection."""
+    import docker
+    import requests
+
+    return docker.errors.DockerException, requests.RequestException
+
+
+def explanation(error: BaseException) -> str:
+    """Return the container engine's own words for an error, or else the SDK's."""
+    return str(getattr(error, "explanation", None) or error)
 
 
 @contextmanager
-def docker_errors(doing: str) -> Iterator[None]:
+def docker_errors(action: str) -> Iterator[None]:
+    """Turn the SDK's errors in the block into a message that names the action which failed."""
     try:
         yield
-    except (DockerException, requests.RequestException) as error:
-        cause = getattr(error, "explanation", None) or error
+    except sdk_errors() as error:
         raise MissingRequirementError(
-            f"The container engine failed to {doing}: {cause}. Run `benchlock doctor`."
+            f"The container engine failed to {action}: {explanation(error)}. "
+            "Run `benchlock doctor`."
         ) from error

@@ -1,4 +1,4 @@
-"""Making an image from the engines and the current harness, and pushing it to a registry."""
+"""Builds an image of the engines and the current harness, and pushes it to a registry."""
 
 import json
 import logging
@@ -14,19 +14,20 @@ from benchlock.base.files import read_toml, write_atomically
 from benchlock.base.spelling import fixed_word
 from benchlock.builds import upstream, work
 from benchlock.builds.docker_engine import DockerEngine, docker_errors
-from benchlock.builds.stages import FINAL, MIRRORS, BuildOptions, Stages
+from benchlock.builds.stages import FINAL, MIRRORS, BuildOptions, Stages, upstream_images
 from benchlock.engines.torch_worker import job
 from benchlock.hardware.target import image_for
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, flash_layers, pins
 from benchlock.recipes.catalog import card_name, catalog, image_name, image_spelled, suggestion
-from benchlock.recipes.recipe import ENGINE_STAGES, IMAGE_ARGUMENTS, Recipe, engine_kinds
+from benchlock.recipes.recipe import ENGINE_STAGES, Recipe, engine_kinds
 from benchlock.recipes.stack import GIVEN, PREFIX, ImageRecord, harness_sha256
 from benchlock.records.cards import described_gpu
 
 log = logging.getLogger(__name__)
+_REPOSITORY = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*")
 
 
-def _require_fit(layer: str, image: str, architecture: str | None) -> None:
+def _require_flash_support(layer: str, image: str, architecture: str | None) -> None:
     reason = job.card_lacks("auto", layer, architecture)
     if catalog().images[image].backend != "cuda":
         reason = "it is pinned for NVIDIA's cards only"
@@ -35,7 +36,7 @@ def _require_fit(layer: str, image: str, architecture: str | None) -> None:
 
 
 class ImageBuild:
-    """The work of making one of images/ with some engines. `given` may be an older recipe."""
+    """The build of one of images/ with some engines. `inputs` may hold an older recipe."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class ImageBuild:
         image: str,
         engines: Collection[str],
         options: BuildOptions,
-        given: BuildInputs = TODAY,
+        inputs: BuildInputs = TODAY,
     ) -> None:
         self._engine = engine
         self._options = options
@@ -55,15 +56,16 @@ class ImageBuild:
                 f"--build-arg {name}: {image} has no such argument. {nearest(name, known)}"
             )
         for layer in flash_layers(engines):
-            _require_fit(layer, image, whole.arguments.get("ARCHITECTURE"))
-        wanted = Recipe.read(image, engines, options.arguments, given)
+            _require_flash_support(layer, image, whole.arguments.get("ARCHITECTURE"))
+        wanted = Recipe.read(image, engines, options.arguments, inputs)
         self._stack = Stages(engine, wanted, "stack", options)
         todays = Recipe.read(image, engines, wanted.arguments)
-        self._in_one = Stages(engine, todays, FINAL, options)
-        self._is_todays = todays.stack() == wanted.stack()
+        # Today's recipe builds the stack and the harness in one pass. An older one cannot.
+        is_todays = todays.stack() == wanted.stack()
+        self._one_pass = Stages(engine, todays, FINAL, options) if is_todays else None
         # A published image with more engines than are needed still saves a compile.
-        holds_them = given == TODAY and set(engines) <= ENGINE_STAGES.keys()
-        self._candidates = [wanted, whole] if holds_them else [wanted]
+        whole_serves = inputs == TODAY and set(engines) <= ENGINE_STAGES.keys()
+        self._candidates = [wanted, whole] if whole_serves else [wanted]
 
     def _published(self) -> tuple[str, BuildInputs] | None:
         """Return the reference and the inputs of a published image that has these engines."""
@@ -76,31 +78,31 @@ class ImageBuild:
                     return reference, stack
         return None
 
-    def _harness_on(self, image: str, made_of: BuildInputs) -> Stages:
+    def _harness_on(self, image: str = "scratch", made_of: BuildInputs = TODAY) -> Stages:
+        """Return the stages that put this release's harness on an image, replacing any other."""
         old = " ".join(str(PREFIX / name) for name in ("python", "harness", "schemas", "images"))
         stack = (f"FROM {image} AS stack", f"RUN rm -rf {old}", f"COPY {GIVEN.name} {GIVEN}")
         recipe = Recipe.read(self._image, (), self._options.arguments)
-        given = BuildInputs({GIVEN.name: json.dumps(vars(made_of))})
-        recipe = replace(recipe, stages=recipe.stages | {"stack": stack}, given=given)
+        inputs = BuildInputs({GIVEN.name: json.dumps(vars(made_of))})
+        recipe = replace(recipe, stages=recipe.stages | {"stack": stack}, given=inputs)
         return Stages(self._engine, recipe, FINAL, self._options)
 
     @docker_errors("list its images")
     def todo(self) -> list[work.Work]:
         if published := self._published():
-            pull = [] if self._engine.image(published[0]) else [work.pulling(published[0])]
+            pull = [] if self._engine.image(published[0]) else [upstream.pull_work(published[0])]
             return [*pull, *self._harness_on(*published).todo()]
-        if self._is_todays:
-            return self._in_one.todo()
-        return [*self._stack.todo(), *self._harness_on("scratch", TODAY).todo()]
+        if self._one_pass:
+            return self._one_pass.todo()
+        return [*self._stack.todo(), *self._harness_on().todo()]
 
     def third_party_images(self) -> list[str]:
         """Return the images that the build starts from."""
-        harness = self._harness_on("scratch", TODAY)
-        stages = [harness] if self._published() else [self._stack, harness]
-        arguments = (
-            item for stage in stages for item in stage.with_local_images().arguments.items()
-        )
-        return list(dict.fromkeys(name for key, name in arguments if key in IMAGE_ARGUMENTS))
+        parts = [self._harness_on()] if self._published() else [self._stack, self._harness_on()]
+        names = []
+        for stages in parts:
+            names += upstream_images(stages.with_local_images()).values()
+        return list(dict.fromkeys(names))
 
     def with_current_harness(self, image: str, record: ImageRecord) -> str:
         """Return the name of a finished image with this release's harness on it."""
@@ -111,8 +113,8 @@ class ImageBuild:
     @docker_errors("pull an image")
     def pull(self) -> None:
         if not self._published():
-            self._stack.pulled()
-        self._harness_on("scratch", TODAY).pulled()
+            self._stack.pull()
+        self._harness_on().pull()
 
     def build(self) -> str:
         """Make the image, and return its tag."""
@@ -121,16 +123,13 @@ class ImageBuild:
                 try:
                     upstream.obtain(self._engine, published[0], None)
                 except MissingRequirementError as error:
-                    log.warning("%s It is built from its recipe instead.", error)
+                    log.warning("%s Building the image from its recipe instead.", error)
                 else:
                     return self._harness_on(*published).build()
-            if self._is_todays:
-                return self._in_one.build()
+            if self._one_pass:
+                return self._one_pass.build()
             stack = self._stack.build()
             return self._harness_on(stack, self._stack.with_local_images().stack()).build()
-
-
-_REPOSITORY = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*")
 
 
 def build(name: str, engines: Sequence[str], options: BuildOptions) -> str:
@@ -174,9 +173,7 @@ def push(image: str, repository: str, engines: Sequence[str], options: BuildOpti
     _list_as_published(stack.id, f"{repository}@{digest}")
     pinned = BuildOptions().for_architecture(architecture).arguments
     if stack.id != Recipe.read(stack.image, stack.engines, pinned).stack().id:
-        log.warning(
-            "It is not the pinned recipe: only a run with this base and arguments pulls it."
-        )
+        log.warning("Only a run with the same base and build arguments will pull this image.")
     return f'"{stack.id}" = "{repository}@{digest}"\n'
 
 
@@ -185,7 +182,7 @@ def _send(docker: DockerEngine, repository: str, tag: str) -> str:
     for event in docker.client.api.push(repository, tag, stream=True, decode=True):
         if "error" in event:
             raise MissingRequirementError(
-                f"{repository} did not take it: {event['error']}. "
+                f"{repository} refused the image: {event['error']}. "
                 "Check the address, and `docker login`."
             )
         if match := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
@@ -197,11 +194,11 @@ def _send(docker: DockerEngine, repository: str, tag: str) -> str:
 
 def _list_as_published(stack_id: str, reference: str) -> None:
     if not (shipped.ROOT / "noxfile.py").exists():
-        log.info("This is no checkout. Put the line under [published] in images/pins.toml of one.")
+        log.info("Add the printed line under [published] in images/pins.toml of a checkout.")
         return
     file = shipped.IMAGES / "pins.toml"
     # [published] is the file's last table. Rewriting only its lines keeps the comments above it.
     head, heading, _ = file.read_text(encoding="utf-8").rpartition("\n[published]\n")
     published = read_toml(file)["published"] | {stack_id: reference}
     write_atomically(file, head + heading + tomli_w.dumps(published))
-    log.info("It is now listed in %s.", file)
+    log.info("The image is now listed as published in %s.", file)

@@ -1,4 +1,4 @@
-"""An engine that the user supplies: finding, building and hashing it, or one of its commits."""
+"""Finds, builds and hashes an engine that the user supplies, as it is or at one of its commits."""
 
 import logging
 import mmap
@@ -7,7 +7,8 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,14 +27,21 @@ from benchlock.recipes.stack import EngineBuild, binaries_in
 from benchlock.records.plan import EngineSite
 
 log = logging.getLogger(__name__)
-# What a compiler leaves in a program that it instruments, and what llama-bench says of itself.
+# A compiler leaves these symbols in a program that it instruments. The warnings are llama-bench's.
 _MARKS = {
     "a sanitizer": (b"\0__asan_init\0", b"\0__tsan_init\0", b"\0__ubsan_handle_"),
     "coverage or profile counters": (b"\0__gcov_init\0", b"\0__llvm_profile_", b"\0mcount\0"),
     "debug build": (b"warning: debug build",),
     "asserts enabled": (b"warning: asserts enabled",),
 }
+# GPU kernels are most of a build's bytes, and are compiled with the same flags as the rest.
+_GPU_LIBRARY = re.compile(r"libggml-(cuda|hip|vulkan|sycl|musa)\b")
 _SCRIPTS = {".py", ".pyz", ".sh", ".js", ".mjs", ".jar", ".jl", ".pl", ".rb", ".wasm"}
+# A path can start with /, ~ or a variable, anywhere in a shell command or an option such as -I/x.
+_PATH_START = re.compile(r"(?:(?<![\w./~$}])|(?<=-[A-Za-z]))(?:/|~|\$(?!\{?(?:OLD)?PWD\b)\{?\w)")
+_COMPONENT_END = re.compile(r"""[/\s"'`;:,&|()<>]|$""")
+# These programs run whatever their working folder holds, as in `cargo run` or `python -m engine`.
+_LAUNCHER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|uv|cargo|go|make|just|node|np[mx]|java")
 
 
 def secrets(document: Document, name: str, engine: Engine) -> dict[str, str]:
@@ -52,19 +60,21 @@ def secrets(document: Document, name: str, engine: Engine) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class OwnBuild:
+    """A manifest's engine that has its own `path` or `command`."""
+
     document: Document
     name: str
     engine: Engine
 
-    def _wrong(self, problem: str) -> OwnBuildError:
+    def _error(self, problem: str) -> OwnBuildError:
         return OwnBuildError(f"{self.document.path}, engines.{self.name}: {problem}")
 
     @property
     def _folder(self) -> Path:
-        """Where the user's commands run."""
+        """The folder in which the user's commands run."""
         folder = self.document.resolve(self.engine.cwd or ".")
         if not folder.is_dir():
-            raise self._wrong(f"{folder} is no folder. Check cwd.")
+            raise self._error(f"{folder} is not a folder. Check cwd.")
         return folder
 
     def build(self) -> None:
@@ -77,9 +87,9 @@ class OwnBuild:
         try:
             steps.run(self.engine.build, "its build", "Fix it.", self._folder, settings)
         except MissingRequirementError as error:
-            raise self._wrong(str(error)) from error
+            raise self._error(str(error)) from error
         except OSError as error:
-            raise self._wrong(f"{self.engine.build[0]}: {error.strerror}. Check build.") from error
+            raise self._error(f"{self.engine.build[0]}: {error.strerror}. Check build.") from error
 
     def site(self) -> EngineSite:
         engine = self.engine
@@ -95,42 +105,32 @@ class OwnBuild:
         if programs := Programs.at(path, self.engine.kind):
             return programs
         if path.is_file():
-            raise self._wrong(f"{path} is not called {names[0]}. Name a file or link that is.")
-        raise self._wrong(f"{path} holds no {names[0]}. Name the folder that does.")
+            raise self._error(f"{path} is not called {names[0]}. Name a file or link that is.")
+        raise self._error(f"{path} holds no {names[0]}. Name the folder that does.")
 
     def _program(self, word: str) -> Path:
-        given = self.document.resolve(self.engine.path) if self.engine.path else None
-        if given and given.is_file():
-            wanted, search = str(given), None
+        path = self.document.resolve(self.engine.path) if self.engine.path else None
+        wanted = word
+        if path and path.is_file():
+            wanted = str(path)
         elif "/" in word:
-            wanted, search = str((given or self._folder) / Path(word).expanduser()), None
-        else:
-            wanted, search = word, str(given) if given else self.engine.env.get("PATH")
+            wanted = str((path or self._folder) / Path(word).expanduser())
+        search = str(path) if path else self.engine.env.get("PATH")
         if not (program := shutil.which(wanted, path=search)):
             fix = "Check command" if "/" in wanted else 'Install it, or set "path" to its folder'
-            raise self._wrong(f"there is no program {wanted} that can be run. {fix}.")
+            raise self._error(f"there is no program {wanted} that can be run. {fix}.")
         return Path(program).absolute()
 
     def record(self, site: EngineSite) -> EngineBuild:
-        version = commit = None
-        if site.programs:
-            programs = self._programs()
-            files = binaries_in(site.programs)
-            if programs.is_compiled or programs.is_single:
-                version = programs.version
-                commit = programs.commit
-        else:
+        if not site.programs:
             # A script is as much the engine as the program that reads it.
             paths = (self._folder / word for word in site.engine.command or ())
-            files = {path.name: path for path in paths if _is_program(path)}
-        return EngineBuild(
-            kind=self.engine.kind,
-            version=version,
-            commit=commit,
-            pinned=False,
-            binaries={name: cache.sha256(path) for name, path in files.items()},
-            instrumented=signs_in(files.values()),
-        )
+            return record_of(self.engine.kind, {p.name: p for p in paths if _is_program(p)})
+        programs = self._programs()
+        files = binaries_in(site.programs)
+        if programs.is_compiled or programs.is_single:
+            return record_of(self.engine.kind, files, programs.version, programs.commit)
+        return record_of(self.engine.kind, files)
 
 
 def _is_program(path: Path) -> bool:
@@ -138,33 +138,41 @@ def _is_program(path: Path) -> bool:
     return runs and os.path.isfile(path)  # noqa: PTH113  # pathlib raises on a long word
 
 
-def signs_in(binaries: Iterable[Path]) -> list[str]:
-    return sorted({sign for path in binaries for sign in _signs(path)})
+def record_of(
+    kind: str, files: Mapping[str, Path], version: str | None = None, commit: str | None = None
+) -> EngineBuild:
+    """Describe an unpinned build by the hashes of its files, and by any signs of a debug build."""
+    paths = list(dict.fromkeys(path.resolve() for path in files.values()))
+    with ThreadPoolExecutor() as threads:
+        hashes = dict(zip(paths, threads.map(cache.sha256, paths), strict=True))
+    binaries = {name: hashes[path.resolve()] for name, path in files.items()}
+    key = sha256_of([binaries, [str(path) for path in paths], repr(_MARKS)])
+    signs = cache.remembered("instruments", key, lambda: "\n".join(_debug_signs(paths)))
+    return EngineBuild(
+        kind=kind,
+        version=version,
+        commit=commit,
+        pinned=False,
+        binaries=binaries,
+        instrumented=signs.splitlines(),
+    )
 
 
-def _signs(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        if file.read(4) != b"\x7fELF":
-            return []
-
-        def search() -> str:
+def _debug_signs(paths: Iterable[Path]) -> list[str]:
+    """Search ELF files for the marks of sanitizers, profilers and builds without optimization."""
+    signs = set()
+    for path in paths:
+        with path.open("rb") as file:
+            if _GPU_LIBRARY.match(path.name) or file.read(4) != b"\x7fELF":
+                continue
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return "\n".join(
-                    s for s, marks in _MARKS.items() if any(content.find(m) >= 0 for m in marks)
-                )
-
-        # A build for a GPU has hundreds of megabytes, which every run would search again.
-        key = sha256_of([cache.sha256(path), repr(_MARKS)])
-        signs = cache.remembered("instruments", key, search).splitlines()
-    # Cargo's folder for a build without optimization.
-    return [*signs, "debug build"] if path.resolve().parent.name == "debug" else signs
-
-
-# A path can start with /, ~ or a variable, anywhere in a shell command or an option such as -I/x.
-_PATH_START = re.compile(r"(?:(?<![\w./~$}])|(?<=-[A-Za-z]))(?:/|~|\$(?!\{?(?:OLD)?PWD\b)\{?\w)")
-_COMPONENT_END = re.compile(r"""[/\s"'`;:,&|()<>]|$""")
-# These programs run whatever their working folder holds, as in `cargo run` or `python -m engine`.
-_LAUNCHER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|uv|cargo|go|make|just|node|np[mx]|java")
+                for sign, marks in _MARKS.items():
+                    if any(content.find(mark) >= 0 for mark in marks):
+                        signs.add(sign)
+        # Cargo puts a build without optimization in this folder.
+        if path.parent.name == "debug":
+            signs.add("debug build")
+    return sorted(signs)
 
 
 @dataclass(frozen=True)
@@ -205,6 +213,7 @@ class Checkout:
 
     @cached_property
     def _with_build(self) -> Engine:
+        """The manifest's engine with its paths redirected to the clone, and still with `build`."""
         engine = self.own.engine
         document = self.own.document
         fields = engine.model_dump(exclude_defaults=True)

@@ -1,11 +1,11 @@
-"""An engine's programs on this machine: finding them, and asking them what they are."""
+"""Finds an engine's programs on this machine, and asks them for their version and devices."""
 
 import os
 import re
 import shutil
 import subprocess
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
@@ -26,15 +26,24 @@ _TOOL_OF_WORKLOAD = {
     "batch": "llama-batched-bench",
     "quality": "llama-perplexity",
 }
-PROBE_TIMEOUT_S = 30
+_PROBE_TIMEOUT_S = 30
 # llama.cpp prints "version: 9222 (3c585b3)", or since 1.0 "version: 1.0.0 (build 9, commit 3c5)".
-LLAMA_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
+_LLAMA_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?:, commit | \()(\w+)")
 _GPU_DEVICE = re.compile(r"^\s+(?:CUDA|ROCm|Vulkan|SYCL|MUSA)\d+:", re.MULTILINE)
 
 
 def llama_tool(workload: str) -> str:
     """Return the program of llama.cpp that runs a workload."""
     return _TOOL_OF_WORKLOAD.get(workload, "llama-server")
+
+
+def parse_version(text: str) -> tuple[str | None, str | None]:
+    """Return the release and the commit that `--version` of llama.cpp or Ollama has printed."""
+    if match := _LLAMA_VERSION.search(text):
+        # llama.cpp counts the commits of its checkout, which gives 0 or 1 without their history.
+        return f"b{int(match[1])}" if int(match[1]) > 1 else None, match[2]
+    versions = re.findall(r"version is (\d\S*)", text)
+    return versions[-1] if versions else None, None
 
 
 def _output(*words: str | Path) -> str:
@@ -47,12 +56,18 @@ def _output(*words: str | Path) -> str:
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=PROBE_TIMEOUT_S,
+            timeout=_PROBE_TIMEOUT_S,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return (process.stdout + process.stderr).decode(errors="replace")
+
+
+@cache
+def _output_once(*words: str | Path, changed_ns: int) -> str:
+    """Run a command once for as long as the program that it asks about is not changed."""
+    return _output(*words)
 
 
 @dataclass(frozen=True)
@@ -93,49 +108,44 @@ class Programs:
         return None
 
     @property
-    def _program(self) -> Path:
+    def main(self) -> Path:
+        """The first of the engine's programs that the build has."""
         names = [SINGLE_PROGRAM] if self.is_single else KINDS[self.kind].programs
         return next(filter(Path.is_file, (self.folder / name for name in names)))
 
     @property
     def is_compiled(self) -> bool:
-        """False if the programs are scripts, which may do anything with an unexpected option."""
-        with self._program.open("rb") as file:
+        """Whether the programs are binaries. A script may do anything with an unknown option."""
+        with self.main.open("rb") as file:
             return file.read(4) == b"\x7fELF"
 
     def has(self, tool: str) -> bool:
         return self.is_single or (self.folder / tool).is_file()
 
-    def _ask(self, tool: str, option: str) -> str:
-        if self.is_single:
-            subcommand = [] if option == "--version" else [SUBCOMMANDS[tool]]
-            return _output(self.folder / SINGLE_PROGRAM, *subcommand, option)
-        return _output(self.folder / tool, option)
-
     @cached_property
-    def _llama_version(self) -> re.Match[str] | None:
+    def _version_and_commit(self) -> tuple[str | None, str | None]:
         # llama-bench alone has no --version.
-        tools = filter(self.has, ("llama-server", "llama-batched-bench", "llama-cli"))
-        tool = next(tools, None) if self.kind == "llama.cpp" else None
-        return LLAMA_VERSION.search(self._ask(tool, "--version")) if tool else None
+        tools = ["llama-server", "llama-batched-bench", "llama-cli"]
+        names = {"llama.cpp": [SINGLE_PROGRAM] if self.is_single else tools, "ollama": ["ollama"]}
+        for program in (self.folder / name for name in names.get(self.kind, ())):
+            if program.is_file():
+                changed_ns = program.stat().st_ctime_ns
+                return parse_version(_output_once(program, "--version", changed_ns=changed_ns))
+        return None, None
 
-    @cached_property
+    @property
     def version(self) -> str | None:
-        """The release that the build says it is, such as b9222 or 0.24.0."""
-        if self.kind == "ollama":
-            stated = re.findall(r"version is (\d\S*)", self._ask("ollama", "--version"))
-            return stated[-1] if stated else None
-        # llama.cpp counts the commits of its checkout, which gives 0 or 1 without their history.
-        number = int(self._llama_version[1]) if self._llama_version else 0
-        if number > 1:
-            return f"b{number}"
+        """The release that the build or its conda package says it is, such as b9222 or 0.24.0."""
+        version, commit = self._version_and_commit
+        if version or not commit:
+            return version
         package = next(self.folder.parent.glob("conda-meta/llama.cpp-[0-9]*.json"), None)
-        return f"b{package.name.split('-')[1]}" if package and self._llama_version else None
+        return f"b{package.name.split('-')[1]}" if package else None
 
     @property
     def commit(self) -> str | None:
         """The abbreviated commit that the build says it is from."""
-        return self._llama_version[2] if self._llama_version else None
+        return self._version_and_commit[1]
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -148,7 +158,8 @@ class Programs:
             or any(map(path.match, patterns))
         }
         known = {path.resolve() for path in files.values()}
-        linked = re.findall(r"\blib(?:llama|ggml)\S* => (/.+) \(0x", _output("ldd", self._program))
+        listing = _output_once("ldd", self.main, changed_ns=self.main.stat().st_ctime_ns)
+        linked = re.findall(r"\blib(?:llama|ggml)\S* => (/.+) \(0x", listing)
         libraries = (Path(library).resolve() for library in linked)
         return files | {f"lib/{path.name}": path for path in libraries if path not in known}
 
@@ -156,5 +167,5 @@ class Programs:
         """Return whether the build can compute on this machine's GPU."""
         if self.kind == "ollama":
             return any(f"ggml-{backend}" in name for name in self.files)
-        tool = next(filter(self.has, ("llama-bench", "llama-server")), "llama-batched-bench")
-        return bool(_GPU_DEVICE.search(self._ask(tool, "--list-devices")))
+        subcommand = [SUBCOMMANDS["llama-bench"]] if self.is_single else []
+        return bool(_GPU_DEVICE.search(_output(self.main, *subcommand, "--list-devices")))

@@ -28,7 +28,7 @@ _SOURCE_FOLDERS = ("cmake", "common", "ggml", "include", "src", "tools", "vendor
 _SETTINGS = "core.splitIndex=false core.fsmonitor=false core.hooksPath=/dev/null gc.auto=0".split()
 # If benchlock runs in a git hook, these variables point at another repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-LONGEST_SUBJECT = 200
+_LONGEST_SUBJECT = 200
 
 
 class GitError(BadInputError):
@@ -42,22 +42,23 @@ class Repository:
     folder: Path
     env: Mapping[str, str] = field(default_factory=dict)
 
-    def raw(self, *words: str | Path, given: bytes = b"") -> bytes:
+    def raw(self, *words: str | Path, stdin: bytes = b"") -> bytes:
+        """Run git and return its output, or raise GitError."""
         if not shutil.which("git"):
             raise MissingRequirementError("Building a commit needs git. Install it.")
         env = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
         settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-        done = subprocess.run(
+        process = subprocess.run(
             ["git", "-C", self.folder, *settings, *words],
             env=env | {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **self.env},
-            input=given,
+            input=stdin,
             capture_output=True,
             check=False,
         )
-        if done.returncode:
-            lines = done.stderr.decode(errors="replace").strip().splitlines() or ["git failed"]
+        if process.returncode:
+            lines = process.stderr.decode(errors="replace").strip().splitlines() or ["git failed"]
             raise GitError(lines[0].removeprefix("fatal: ").removeprefix("error: ").rstrip("."))
-        return done.stdout
+        return process.stdout
 
     def ask(self, *words: str | Path) -> str:
         return os.fsdecode(self.raw(*words)).strip()
@@ -76,7 +77,7 @@ class Repository:
 
     def subject(self, commit: str) -> str:
         line = self.raw("log", "-1", "--no-show-signature", "--format=%s", commit)
-        return line.decode(errors="replace").strip()[:LONGEST_SUBJECT]
+        return line.decode(errors="replace").strip()[:_LONGEST_SUBJECT]
 
     def history(self, good: str, bad: str) -> list[str]:
         """List the commits from one end to the other, oldest first. A merge counts as one."""
@@ -120,26 +121,23 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"\w+://|[\w.-]+@[\w.-]+:", text))
 
 
-def _public(url: str) -> str | None:
+def _public_url(url: str) -> str | None:
     match = _FORGE.fullmatch(url)
     return f"https://{match[1]}/{match[2]}" if match else None
 
 
 def checkout(folder: Path) -> Repository:
+    """Return the checkout of llama.cpp that holds the folder."""
     try:
         top = Repository(folder.expanduser()).ask("rev-parse", "--show-toplevel")
     except GitError as error:
-        raise BadInputError(
-            f"{folder}: {error}. Name a checkout of llama.cpp with --repo."
-        ) from error
+        raise BadInputError(f"{folder}: {error}. Name a checkout with --repo.") from error
     if not Path(top, "ggml").is_dir() or not Path(top, "CMakeLists.txt").is_file():
-        raise BadInputError(
-            f"{top} is not a checkout of llama.cpp. Name one, or a URL, with --repo."
-        )
+        raise BadInputError(f"{top} is not a checkout of llama.cpp. Name one or a URL with --repo.")
     return Repository(Path(top))
 
 
-def _fetched(url: str, name: str) -> tuple[Repository, str]:
+def _fetch(url: str, name: str) -> tuple[Repository, str]:
     """Fetch just enough history for a name such as HEAD~1. Return the mirror and the commit."""
     folder = cache.root() / "mirrors" / sha256_of(url)[:16]
     mirror = Repository(folder)
@@ -167,31 +165,33 @@ def _fetched(url: str, name: str) -> tuple[Repository, str]:
 
 def repository_at(where: str, commit: str) -> Repository:
     """Return the checkout in a folder, or a mirror of a URL that has the commit."""
-    return _fetched(where, commit)[0] if is_url(where) else checkout(Path(where))
+    return _fetch(where, commit)[0] if is_url(where) else checkout(Path(where))
 
 
-def _published(repository: Repository, commit: str) -> tuple[str, str | None]:
+def _public_ancestor(repository: Repository, commit: str) -> tuple[str, str | None]:
     """Return the newest ancestor that others can fetch, and the URL to fetch it from."""
     urls = {
         remote: url
         for remote in repository.ask("remote").split()
-        if (url := _public(repository.ask("config", "--default=", f"remote.{remote}.url")))
+        if (url := _public_url(repository.ask("config", "--default=", f"remote.{remote}.url")))
     }
     # Prefer the upstream repository, since a fork may be private.
     remote = min(urls, key=lambda name: urls[name] != pins().llama_cpp.repository, default=None)
-    known = [f"--remotes={remote}"] if remote else []
-    known += filter(None, [repository.commit(pins().llama_cpp.commit)])
-    lines = repository.ask("rev-list", "--boundary", commit, "--not", *known) if known else ""
+    public = [f"--remotes={remote}"] if remote else []
+    public += filter(None, [repository.commit(pins().llama_cpp.commit)])
+    lines = repository.ask("rev-list", "--boundary", commit, "--not", *public) if public else ""
     start = next((line[1:] for line in lines.split() if line.startswith("-")), commit)
     return start, urls[remote] if remote else None
 
 
-def _uncommitted(repository: Repository) -> bytes:
+def _changed_files(repository: Repository) -> bytes:
     """Return the names of the files that may differ from HEAD, each ended by a NUL."""
     others = repository.raw("ls-files", "-z", "--others", "--exclude-standard", *_SOURCE_FOLDERS)
     new = [name for name in others.split(b"\0") if _SOURCE_FILE.search(name)]
     if new:
-        log.info("The head takes these untracked files: %s", os.fsdecode(b", ".join(new)))
+        log.info(
+            "The build includes these untracked source files: %s", os.fsdecode(b", ".join(new))
+        )
     tracked = repository.raw("diff-index", "-z", "--name-only", "HEAD")
     return tracked + b"".join(name + b"\0" for name in new)
 
@@ -217,10 +217,11 @@ class Tree:
 
     @classmethod
     def find(cls, where: str, name: str, with_uncommitted: bool) -> Self:
+        """Return the tree of a branch, a tag or a commit, in a checkout or at a URL."""
         if is_url(where):
-            mirror, tip = _fetched(where, name)
+            mirror, tip = _fetch(where, name)
             tree = mirror.ask("rev-parse", f"{tip}^{{tree}}")
-            revision = Revision(commit=tip, tree=tree, start=tip, repository=_public(where))
+            revision = Revision(commit=tip, tree=tree, start=tip, repository=_public_url(where))
             return cls(revision, "", mirror)
         repository = checkout(Path(where))
         if not (commit := repository.commit(name)):
@@ -228,11 +229,11 @@ class Tree:
                 f'{repository.folder} has no commit "{name}". Check the name; '
                 "a folder of binaries is written dir:PATH."
             )
-        start, url = _published(repository, commit)
-        changed = _uncommitted(repository) if with_uncommitted else b""
+        start, url = _public_ancestor(repository, commit)
+        changed = _changed_files(repository) if with_uncommitted else b""
         with repository.scratch(commit) as scratch:
             update = "update-index", "--add", "--remove", "--replace", "-z", "--stdin"
-            scratch.raw(*update, given=changed)
+            scratch.raw(*update, stdin=changed)
             tree = scratch.ask("write-tree")
             patch = _patch(scratch, start, tree)
         differs = tree != repository.ask("rev-parse", f"{commit}^{{tree}}")
@@ -257,7 +258,7 @@ class Tree:
             "push the commit, or to run an A/B with --share-source."
         )
 
-    def _export(self, folder: Path) -> None:
+    def _write(self, folder: Path) -> None:
         revision = self.revision
         repository = self.repository
         start = revision.start
@@ -265,10 +266,10 @@ class Tree:
             start = revision.tree
         elif not repository or not repository.commit(start):
             url = revision.repository or pins().llama_cpp.repository
-            repository, _ = _fetched(url, revision.start)
+            repository, _ = _fetch(url, revision.start)
         with repository.scratch(start) as scratch:
             if self.patch:
-                scratch.raw("apply", "--cached", "--whitespace=nowarn", given=self.patch.encode())
+                scratch.raw("apply", "--cached", "--whitespace=nowarn", stdin=self.patch.encode())
             if (tree := scratch.ask("write-tree")) != revision.tree:
                 raise BadInputError(
                     f"The patch on {revision.start[:12]} does not give the tree that was measured. "
@@ -278,6 +279,7 @@ class Tree:
         subprocess.run(["tar", "-x", "--no-same-owner", "-C", folder], input=packed, check=True)
         (folder / "COMMIT").write_text(revision.commit, encoding="utf-8")
 
-    def exported(self) -> Path:
+    def export(self) -> Path:
+        """Write the tree into the cache unless it is there, and return its folder."""
         name = f"{self.revision.commit[:12]}-{self.revision.tree}"
-        return cache.made(cache.root() / "sources" / name, self._export)
+        return cache.made(cache.root() / "sources" / name, self._write)

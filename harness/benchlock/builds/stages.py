@@ -23,9 +23,7 @@ from benchlock.recipes.catalog import image_name
 from benchlock.recipes.recipe import CA_FOLDER, IMAGE_ARGUMENTS, Recipe
 
 log = logging.getLogger(__name__)
-PROXIES = [
-    name for lower in ("http_proxy", "https_proxy", "no_proxy") for name in (lower, lower.upper())
-]
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 MIRRORS = {"CONDA_MIRROR": "BENCHLOCK_CONDA_MIRROR", "PIP_INDEX_URL": "PIP_INDEX_URL"}
 FINAL = "harness"
 # These stages get a tag of their own, which keeps them through `docker image prune`.
@@ -34,7 +32,7 @@ _COSTLY_STAGE = re.compile(r"compile-\w+|llama-cpp|ollama|python|pytorch")
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What the user has asked of every image build."""
+    """The user's options for every image build."""
 
     arguments: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: Path | None = None
@@ -45,6 +43,11 @@ class BuildOptions:
     def for_architecture(self, architecture: str | None) -> Self:
         default = {"ARCHITECTURE": architecture} if architecture else {}
         return replace(self, arguments=default | dict(self.arguments))
+
+
+def upstream_images(recipe: Recipe) -> dict[str, str]:
+    """Return the third-party images that a recipe starts from, by their build arguments."""
+    return {key: name for key, name in recipe.arguments.items() if key in IMAGE_ARGUMENTS}
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Stages:
 
     def _with_images(self, name_for: Callable[[str, str], str]) -> Recipe:
         cut = self.recipe.up_to(self.target)
-        names = {k: name_for(v, k) for k, v in cut.arguments.items() if k in IMAGE_ARGUMENTS}
+        names = {key: name_for(name, key) for key, name in upstream_images(cut).items()}
         return replace(cut, arguments=cut.arguments | names)
 
     def with_local_images(self) -> Recipe:
@@ -68,14 +71,14 @@ class Stages:
     def _tag(self, recipe: Recipe, stage: str) -> str:
         """Return a tag that hashes all the stage's inputs, so an image with it needs no build."""
         cut = recipe.up_to(stage)
-        images = (self.engine.image(v) for k, v in cut.arguments.items() if k in IMAGE_ARGUMENTS)
+        images = map(self.engine.image, upstream_images(cut).values())
         files = {name: hashlib.sha256(data).hexdigest() for name, data in cut.copied().items()}
         inputs = [cut.dockerfile(), cut.arguments, files, [image and image.id for image in images]]
         built_as = image_name(recipe.image, recipe.arguments.get("ARCHITECTURE"))
         name = f"benchlock:{built_as}" if stage == FINAL else f"benchlock-stage:{stage}"
         return f"{name}-{sha256_of(inputs)[:12]}"
 
-    def built(self) -> str | None:
+    def image_id(self) -> str | None:
         """Return the id of the target's image, if that has been built."""
         image = self.engine.image(self._tag(self.with_local_images(), self.target))
         return str(image.id) if image else None
@@ -89,29 +92,31 @@ class Stages:
 
     def todo(self) -> list[work.Work]:
         recipe = self.with_local_images()
-        upstreams = (name for key, name in recipe.arguments.items() if key in IMAGE_ARGUMENTS)
         todo = [
-            work.pulling(upstream.obtainable(self.engine, name))
-            for name in upstreams
+            upstream.pull_work(upstream.pullable_name(self.engine, name))
+            for name in upstream_images(recipe).values()
             if not self.engine.image(name)
         ]
         for stage in self._missing(recipe):
             part = stage.removeprefix("compile-")
+            compiles = part != stage
             locks = re.findall(r"locks/(\S+)\.json", "\n".join(recipe.stages[stage]))
-            if part != stage and part not in pins().crates | pins().flash_attention:
-                todo += [work.SOURCE] if part == "cpu" else []
+            if stage == "compile-cpu":
+                todo.append(work.source_download())
+            if compiles and part not in pins().crates | pins().flash_attention:
                 locks.append(f"toolchain-{part}")
             todo += (work.downloading(n, steps.download_bytes(n, recipe.given)) for n in locks)
-            todo += [work.compiling(part)] if part in work.CORE_MINUTES and part != stage else []
+            if compiles:
+                todo.append(work.compiling(part))
         return todo
 
-    def pulled(self) -> Recipe:
+    def pull(self) -> Recipe:
         """Pull the upstream images, and return the recipe with their exact names."""
         return self._with_images(lambda name, key: upstream.obtain(self.engine, name, key))
 
     def build(self) -> str:
         """Build the missing stages, and return the target's tag."""
-        recipe = self.pulled()
+        recipe = self.pull()
         for stage in self._missing(recipe):
             log.info("Building %s: %s", recipe.image, stage)
             with nullcontext() if self.engine.is_remote else cache.busy():
@@ -120,7 +125,7 @@ class Stages:
 
     @meter.ending()
     def _build_stage(self, recipe: Recipe, tag: str) -> None:
-        network = {name: os.environ[name] for name in PROXIES if name in os.environ}
+        network = {name: os.environ[name] for name in _PROXIES if name in os.environ}
         for name, variable in MIRRORS.items():
             if value := self.options.arguments.get(name, os.environ.get(variable)):
                 network[name] = value

@@ -1,4 +1,4 @@
-"""Runs the images' build steps on the host, and installs conda locks with them."""
+"""Runs build steps on the host, installs conda locks, and finds out why a build failed."""
 
 import collections
 import logging
@@ -28,7 +28,7 @@ from benchlock.builds import work
 from benchlock.recipes.build_inputs import TODAY, BuildInputs, lock_file
 
 log = logging.getLogger(__name__)
-# These are the words of the C library, compilers, curl, git, pip, cargo and npm.
+# The C library, compilers, curl, git, pip, cargo and npm report a machine's faults in these words.
 _MACHINE_FAULT = re.compile(
     r"no space left|disk quota exceeded|disk is full|read-only file system|input/output error"
     r"|too many open files|cannot allocate memory|out of memory|memory exhausted"
@@ -43,16 +43,18 @@ _MACHINE_FAULT = re.compile(
 # Compilers quote source lines after a line number and a bar, and source can hold any words.
 _QUOTED_SOURCE = re.compile(r"[\s|]*\d+ +\| ")
 RETRY_PAUSE_S = 2
-LONGEST_REASON = 200
+_LONGEST_REASON = 200
+_TAIL_LINES = 12
+_LONGEST_LINE = 1000
 
 
-def is_machine_fault(line: str) -> bool:
+def _is_machine_fault(line: str) -> bool:
     """Tell whether a line of a build's output reports a full disk, a kill or a network error."""
     return bool(_MACHINE_FAULT.search(line)) and not _QUOTED_SOURCE.match(line)
 
 
 def _output_lines(message: str) -> list[str]:
-    """Return the build's own lines in an error message, or else the message without its place."""
+    """Return the build's own lines in an error message, or else the message without its prefix."""
     heading, *output = message.split("\n  | ")
     return output or [re.sub(r"^.*, engines\.[^:]+: ", "", heading)]
 
@@ -60,7 +62,7 @@ def _output_lines(message: str) -> list[str]:
 def _machine_fault(error: Exception) -> str | None:
     if cache.free_bytes(cache.root()) < cache.SPARE_BYTES:
         return f"the disk that holds {cache.root()} is full"
-    return next(filter(is_machine_fault, _output_lines(str(error))), None)
+    return next(filter(_is_machine_fault, _output_lines(str(error))), None)
 
 
 def lasting_error(build: Callable[[], None], build_known_good: Callable[[], None]) -> str | None:
@@ -72,7 +74,7 @@ def lasting_error(build: Callable[[], None], build_known_good: Callable[[], None
     try:
         build()
     except (CompileError, OwnBuildError) as error:
-        log.info("The build failed. It is tried again, in case the cause has passed.")
+        log.info("The build failed. Trying it again, in case the cause was temporary.")
         if _machine_fault(error):
             time.sleep(RETRY_PAUSE_S)
     else:
@@ -91,7 +93,7 @@ def lasting_error(build: Callable[[], None], build_known_good: Callable[[], None
         if fault := _machine_fault(error):
             raise MissingRequirementError(
                 f"The build failed because of this machine or its network: {fault.strip()}\n"
-                f"{advice} If this commit can never be built, choose ends that leave it out."
+                f"{advice} If this commit can never be built, choose a range without it."
             ) from error
         return str(error)
     return None
@@ -107,11 +109,7 @@ def first_error(message: str) -> str:
     """Return the line of a failed build that best names the cause. Redact the message first."""
     lines = _output_lines(message)
     line = next((line for line in lines if re.search(r"error\b", line)), lines[-1])
-    return line.strip()[:LONGEST_REASON]
-
-
-TAIL_LINES = 12
-LONGEST_LINE = 1000
+    return line.strip()[:_LONGEST_REASON]
 
 
 @dataclass(frozen=True)
@@ -126,19 +124,23 @@ class Command:
     """The folders that it writes besides `cwd`. A container sees only these and `reads`."""
     env: Mapping[str, str] = field(default_factory=dict)
 
+    def run(self) -> None:
+        """Run the step on the host."""
+        run(self.words, self.purpose, cwd=self.cwd, env=self.env)
+
 
 class BuildOutput:
     """Shows a compile's progress in tenths, and keeps the last lines for an error."""
 
     def __init__(self) -> None:
-        self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
+        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._tenth = 0
         self._machine_fault: str | None = None
 
     def add(self, text: str) -> None:
         for line in filter(str.strip, without_escapes(text).splitlines()):
             self._tail.append(line)
-            if is_machine_fault(line):
+            if _is_machine_fault(line):
                 self._machine_fault = line
             log.debug("%s", line)
             if "is out of reach" in line or line.startswith(("cuobjdump lists", "code objects")):
@@ -155,17 +157,18 @@ class BuildOutput:
         lines = list(self._tail)
         if self._machine_fault and self._machine_fault not in lines:
             lines.insert(0, self._machine_fault)
-        return "".join(f"\n  | {line[:LONGEST_LINE]}" for line in lines)
+        return "".join(f"\n  | {line[:_LONGEST_LINE]}" for line in lines)
 
 
 @meter.ending()
 def run(
     command: Sequence[str | Path],
     purpose: str,
-    advice: str,
+    advice: str = "--verbose shows all of its output.",
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> None:
+    """Run a program and show its progress. If it fails, raise StepError with its last lines."""
     output = BuildOutput()
     meter.tick(purpose)
     with subprocess.Popen(
@@ -193,7 +196,7 @@ def run(
         raise StepError(f"{purpose} failed. {advice}{output.tail()}")
 
 
-def laid_out(inputs: BuildInputs) -> Path:
+def write_inputs(inputs: BuildInputs) -> Path:
     """Return a folder in the cache that holds the inputs' files, laid out as in the project."""
 
     def write(folder: Path) -> None:
@@ -203,40 +206,42 @@ def laid_out(inputs: BuildInputs) -> Path:
     return cache.made(cache.root() / "recipes" / BuildInputs(inputs.files).id[:12], write)
 
 
-def download_bytes(lock: str, given: BuildInputs = TODAY) -> int:
-    return sum(package["size"] for package in given.packages(lock).values())
+def download_bytes(lock: str, inputs: BuildInputs = TODAY) -> int:
+    return sum(package["size"] for package in inputs.packages(lock).values())
 
 
-def _missing_bytes(lock: str, given: BuildInputs) -> int:
+def _missing_bytes(lock: str, inputs: BuildInputs) -> int:
     """Return the size of the lock's packages that no earlier install has downloaded."""
     kept = cache.root() / "packages/pkgs"
-    packages = given.packages(lock).values()
+    packages = inputs.packages(lock).values()
     name = "{name}-{version}-{build}".format_map
     return sum(package["size"] for package in packages if not (kept / name(package)).is_dir())
 
 
-def _lock(lock: str, given: BuildInputs) -> BuildInputs:
-    return BuildInputs(given.texts(lock_file(lock)))
+def _lock(lock: str, inputs: BuildInputs) -> BuildInputs:
+    return BuildInputs(inputs.texts(lock_file(lock)))
 
 
-def prefix_of(lock: str, given: BuildInputs = TODAY) -> Path:
+def _prefix(lock: str, inputs: BuildInputs) -> Path:
     """Return the lock's prefix. Locks never share one: Ollama crashes on llama.cpp's libggml."""
     root = cache.plain_root() if lock.startswith("toolchain-") else cache.root()
-    return root / "prefixes" / f"{lock}-{_lock(lock, given).hashes[lock_file(lock)][:12]}"
+    return root / "prefixes" / f"{lock}-{_lock(lock, inputs).hashes[lock_file(lock)][:12]}"
 
 
-def todo(locks: Iterable[str], given: BuildInputs) -> list[work.Work]:
-    wanted = (lock for lock in locks if not cache.is_made(prefix_of(lock, given)))
-    sizes = {lock: _missing_bytes(lock, given) for lock in wanted}
+def todo(locks: Iterable[str], inputs: BuildInputs) -> list[work.Work]:
+    """Return the downloads that installing these locks still needs."""
+    wanted = (lock for lock in locks if not cache.is_made(_prefix(lock, inputs)))
+    sizes = {lock: _missing_bytes(lock, inputs) for lock in wanted}
     return [work.downloading(lock, size) for lock, size in sizes.items() if size]
 
 
-def install(lock: str, prefix: Path, given: BuildInputs = TODAY) -> None:
+def install(lock: str, prefix: Path, inputs: BuildInputs = TODAY) -> None:
     system.require_linux(f"Installing {lock}")
-    cache.require_space(prefix, work.UNPACKED * download_bytes(lock, given), lock)
-    size = _missing_bytes(lock, given)
+    disk_bytes = work.DISK_BYTES_PER_DOWNLOADED_BYTE * download_bytes(lock, inputs)
+    cache.require_space(prefix, disk_bytes, lock)
+    size = _missing_bytes(lock, inputs)
     log.info("Installing %s%s", lock, f" ({size_text(size)} to download)" if size else "")
-    file = laid_out(_lock(lock, given)) / lock_file(lock)
+    file = write_inputs(_lock(lock, inputs)) / lock_file(lock)
     run(
         [sys.executable, shipped.STEPS / "install_lock.py", file, prefix],
         f"Installing {lock}",
@@ -245,5 +250,6 @@ def install(lock: str, prefix: Path, given: BuildInputs = TODAY) -> None:
     )
 
 
-def installed(lock: str, given: BuildInputs = TODAY) -> Path:
-    return cache.made(prefix_of(lock, given), lambda prefix: install(lock, prefix, given))
+def installed(lock: str, inputs: BuildInputs = TODAY) -> Path:
+    """Install a conda lock into the cache unless it is there, and return its prefix."""
+    return cache.made(_prefix(lock, inputs), lambda prefix: install(lock, prefix, inputs))

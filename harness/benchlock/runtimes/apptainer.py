@@ -14,8 +14,9 @@ from benchlock import cache
 from benchlock.base import shipped
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of
-from benchlock.builds import steps, work
+from benchlock.builds import steps, upstream
 from benchlock.builds.steps import Command
+from benchlock.builds.work import Work
 from benchlock.recipes.stack import PREFIX, RECORD, ImageRecord
 from benchlock.records.machine import RuntimeInfo
 from benchlock.records.plan import HarnessRequest
@@ -24,9 +25,10 @@ from benchlock.runtimes.runtime import (
     ReadyStack,
     Runtime,
     RuntimeSetup,
-    binds,
-    contained,
+    command_mounts,
+    container_inputs,
     harness_process,
+    with_container_paths,
 )
 
 _SOURCE = re.compile(r"(docker|oras)://|(docker-archive|docker-daemon|oci-archive):")
@@ -61,22 +63,22 @@ class ApptainerRuntime(Runtime):
     def _needs_conversion(self) -> bool:
         return bool(_SOURCE.match(self._image)) and not cache.is_made(self._file.parent)
 
-    def todo(self, engines: set[str]) -> list[work.Work]:
-        return [work.pulling(self._image)] if self._needs_conversion() else []
+    def todo(self, engines: set[str]) -> list[Work]:
+        return [upstream.pull_work(self._image)] if self._needs_conversion() else []
 
     def install(self, engines: set[str]) -> ReadyStack:
         if self._needs_conversion():
             words = ["apptainer", "build", "--disable-cache", str(self._file), self._image]
-            cache.made(self._file.parent, lambda _: steps.run(words, "Apptainer's build", ""))
+            cache.made(self._file.parent, lambda _: steps.run(words, "Converting the image"))
         with self._inside({}, {}) as words:
-            done = subprocess.run([*words, "cat", RECORD], capture_output=True, check=False)
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()[-200:]
+            process = subprocess.run([*words, "cat", RECORD], capture_output=True, check=False)
+        if process.returncode:
+            output = process.stderr.decode(errors="replace").strip()[-200:]
             raise MissingRequirementError(
-                f"Apptainer cannot read {RECORD} in {self._image}: {said}. "
+                f"Apptainer cannot read {RECORD} in {self._image}: {output}. "
                 "Check that `apptainer exec` works here, and that the image was made from images/."
             )
-        record = ImageRecord.model_validate_json(done.stdout)
+        record = ImageRecord.model_validate_json(process.stdout)
         self.setup.target.require_fit(self._image, record.stack)
         version = subprocess.check_output(["apptainer", "version"], text=True).strip()
         runtime = RuntimeInfo(name=self.name, version=version)
@@ -86,7 +88,7 @@ class ApptainerRuntime(Runtime):
     def _inside(
         self, reads: Mapping[Path, Path], writes: Mapping[Path, Path], *flags: str
     ) -> Iterator[list[str]]:
-        """Give the start of a command line that runs a program inside the image."""
+        """Yield the start of a command line that runs a program inside the image."""
         mounts = [_mount(at, path, "ro") for at, path in reads.items()]
         mounts += (_mount(at, path) for at, path in writes.items())
         with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
@@ -94,17 +96,16 @@ class ApptainerRuntime(Runtime):
             yield ["apptainer", "--quiet", "--nocolor", "exec", *fixed, *mounts, str(self._file)]
 
     def call(self, command: Command, image: str | None) -> None:
-        reads = {path: path for path in command.reads}
-        writes = {path: path for path in (command.cwd, *command.writes)}
-        with self._inside(reads, writes, f"--pwd={command.cwd}") as words:
+        with self._inside(*command_mounts(command), f"--pwd={command.cwd}") as words:
             settings = map("=".join, command.env.items())
-            steps.run([*words, "env", *settings, *command.words], command.purpose, "")
+            steps.run([*words, "env", *settings, *command.words], command.purpose)
 
     def execute(self, request: HarnessRequest) -> None:
         code = {PREFIX / "harness/benchlock": shipped.PACKAGE, PREFIX / "schemas": shipped.SCHEMAS}
+        reads = container_inputs(request) | code
         flags = [_GPU_FLAGS[self.setup.target.backend]] if self.setup.target.gpus else []
         with (
-            self._inside(binds(request) | code, {OUT: request.folder}, *flags) as words,
+            self._inside(reads, {OUT: request.folder}, *flags) as words,
             harness_process([*words, "python"]) as run,
         ):
-            run(contained(request), request.folder)
+            run(with_container_paths(request), request.folder)

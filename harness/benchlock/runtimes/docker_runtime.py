@@ -1,11 +1,8 @@
 """The Docker and Podman runtimes."""
 
-import ssl
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from docker.types import Mount
 
 from benchlock import cache
 from benchlock.base import head_start, meter
@@ -15,7 +12,7 @@ from benchlock.builds.docker_engine import LABEL, DockerEngine, docker_errors
 from benchlock.builds.image import ImageBuild
 from benchlock.builds.stages import Stages
 from benchlock.builds.steps import Command
-from benchlock.builds.work import Work, pulling
+from benchlock.builds.work import Work
 from benchlock.hardware.doctor import Finding
 from benchlock.hardware.target import CUDA_CACHE
 from benchlock.recipes.catalog import catalog
@@ -28,12 +25,13 @@ from benchlock.runtimes.runtime import (
     ReadyStack,
     Runtime,
     RuntimeSetup,
-    binds,
-    contained,
+    command_mounts,
+    container_inputs,
     follow,
+    with_container_paths,
 )
 
-CERTIFICATES = "/certificates.pem"
+_CERTIFICATES = Path("/certificates.pem")
 
 
 class DockerRuntime(Runtime):
@@ -43,6 +41,9 @@ class DockerRuntime(Runtime):
         super().__init__(setup)
         self.name = engine.name
         self._engine = engine
+        self._options = setup.options.for_architecture(setup.target.architecture)
+        # A compressed layer has about half of its unpacked size.
+        self.disk_factor = 1.5 if engine.keeps_compressed_layers else 1
         self._built_image = None if catalog().recipe_of(setup.image) else setup.image
         is_cut_off = engine.is_rootless and not engine.is_podman and not engine.is_remote
         if setup.uses_loopback and is_cut_off:
@@ -55,35 +56,27 @@ class DockerRuntime(Runtime):
     def store(self) -> Path:
         return self._engine.store
 
-    @property
-    def disk_factor(self) -> float:
-        # A compressed layer has about half of its unpacked size.
-        return 1.5 if self._engine.keeps_compressed_layers else 1
-
     def findings(self) -> Iterable[Finding]:
         return containers.findings(self._engine, self.setup.target)
 
     def _build(self, engines: set[str]) -> ImageBuild:
-        target = self.setup.target
-        options = self.setup.options.for_architecture(target.architecture)
-        return ImageBuild(self._engine, target.image, engines, options, self.setup.recipe)
+        image = self.setup.target.image
+        return ImageBuild(self._engine, image, engines, self._options, self.setup.recipe)
 
+    @docker_errors("list its images")
     def todo(self, engines: set[str]) -> list[Work]:
-        with docker_errors("list its images"):
-            if not self._built_image:
-                return self._build(engines).todo()
-            return [] if self._engine.image(self._built_image) else [pulling(self._built_image)]
+        if image := self._built_image:
+            return [] if self._engine.image(image) else [upstream.pull_work(image)]
+        return self._build(engines).todo()
 
     @docker_errors("list its images")
     def compile_stage(self, backend: str) -> str | None:
-        target = self.setup.target
-        options = self.setup.options.for_architecture(target.architecture)
-        recipe = Recipe.read(target.image, ["llama.cpp"], options.arguments)
-        return Stages(self._engine, recipe, f"compile-{backend}", options).built()
+        recipe = Recipe.read(self.setup.target.image, ["llama.cpp"], self._options.arguments)
+        return Stages(self._engine, recipe, f"compile-{backend}", self._options).image_id()
 
     @docker_errors("list its images")
     def unobtainable_image(self, engines: set[str]) -> str | None:
-        """Return the name of an image that the build needs and that cannot be had, if any."""
+        """Return the name of an image that the build needs and that cannot be pulled, if any."""
         needed = self._build(engines).third_party_images()
         lacking = (name for name in needed if not upstream.can_obtain(self._engine, name))
         return next((name.partition("@")[0] for name in lacking), None)
@@ -103,7 +96,7 @@ class DockerRuntime(Runtime):
             else:
                 name = runnable = self._build(engines).build()
                 record = self._engine.record(name)
-            image_id = str(self._engine.client.images.get(runnable).id)
+            image_id = self._engine.image_id(runnable)
         version = self._engine.info.get("ServerVersion")
         runtime = RuntimeInfo(name=self._engine.name, version=version, image_id=image_id)
         return self._from_image(name, record, runtime, engines)
@@ -111,14 +104,11 @@ class DockerRuntime(Runtime):
     @meter.ending()
     @docker_errors("run a container")
     def call(self, command: Command, image: str | None) -> None:
-        settings = containers.confined(self._engine, str(image))
+        settings = containers.confined_settings(self._engine, str(image))
         settings["environment"] |= command.env
         settings |= {"entrypoint": list(map(str, command.words)), "working_dir": str(command.cwd)}
-        mounts = [Mount(str(path), str(path), "bind") for path in (command.cwd, *command.writes)]
-        mounts += (Mount(str(path), str(path), "bind", read_only=True) for path in command.reads)
-        with containers.created(
-            self._engine, **settings, mounts=mounts, labels={LABEL: "tool"}
-        ) as container:
+        settings["mounts"] = containers.bind_mounts(*command_mounts(command))
+        with containers.create(self._engine, **settings, labels={LABEL: "tool"}) as container:
             container.start()
             output = steps.BuildOutput()
             for chunk in container.logs(stream=True, follow=True):
@@ -126,9 +116,10 @@ class DockerRuntime(Runtime):
             if container.wait()["StatusCode"]:
                 raise StepError(f"{command.purpose} failed.{output.tail()}")
 
-    def _for_harness(self, request: HarnessRequest) -> dict[str, Any]:
+    def _harness_settings(self, request: HarnessRequest) -> dict[str, Any]:
         """Return the arguments of `containers.create` for the harness, without the mounts."""
-        settings = containers.confined(self._engine, str(request.plan.environment.runtime.image_id))
+        image = str(request.plan.environment.runtime.image_id)
+        settings = containers.confined_settings(self._engine, image)
         if any(site.engine.external for site in request.engines.values()):
             # On the host's network a URL, a loopback one too, means what it means on the host.
             settings["network_mode"] = "host"
@@ -138,24 +129,26 @@ class DockerRuntime(Runtime):
     @docker_errors("run the container")
     def execute(self, request: HarnessRequest) -> None:
         head_start.cancel()
-        settings = self._for_harness(request)
-        readable = binds(request)
+        settings = self._harness_settings(request)
+        reads = container_inputs(request)
         if certificates := host_certificates(settings):
-            readable[Path(CERTIFICATES)] = certificates
-            settings["environment"]["SSL_CERT_FILE"] = CERTIFICATES
-        mounts = [Mount(str(OUT), str(request.folder), "bind")]
-        mounts += (Mount(str(at), str(p), "bind", read_only=True) for at, p in readable.items())
+            reads[_CERTIFICATES] = certificates
+            settings["environment"]["SSL_CERT_FILE"] = str(_CERTIFICATES)
+        writes = {OUT: request.folder}
         if self.setup.target.gpus and self.setup.target.backend == "cuda":
-            mounts.append(Mount(CUDA_CACHE, str(cache.tool_folder("cuda")), "bind"))
-        # If benchlock is killed, stdin closes, the harness ends and the container goes.
+            writes[Path(CUDA_CACHE)] = cache.tool_folder("cuda")
+        settings["mounts"] = containers.bind_mounts(reads, writes)
+        # If benchlock is killed, stdin closes, the harness ends and the container is removed.
         with (
-            containers.created(self._engine, **settings, mounts=mounts, auto_remove=True) as made,
-            containers.started(made, contained(request)) as lines,
+            containers.create(self._engine, **settings, auto_remove=True) as container,
+            containers.start(container, with_container_paths(request)) as lines,
         ):
             follow(lines, request.folder)
 
 
 def host_certificates(settings: dict[str, Any]) -> Path | None:
     """Return this machine's file of certificates, if the container has a network."""
+    import ssl
+
     file = ssl.get_default_verify_paths().cafile
     return Path(file) if file and settings["network_mode"] == "host" else None

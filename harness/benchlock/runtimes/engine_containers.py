@@ -1,4 +1,4 @@
-"""Running the engines of other projects' images, in one container for each start of a program.
+"""Runs the engines of other projects' images, in one container for each start of a program.
 
 The harness runs natively, and finds a launcher where it expects an engine's program. The launcher
 calls this module in the host's process, which has the connection to the container engine.
@@ -19,16 +19,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
-from docker.errors import NotFound
-from docker.models.containers import Container
-from docker.types import Mount
-from pydantic import InstanceOf
+from pydantic import GetPydanticSchema
 
 from benchlock import cache
 from benchlock.base.errors import BenchlockError
 from benchlock.base.files import write_atomically
+from benchlock.base.units import GIB
 from benchlock.builds.docker_engine import LABEL, DockerEngine, docker_errors
 from benchlock.engines import process
 from benchlock.hardware.target import Target
@@ -36,6 +34,9 @@ from benchlock.records.folder import RunFolder
 from benchlock.records.plan import EngineSite, HarnessRequest
 from benchlock.runtimes import containers, launcher, passthrough
 from benchlock.telemetry.sensor import text_of
+
+if TYPE_CHECKING:
+    from docker.models.containers import Container
 
 # This script is the container's first process. Its stdin closes however benchlock ends, even by
 # SIGKILL, and the container then stops and removes itself. $0 is the file for the exit code.
@@ -50,12 +51,12 @@ echo "$?" >"$0"
 # A container that ends without an exit code was killed as a whole, as for lack of memory.
 _KILLED = 128 + signal.SIGKILL
 # These variables describe the host. A container has its own paths, and only the chosen GPUs.
-_OF_THE_HOST = re.compile(
+_HOST_VARIABLES = re.compile(
     r"(LD_LIBRARY_|ROCM_)?PATH|(OLD)?PWD|SHLVL|_|LC_CTYPE|VK_(DRIVER_FILES|ICD_FILENAMES)"
     r"|ROCR_VISIBLE_DEVICES|MESA_VK_DEVICE_SELECT"
 )
 # vLLM and SGLang pass tensors through shared memory. This is a limit, and takes no memory itself.
-_SHARED_MEMORY = "16g"
+_SHARED_MEMORY = 16 * GIB
 # No container stays unstarted for this long, unless benchlock was killed just as it made one.
 _ABANDONED_S = 60
 
@@ -72,9 +73,9 @@ class EngineImage:
 
     def settings(self) -> dict[str, Any]:
         """Return the arguments of `containers.create` that all containers of this image share."""
-        settings = containers.confined(self.docker, self.image_id)
+        settings = containers.confined_settings(self.docker, self.image_id)
         # Other projects' programs write where they like, and all of it goes with the container.
-        settings |= {"read_only": False, "tmpfs": {}, "shm_size": _SHARED_MEMORY, "mounts": []}
+        settings |= {"read_only": False, "tmpfs": {}, "shm_size": _SHARED_MEMORY}
         # An image's own health check would send requests while the engine is measured.
         return settings | {"healthcheck": {"test": ["NONE"]}, "labels": {LABEL: "engine"}}
 
@@ -82,7 +83,8 @@ class EngineImage:
 class ImageSite(EngineSite):
     """An engine in an image. The harness gets a plain site with launchers in its place."""
 
-    image: InstanceOf[EngineImage]
+    # This field is never validated or stored, so pydantic is kept from looking into its type.
+    image: Annotated[EngineImage, GetPydanticSchema(lambda _, schema_of: schema_of(Any))]
 
 
 @dataclass(frozen=True)
@@ -115,15 +117,13 @@ class _Launches:
         site = self.sites[int(launch["engine"])]
         exit_file = self.scratch / f"exit-of-{launch['pid']}"
         exit_file.unlink(missing_ok=True)
+        settings = self._settings(site, launch, exit_file)
         with (
-            containers.created(
-                site.image.docker, **self._settings(site, launch, exit_file)
-            ) as made,
-            containers.attached(made) as (stdin, frames),
+            containers.create(site.image.docker, **settings) as container,
+            containers.attach(container) as (stdin, frames),
         ):
-            write_atomically(
-                process.container_pid_file(self.scratch, launch["pid"]), str(_pid_of(made))
-            )
+            pid_file = process.container_pid_file(self.scratch, launch["pid"])
+            write_atomically(pid_file, str(_pid_of(container)))
             threading.Thread(target=_stop_with, args=(caller, stdin), daemon=True).start()
             for stream, data in frames:
                 streams[stream - 1].write(data)
@@ -137,7 +137,7 @@ class _Launches:
         env = {
             name: value
             for name, value in launch["env"].items()
-            if name in site.engine.env or not _OF_THE_HOST.fullmatch(name)
+            if name in site.engine.env or not _HOST_VARIABLES.fullmatch(name)
         }
         if port := env.pop(process.PORT, None):
             # The server listens on all of the container's addresses, and the host on loopback.
@@ -151,16 +151,16 @@ class _Launches:
         folders = {"HOME": str(home), "CUDA_CACHE_PATH": str(home / "cuda")}
         if not Path(env.get("TMPDIR", "/")).is_relative_to(self.scratch):
             folders["TMPDIR"] = str(self.scratch)
-        settings["environment"] = env | {
-            n: v for n, v in folders.items() if n not in site.engine.env
+        env |= {name: path for name, path in folders.items() if name not in site.engine.env}
+        weights = {path: path for path in self.request.files.values()}
+        written = (self.scratch, home, RunFolder(self.request.folder).logits)
+        return settings | {
+            "environment": env,
+            "entrypoint": ["/bin/sh", "-c", _GUARD, str(exit_file), *words],
+            "mounts": containers.bind_mounts(weights, {p: p for p in written if p.exists()}),
+            "stdin_open": True,
+            "auto_remove": True,
         }
-        written = filter(Path.exists, (self.scratch, home, RunFolder(self.request.folder).logits))
-        mounts = [Mount(str(path), str(path), "bind") for path in written]
-        weights = set(self.request.files.values())
-        mounts += (Mount(str(path), str(path), "bind", read_only=True) for path in weights)
-        guarded = ["/bin/sh", "-c", _GUARD, str(exit_file), *words]
-        ending = {"stdin_open": True, "auto_remove": True}
-        return settings | ending | {"entrypoint": guarded, "mounts": mounts}
 
 
 def _stop_with(caller: socket.socket, stdin: socket.socket) -> None:
@@ -171,8 +171,10 @@ def _stop_with(caller: socket.socket, stdin: socket.socket) -> None:
         stdin.sendall(b"\n")
 
 
-def _pid_of(container: Container) -> int:
+def _pid_of(container: "Container") -> int:
     """Return the container's first process, or 0 if it has ended or runs in a virtual machine."""
+    from docker.errors import NotFound
+
     with suppress(NotFound):
         container.reload()
         pid = int(container.attrs["State"]["Pid"])
@@ -183,6 +185,8 @@ def _pid_of(container: Container) -> int:
 
 @docker_errors("list its containers")
 def _remove_abandoned(docker: DockerEngine) -> None:
+    from docker.errors import NotFound
+
     unstarted = {"label": f"{LABEL}=engine", "status": "created"}
     for listed in docker.client.api.containers(all=True, filters=unstarted):
         if time.time() - listed["Created"] > _ABANDONED_S:
@@ -206,8 +210,8 @@ def _with_launchers(site: ImageSite, index: int, folder: Path) -> EngineSite:
 
 
 @contextmanager
-def served(request: HarnessRequest) -> Iterator[tuple[HarnessRequest, dict[str, str]]]:
-    """Give the request with launchers for its images, and the variables that the harness needs."""
+def serve_launchers(request: HarnessRequest) -> Iterator[tuple[HarnessRequest, dict[str, str]]]:
+    """Yield the request with launchers for its images, and the variables that the harness needs."""
     in_images = {n: site for n, site in request.engines.items() if isinstance(site, ImageSite)}
     if not in_images:
         yield request, {}

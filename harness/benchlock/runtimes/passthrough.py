@@ -1,40 +1,39 @@
-"""Passing GPUs through to a container, and checking that this will work."""
+"""Passes GPUs through to a container, and checks beforehand that this will work."""
 
 import re
 import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from docker.types import DeviceRequest
-
-from benchlock.builds import docker_engine
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.hardware.doctor import Finding, finding
 from benchlock.hardware.target import Target
 from benchlock.telemetry.sensor import system_path, text_of
 from benchlock.telemetry.survey import Node
 
-WRITE_SPEC = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
-NO_CGROUPS = "sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place"
+# In place of a group, this asks a rootless Podman to keep the caller's own groups.
+KEEP_GROUPS = "keep-groups"
+_WRITE_SPEC = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+_NO_CGROUPS = "sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place"
+_STALE_SPEC = f"The CDI spec is stale. Write it again: {_WRITE_SPEC}"
+_UNRESOLVABLE = "unresolvable CDI devices"
 # This table gives the fix for each error of Docker's or Podman's. On missing CDI specs, see
 # https://github.com/NVIDIA/nvidia-container-toolkit/issues/434
-_STALE_SPEC = f"The CDI spec is stale. Write it again: {WRITE_SPEC}"
-_UNRESOLVABLE = "unresolvable CDI devices"
 _START_FAILURES = {
-    _UNRESOLVABLE: f"Write the CDI spec: {WRITE_SPEC}",
+    _UNRESOLVABLE: f"Write the CDI spec: {_WRITE_SPEC}",
     r"failed to stat CDI host device|nvidia-uvm is device": _STALE_SPEC,
     # A spec names the libraries of the driver that was installed when it was written.
     r"(?i)lib[\w-]*(nvidia|cuda|nvcuvid|nvoptix)[\w-]*\.so\.\d+\.\d.*no such file": _STALE_SPEC,
     r"could not select device driver|no known GPU vendor": (
         "Install the NVIDIA Container Toolkit, and run: sudo systemctl restart docker"
     ),
-    "BPF_CGROUP_DEVICE": f"A rootless Docker may not set up cgroups. Run: {NO_CGROUPS}",
+    "BPF_CGROUP_DEVICE": f"A rootless Docker may not set up cgroups. Run: {_NO_CGROUPS}",
 }
-PODMAN_SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_PODMAN_SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
 def _cdi_specs(engine: DockerEngine) -> str:
-    folders = PODMAN_SPEC_FOLDERS if engine.is_podman else engine.info.get("CDISpecDirs") or ()
+    folders = _PODMAN_SPEC_FOLDERS if engine.is_podman else engine.info.get("CDISpecDirs") or ()
     paths = (path for folder in folders for path in system_path(folder).glob("*"))
     return "".join(text for path in paths if "nvidia.com/gpu" in (text := text_of(path) or ""))
 
@@ -59,12 +58,12 @@ def fix_for(problem: str, engine: DockerEngine, target: Target) -> str:
         )
     if fix := known_fix(problem):
         return f"{fix}."
-    if is_nvidia and nvidia_route(engine, target) == "cdi":
-        return f"Run `sudo modprobe nvidia_uvm`, and write the CDI spec again: {WRITE_SPEC}."
+    if is_nvidia and _nvidia_route(engine, target) == "cdi":
+        return f"Run `sudo modprobe nvidia_uvm`, and write the CDI spec again: {_WRITE_SPEC}."
     if is_nvidia:
         return (
             "Run `sudo modprobe nvidia_uvm`, update the NVIDIA Container Toolkit and restart "
-            f"Docker. If `nvidia-ctk cdi list` shows a spec, write it again: {WRITE_SPEC}."
+            f"Docker. If `nvidia-ctk cdi list` shows a spec, write it again: {_WRITE_SPEC}."
         )
     return f"Check that `{engine.name} run` works, and that you may open the card's device nodes."
 
@@ -74,7 +73,7 @@ def _are_in_specs(engine: DockerEngine, target: Target) -> bool:
     return all(uuid in specs for uuid in target.addresses.values())
 
 
-def nvidia_route(engine: DockerEngine, target: Target) -> str | None:
+def _nvidia_route(engine: DockerEngine, target: Target) -> str | None:
     """Choose how NVIDIA GPUs are passed: by the toolkit's hook, or else (and in Podman) by CDI."""
     if engine.is_remote:
         return target.machine.nvidia_route
@@ -92,6 +91,7 @@ def _hook_sets_cgroups() -> bool:
 
 
 def device_nodes(target: Target) -> list[str]:
+    """Return the files in /dev through which an engine reaches an AMD or Intel GPU."""
     if target.device == "cpu" or target.backend == "cuda":
         return []
     nodes = [f"/dev/dri/{gpu.render_node}" for gpu in target.gpus if gpu.render_node]
@@ -100,13 +100,13 @@ def device_nodes(target: Target) -> list[str]:
     return ["/dev/kfd", *nodes] if target.backend == "hip" else nodes
 
 
-def nvidia_request(route: str | None, uuids: list[str] | None) -> DeviceRequest:
+def nvidia_request(route: str | None, uuids: list[str] | None) -> dict[str, Any]:
     """Return the request for the GPUs with these UUIDs, or for all GPUs if none is given."""
     if route == "cdi":
         names = [f"nvidia.com/gpu={uuid}" for uuid in uuids or ["all"]]
-        return DeviceRequest(driver="cdi", device_ids=names)
-    which: dict[str, Any] = {"device_ids": uuids} if uuids else {"count": -1}
-    return DeviceRequest(driver="nvidia", capabilities=[["gpu"]], **which)
+        return {"Driver": "cdi", "DeviceIDs": names}
+    request = {"Driver": "nvidia", "Capabilities": [["gpu"]]}
+    return {**request, "DeviceIDs": uuids or [], "Count": 0 if uuids else -1}
 
 
 def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
@@ -116,17 +116,18 @@ def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:
         # CUDA_VISIBLE_DEVICES then picks among them.
         by_index = engine.is_podman and not _are_in_specs(engine, target)
         uuids = None if target.machine.host.wsl or by_index else list(target.addresses.values())
-        return {"device_requests": [nvidia_request(nvidia_route(engine, target), uuids)]}
+        return {"device_requests": [nvidia_request(_nvidia_route(engine, target), uuids)]}
     nodes = device_nodes(target)
     # Groups go by number, since the image has no `render` group and its id differs between hosts.
     # https://github.com/ROCm/ROCm-docker/issues/90
     groups = sorted({str(target.machine.nodes[node].gid) for node in nodes})
     if groups and engine.is_podman and engine.is_rootless:
-        groups = [docker_engine.KEEP_GROUPS]
+        groups = [KEEP_GROUPS]
     return {"devices": [f"{node}:{node}:rw" for node in nodes], "group_add": groups}
 
 
 def findings(target: Target, docker: DockerEngine | None) -> Iterator[Finding]:
+    """Check that an engine will reach the GPUs, in a container or, without `docker`, natively."""
     if docker and target.gpus and docker.is_podman and docker.is_remote:
         fix = "Run benchlock on that machine itself."
         yield finding("toolkit", False, "Podman's Docker API ignores GPU requests", fix)
@@ -144,14 +145,14 @@ def findings(target: Target, docker: DockerEngine | None) -> Iterator[Finding]:
 
 def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
     name = docker.name.title()
-    route = nvidia_route(docker, target)
+    route = _nvidia_route(docker, target)
     configure = "nvidia-ctk runtime configure --runtime=docker"
     if docker.is_podman:
-        setup = WRITE_SPEC
+        setup = _WRITE_SPEC
     elif docker.is_rootless:
         setup = (
             f"{configure} --config=$HOME/.config/docker/daemon.json"
-            f" && systemctl --user restart docker && {NO_CGROUPS}"
+            f" && systemctl --user restart docker && {_NO_CGROUPS}"
         )
     else:
         setup = f"sudo {configure} && sudo systemctl restart docker"
@@ -166,7 +167,7 @@ def _toolkit(docker: DockerEngine, target: Target) -> Iterator[Finding]:
     )
     if route == "nvidia" and docker.is_rootless and not docker.is_remote:
         detail = "Docker is rootless, so the toolkit must leave cgroups alone"
-        yield finding("rootless", not _hook_sets_cgroups(), detail, f"Run: {NO_CGROUPS}", "warn")
+        yield finding("rootless", not _hook_sets_cgroups(), detail, f"Run: {_NO_CGROUPS}", "warn")
 
 
 def _permission(node: str, status: Node | None, by_group: bool) -> Finding:

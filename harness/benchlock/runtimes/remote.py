@@ -12,20 +12,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from shutil import which
-from typing import Any
-
-import docker
-import requests
-import urllib3
-from docker.errors import APIError, DockerException, NotFound
-from docker.models.containers import Container
-from docker.types import LogConfig, Mount
+from typing import TYPE_CHECKING, Any
 
 from benchlock import cache
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError, nearest
 from benchlock.base.units import size_text
-from benchlock.builds.docker_engine import ANSWER_S, LABEL, DockerEngine, docker_errors
+from benchlock.builds.docker_engine import (
+    CONNECT_TIMEOUT_S,
+    LABEL,
+    DockerEngine,
+    docker_errors,
+    sdk_errors,
+)
 from benchlock.builds.image import ImageBuild
 from benchlock.builds.stages import MIRRORS, BuildOptions
 from benchlock.records.folder import RunFolder
@@ -39,26 +38,26 @@ from benchlock.runtimes.runtime import (
     STOP_WITHIN_S,
     CellNeeds,
     RuntimeSetup,
-    contained,
     follow,
+    with_container_paths,
 )
 from benchlock.telemetry.survey import MachineInfo
 
+if TYPE_CHECKING:
+    from docker.models.containers import Container
+
+log = logging.getLogger(__name__)
+VOLUME = "benchlock-models"
+_CERTIFICATES = ".certificates.pem"
+# This script surveys the host, and keeps benchmarks from starting there until its stdin closes.
+_HELPER_SCRIPT = f"""
+exec 9< {MACHINE_LOCK}
+flock --shared --nonblock 9 || {{ echo waiting; flock --shared 9; }}
+python -m benchlock.telemetry.survey /host/dev {MODELS} && exec cat
+"""
 # ssh's own defaults would wait for hours on a host that has gone. The user's settings are kept.
 _TIMEOUTS = {"connecttimeout": ("none", "15"), "serveraliveinterval": ("0", "15")}
 _call = partial(subprocess.run, capture_output=True, text=True, check=False)
-
-
-@dataclass(frozen=True)
-class Tunnel:
-    url: str
-    log: Path
-    docker: str
-    """The command with which the user would reach the same engine."""
-
-    def error(self) -> str | None:
-        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
-        return lines[-1].strip().rstrip(".") if lines else None
 
 
 def _endpoint(context: str) -> str:
@@ -76,6 +75,7 @@ def _endpoint(context: str) -> str:
 
 @contextmanager
 def _ssh(address: str, folder: Path) -> Iterator[list[str]]:
+    """Yield the ssh command for a host. Its calls in the block share one connection."""
     if not which("ssh"):
         raise MissingRequirementError(
             "An ssh:// host needs OpenSSH. Install it (openssh-client on Debian)."
@@ -96,14 +96,15 @@ def _ssh(address: str, folder: Path) -> Iterator[list[str]]:
 
 
 @contextmanager
-def _serving(docker: list[str], folder: Path) -> Iterator[None]:
+def _tunnel(docker: list[str], folder: Path) -> Iterator[None]:
+    """Listen on a socket in the folder, and pass each connection to a remote Docker engine."""
     children: list[subprocess.Popen[Any]] = []
-    with (folder / "log").open("ab") as log, socket.socket(socket.AF_UNIX) as server:
+    with (folder / "log").open("ab") as errors, socket.socket(socket.AF_UNIX) as server:
         server.bind(f"{folder}/docker")
         server.listen()
-        # A new session keeps the tunnel open after Ctrl-C, when a container must still be stopped.
         command = [*docker, "system", "dial-stdio"]
-        start = partial(subprocess.Popen, command, stderr=log, start_new_session=True)
+        # A new session keeps the tunnel open after Ctrl-C, when a container must still be stopped.
+        start = partial(subprocess.Popen, command, stderr=errors, start_new_session=True)
 
         def serve() -> None:
             with suppress(OSError):
@@ -124,47 +125,34 @@ def _serving(docker: list[str], folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def tunnelled(address: str) -> Iterator[Tunnel]:
-    """Open a tunnel to an ssh:// URL, or to the Docker context of that name."""
+def connected(address: str) -> Iterator[DockerEngine]:
+    """Connect to the Docker engine at an ssh:// URL, or in the Docker context of that name."""
+    from docker import DockerClient
+
     url = address if "://" in address else _endpoint(address)
     with ExitStack() as stack:
         # The folder is in /tmp, because a socket's path must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "benchlock-", "/tmp")))
-        docker = plain = ["docker", "--context", address]
+        docker = ["docker", "--context", address]
+        users_command = " ".join(docker)
         if url.startswith("ssh://"):
             docker = [*stack.enter_context(_ssh(url, folder)), "docker"]
-            plain = ["ssh", url, "docker"]
-        stack.enter_context(_serving(docker, folder))
-        yield Tunnel(f"unix://{folder}/docker", folder / "log", " ".join(plain))
-
-
-log = logging.getLogger(__name__)
-VOLUME = "benchlock-models"
-_CUT_OFF = (DockerException, requests.RequestException, urllib3.exceptions.HTTPError, OSError)
-_CERTIFICATES = ".certificates.pem"
-# This script surveys the host, and keeps benchmarks from starting there until its stdin closes.
-_HELPER = f"""
-exec 9< {MACHINE_LOCK}
-flock --shared --nonblock 9 || {{ echo waiting; flock --shared 9; }}
-python -m benchlock.telemetry.survey /host/dev {MODELS} && exec cat
-"""
-
-
-@contextmanager
-def connected(address: str) -> Iterator[DockerEngine]:
-    with tunnelled(address) as tunnel, ExitStack() as stack:
+            users_command = f"ssh {url} docker"
+        stack.enter_context(_tunnel(docker, folder))
         try:
-            client = docker.DockerClient(tunnel.url, timeout=2 * ANSWER_S)
+            client = DockerClient(f"unix://{folder}/docker", timeout=2 * CONNECT_TIMEOUT_S)
             stack.callback(client.close)
             # The SDK keeps a connection for each URL, and each would be an ssh process here.
             adapter: Any = client.api.get_adapter(client.api.base_url)
             pool = partial(adapter.get_connection, client.api.base_url)
             adapter.get_connection = lambda *_: pool()
-            engine = DockerEngine.of(client, is_remote=True)
-        except (DockerException, requests.RequestException) as error:
+            engine = DockerEngine.from_client(client, is_remote=True)
+        except sdk_errors() as error:
+            lines = (folder / "log").read_text(encoding="utf-8", errors="replace").splitlines()
+            cause = lines[-1].strip().rstrip(".") if lines else ""
             raise MissingRequirementError(
-                f"The host's Docker does not answer: {tunnel.error() or type(error).__name__}. "
-                f"`{tunnel.docker} info` must work without a prompt."
+                f"The host's Docker does not answer: {cause or type(error).__name__}. "
+                f"`{users_command} info` must work without a prompt."
             ) from error
         yield engine
 
@@ -182,12 +170,13 @@ class Remote:
 
     engine: DockerEngine
     machine: MachineInfo
-    helper: Container
+    helper: "Container"
     """The container that surveys the machine and receives the weights."""
     helper_stack: ExitStack
     """The stack that ends the helper container, which must be closed before measuring."""
 
     def _missing(self, token: str, hashes: list[str]) -> list[str]:
+        """Have the host check and keep what was sent under `token`. Return the hashes it lacks."""
         command = ["python", "-m", "benchlock.measure.store", str(MODELS), token, *hashes]
         code, printed = self.helper.exec_run(command)
         words = bytes(printed).decode(errors="replace")  # type: ignore[arg-type]
@@ -213,7 +202,7 @@ class Remote:
         with cache.busy():
             for sha256 in missing:
                 part = {f"{sha256}.{token}.part": files[sha256]}
-                self.helper.put_archive(str(MODELS), containers.packed(part))
+                self.helper.put_archive(str(MODELS), containers.tar_chunks(part))
                 if self._missing(token, [sha256]):
                     raise MissingRequirementError(
                         f"{files[sha256]} arrived with another hash. Try again."
@@ -224,8 +213,8 @@ def _start_helper(engine: DockerEngine, image: str, route: str | None, stack: Ex
     volumes = _shared_volumes() | {"/dev": {"bind": "/host/dev", "mode": "ro"}}
     volumes[VOLUME]["mode"] = "rw"
     helper = engine.client.containers.create(
-        **containers.confined(engine, image),
-        entrypoint=["sh", "-c", _HELPER],
+        **containers.confined_settings(engine, image),
+        entrypoint=["sh", "-c", _HELPER_SCRIPT],
         volumes=volumes,
         # The survey reads the names of the programs that use the GPUs.
         pid_mode="host",
@@ -236,7 +225,7 @@ def _start_helper(engine: DockerEngine, image: str, route: str | None, stack: Ex
     )
     stack.callback(_remove_helper, helper)
     line = b""
-    for line in stack.enter_context(containers.started(helper)):
+    for line in stack.enter_context(containers.start(helper)):
         if line == b"waiting":
             log.info("Waiting for another benchmark on the host to end")
         elif line.startswith(b"{"):
@@ -250,15 +239,17 @@ def _start_helper(engine: DockerEngine, image: str, route: str | None, stack: Ex
     )
 
 
-def _remove_helper(helper: Container) -> None:
+def _remove_helper(helper: "Container") -> None:
     # If this fails, the helper still ends when its connection closes.
-    with suppress(DockerException, requests.RequestException):
+    with suppress(*sdk_errors()):
         containers.remove(helper)
 
 
 @contextmanager
 def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
     """Survey the host, using the image without engines whose layers the other images share."""
+    from docker.errors import APIError
+
     shared = {k: v for k, v in options.arguments.items() if k in ("BASE", *MIRRORS)}
     image = ImageBuild(engine, "cpu", (), replace(options, arguments=shared)).build()
     with ExitStack() as stack:
@@ -268,8 +259,8 @@ def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
             has_gpus = remote.machine.nvidia_on_bus or remote.machine.host.wsl
             for route in ("nvidia", "cdi") if has_gpus else ():
                 with suppress(APIError, MissingRequirementError):
-                    if (given := _start_helper(engine, image, route, stack)).machine.gpus:
-                        remote = given
+                    if (with_gpus := _start_helper(engine, image, route, stack)).machine.gpus:
+                        remote = with_gpus
                         break
         yield remote
 
@@ -289,8 +280,10 @@ class RemoteRuntime(DockerRuntime):
         return None
 
     def execute(self, request: HarnessRequest) -> None:
+        from docker.types import LogConfig, Mount
+
         folder = RunFolder(request.folder)
-        settings = self._for_harness(request)
+        settings = self._harness_settings(request)
         kept = (folder.plan_file, *folder.numbered_files())
         files = {str(path.relative_to(folder.path)): path for path in kept}
         if certificates := host_certificates(settings):
@@ -306,17 +299,22 @@ class RemoteRuntime(DockerRuntime):
                 mounts=[Mount(str(OUT), _run_name(folder), "volume")],
                 log_config=LogConfig(type="json-file"),
             )
-            container.put_archive(str(OUT), containers.packed(files))
+            container.put_archive(str(OUT), containers.tar_chunks(files))
             self._remote.helper_stack.close()
-        _follow(container, folder, contained(request).model_copy(update={"detached": True}))
+        detached = with_container_paths(request).model_copy(update={"detached": True})
+        _follow(container, folder, detached)
 
 
-def _follow(container: Container, folder: RunFolder, request: HarnessRequest | None = None) -> None:
+def _follow(
+    container: "Container", folder: RunFolder, request: HarnessRequest | None = None
+) -> None:
     """Follow the harness to its end and collect its files, starting it first if given a request."""
+    from urllib3.exceptions import HTTPError
+
     try:
         try:
             if request:
-                with containers.started(container, request) as lines:
+                with containers.start(container, request) as lines:
                     follow(lines, folder.path)
             else:
                 chunks = container.logs(stream=True, follow=True)
@@ -330,7 +328,7 @@ def _follow(container: Container, folder: RunFolder, request: HarnessRequest | N
             _collect(container, folder)
             raise
         _collect(container, folder)
-    except _CUT_OFF as error:
+    except (*sdk_errors(), HTTPError, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
         raise MissingRequirementError(
@@ -347,7 +345,9 @@ def _run_name(folder: RunFolder) -> str:
     return f"benchlock-{folder.plan().run_id}"
 
 
-def _collect(container: Container, folder: RunFolder) -> None:
+def _collect(container: "Container", folder: RunFolder) -> None:
+    from docker.errors import NotFound
+
     containers.collect(container, OUT, folder)
     containers.remove(container)
     with suppress(NotFound):
@@ -357,6 +357,8 @@ def _collect(container: Container, folder: RunFolder) -> None:
 @docker_errors("find the earlier run")
 def rejoin(engine: DockerEngine, folder: RunFolder) -> None:
     """Wait for a run that an earlier command left on the host, and collect its launches."""
+    from docker.errors import NotFound
+
     try:
         container = engine.client.containers.get(_run_name(folder))
     except NotFound:

@@ -29,9 +29,12 @@ from benchlock.runtimes import passthrough
 
 log = logging.getLogger(__name__)
 STOP_WITHIN_S = 20
-WORTH_SAYING_S = 10
+_SHORTEST_FORECAST_S = 10
 # A container has the run folder, the weights and the machine's lock at these paths.
-OUT, MODELS, MACHINE_LOCK = Path("/out"), Path("/models"), Path("/machine-lock")
+OUT = Path("/out")
+MODELS = Path("/models")
+MACHINE_LOCK = Path("/machine-lock")
+RunHarness = Callable[[HarnessRequest, Path], None]
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Runtime(ABC):
     """A place where engines run, such as a container. Each has a row in records/registry.py."""
 
     name: str
+    disk_factor = 1.0
+    """The disk space that the store takes for each byte of an unpacked engine."""
 
     def __init__(self, setup: RuntimeSetup) -> None:
         self.setup = setup
@@ -93,11 +98,6 @@ class Runtime(ABC):
     def store(self) -> Path:
         """The folder in which the runtime keeps the engines."""
         return cache.root()
-
-    @property
-    def disk_factor(self) -> float:
-        """The room that the store takes for each byte of an unpacked engine."""
-        return 1
 
     def findings(self) -> Iterable[Finding]:
         """Return the checks of whether an engine in this runtime can reach the target's GPUs."""
@@ -139,7 +139,7 @@ class Runtime(ABC):
     ) -> ReadyStack:
         if missing := engines - record.stack.engines.keys():
             raise MissingRequirementError(
-                f"The image {name} lacks {', '.join(sorted(missing))}. Build it with them."
+                f"The image {name} lacks {', '.join(sorted(missing))}. Build it again with --engine."
             )
         programs = {kind: PREFIX / kind / "bin" for kind in engines}
         return ReadyStack(self, info, record.stack, record.recipe, programs)
@@ -147,8 +147,8 @@ class Runtime(ABC):
 
 @meter.ending()
 def follow(lines: Iterable[bytes], folder: Path) -> None:
-    """Show the harness's progress, and raise what it reports."""
-    stray = ""
+    """Show the progress in the harness's output, and raise any error that it reports."""
+    last_output = ""
     began = time.monotonic()
     finished = 0
     meter.tick("Measuring")
@@ -156,8 +156,8 @@ def follow(lines: Iterable[bytes], folder: Path) -> None:
         try:
             event = Event.model_validate_json(line)
         except ValidationError:
-            stray = line.decode(errors="replace").strip() or stray
-            log.debug("%s", stray)
+            last_output = line.decode(errors="replace").strip() or last_output
+            log.debug("%s", last_output)
             continue
         if event.exit_code is None and not event.total:
             log.info("%s", event.text)
@@ -165,26 +165,28 @@ def follow(lines: Iterable[bytes], folder: Path) -> None:
             meter.tick("Measuring", event.done, event.total)
             finished += 1
             left_s = (time.monotonic() - began) / finished * (event.total - event.done)
-            left = f" (about {duration_text(left_s)} left)" if left_s >= WORTH_SAYING_S else ""
+            left = (
+                f" (about {duration_text(left_s)} left)" if left_s >= _SHORTEST_FORECAST_S else ""
+            )
             log.info("[%d/%d] %s%s", event.done, event.total, event.text, left)
         elif event.exit_code == 0:
             return
         else:
             raise error_for(event.exit_code, event.text)
     raise MissingRequirementError(
-        f"The harness ended without a result{f' ({stray})' if stray else ''}. "
+        f"The harness ended without a result{f' ({last_output})' if last_output else ''}. "
         f"Its finished launches are in {folder}; repeat the command with --resume."
     )
 
 
-def contained(request: HarnessRequest) -> HarnessRequest:
+def with_container_paths(request: HarnessRequest) -> HarnessRequest:
     """Return the request with the paths that its files have inside a container."""
     files = {sha256: MODELS / sha256 for sha256 in request.files}
     inside = {"folder": OUT, "files": files, "machine_lock": request.machine_lock and MACHINE_LOCK}
     return request.model_copy(update=inside)
 
 
-def binds(request: HarnessRequest) -> dict[Path, Path]:
+def container_inputs(request: HarnessRequest) -> dict[Path, Path]:
     """Return the files that a local container reads, by the path at which it finds them."""
     readable = {MODELS / sha256: path for sha256, path in request.files.items()}
     for site in request.engines.values():
@@ -195,7 +197,10 @@ def binds(request: HarnessRequest) -> dict[Path, Path]:
     return readable
 
 
-RunHarness = Callable[[HarnessRequest, Path], None]
+def command_mounts(command: Command) -> tuple[dict[Path, Path], dict[Path, Path]]:
+    """Return the folders that a build step reads and those that it writes, each at its own path."""
+    writes = (command.cwd, *command.writes)
+    return {path: path for path in command.reads}, {path: path for path in writes}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Carrying work to a Slurm node, with Slurm's own commands."""
+"""Runs work as Slurm jobs, and submits it again if Slurm ends a job early."""
 
 import json
 import logging
@@ -25,15 +25,24 @@ from benchlock.manifest.fleet import Allocation
 from benchlock.records.folder import RunFolder
 from benchlock.telemetry.survey import MachineInfo
 
-log = logging.getLogger("benchlock.runtimes.slurm")
-POLL_S = 0.25
+# A job runs this module as __main__, so the name is spelled out.
+_MODULE = "benchlock.runtimes.slurm"
+log = logging.getLogger(_MODULE)
+_POLL_S = 0.25
 # A cluster's controller serves many users, so the pause between queries grows up to this.
-LONGEST_POLL_S = 30
+_LONGEST_POLL_S = 30
 # A GPU job needs one CPU for the engine, and one for the harness and its sensors.
-GPU_JOB_CPUS = 2
-_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"} | {
-    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN")
-}
+_GPU_JOB_CPUS = 2
+# A job that ends in one of these states is submitted again, and resumes the run.
+_RESUMED_STATES = ("TIMEOUT", "PREEMPTED", "NODE_FAIL")
+# FORGOTTEN is benchlock's name for the state of a job that Slurm no longer lists.
+_FINAL_STATES = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED OUT_OF_MEMORY FORGOTTEN".split()
+_ENDED = {*_RESUMED_STATES, *_FINAL_STATES}
+# This many jobs in a row may end without a finished launch.
+_MAX_FRUITLESS_JOBS = 3
+_PYTHON = [sys.executable, "-P", "-m"]
+_SHARE_FILES = "The nodes must see benchlock, its cache and the run folder at the same paths."
+_ADVICE = {"TIMEOUT": "No launch finished in time; raise --time-limit.", "FAILED": _SHARE_FILES}
 
 
 def _call(*words: str, script: str = "") -> subprocess.CompletedProcess[str]:
@@ -50,12 +59,12 @@ def _options(allocation: Allocation) -> list[str]:
     if not allocation.gres and not re.search(r"--gpus|--gres|--cpus", " ".join(allocation.sbatch)):
         words.append("--exclusive")  # Other jobs on the node would slow a CPU benchmark.
     elif allocation.gres:
-        words.append(f"--cpus-per-task={GPU_JOB_CPUS}")
+        words.append(f"--cpus-per-task={_GPU_JOB_CPUS}")
     return [*words, *allocation.sbatch]
 
 
 @dataclass(frozen=True)
-class BatchJob:
+class _BatchJob:
     """A job that has been submitted to Slurm."""
 
     id: str
@@ -64,21 +73,21 @@ class BatchJob:
 
     @classmethod
     def submit(cls, command: Sequence[str], allocation: Allocation, folder: Path) -> Self:
-        fixed = ["--job-name=benchlock", "--nodes=1", "--ntasks=1", "--export=ALL"]
+        fixed = ["--parsable", "--job-name=benchlock", "--nodes=1", "--ntasks=1", "--export=ALL"]
         files = [f"--chdir={folder}", "--output=log", "--open-mode=append"]
         write_atomically(folder / "log", "")
         script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-        done = _call("sbatch", "--parsable", *fixed, *_options(allocation), *files, script=script)
-        if done.returncode:
-            said = "; ".join(re.sub(r"sbatch: (error: )?", "", done.stderr).strip().splitlines())
-            kind = MissingRequirementError if "contact slurm controller" in said else BadInputError
-            raise kind(f"sbatch refused the job: {said}. Check the partition, GRES and time limit.")
-        job = cls(done.stdout.strip().partition(";")[0], folder)
+        process = _call("sbatch", *fixed, *_options(allocation), *files, script=script)
+        if process.returncode:
+            why = "; ".join(re.sub(r"sbatch: (error: )?", "", process.stderr).strip().splitlines())
+            kind = MissingRequirementError if "contact slurm controller" in why else BadInputError
+            raise kind(f"sbatch refused the job: {why}. Check the partition, GRES and time limit.")
+        job = cls(process.stdout.strip().partition(";")[0], folder)
         write_atomically(folder / "id", job.id)
         return job
 
     @classmethod
-    def left_in(cls, folder: Path) -> Self | None:
+    def unfinished_in(cls, folder: Path) -> Self | None:
         """Return the job that was submitted from this folder, if it is still queued or running."""
         if not (folder / "id").exists():
             return None
@@ -87,10 +96,10 @@ class BatchJob:
 
     def state(self) -> tuple[str, str]:
         """Return the job's state, and Slurm's reason if it is waiting."""
-        done = _call("squeue", "--noheader", "--states=all", "--format=%T %r", f"--jobs={self.id}")
-        if done.returncode and "Invalid job id" not in done.stderr:
-            return "UNKNOWN", done.stderr.strip()
-        state, _, reason = done.stdout.strip().partition(" ")
+        process = _call("squeue", "--noheader", "--states=all", "--format=%T %r", "-j", self.id)
+        if process.returncode and "Invalid job id" not in process.stderr:
+            return "UNKNOWN", process.stderr.strip()
+        state, _, reason = process.stdout.strip().partition(" ")
         return state or "FORGOTTEN", reason
 
     def follow(self, show: Callable[[str], None], is_done: Callable[[], bool]) -> str:
@@ -105,12 +114,12 @@ class BatchJob:
     def _follow(self, show: Callable[[str], None], is_done: Callable[[], bool]) -> str:
         shown_bytes = 0
         polled_at = 0.0
-        pause = POLL_S
+        pause = _POLL_S
         seen = ("", "")
         while True:
-            if time.monotonic() - polled_at >= (POLL_S if is_done() else pause):
+            if time.monotonic() - polled_at >= (_POLL_S if is_done() else pause):
                 polled_at = time.monotonic()
-                pause = min(1.3 * pause, LONGEST_POLL_S)
+                pause = min(1.3 * pause, _LONGEST_POLL_S)
                 if (now := self.state()) != seen and now[0] == "PENDING" and now[1] != "None":
                     log.info("Job %s waits: %s", self.id, now[1])
                 seen = now
@@ -122,16 +131,7 @@ class BatchJob:
                     show(line.decode(errors="replace").rstrip())
             if seen[0] in _ENDED:
                 return seen[0]
-            time.sleep(POLL_S)
-
-
-log = logging.getLogger("benchlock.runtimes.slurm")
-# A job that ends in one of these states is submitted again, and resumes the run.
-RESUMED_STATES = ("TIMEOUT", "PREEMPTED", "NODE_FAIL")
-# This many jobs in a row may end without a finished launch.
-MAX_FRUITLESS_JOBS = 3
-_PYTHON = [sys.executable, "-P", "-m"]
-_SHARED = "The nodes must see benchlock, its cache and the run folder where this machine does."
+            time.sleep(_POLL_S)
 
 
 def _node_note(allocation: Allocation) -> Path:
@@ -147,16 +147,16 @@ def remembered_node(allocation: Allocation) -> MachineInfo | None:
 
 def survey_node(allocation: Allocation) -> MachineInfo:
     """Submit a short job that describes the node which this allocation gets."""
-    log.info("Asking a node what it has, once")
+    log.info("Submitting a short job to find out the node's hardware, once")
     (cache.root() / "jobs").mkdir(parents=True, exist_ok=True)
     lines: list[str] = []
     with tempfile.TemporaryDirectory(dir=cache.root() / "jobs") as folder:
         brief = allocation.model_copy(update={"time_limit": "2"})
-        job = BatchJob.submit([*_PYTHON, "benchlock.telemetry.survey"], brief, Path(folder))
+        job = _BatchJob.submit([*_PYTHON, "benchlock.telemetry.survey"], brief, Path(folder))
         state = job.follow(lines.append, lambda: bool(lines))
     if not (description := next((line for line in lines if line.startswith("{")), None)):
         raise MissingRequirementError(
-            f"Job {job.id} ended as {state}: {' '.join(lines[-2:])}. {_SHARED}"
+            f"Job {job.id} ended as {state}: {' '.join(lines[-2:])}. {_SHARE_FILES}"
         )
     write_atomically(_node_note(allocation), description)
     return MachineInfo.model_validate_json(description)
@@ -172,11 +172,11 @@ def call_in_jobs(task: Callable[[], None], allocation: Allocation, folder: RunFo
     fruitless = 0
     while True:
         launches_before = folder.next_number()
-        if not (job := BatchJob.left_in(control)):
+        if not (job := _BatchJob.unfinished_in(control)):
             ending.unlink(missing_ok=True)
             control.mkdir(parents=True, exist_ok=True, mode=0o700)
             write_atomically(control / "task", pickle.dumps((task, Path.cwd())))
-            job = BatchJob.submit([*_PYTHON, log.name, str(control)], allocation, control)
+            job = _BatchJob.submit([*_PYTHON, _MODULE, str(control)], allocation, control)
         log.info("Following job %s", job.id)
         state = job.follow(lambda line: log.info("%s", line), ending.exists)
         code, text = read_json(ending) if ending.exists() else (None, "")
@@ -184,16 +184,14 @@ def call_in_jobs(task: Callable[[], None], allocation: Allocation, folder: RunFo
         (control / "task").unlink(missing_ok=True)
         if code == 0:
             return
-        if code and state not in RESUMED_STATES:
+        if code and state not in _RESUMED_STATES:
             raise errors.error_for(code, text)
         fruitless = 0 if folder.next_number() > launches_before else fruitless + 1
-        most_fruitless = 1 if state == "TIMEOUT" else MAX_FRUITLESS_JOBS
-        if state not in RESUMED_STATES or fruitless >= most_fruitless:
-            advice = {"TIMEOUT": "Not one launch fitted; raise --time-limit.", "FAILED": _SHARED}
-            raise MissingRequirementError(
-                f"Job {job.id} ended as {state}. {advice.get(state, 'Add --resume to go on.')}"
-            )
-        log.info("Job %s ended as %s. Another goes on from its journal.", job.id, state)
+        most_fruitless = 1 if state == "TIMEOUT" else _MAX_FRUITLESS_JOBS
+        if state not in _RESUMED_STATES or fruitless >= most_fruitless:
+            advice = _ADVICE.get(state, "Add --resume to go on.")
+            raise MissingRequirementError(f"Job {job.id} ended as {state}. {advice}")
+        log.info("Job %s ended as %s. A new job resumes the run.", job.id, state)
 
 
 def _call_on_node(control: Path) -> None:

@@ -1,4 +1,4 @@
-"""Listing and freeing what benchlock keeps between runs, on the disk and in container engines.
+"""Lists and frees what benchlock keeps between runs, on the disk and in container engines.
 
 The user may keep other things in the same folders, so a thing is listed only where there is proof
 that benchlock made it.
@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NoReturn, get_args
 
-from docker.errors import APIError
 from pydantic import Field
 
 from benchlock import cache
@@ -26,12 +25,12 @@ from benchlock.runtimes.remote import VOLUME
 log = logging.getLogger(__name__)
 Kind = Literal["models", "tools", "builds", "images", "stages"]
 # These subfolders of the cache hold the folders that `cache.made` fills.
-_MADE_IN: dict[str, Kind] = {
+_MADE_FOLDERS: dict[str, Kind] = {
     **dict.fromkeys(("prefixes", "sif"), "tools"),
     **dict.fromkeys(("compiled", "sources", "mirrors", "recipes"), "builds"),
 }
-# Other programs fill these, each of which is or lies in a `cache.tool_folder`.
-_OF_TOOLS: dict[str, Kind] = {
+# Other programs fill these folders, each of which is or lies in a `cache.tool_folder`.
+_TOOL_FOLDERS: dict[str, Kind] = {
     **dict.fromkeys(("packages/pkgs", "archives", "launchers"), "tools"),
     **dict.fromkeys(("ccache", "cuda", "image-homes"), "builds"),
 }
@@ -105,10 +104,10 @@ def _on_disk(models: Path) -> Iterator[Item]:
     if parts := _ollama_downloads(models / "ollama"):
         yield Item(kind="models", name="models/ollama", path=models / "ollama", parts=parts)
     for root in dict.fromkeys((cache.root(), cache.plain_root())):
-        for parent, kind in _MADE_IN.items():
+        for parent, kind in _MADE_FOLDERS.items():
             for folder, parts in _made_folders(root / parent):
                 yield Item(kind=kind, name=f"{parent}/{folder.name}", path=folder, parts=parts)
-    for name, kind in _OF_TOOLS.items():
+    for name, kind in _TOOL_FOLDERS.items():
         folder = cache.root() / name
         is_marked = (cache.root() / name.partition("/")[0] / cache.TOOL_MARK).is_file()
         # Release 0.1.0 left no mark, but the default folder is benchlock's by its name.
@@ -147,7 +146,7 @@ def _refuse() -> NoReturn:
     )
 
 
-def _chosen(items: Sequence[Item], words: Sequence[str]) -> list[Item]:
+def _select(items: Sequence[Item], words: Sequence[str]) -> list[Item]:
     def names(item: Item) -> set[str]:
         return {"all", item.kind, item.name.partition(" ")[0].lower()}
 
@@ -163,6 +162,8 @@ def _chosen(items: Sequence[Item], words: Sequence[str]) -> list[Item]:
 
 def list_and_free(free: Sequence[str], models: Path) -> tuple[list[Item], list[Item]]:
     """Free the items that `free` names. Return the items that are kept, and the freed ones."""
+    from docker.errors import APIError
+
     seen_inodes: set[int] = set()
     items = [
         item.model_copy(update={"bytes": _size(item.parts, seen_inodes)})
@@ -172,7 +173,7 @@ def list_and_free(free: Sequence[str], models: Path) -> tuple[list[Item], list[I
     with docker_errors("list its images"):
         items += (item for engine in engines.values() for item in _in_engine(engine))
     freed = []
-    if chosen := _chosen(items, free):
+    if chosen := _select(items, free):
         with cache.in_use(_refuse, alone=True), docker_errors("remove an image"):
             for item in chosen:
                 try:

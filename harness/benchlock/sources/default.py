@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 from benchlock import cache
 from benchlock.base import system
@@ -21,9 +20,9 @@ from benchlock.sources import github, local, pinned
 from benchlock.sources.github import ListedRelease
 from benchlock.sources.local import OnPath
 from benchlock.sources.release import LlamaRelease, OllamaRelease, UpstreamRelease
-from benchlock.sources.source import Context, Source
+from benchlock.sources.source import Source
 
-RELEASES: dict[str, type[UpstreamRelease]] = {"llama.cpp": LlamaRelease, "ollama": OllamaRelease}
+_RELEASES: dict[str, type[UpstreamRelease]] = {"llama.cpp": LlamaRelease, "ollama": OllamaRelease}
 # llama.cpp has several releases a day, and a run should not download each of them.
 KEPT_FOR_S = 14 * 24 * 3600
 
@@ -36,10 +35,6 @@ class Default(Source):
     """In a reproduction, the publisher's build, to which the source is to be nearest."""
     must_match: bool = False
     """True if only the same version will do, as for a side of an A/B."""
-
-    @classmethod
-    def resolve(cls, argument: str, context: Context) -> Self:
-        return cls()
 
     def describe(self) -> str:
         return "the default build"
@@ -77,14 +72,14 @@ def choose(needs: Needs, stand_in: Default) -> tuple[Source, str]:
     why = f" ({'; '.join(reasons)})" if reasons else ""
     if isinstance(source, OnPath):
         why = ", since it needs no download"
-    return source, f"Using {title_of(source, needs.kind)}{why}. --engine chooses another."
+    return source, f"Using {_title(source, needs.kind)}{why}. --engine chooses another."
 
 
 def _nearest(needs: Needs, like: EngineBuild, must_match: bool) -> tuple[Source, str]:
     """Return the source that comes nearest to a build which cannot simply be fetched again."""
     theirs = local.title(like)
     for source in _same_versions(needs, like):
-        title = title_of(source, needs.kind)
+        title = _title(source, needs.kind)
         ours = source.record(needs.kind).binaries if isinstance(source, OnPath) else {}
         if ours and set(ours.values()) == set(like.binaries.values()):
             return source, f"The same engine as the publisher's: {title}, whose hashes all match."
@@ -96,26 +91,26 @@ def _nearest(needs: Needs, like: EngineBuild, must_match: bool) -> tuple[Source,
         return source, f"The nearest engine to the publisher's {theirs} is {title}. {likeness}."
     if must_match:
         raise MissingRequirementError(
-            f"One side of the A/B is {theirs}, which cannot be had here. Install that version."
+            f"One side of the A/B is {theirs}, which is not available here. Install that version."
         )
     source, _ = _quickest(needs)
     return source, (
-        f"The publisher's {theirs} cannot be had here. The nearest engine is "
-        f"{title_of(source, needs.kind)}, which is not known to be that version."
+        f"The publisher's {theirs} is not available here. The nearest engine is "
+        f"{_title(source, needs.kind)}, which is not known to be that version."
     )
 
 
 def _same_versions(needs: Needs, like: EngineBuild) -> Iterator[Source]:
     """Yield the suitable sources that have the build's commit, or else its version."""
     with suppress(MissingRequirementError):
-        on_path = installed_build(needs)
+        on_path = _installed_build(needs)
         ours = on_path.record(needs.kind)
         is_named = like.commit or like.version or ours.binaries == like.binaries
         if is_named and (ours.commit, ours.version) == (like.commit, like.version):
             yield on_path
-    if like.version and needs.kind in RELEASES:
+    if like.version and needs.kind in _RELEASES:
         with suppress(BadInputError, MissingRequirementError):
-            yield release(needs, like.version)
+            yield _release(needs, like.version)
     others: list[Source] = [pinned.Pinned()]
     if needs.kind == "llama.cpp":
         others.insert(0, pinned.Prebuilt(lock=pinned.best_lock(needs.target)))
@@ -145,29 +140,27 @@ def _quickest(needs: Needs) -> tuple[Source, list[str]]:
     return source, reasons
 
 
-def title_of(source: Source, kind: str) -> str:
+def _title(source: Source, kind: str) -> str:
     """Return the words that name the engine of this kind which a source gives."""
     if isinstance(source, OnPath) and (programs := source.programs(kind)):
         return f"the installed {local.title(programs)} in {programs.folder}"
     if isinstance(source, UpstreamRelease):
         return f"{source.describe()} of {kind}, {source.archives[0].name}"
-    if isinstance(source, pinned.Prebuilt):
-        return source.describe()
-    return f"the pinned {kind}" if isinstance(source, pinned.Pinned) else source.describe()
+    return f"the pinned {kind}" if type(source) is pinned.Pinned else source.describe()
 
 
 def _candidates(needs: Needs) -> Iterator[tuple[str, Callable[[], Source]]]:
     """Yield each source's title, and a function that returns it or raises why it does not suit."""
-    if needs.kind in RELEASES:
-        yield "installed", partial(installed_build, needs)
+    if needs.kind in _RELEASES:
+        yield "installed", partial(_installed_build, needs)
         yield "upstream's release", partial(_recent_release, needs)
     if needs.kind == "llama.cpp" and system.runs_pinned_engines():
         yield "conda-forge's build", partial(_prebuilt, needs.target)
     yield "pinned", pinned.Pinned
 
 
-def installed_build(needs: Needs) -> OnPath:
-    """Return the installed engine if it suits."""
+def _installed_build(needs: Needs) -> OnPath:
+    """Return the installed engine, or raise an error that says why it does not suit."""
     source = OnPath()
     if not needs.may_use_host:
         raise MissingRequirementError("this run is not native to this machine")
@@ -184,25 +177,24 @@ def installed_build(needs: Needs) -> OnPath:
     return source
 
 
-def release(needs: Needs, version: str) -> UpstreamRelease:
-    """Return upstream's release of this version if it suits."""
+def _release(needs: Needs, version: str) -> UpstreamRelease:
+    """Return upstream's release of this version, or raise an error that says why it is unfit."""
     if not needs.may_use_cache:
         raise MissingRequirementError("it cannot be carried to this host")
-    return _if_runnable(needs, RELEASES[needs.kind].for_target(version, needs.target))
+    return _if_runnable(needs, _RELEASES[needs.kind].for_target(version, needs.target))
 
 
 def _recent_release(needs: Needs) -> UpstreamRelease:
     """Return the release that an earlier run took if it is recent, or else the latest."""
-    note = cache.note(
-        "default-release", sha256_of([github.api_url(), needs.kind, needs.target.image])
-    )
+    key = sha256_of([github.api_url(), needs.kind, needs.target.image])
+    note = cache.note("default-release", key)
     if needs.may_use_cache and note.exists() and time.time() - note.stat().st_mtime < KEPT_FOR_S:
         with suppress(MissingRequirementError):
             listed = ListedRelease.model_validate_json(note.read_bytes())
-            source = _if_runnable(needs, RELEASES[needs.kind].of(listed, needs.target))
+            source = _if_runnable(needs, _RELEASES[needs.kind].from_listing(listed, needs.target))
             if not source.todo() and not needs.refusals(source):
                 return source
-    source = release(needs, "latest")
+    source = _release(needs, "latest")
     if source.listed.is_stale and source.todo():
         raise MissingRequirementError("GitHub does not answer")
     write_atomically(note, source.listed.model_dump_json())

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from benchlock import cache
 from benchlock.builds import own_build, revisions
 from benchlock.builds.compiling import LlamaBuild
 from benchlock.builds.revisions import Tree
@@ -16,7 +15,7 @@ from benchlock.builds.work import Work
 from benchlock.manifest.engine import Engine
 from benchlock.recipes.build_inputs import CMAKE_OPTIONS, BuildInputs
 from benchlock.recipes.recipe import NativeRecipe
-from benchlock.recipes.stack import PATCH, EngineBuild, EngineOrigin, binaries_in, hash_binaries
+from benchlock.recipes.stack import PATCH, EngineOrigin, binaries_in
 from benchlock.records.plan import EngineSite
 from benchlock.records.redaction import Redactor
 from benchlock.records.weights import Shape
@@ -56,8 +55,11 @@ class GitRevision(CachedBuild):
         tree = Tree.find(repository, reference, context.with_uncommitted and reference == "HEAD")
         patch = Redactor.for_this_machine().data(tree.patch) if context.share_source else ""
         if patch and patch != tree.patch:
-            text = "%s: a secret or home path is taken out of its patch, so others cannot build it."
-            log.warning(text, reference)
+            log.warning(
+                "A secret or a home path was removed from the patch of %s, so others cannot "
+                "build it.",
+                reference,
+            )
         target = context.target
         toolchain = context.toolchain
         inputs = BuildInputs(arguments={CMAKE_OPTIONS: toolchain.options(target)})
@@ -70,15 +72,14 @@ class GitRevision(CachedBuild):
     ) -> Self | None:
         if not origin.revision:
             return None
-        repository = (
-            revisions.repository_at(context.repo, origin.revision.start) if context.repo else None
-        )
+        repository = None
+        if context.repo:
+            repository = revisions.repository_at(context.repo, origin.revision.start)
         tree = Tree(origin.revision, files.get(PATCH, ""), repository)
         if origin.lacks_source:
             tree = Tree.without_patch(origin.revision, repository)
-        inputs = BuildInputs(
-            {name: files[name] for name in files if name != PATCH}, origin.arguments
-        )
+        texts = {name: text for name, text in files.items() if name != PATCH}
+        inputs = BuildInputs(texts, origin.arguments)
         recipe = _recipe(tree, context.target.image, context.target.architecture, inputs)
         return cls(origin.name, tree, recipe, files.get(PATCH, ""))
 
@@ -121,34 +122,27 @@ class GitRevision(CachedBuild):
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
         if not self.tree.repository:
             return None
+        path = f"{self.tree.revision.tree}:src/llama-arch.cpp"
         try:
-            name = f"{self.tree.revision.tree}:src/llama-arch.cpp"
-            return model_support.of_source_text(
-                self.tree.repository.ask("cat-file", "blob", name), shape
-            )
+            text = self.tree.repository.ask("cat-file", "blob", path)
         except revisions.GitError:
             return None
+        return model_support.refusal_by_source_text(text, shape)
 
     def todo(self) -> list[Work]:
         return LlamaBuild(self.recipe).todo()
 
     def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
         # The image that compiled the pinned commit has a compiler cache for most of the files.
-        in_stage = {
+        runners = {
             backend: partial(stack.call, image=image)
             for backend in self.recipe.backends
             if (image := stack.runtime.compile_stage(backend))
         }
-        programs = LlamaBuild(self.recipe, in_stage).made(self.tree.exported, stack.call) / "bin"
+        programs = LlamaBuild(self.recipe, runners).install(self.tree.export, stack.call) / "bin"
         revision = self.tree.revision
-        build = EngineBuild(
-            kind="llama.cpp",
-            version=revision.commit + (" with uncommitted changes" if revision.uncommitted else ""),
-            commit=revision.commit,
-            pinned=False,
-            binaries=hash_binaries(programs, cache.sha256),
-            instrumented=own_build.signs_in(binaries_in(programs).values()),
-        )
+        version = revision.commit + (" with uncommitted changes" if revision.uncommitted else "")
+        build = own_build.record_of("llama.cpp", binaries_in(programs), version, revision.commit)
         repeatable = bool(revision.repository) and not self.stored().lacks_source
         site = EngineSite(engine=engine, programs=programs)
-        return Installed(site, self.identified(build, repeatable))
+        return self._installed(site, build, repeatable=repeatable)

@@ -1,8 +1,7 @@
-"""Upstream's releases on GitHub: looking them up, and choosing and fetching their archives.
+"""Looks up upstream's releases on GitHub, and chooses, downloads and unpacks their archives.
 
-The API is described at https://docs.github.com/en/rest/releases/releases.
-
-The names and facts are from the release workflows of llama.cpp and Ollama, and from llama.cpp's
+The API is described at https://docs.github.com/en/rest/releases/releases. The archives' names and
+needs are from the release workflows of llama.cpp and Ollama, and from llama.cpp's
 ggml/src/ggml-cuda/CMakeLists.txt at the pinned commit.
 """
 
@@ -18,10 +17,9 @@ import zipfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 from urllib.parse import urlsplit
 
-import requests
 from pydantic import Field, TypeAdapter, ValidationError
 
 from benchlock import cache
@@ -29,23 +27,40 @@ from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import sha256_of, sha256_of_file, write_atomically
 from benchlock.base.units import size_text
 from benchlock.base.validation import Record
-from benchlock.hardware.doctor import driver_branch
 from benchlock.hardware.target import Target
-from benchlock.models import download
+from benchlock.recipes.build_inputs import PrebuiltPin
 from benchlock.recipes.catalog import Backend
 from benchlock.recipes.stack import Asset
+from benchlock.sources import pinned
 
 log = logging.getLogger(__name__)
-# These are short, since a run with no network is to fall back on another engine at once.
-TIMEOUT_S = (3, 10)
+# These timeouts are short, since a run with no network is to fall back on another engine at once.
+_TIMEOUT_S = (3, 10)
+# These are the versions of glibc in the Ubuntu 22.04 and 24.04 on which upstream builds.
+_GLIBC_22_04 = (2, 35)
+_GLIBC_24_04 = (2, 39)
+_ROCM_VERSION_FILE = Path("/opt/rocm/.info/version")
+_ROCM_ARCHITECTURES = re.compile(r"gfx(90[8a]|942|950|101[0-2]|103[0-6]|110[0-3]|115[0-2]|120[01])")
+# A driver compiles PTX only if it is as new as the toolkit. These pairs, and the two drivers below,
+# were checked against a third party's copy of the table in NVIDIA's CUDA release notes.
+_DRIVER_OF_TOOLKIT = {(12, 4): 550, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580}
+# Upstream's build for each major version of CUDA has this machine code and PTX.
+_CUDA_BUILDS: dict[int, dict[str, Any]] = {
+    12: {"machine_code": ["86", "89", "120"], "driver": 550, "ptx": "50"},
+    13: {"machine_code": ["86", "89", "103", "120", "121"], "driver": 580, "ptx": "75"},
+}
 
 
 class UnreachableError(MissingRequirementError):
-    """GitHub gave no answer that can be used, though it may later."""
+    """GitHub gave no usable answer, though it may do so later."""
 
 
 class NoSuchReleaseError(BadInputError):
     """The repository has no such release."""
+
+
+class NoSuitableAssetError(MissingRequirementError):
+    """A release has no archive for this machine. The message is a clause that says why."""
 
 
 class ListedAsset(Record):
@@ -60,7 +75,7 @@ class ListedAsset(Record):
 
     def text(self) -> str:
         """Download a small text file."""
-        return _remembered(self.browser_download_url, {}, str)[0]
+        return _get_or_recall(self.browser_download_url, {}, str)[0]
 
 
 class ListedRelease(Record):
@@ -71,7 +86,7 @@ class ListedRelease(Record):
     draft: bool = False
     assets: list[ListedAsset] = Field(default_factory=list)
     is_stale: bool = False
-    """True if GitHub did not answer, so that this is its last answer."""
+    """True if GitHub did not answer, so that this comes from the cache."""
 
     @property
     def files(self) -> dict[str, ListedAsset]:
@@ -103,13 +118,13 @@ def releases(repository: str, route: str) -> list[ListedRelease]:
         headers["Authorization"] = f"Bearer {token}"
     parse = TypeAdapter[list[ListedRelease] | ListedRelease](list[ListedRelease] | ListedRelease)
     url = f"{api_url()}/repos/{repository}/releases{route}"
-    text, is_stale = _remembered(url, headers, parse.validate_json)
+    text, is_stale = _get_or_recall(url, headers, parse.validate_json)
     answer = parse.validate_json(text)
     listed = answer if isinstance(answer, list) else [answer]
     return [one.model_copy(update={"is_stale": is_stale}) for one in listed if not one.draft]
 
 
-def _remembered(
+def _get_or_recall(
     url: str, headers: dict[str, str], validate: Callable[[str], object]
 ) -> tuple[str, bool]:
     """Return the text at a URL and whether it is stale. An old answer serves while offline."""
@@ -119,17 +134,19 @@ def _remembered(
     except UnreachableError as error:
         if not note.exists():
             raise
-        log.info("%s Its last answer is used.", str(error).partition(". ")[0] + ".")
+        log.info("Using the release information in the cache, since %s.", str(error).split(". ")[0])
         return note.read_text(encoding="utf-8"), True
     write_atomically(note, text)
     return text, False
 
 
 def _get(url: str, headers: dict[str, str], validate: Callable[[str], object]) -> str:
+    import requests
+
     host = urlsplit(url).netloc.rpartition("@")[2]
     advice = "Check the network, or choose another --engine."
     try:
-        response = requests.get(url, headers=headers, timeout=TIMEOUT_S)
+        response = requests.get(url, headers=headers, timeout=_TIMEOUT_S)
     except requests.RequestException as error:
         raise UnreachableError(f"{host} cannot be reached. {advice}") from error
     status = response.status_code
@@ -161,6 +178,8 @@ def archive_path(asset: Asset) -> Path:
 
 def fetch(asset: Asset, url: str) -> Path:
     """Download an archive, or the rest of it. One whose hash is wrong is deleted unopened."""
+    from benchlock.models import download  # It loads requests, which most runs do not need.
+
     cache.tool_folder("archives")
     path = archive_path(asset)
     log.info("Downloading %s (%s)", asset.name, size_text(asset.size))
@@ -206,36 +225,6 @@ def _open_zstd(archive: Path) -> IO[bytes]:
     else:
         from backports import zstd
     return cast("IO[bytes]", zstd.open(archive))
-
-
-# These are the versions of glibc in the Ubuntu 22.04 and 24.04 on which upstream builds.
-_GLIBC_22_04 = (2, 35)
-_GLIBC_24_04 = (2, 39)
-_ROCM_VERSION_FILE = Path("/opt/rocm/.info/version")
-_ROCM_ARCHITECTURES = re.compile(r"gfx(90[8a]|942|950|101[0-2]|103[0-6]|110[0-3]|115[0-2]|120[01])")
-# A driver compiles PTX only if it is as new as the toolkit. These pairs, and the two drivers below,
-# were checked against a third party's copy of the table in NVIDIA's CUDA release notes.
-_DRIVER_OF_TOOLKIT = {(12, 4): 550, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580}
-
-
-@dataclass(frozen=True)
-class _CudaBuild:
-    """The cards that upstream's build for one major version of CUDA runs on."""
-
-    machine_code: tuple[str, ...]
-    driver: int
-    """The oldest driver that runs the machine code."""
-    oldest_ptx: int
-
-
-_CUDA_BUILDS = {
-    12: _CudaBuild(("86", "89", "120"), 550, 50),
-    13: _CudaBuild(("86", "89", "103", "120", "121"), 580, 75),
-}
-
-
-class NoSuitableAssetError(MissingRequirementError):
-    """A release has no archive for this machine. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)
@@ -308,26 +297,23 @@ def _rocm_variant(variants: Collection[str], target: Target) -> str | None:
 
 
 def _cuda(variants: dict[str, str], names: Collection[str], target: Target) -> Choice:
-    """Prefer machine code to PTX, and then the oldest toolkit, which asks least of the driver."""
-    gpus = target.hardware.gpus
-    # A card that a dry run only plans for has no driver.
-    driver = min((driver_branch(gpu) for gpu in gpus if gpu.driver), default=None)
+    """Choose a CUDA build: machine code before PTX, then the toolkit with the oldest driver."""
+    driver = pinned.oldest_driver(target)
     choices = []
     needed_drivers = []
     for variant, name in sorted(variants.items()):
-        if not (match := re.fullmatch(r"cuda-(\d+)\.(\d+)", variant)):
+        match = re.fullmatch(r"cuda-(\d+)\.(\d+)", variant)
+        if not match or int(match[1]) not in _CUDA_BUILDS or f"cudart-{name}" not in names:
             continue
-        toolkit = int(match[1]), int(match[2])
-        build = _CUDA_BUILDS.get(toolkit[0])
-        if not build or any(int(gpu.architecture or 0) < build.oldest_ptx for gpu in gpus):
-            continue
-        needs_ptx = any(gpu.architecture not in build.machine_code for gpu in gpus)
-        needed = _DRIVER_OF_TOOLKIT.get(toolkit) if needs_ptx else build.driver
-        if not needed or f"cudart-{name}" not in names:
-            continue
-        needed_drivers.append(needed)
-        if driver is None or driver >= needed:
-            choices.append(Choice((name, f"cudart-{name}"), "cuda", _GLIBC_24_04, (), needs_ptx))
+        major, minor = map(int, match.groups())
+        ptx_driver = _DRIVER_OF_TOOLKIT.get((major, minor), 0)
+        build = PrebuiltPin(backend="cuda", ptx_driver=ptx_driver, **_CUDA_BUILDS[major])
+        if needed := pinned.needed_driver(build, target):
+            needed_drivers.append(needed)
+            if driver >= needed:
+                needs_ptx = pinned.needs_ptx(build, target)
+                archives = name, f"cudart-{name}"
+                choices.append(Choice(archives, "cuda", _GLIBC_24_04, needs_ptx=needs_ptx))
     if choices:
         return min(choices, key=lambda choice: choice.needs_ptx)
     if needed_drivers:

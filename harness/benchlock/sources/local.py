@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from benchlock import cache
 from benchlock.base import system
 from benchlock.base.errors import BadInputError, MissingRequirementError
-from benchlock.builds.own_build import OwnBuild, signs_in
+from benchlock.builds.own_build import OwnBuild, record_of
 from benchlock.builds.programs import Programs
 from benchlock.hardware.doctor import Finding
 from benchlock.manifest.document import Document
@@ -20,6 +19,8 @@ from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack
 from benchlock.sources import model_support
 from benchlock.sources.source import Context, Source
+
+_INSTALLABLE_KINDS = ("llama.cpp", "ollama")
 
 
 def _existing(text: str) -> Path:
@@ -69,19 +70,14 @@ class LocalBuild(Source):
         if not engine.build:
             OwnBuild(self.document, name, engine).site()
 
-    def _programs(self, engine: Engine) -> Programs | None:
-        """Return the programs if they are there already, and no `build` is about to change them."""
-        if not engine.path or engine.build or engine.kind not in ("llama.cpp", "ollama"):
-            return None
-        return Programs.at(self.document.resolve(engine.path), engine.kind)
-
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
-        programs = self._programs(engine)
-        return (
-            model_support.of_programs(programs, shape)
-            if programs and programs.is_compiled
-            else None
-        )
+        # A `build` command is about to change the programs, so they tell nothing yet.
+        if not engine.path or engine.build or engine.kind not in _INSTALLABLE_KINDS:
+            return None
+        programs = Programs.at(self.document.resolve(engine.path), engine.kind)
+        if not programs or not programs.is_compiled:
+            return None
+        return model_support.refusal_by_programs(programs, shape)
 
     def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
         own_build = OwnBuild(self.document, name, engine)
@@ -90,36 +86,29 @@ class LocalBuild(Source):
             own_build.build()
             self._built.add(command)
         site = own_build.site()
-        return Installed(site, self.identified(own_build.record(site), False))
-
-
-INSTALLABLE_KINDS = ("llama.cpp", "ollama")
+        return self._installed(site, own_build.record(site), repeatable=False)
 
 
 @dataclass(frozen=True)
 class OnPath(Source):
-    """Whichever build of an engine's kind comes first on the PATH."""
+    """The installed build of an engine, which is the one that comes first on the PATH."""
 
     word = "installed"
 
     _builds: dict[str, Programs | None] = field(default_factory=dict, compare=False)
-
-    @classmethod
-    def resolve(cls, argument: str, context: Context) -> Self:
-        return cls()
 
     def describe(self) -> str:
         return "the installed build"
 
     def programs(self, kind: str) -> Programs | None:
         """Return the installed build of this kind of engine, if there is one."""
-        if kind in INSTALLABLE_KINDS and kind not in self._builds:
+        if kind in _INSTALLABLE_KINDS and kind not in self._builds:
             self._builds[kind] = Programs.on_path(kind)
         return self._builds.get(kind)
 
     def _required(self, kind: str) -> Programs:
         if not (programs := self.programs(kind)):
-            others = filter(self.programs, INSTALLABLE_KINDS)
+            others = filter(self.programs, _INSTALLABLE_KINDS)
             offer = "".join(f" --engine {other}@installed takes your {other}." for other in others)
             raise MissingRequirementError(
                 f"No {kind} is installed: none of its programs is on the PATH. Name its folder "
@@ -128,7 +117,7 @@ class OnPath(Source):
         return programs
 
     def adapt(self, engine: Engine) -> Engine | None:
-        if engine.external or engine.kind not in INSTALLABLE_KINDS:
+        if engine.external or engine.kind not in _INSTALLABLE_KINDS:
             return None
         return engine.without_own_build().model_copy(update={"source": self.word})
 
@@ -145,23 +134,16 @@ class OnPath(Source):
 
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
         programs = self.programs(engine.kind)
-        return model_support.of_programs(programs, shape) if programs else None
+        return model_support.refusal_by_programs(programs, shape) if programs else None
 
     def record(self, kind: str) -> EngineBuild:
         """Return the version and the hashes of the installed build."""
         programs = self._required(kind)
-        return EngineBuild(
-            kind=kind,
-            version=programs.version,
-            commit=programs.commit,
-            pinned=False,
-            binaries={name: cache.sha256(path) for name, path in programs.files.items()},
-            instrumented=signs_in(programs.files.values()),
-        )
+        return record_of(kind, programs.files, programs.version, programs.commit)
 
     def provide(self, name: str, engine: Engine, stack: ReadyStack) -> Installed:
         site = EngineSite(engine=engine, programs=self._required(engine.kind).folder)
-        return Installed(site, self.identified(self.record(engine.kind), False))
+        return self._installed(site, self.record(engine.kind), repeatable=False)
 
 
 def title(programs: Programs | EngineBuild) -> str:
@@ -172,7 +154,7 @@ def title(programs: Programs | EngineBuild) -> str:
 
 def findings() -> Iterator[Finding]:
     """Yield a line for `benchlock doctor` about each installed engine."""
-    for kind in INSTALLABLE_KINDS:
+    for kind in _INSTALLABLE_KINDS:
         if programs := Programs.on_path(kind):
             detail = f"{title(programs)} is installed in {programs.folder}"
             detail += f"; --engine {kind}@installed measures it"

@@ -1,4 +1,4 @@
-"""Whether a build of an engine knows a model's architecture and tensor types.
+"""Finds out whether a build of an engine knows a model's architecture and tensor types.
 
 A name that a build lacks is certain to be rejected. One that it has does not prove that the model
 loads, so these functions can only refuse.
@@ -37,7 +37,7 @@ def _refusal(kind: str, shape: Shape, lacking: Collection[str]) -> str | None:
     return f"this {kind} does not know {what}"
 
 
-def of_pinned_commit(shape: Shape) -> str | None:
+def refusal_by_pinned_commit(shape: Shape) -> str | None:
     """Return why the pinned commit of llama.cpp cannot load the model, or None if it may."""
     lacking = [name for name in shape.tensor_types or () if name.startswith("type ")]
     if shape.architecture not in _table()["architectures"]:
@@ -45,40 +45,36 @@ def of_pinned_commit(shape: Shape) -> str | None:
     return _refusal("llama.cpp", shape, lacking)
 
 
-def of_version(kind: str, version: str | None, shape: Shape) -> str | None:
+def refusal_by_version(kind: str, version: str | None, shape: Shape) -> str | None:
     """Return why upstream's release of this version cannot load the model, or None if it may."""
     numbers = _numbers(version or "")
     if not any(numbers):
         return None
-    lacking = set()
-    is_old = False
-    for listed, names in _table()["lacks"].get(kind, {}).items():
-        if numbers <= _numbers(listed):
-            is_old = True
-            lacking.update(names)
-    if is_old and kind == "llama.cpp" and (reason := of_pinned_commit(shape)):
+    listed = _table()["lacks"].get(kind, {})
+    newer = [release for release in listed if numbers <= _numbers(release)]
+    if newer and kind == "llama.cpp" and (reason := refusal_by_pinned_commit(shape)):
         return reason
     # See https://github.com/ollama/ollama/issues/16282.
     has_mtp = shape.mtp_layers and shape.architecture.startswith("qwen35")
     if kind == "ollama" and has_mtp and numbers < _OLLAMA_WITH_MTP:
         return f"Ollama {version} cannot load this architecture with an MTP layer"
-    return _refusal(kind, shape, lacking)
+    return _refusal(kind, shape, {name for release in newer for name in listed[release]})
 
 
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def of_source_text(text: str, shape: Shape) -> str | None:
+def refusal_by_source_text(text: str, shape: Shape) -> str | None:
     """Return why a llama.cpp with this src/llama-arch.cpp cannot load the model."""
     lacks = f'"{_OLD_ARCHITECTURE}"' in text and f'"{shape.architecture}"' not in text
     return _refusal("llama.cpp", shape, [shape.architecture] if lacks else [])
 
 
-def of_programs(programs: Programs, shape: Shape) -> str | None:
+def refusal_by_programs(programs: Programs, shape: Shape) -> str | None:
     """Return why these programs cannot load the model, going by the names that they contain."""
     if programs.kind != "llama.cpp":
-        return of_version(programs.kind, programs.version, shape)
+        return refusal_by_version(programs.kind, programs.version, shape)
     files = sorted(programs.files.values(), key=lambda path: not path.name.startswith("libllama."))
     names_file = next((path for path in files if _contains(path, _OLD_ARCHITECTURE)), None)
     if not names_file:

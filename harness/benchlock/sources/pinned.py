@@ -1,5 +1,6 @@
 """The engines that benchlock pins: its own builds, and conda-forge's prebuilt llama.cpp."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 from benchlock.sources import model_support
 from benchlock.sources.source import Context, Source
 
+PTX_NOTE = "The driver compiles this build's kernels for the card first, which takes minutes."
+
 
 @dataclass(frozen=True)
 class Pinned(Source):
@@ -30,10 +33,6 @@ class Pinned(Source):
     recipe: BuildInputs = field(default=TODAY, compare=False)
     """The build steps and locks, which in a reproduction are the bundle's."""
 
-    @classmethod
-    def resolve(cls, argument: str, context: Context) -> Self:
-        return cls()
-
     def describe(self) -> str:
         return "the pinned build"
 
@@ -41,7 +40,7 @@ class Pinned(Source):
         return None if engine.external or engine.command else engine.without_own_build()
 
     def check(self, name: str, engine: Engine) -> None:
-        system.require_linux(f'Starting the engine "{name}"', True)
+        system.require_linux(f'Starting the engine "{name}"')
 
     def version(self, kind: str) -> str | None:
         return self.recipe.version(kind) if kind in ("llama.cpp", "ollama") else None
@@ -52,9 +51,10 @@ class Pinned(Source):
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
         version = self.version(engine.kind) or ""
         if version == pins().llama_cpp.commit:
-            return model_support.of_pinned_commit(shape)
-        is_release = re.fullmatch(r"b\d+|\d+\.\d+\.\d+", version)
-        return model_support.of_version(engine.kind, version, shape) if is_release else None
+            return model_support.refusal_by_pinned_commit(shape)
+        if re.fullmatch(r"b\d+|\d+\.\d+\.\d+", version):
+            return model_support.refusal_by_version(engine.kind, version, shape)
+        return None
 
     def stack_engines(self, engine: Engine, cells: Collection[Params]) -> set[str]:
         return {engine.kind, *flash_layers({str(params.attention) for params in cells})}
@@ -64,7 +64,7 @@ class Pinned(Source):
         build = stack.record.engines[engine.kind]
         if re.fullmatch(r"[0-9a-f]{40}", build.version or ""):
             build = build.model_copy(update={"commit": build.version})
-        return Installed(site, self.identified(build, True))
+        return self._installed(site, build, repeatable=True)
 
 
 @dataclass(frozen=True)
@@ -100,34 +100,38 @@ class Prebuilt(Pinned):
 
     def notes(self, target: Target) -> list[str]:
         lock = best_lock(target)
-        if not lock or not _needs_ptx(pins().prebuilt[lock], target):
-            return []
-        return ["The driver compiles this build's kernels for the card first, which takes minutes."]
+        return [PTX_NOTE] if lock and needs_ptx(pins().prebuilt[lock], target) else []
 
 
-def _needs_ptx(pin: PrebuiltPin, target: Target) -> bool:
-    return any(gpu.architecture not in pin.machine_code for gpu in target.hardware.gpus)
+def needs_ptx(build: PrebuiltPin, target: Target) -> bool:
+    """Return whether a build lacks machine code for a card, so that its driver must compile PTX."""
+    return any(gpu.architecture not in build.machine_code for gpu in target.hardware.gpus)
+
+
+def needed_driver(build: PrebuiltPin, target: Target) -> int | None:
+    """Return the oldest driver branch that runs a build on the cards, or None if none does."""
+    if not needs_ptx(build, target):
+        return build.driver
+    oldest_card = min(int(gpu.architecture or 0) for gpu in target.hardware.gpus)
+    return build.ptx_driver if build.ptx and oldest_card >= int(build.ptx) else None
+
+
+def oldest_driver(target: Target) -> float:
+    """Return the cards' oldest driver branch. An absent card sets no limit."""
+    return min((driver_branch(gpu) for gpu in target.hardware.gpus if gpu.driver), default=math.inf)
 
 
 def fits(lock: str, target: Target) -> bool:
     """Return whether the prebuilt llama.cpp of this lock runs on the target's cards and driver."""
-    pin = pins().prebuilt[lock]
-    gpus = target.hardware.gpus
-    if pin.backend != target.backend:
-        return False
-    driver = pin.driver
-    if _needs_ptx(pin, target):
-        if not pin.ptx or any(int(gpu.architecture or 0) < int(pin.ptx) for gpu in gpus):
-            return False
-        driver = pin.ptx_driver
-    # A card that a dry run only plans for has no driver.
-    return all(driver_branch(gpu) >= driver for gpu in gpus if gpu.driver)
+    build = pins().prebuilt[lock]
+    needed = needed_driver(build, target) if build.backend == target.backend else None
+    return needed is not None and oldest_driver(target) >= needed
 
 
 def best_lock(target: Target) -> str | None:
-    """Prefer machine code to PTX, which the driver would compile again in every container."""
+    """Return the prebuilt llama.cpp that fits best. Machine code is preferred to PTX."""
     locks = [lock for lock in pins().prebuilt if fits(lock, target)]
-    return min(locks, key=lambda lock: _needs_ptx(pins().prebuilt[lock], target), default=None)
+    return min(locks, key=lambda lock: needs_ptx(pins().prebuilt[lock], target), default=None)
 
 
 def lock_for(target: Target) -> str:

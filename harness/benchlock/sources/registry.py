@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from benchlock.base.errors import BadInputError
 from benchlock.base.spelling import folded
@@ -20,15 +20,11 @@ from benchlock.sources.source import Context, Source
 
 @dataclass(frozen=True)
 class ExternalServer(Source):
-    """A server at a URL. Nothing is installed; each launch records what it says of itself."""
+    """An external server. Nothing is installed, and each launch records what it says of itself."""
 
     word = "server"
 
     is_on_loopback: bool
-
-    @classmethod
-    def resolve(cls, argument: str, context: Context) -> Self:
-        return cls(is_on_loopback=argument == "loopback")
 
     def describe(self) -> str:
         return f"an external server on {'this' if self.is_on_loopback else 'another'} machine"
@@ -40,7 +36,7 @@ class ExternalServer(Source):
         build = EngineBuild(
             kind=engine.kind, version=None, pinned=False, binaries={}, outside=engine.external
         )
-        return Installed(EngineSite(engine=engine), self.identified(build, False))
+        return self._installed(EngineSite(engine=engine), build, repeatable=False)
 
 
 # Each source has a spelling: a word, or a prefix and the name of what follows it.
@@ -117,7 +113,7 @@ def engine_table(text: str) -> tuple[str, dict[str, Any]]:
 def from_manifest(engine: Engine, context: Context) -> Source:
     """Return the source that an engine's table in the manifest implies."""
     if engine.external:
-        return ExternalServer.resolve(engine.external, context)
+        return ExternalServer(is_on_loopback=engine.external == "loopback")
     if engine.path or (engine.command and not engine.source):
         return local.LocalBuild(context.document)
     where = f"{context.document.path}, source"

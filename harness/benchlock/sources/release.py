@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,8 +21,6 @@ from benchlock.builds.programs import Programs
 from benchlock.hardware.target import Target
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
-from benchlock.models import download
-from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import Backend
 from benchlock.recipes.stack import (
     PLAIN_NAME,
@@ -35,12 +33,12 @@ from benchlock.recipes.stack import (
 from benchlock.records.plan import EngineSite
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
-from benchlock.sources import github, model_support
+from benchlock.sources import github, model_support, pinned
 from benchlock.sources.github import ListedRelease, NoSuchReleaseError, NoSuitableAssetError
-from benchlock.sources.source import CachedBuild, Context
+from benchlock.sources.source import CachedBuild, Context, with_base
 
 # The newest releases may still be uploading their archives, so `latest` looks at this many.
-RECENT_RELEASES = 10
+_RECENT_RELEASES = 10
 # This lock has the OpenMP library, which upstream's llama.cpp needs and slim systems lack.
 _OPENMP_LOCK = "libraries-cpu"
 
@@ -66,21 +64,21 @@ class UpstreamRelease(CachedBuild):
         """Return the releases that a version may mean, with the best first."""
 
     @classmethod
-    def of(cls, listed: ListedRelease, target: Target) -> Self:
+    def from_listing(cls, listed: ListedRelease, target: Target) -> Self:
         """Choose the release's archives for the target."""
         choice = github.choose(cls.kind, listed.files, target)
-        archives = tuple(_locked(listed, name) for name in choice.names)
+        archives = tuple(_asset(listed, name) for name in choice.names)
         return cls(listed, choice, archives, None if target.absent else choice.host_lacks())
 
     @classmethod
     def for_target(cls, version: str, target: Target) -> Self:
-        """Look the version up. An error's message is a clause about the release."""
+        """Return this version's release for the target. An error's message is only a clause."""
         if not re.fullmatch(PLAIN_NAME, version):
-            raise NoSuchReleaseError("that is no name of a release.")
+            raise NoSuchReleaseError("that is not the name of a release.")
         problems = []
         for listed in cls._candidates(version.lower()):
             try:
-                return cls.of(listed, target)
+                return cls.from_listing(listed, target)
             except NoSuitableAssetError as error:
                 problems.append(error)
         raise problems[0] if problems else NoSuchReleaseError("GitHub lists no release of it.")
@@ -145,16 +143,13 @@ class UpstreamRelease(CachedBuild):
         return reason if self.host_lacks else None
 
     def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
-        if "BASE" in setup.recipe.arguments:
-            return setup
         # The usual base has too old a glibc for the CUDA builds, and no OpenSSL. AMD's is
         # far larger than Ollama needs, since its archive brings ROCm along.
-        arguments = {"BASE": pins().images["debian_mesa"].reference, **setup.options.arguments}
-        return replace(setup, options=replace(setup.options, arguments=arguments))
+        return with_base(setup, "debian_mesa")
 
     def notes(self, target: Target) -> list[str]:
         if self.choice.needs_ptx:
-            return ["The driver compiles this build's kernels for the card first, which is slow."]
+            return [pinned.PTX_NOTE]
         if self.choice.backend != "vulkan" or self.kind != "llama.cpp":
             return []
         is_amd = any(gpu.vendor == "amd" for gpu in target.hardware.gpus)
@@ -166,20 +161,20 @@ class UpstreamRelease(CachedBuild):
         return cache.root() / "prefixes" / f"{self.kind}-{self.listed.tag_name}-{key}"
 
     def todo(self) -> list[work.Work]:
+        from benchlock.models.download import bytes_done  # That module loads requests.
+
         if cache.is_made(self._prefix):
             return []
         return [
-            work.downloading(
-                asset.name, asset.size - download.bytes_done(github.archive_path(asset))
-            )
+            work.downloading(asset.name, asset.size - bytes_done(github.archive_path(asset)))
             for asset in self.archives
         ]
 
     def fetch(self) -> None:
         if cache.is_made(self._prefix):
             return
-        size = sum(archive.size for archive in self.archives)
-        cache.require_space(self._prefix, work.UNPACKED * size, self.describe())
+        size = work.DISK_BYTES_PER_DOWNLOADED_BYTE * sum(archive.size for archive in self.archives)
+        cache.require_space(self._prefix, size, self.describe())
         # Every hash is checked before anything is unpacked.
         urls = {name: asset.browser_download_url for name, asset in self.listed.files.items()}
         paths = [github.fetch(archive, urls[archive.name]) for archive in self.archives]
@@ -193,9 +188,10 @@ class UpstreamRelease(CachedBuild):
             github.unpack(archive, prefix)
 
     def cannot_load(self, engine: Engine, shape: Shape) -> str | None:
-        if cache.is_made(self._prefix) and self.kind == "llama.cpp":
-            return model_support.of_programs(Programs(self.kind, self._prefix / "bin"), shape)
-        return model_support.of_version(self.kind, self.version(self.kind), shape)
+        is_searchable = self.kind == "llama.cpp" and cache.is_made(self._prefix)
+        if is_searchable and (programs := Programs.at(self._prefix / "bin", self.kind)):
+            return model_support.refusal_by_programs(programs, shape)
+        return model_support.refusal_by_version(self.kind, self.version(self.kind), shape)
 
     def _programs(self, stack: ReadyStack) -> Path:
         return self._prefix / "bin"
@@ -210,10 +206,10 @@ class UpstreamRelease(CachedBuild):
             pinned=False,
             binaries=hash_binaries(programs, cache.sha256),
         )
-        return Installed(EngineSite(engine=engine, programs=programs), self.identified(build, True))
+        return self._installed(EngineSite(engine=engine, programs=programs), build, repeatable=True)
 
 
-def _locked(listed: ListedRelease, name: str) -> Asset:
+def _asset(listed: ListedRelease, name: str) -> Asset:
     if not (sha256 := listed.sha256(name)):
         raise NoSuitableAssetError(f"upstream publishes no SHA-256 of {name}")
     return Asset(name=name, size=listed.files[name].size, sha256=sha256)
@@ -241,7 +237,7 @@ class LlamaRelease(UpstreamRelease):
     def _candidates(cls, version: str) -> list[ListedRelease]:
         if version == "latest":
             # The builds are prereleases, so GitHub's own "latest" is a release with no programs.
-            recent = github.releases(cls.repository, f"?per_page={RECENT_RELEASES}")
+            recent = github.releases(cls.repository, f"?per_page={_RECENT_RELEASES}")
             builds = [listed for listed in recent if re.fullmatch(r"b\d+", listed.tag_name)]
             return sorted(builds, key=lambda listed: int(listed.tag_name[1:]), reverse=True)
         if re.fullmatch(r"b?\d+", version):
@@ -279,13 +275,13 @@ class LlamaRelease(UpstreamRelease):
 
     def _require_start(self, programs: Path, stack: ReadyStack) -> None:
         """Start a tool once, since an older release needs libraries that the base image lacks."""
-        tool = next(filter(Path.exists, (programs / name for name in KINDS[self.kind].programs)))
+        build = Programs.at(programs, self.kind)
+        assert build  # Unpacking has checked this.
         with tempfile.TemporaryDirectory(prefix="benchlock-") as scratch:
             purpose = f"Starting {self.describe()} in the container"
+            words: list[str | Path] = [build.main, "--help"]
             try:
-                stack.call(
-                    steps.Command([tool, "--help"], purpose, Path(scratch), [programs.parent])
-                )
+                stack.call(steps.Command(words, purpose, Path(scratch), [programs.parent]))
             except StepError as error:
                 raise MissingRequirementError(f"{error}\nPass --runtime native.") from error
 

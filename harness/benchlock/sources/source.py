@@ -17,6 +17,7 @@ from benchlock.manifest.params import Params
 from benchlock.recipes.build_inputs import pins
 from benchlock.recipes.catalog import Backend, catalog
 from benchlock.recipes.stack import EngineBuild, EngineOrigin
+from benchlock.records.plan import EngineSite
 from benchlock.records.weights import Shape
 from benchlock.runtimes.runtime import Installed, ReadyStack, RuntimeSetup
 
@@ -57,9 +58,9 @@ class Source(ABC):
     """True if the native harness starts this engine in a container of its own."""
 
     @classmethod
-    @abstractmethod
     def resolve(cls, argument: str, context: Context) -> "Source":
         """Return the source that `argument`, the text after its prefix, names today."""
+        return cls()
 
     @abstractmethod
     def describe(self) -> str:
@@ -86,9 +87,10 @@ class Source(ABC):
         origin = self.stored()
         return bool(origin.files or origin.release or origin.reference)
 
-    def identified(self, build: EngineBuild, repeatable: bool) -> EngineBuild:
-        """Return the record of a provided engine with this source as its origin."""
-        return build.model_copy(update={"origin": self.stored(), "repeatable": repeatable})
+    def _installed(self, site: EngineSite, build: EngineBuild, *, repeatable: bool) -> Installed:
+        """Return a provided engine, with this source recorded as its origin."""
+        origin = {"origin": self.stored(), "repeatable": repeatable}
+        return Installed(site, build.model_copy(update=origin))
 
     @classmethod
     def engine_table(cls, spelling: str, argument: str) -> dict[str, Any]:
@@ -100,7 +102,7 @@ class Source(ABC):
         return {}
 
     def adapt(self, engine: Engine) -> Engine | None:
-        """Return the manifest's engine as this source supplies it, or None if it has none such."""
+        """Return the manifest's engine as this source supplies it, or None if it cannot."""
         return engine
 
     def needs_host(self) -> str | None:
@@ -170,12 +172,18 @@ class CachedBuild(Source):
         return target.backend
 
     def check(self, name: str, engine: Engine) -> None:
-        system.require_linux(f'Starting the engine "{name}"', True)
+        system.require_linux(f'Starting the engine "{name}"')
 
     def adjust(self, setup: RuntimeSetup) -> RuntimeSetup:
-        if setup.target.backend != "hip" or "BASE" in setup.recipe.arguments:
+        if setup.target.backend != "hip":
             return setup
         # The build needs ROCm, which a stack without the pinned llama.cpp would leave out.
-        base = pins().images[catalog().images[setup.target.image].base].reference
-        arguments = {"BASE": base, **setup.options.arguments}
-        return replace(setup, options=replace(setup.options, arguments=arguments))
+        return with_base(setup, catalog().images[setup.target.image].base)
+
+
+def with_base(setup: RuntimeSetup, pin: str) -> RuntimeSetup:
+    """Return the setup with this pinned base image, unless the user or a bundle names another."""
+    if "BASE" in setup.recipe.arguments:
+        return setup
+    arguments = {"BASE": pins().images[pin].reference, **setup.options.arguments}
+    return replace(setup, options=replace(setup.options, arguments=arguments))
