@@ -29,7 +29,7 @@ def default_path(folder: Path) -> Path:
 def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool = True) -> Path:
     """Pack a run or study into a signed bundle, and return the bundle's path.
 
-    With `anew`, an earlier bundle of the same run is replaced. No other file ever is.
+    With `anew`, an earlier bundle of the same run is replaced, but never any other file.
     """
     members, result = _checked_members(run)
     out = out.expanduser() if out else default_path(run.expanduser().resolve())
@@ -41,13 +41,13 @@ def sign(run: Path, key: Path, out: Path | None, anew: bool = False, warn: bool 
 
 def sign_together(runs: Sequence[Path], key: Path, out: Path | None) -> Path:
     """Pack runs of one benchmark into a signed bundle, whose figures are those of the latest."""
-    read = []
+    checked = []
     for run in runs:
         members, result = _checked_members(run)
         if not result:
             raise BadInputError(f"{run} is a study, which is signed alone. Leave it out.")
-        read.append((result, run, members))
-    *earlier, (latest, latest_run, members) = sorted(read, key=lambda row: row[0].created_at)
+        checked.append((result, run, members))
+    *earlier, (latest, latest_run, members) = sorted(checked, key=lambda row: row[0].created_at)
     known = [latest]
     for number, (result, run, files) in enumerate(earlier, 1):
         if reason := several_runs.mismatch(result, known):

@@ -21,16 +21,16 @@ from benchlock.records.comparison import (
 )
 from benchlock.records.metric import Ratio
 from benchlock.records.result import Cell, Result
-from benchlock.report.heading import engines_text, left_out, prebuilt_remark, title, which_run
+from benchlock.report.heading import engines_text, left_out_text, prebuilt_remark, title, which_run
 from benchlock.report.layout import Sheet, Table, labels, numbered_notes
-from benchlock.report.tables import number, times
+from benchlock.report.tables import direction, number, phase_of, times
 from benchlock.report.verdicts import FACT_TITLES
 
 GEOMETRIC = "Speeds that are compared are geometric means over the launches."
-_FIGURES = frozenset("#,base,head,theirs,yours,change,95% interval,90% interval".split(","))
+_FIGURES = ("#", "base", "head", "theirs", "yours", "change", "95% interval", "90% interval")
 
 
-def _shown(value: float | None, text: Callable[[float], str]) -> str:
+def _optional(value: float | None, text: Callable[[float], str]) -> str:
     return "" if value is None else text(value)
 
 
@@ -38,12 +38,12 @@ def signed(percent: float) -> str:
     return f"{percent:+.1f}%"
 
 
-def span(interval: tuple[float, float] | None) -> str:
+def _interval_text(interval: tuple[float, float] | None) -> str:
     return f"{interval[0]:+.1f} to {interval[1]:+.1f}" if interval else ""
 
 
-def with_span(percent: float, interval: tuple[float, float] | None) -> str:
-    return f"{signed(percent)} ({span(interval)})"
+def change_text(percent: float, interval: tuple[float, float] | None) -> str:
+    return f"{signed(percent)} ({_interval_text(interval)})"
 
 
 def _compared_means(change: Change, head: Cell) -> tuple[float | None, float | None]:
@@ -61,19 +61,19 @@ def _compared_means(change: Change, head: Cell) -> tuple[float | None, float | N
 
 def _figures(change: Change, head: Cell) -> list[str]:
     text = "{:.5f}".format if change.metric == "kld" else number
-    means = (_shown(mean, text) for mean in _compared_means(change, head))
-    return [*means, _shown(change.change_percent, signed), span(change.ci_percent)]
+    means = (_optional(mean, text) for mean in _compared_means(change, head))
+    return [*means, _optional(change.change_percent, signed), _interval_text(change.ci_percent)]
 
 
 def _arithmetic_means(change: Change, head: Cell) -> Iterator[str]:
-    """Give the means that other formats have, if the table's figures are not the same."""
-    stored = [_shown(mean, number) for mean in (change.base_mean, change.head_mean)]
-    if stored != [_shown(mean, number) for mean in _compared_means(change, head)]:
+    """Yield a note with the arithmetic means, if they differ from the table's geometric ones."""
+    stored = [_optional(mean, number) for mean in (change.base_mean, change.head_mean)]
+    if stored != [_optional(mean, number) for mean in _compared_means(change, head)]:
         yield f"the arithmetic means are {' and '.join(stored)}"
 
 
 def _units(changes: Sequence[Change]) -> str:
-    names = dict.fromkeys(c.metric.removesuffix("_tok_s") for c in changes if c.metric)
+    names = dict.fromkeys(phase_of(c.metric) for c in changes if c.metric)
     rates = " or ".join(name.replace("_", " ") for name in names if name != "kld")
     units = [f"{rates} tok/s, as geometric means"] if rates else []
     units += ["KLD for quality"] if "kld" in names else []
@@ -84,9 +84,9 @@ def ab_tables(ab: Ab, cells: Sequence[Cell], numbers: Sequence[int]) -> Iterator
     by_id = {cell.id: cell for cell in cells}
     names = labels([by_id[change.cell].params for change in ab.cells])
     numbered = list(zip(map(str, numbers), names.rows, ab.cells, strict=True))
-    for control, kind in ((False, "target"), (True, "control")):
+    for control, kind in ((False, "test"), (True, "control")):
         rows = [
-            [place, *name, *_figures(change, by_id[change.cell]), _verdict(change, by_id)]
+            [place, *name, *_figures(change, by_id[change.cell]), _ab_verdict(change, by_id)]
             for place, name, change in numbered
             if change.control == control
         ]
@@ -99,17 +99,17 @@ def ab_tables(ab: Ab, cells: Sequence[Cell], numbers: Sequence[int]) -> Iterator
             place,
             f"{change.won} of {change.pairs}"
             + (f", {len(change.void)} void" if change.void else ""),
-            _shown(change.paired_stdev_percent, "{:.2f}%".format),
-            _shown(change.p_holm, lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"),
+            _optional(change.paired_stdev_percent, "{:.2f}%".format),
+            _optional(change.p_holm, lambda p: "<0.001" if p < 0.001 else f"{p:.3f}"),
         ]
         for place, _, change in numbered
         if change.won is not None
     ]
     if rows:
-        yield Table(head, rows, frozenset(head))
+        yield Table(head, rows, head)
 
 
-def _verdict(change: PairedChange, cells: dict[str, Cell]) -> str:
+def _ab_verdict(change: PairedChange, cells: dict[str, Cell]) -> str:
     statuses = (cells[name].status for name in (change.cell, change.base))
     return next((status for status in statuses if status != "ok"), change.verdict)
 
@@ -117,15 +117,15 @@ def _verdict(change: PairedChange, cells: dict[str, Cell]) -> str:
 def ab_legend(ab: Ab) -> Iterator[str]:
     measured = [change for change in ab.cells if change.ci_percent]
     if ab.geomean_percent is not None:
-        targets = [change for change in ab.cells if not change.control]
+        tests = sum(not change.control for change in ab.cells)
         count = sum(not change.control for change in measured)
-        over = f"{count} of the {len(targets)} targets" if count < len(targets) else "the targets"
-        mean = with_span(ab.geomean_percent, ab.geomean_ci_percent)
+        over = f"{count} of the {tests} tests" if count < tests else "the tests"
+        mean = change_text(ab.geomean_percent, ab.geomean_ci_percent)
         yield f"Geometric mean over {over}: {mean}."
     if any(change.control and change.verdict in ("faster", "slower") for change in ab.cells):
-        yield "A control moved: the change reaches further than meant, or the machine is unsteady."
+        yield "A control moved: the change has a side effect, or the machine is unsteady."
     if measured:
-        yield f"{_units(ab.cells)} Unchanged is within ±{ab.margin_percent:g}%."
+        yield f"{_units(ab.cells)} Unchanged means within ±{ab.margin_percent:g}%."
         yield (
             "The p-value is how often noise alone gives so large a change in any of the tests. "
             f"Faster and slower need it under {SIGNIFICANT:g}."
@@ -167,7 +167,7 @@ def differences_table(differences: Sequence[Difference], base: str, head: str) -
         yield Table(["differs", base, head], rows)
 
 
-def causes(differences: Sequence[Difference]) -> Iterator[str]:
+def difference_notes(differences: Sequence[Difference]) -> Iterator[str]:
     if len(differences) > 1:
         yield "What differs is listed with the likeliest cause of a gap first."
     effects = {cause.fact: cause.effect for cause in CAUSES}
@@ -175,8 +175,8 @@ def causes(differences: Sequence[Difference]) -> Iterator[str]:
     yield from (f"{d.what}: {effects[d.what]}." for d in differences if d.what in effects)
 
 
-def _allowance(changes: Sequence[RepeatedChange]) -> Iterator[str]:
-    """Say how much drift the widest interval allows for, and what that rests on."""
+def _drift_note(changes: Sequence[RepeatedChange]) -> Iterator[str]:
+    """Say how much drift the widest interval allows for, and how that was estimated."""
     widest = max(changes, key=lambda change: change.allowance_percent or 0, default=None)
     if not widest or not widest.ci_percent or not widest.allowance_percent:
         return
@@ -189,10 +189,10 @@ def _allowance(changes: Sequence[RepeatedChange]) -> Iterator[str]:
 def reproduction_legend(reproduction: Reproduction) -> Iterator[str]:
     changes = reproduction.cells
     if not reproduction.same_hardware:
-        yield "This is other hardware, so it is a comparison and no reproduction."
+        yield "The two runs are on different hardware, so this is a comparison, not a reproduction."
     if any(change.metric for change in changes):
-        yield f"{_units(changes)} Reproduced is within ±{reproduction.tolerance_percent:g}%."
-    yield from _allowance(changes)
+        yield f"{_units(changes)} Reproduced means within ±{reproduction.tolerance_percent:g}%."
+    yield from _drift_note(changes)
     for wanted, words in ((True, "are identical to"), (False, "are not")):
         if names := [name for name, same in reproduction.same_binaries.items() if same == wanted]:
             yield f"The binaries of {' and '.join(names)} {words} the publisher's."
@@ -200,9 +200,10 @@ def reproduction_legend(reproduction: Reproduction) -> Iterator[str]:
         yield "The greedy texts are the same as the publisher's."
     elif texts:
         yield "Greedy texts may differ between machines, whose kernels round differently."
-    if not reproduction.differences:
-        yield "Nothing on record differs between the two machines and their software."
-    yield from causes(reproduction.differences)
+    # Where a test differs, the sheet ends with the likely causes instead.
+    if not reproduction.differences and all(change.verdict != "differs" for change in changes):
+        yield "Both runs record the same hardware, settings and software versions."
+    yield from difference_notes(reproduction.differences)
 
 
 def reproduction_remarks(change: RepeatedChange, cell: Cell, whole: Reproduction) -> Iterator[str]:
@@ -222,11 +223,11 @@ def reproduction_remarks(change: RepeatedChange, cell: Cell, whole: Reproduction
 
 
 def interval_remarks(match: Match) -> Iterator[str]:
-    """Say where the interval of a match's ratios is weaker than one over launches."""
+    """Yield a warning if the ratios of two matched tests have no interval over launches."""
     if any(ratio.ci95 and ratio.interval_over == "repeats" for ratio in match.ratios.values()):
         yield "a run has one launch, so the interval covers only its repeats"
     if not all(ratio.ci95 for ratio in match.ratios.values()):
-        yield "a run gives no count of its repeats, or has just one, so there is no interval"
+        yield "a run has only one repeat, or does not say how many, so there is no interval"
 
 
 def _match_remarks(match: Match) -> Iterator[str]:
@@ -239,18 +240,13 @@ def _match_remarks(match: Match) -> Iterator[str]:
 
 def _match_rows(place: int, label: list[str], match: Match) -> Iterator[list[str]]:
     start = [str(place), *label]
-    means = ["" if mean is None else number(mean) for mean in (match.base_mean, match.head_mean)]
+    means = [_optional(mean, number) for mean in (match.base_mean, match.head_mean)]
     if not match.ratios:
         yield [*start, "", *means, ""]
     for name, ratio in match.ratios.items():
-        yield [*start, name.removesuffix("_tok_s"), *means, times(ratio)]
+        yield [*start, phase_of(name), *means, times(ratio)]
         start = [""] * len(start)
         means = ["", ""]
-
-
-def direction(ratio: Ratio) -> str | None:
-    low, high = ratio.ci95 or (0, math.inf)
-    return "faster" if low > 1 else "slower" if high < 1 else None
 
 
 def _percents(ratio: Ratio) -> str:
@@ -258,14 +254,14 @@ def _percents(ratio: Ratio) -> str:
     return f"{ratio.ratio - 1:+.1%}" + (f" ({ends})" if ends else "")
 
 
-def _rate_name(place: int, rate: str) -> str:
-    return f"#{place} {rate.removesuffix('_tok_s')}"
+def _rate_label(place: int, rate: str) -> str:
+    return f"#{place} {phase_of(rate)}"
 
 
 def verdict(comparison: Unpaired, base: str = "A", head: str = "B") -> list[str]:
-    """Say in a sentence whether the head run is faster, followed by the figures that show it."""
+    """Return a sentence on whether the head run is faster, and then the figures behind it."""
     ratios = {
-        _rate_name(place, rate): ratio
+        _rate_label(place, rate): ratio
         for place, match in enumerate(comparison.cells, 1)
         for rate, ratio in match.ratios.items()
     }
@@ -291,9 +287,10 @@ def verdict(comparison: Unpaired, base: str = "A", head: str = "B") -> list[str]
 
 
 def regressions(base: Result, head: Result, comparison: Unpaired, percent: float) -> Iterator[str]:
-    """Yield the reasons why B is not shown to lose at most `percent` in every test.
+    """Yield the reasons why run B fails `--fail-on-regression PERCENT` against run A.
 
-    A test's other rates are noisier than its main one, so they count only if they clearly lose.
+    A test's main rate must be shown to lose at most `percent`. Its other rates are noisier, so they
+    fail only if they clearly lose more.
     """
     floor = 1 - percent / 100
     timed = {cell.id for cell in head.cells if WORKLOADS[cell.params.workload].is_timed}
@@ -306,13 +303,13 @@ def regressions(base: Result, head: Result, comparison: Unpaired, percent: float
             yield f"#{place} could not be compared: {match.refused}."
         for rank, (rate, ratio) in enumerate(match.ratios.items()):
             low, high = ratio.ci95 or (0, math.inf)
-            figures = f"{_rate_name(place, rate)} is {_percents(ratio)}"
+            figures = f"{_rate_label(place, rate)} is {_percents(ratio)}"
             if high < floor:
                 yield f"{figures}, which is a loss of more than {percent:g}%."
             elif low < floor and not rank:
                 yield (
                     f"{figures}, so a loss of more than {percent:g}% is not ruled out. "
-                    "Run more launches, or allow more."
+                    "Run more launches, or allow a larger loss."
                 )
 
 
@@ -324,7 +321,7 @@ def comparison_sheet(base: Result, head: Result, comparison: Unpaired) -> Sheet:
     numbered = enumerate(zip(names.rows, matches, strict=True), 1)
     rows = [row for place, (label, match) in numbered for row in _match_rows(place, label, match)]
     columns = ["#", *names.head, "tok/s", "A", "B", "B / A"]
-    tables = [Table(columns, rows, frozenset({"#", "A", "B", "B / A"}))] if rows else []
+    tables = [Table(columns, rows, ("#", "A", "B", "B / A"))] if rows else []
     ratios = [ratio for match in matches for ratio in match.ratios.values()]
     notes = ["In brackets is the 95% interval."] if any(ratio.ci95 for ratio in ratios) else []
     if any(ratio.interval_over == "launches" for ratio in ratios):
@@ -333,11 +330,14 @@ def comparison_sheet(base: Result, head: Result, comparison: Unpaired) -> Sheet:
     for mark, run in (("A", base), ("B", head)):
         heading.append(f"{mark}: {title(run)}, {which_run(run)}, {engines_text(run)}")
         if run.left_out:
-            notes.append(f"In {mark}, {left_out(run)}.")
+            notes.append(f"In {mark}, {left_out_text(run)}.")
         if remark := prebuilt_remark(run, run.cells):
             notes.append(f"{mark} ran {remark}.")
     skips = dict.fromkeys(cell.reason for cell in head.cells if cell.status == "skipped")
     notes += (f"B skipped some tests: {reason}" for reason in skips)
-    notes += [*causes(comparison.differences), *numbered_notes(list(map(_match_remarks, matches)))]
+    notes += [
+        *difference_notes(comparison.differences),
+        *numbered_notes(list(map(_match_remarks, matches))),
+    ]
     tables += differences_table(comparison.differences, "A", "B")
     return Sheet(heading, tables, notes, verdict(comparison))

@@ -1,4 +1,4 @@
-"""The rows of a result that a user chooses between, ranked, with what each costs."""
+"""Ranks the rows of a result that do the same work, between which a user must choose."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from benchlock.analysis.cell_data import MAIN_METRICS
+from benchlock.analysis.compare.paired import SIGNIFICANT
 from benchlock.analysis.compare.run_cell import RunCell, fair_metrics
 from benchlock.analysis.stats.estimates import Spread, holm, welch
 from benchlock.manifest.params import Params, is_streamed_batch, speculates
@@ -13,9 +14,13 @@ from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.metric import Metric
 from benchlock.records.result import Cell, Result
 
-SIGNIFICANT = 0.05
 # The workloads that most people wait for come first.
 _ORDER = ("decode", "generate", "serve", "batch", "prefill")
+
+
+def _output_key(params: Params) -> Hashable:
+    """Return the parameters that decide what a model outputs, apart from rounding."""
+    return params.engine, params.model, params.cache_type_k, params.cache_type_v
 
 
 class Costs:
@@ -26,17 +31,13 @@ class Costs:
         self._scored = defaultdict(list)
         for cell in result.cells:
             if cell.status == "ok" and "kld" in cell.metrics:
-                self._scored[self._output_key(cell.params)].append(cell)
-
-    def _output_key(self, params: Params) -> Hashable:
-        """Return the parameters that decide the output, beyond the kernels' rounding."""
-        return params.engine, params.model, params.cache_type_k, params.cache_type_v
+                self._scored[_output_key(cell.params)].append(cell)
 
     def quality(self, cell: Cell) -> Cell | None:
-        """Return the quality cell with this engine, weights and caches, and nearest settings."""
+        """Return the quality cell that scored this cell's engine, weights and KV cache types."""
         settings = cell.params.used().items()
         # The user's own arguments may change the output in any way.
-        scored = self._scored[self._output_key(cell.params)]
+        scored = self._scored[_output_key(cell.params)]
         return max(
             (other for other in scored if other.params.args == cell.params.args),
             key=lambda other: sum(item in settings for item in other.params.used().items()),
@@ -85,9 +86,7 @@ class Choice:
         The fastest of many is partly the luckiest, so Holm's correction is widened to all pairs.
         """
         best, *others = (Spread.of(row.speed.launch_means) for row in self.rows)
-        p_values = [
-            welch(other, best).p_value if min(other.n, best.n) > 1 else 1 for other in others
-        ]
+        p_values = [welch(row, best).p_value if min(row.n, best.n) > 1 else 1 for row in others]
         corrected = (p * len(self.rows) / 2 for p in holm(p_values))
         return [row for row, p in zip(self.rows[1:], corrected, strict=True) if p >= SIGNIFICANT]
 
@@ -113,8 +112,8 @@ class Choice:
         return frontier
 
 
-def _model(run_cell: RunCell) -> Hashable:
-    """Return a key that a model's quants share, since a smaller model is no rival of theirs."""
+def _model_key(run_cell: RunCell) -> Hashable:
+    """Return a key that is the same for all quants of a model, and differs between models."""
     weights = run_cell.run.models.get(run_cell.cell.params.model)
     if weights and (shape := weights.shape) and not run_cell.is_external:
         return shape.architecture, shape.layers, f"{shape.pass_parameters:.3g}"
@@ -131,7 +130,7 @@ def choices(result: Result) -> list[Choice]:
         is_timed = WORKLOADS[params.workload].is_timed and not speculates(params)
         if cell.status == "ok" and is_timed and MAIN_METRICS[params.workload] in cell.metrics:
             run_cell = RunCell(result, cell)
-            key = run_cell.key.work, is_streamed_batch(params), _model(run_cell)
+            key = run_cell.key.work, is_streamed_batch(params), _model_key(run_cell)
             groups[key][number] = run_cell
     costs = Costs(result)
     ranked = []

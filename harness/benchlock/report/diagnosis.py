@@ -27,12 +27,12 @@ class Trial:
     after: float | None = None
     confirmed: bool = False
     reason: str | None = None
-    """Why nothing was measured."""
+    """Why the change could not be measured, if it was not."""
 
 
 @dataclass(frozen=True)
 class Confirmation:
-    """All that `--confirm` found."""
+    """The trials that `doctor --confirm` ran, and the command that follows from them."""
 
     trials: Sequence[Trial]
     command: str | None
@@ -91,7 +91,7 @@ def _causes(figure: Figure) -> Iterator[str]:
         yield f"  no cause found{remark}"
 
 
-def _lines(*lines: str) -> str:
+def _printable_lines(*lines: str) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
@@ -100,12 +100,11 @@ def as_text(result: Result, figures: Sequence[Figure]) -> str:
     lines: list[str] = []
     for figure in figures:
         invalid = "" if figure.cell.status == "ok" else f" ({figure.cell.status})"
-        lines += f"{rows[figure.cell.id]}{invalid}: {_verdict(figure)}", *_causes(figure)
-    lines += (
-        f"{rows[cell]} has no speed: {reason}"
-        for cell, reason in _without_figures(result, figures).items()
-    )
-    return _lines(*lines or ["This run measured no speed."])
+        lines.append(f"{rows[figure.cell.id]}{invalid}: {_verdict(figure)}")
+        lines += _causes(figure)
+    for cell, reason in _without_figures(result, figures).items():
+        lines.append(f"{rows[cell]} has no speed: {reason}")
+    return _printable_lines(*lines or ["This run measured no speed."])
 
 
 def _trial_text(trial: Trial) -> str:
@@ -122,4 +121,6 @@ def confirmation_text(confirmation: Confirmation) -> str:
     lines = list(map(_trial_text, confirmation.trials))
     if confirmation.command:
         lines += "To recover the speed:", f"  {confirmation.command}"
-    return _lines("", *lines or ["No setting of the engine can undo a cause, so nothing was run."])
+    return _printable_lines(
+        "", *lines or ["No setting of the engine can undo a cause, so nothing was run."]
+    )

@@ -1,13 +1,14 @@
-"""The speed to expect: the "Is this normal?" that ends a report, and the answer of `estimate`."""
+"""Compares speeds with predictions: the "Is this normal?" of a report, and `estimate`."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from benchlock.base.errors import command_line
 from benchlock.base.units import count_text, size_text
 from benchlock.diagnosis.causes import CAUSES, causes_of, figures_of
 from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import short_name
-from benchlock.records.result import Cell, Result
+from benchlock.records.result import Result
 from benchlock.report.layout import Sheet, Table, numbered_notes
 from benchlock.report.tables import number
 from benchlock.speed.estimates import Estimate, ModelEstimate
@@ -17,6 +18,7 @@ from benchlock.speed.verdicts import METRICS, earlier_runs
 # A long run lists only this many of its figures, with the slow ones first.
 _MOST_LINES = 8
 _ORDER = ("slow", "fast", "normal")
+_FITS = {True: "yes", False: "no", None: "unknown"}
 
 
 def range_text(expected: Range) -> str:
@@ -28,7 +30,7 @@ def range_text(expected: Range) -> str:
     return f"{typical} ({low} to {high})"
 
 
-def _line(figure: Figure, row: int) -> str:
+def _figure_line(figure: Figure, row: int) -> str:
     assessment = figure.assessment
     assert assessment.expected
     params = figure.cell.params
@@ -50,24 +52,21 @@ def _headline(judged: Sequence[Figure]) -> str:
     return "Yes: the speed is within the expected range."
 
 
-def _is_small(result: Result, cell: Cell) -> bool:
-    weights = result.models.get(cell.params.model)
-    return bool(weights and weights.shape and weights.shape.tensor_bytes < SMALL_BYTES)
-
-
 def _remarks(result: Result, judged: Sequence[Figure]) -> Iterator[str]:
     bases = {
         "this machine's earlier runs" if figure.assessment.is_narrowed else "published figures"
         for figure in judged
     }
     yield f"The ranges are predicted from {' and '.join(sorted(bases))}."
-    if all(f.cell.params.device == "gpu" and _is_small(result, f.cell) for f in judged):
+    shapes = {name: weights.shape for name, weights in result.models.items()}
+    small = [name for name, shape in shapes.items() if shape and shape.tensor_bytes < SMALL_BYTES]
+    if all(f.cell.params.device == "gpu" and f.cell.params.model in small for f in judged):
         command = command_line("run", "standard")
         yield f"A model under 1 GB tests the processor more than the card. For the card: {command}"
 
 
-def _causes(figures: Sequence[Figure]) -> Iterator[str]:
-    """Yield the likeliest cause that the result shows. `doctor` also reads the run's sensors."""
+def _causes(figures: Sequence[Figure], path: Path | None) -> Iterator[str]:
+    """Yield the likeliest cause of a low speed, and point to `doctor` for the others."""
     is_slow = any(figure.assessment.verdict == "slow" for figure in figures)
     findings = [finding for figure in figures for finding in causes_of(figure)]
     if findings:
@@ -75,11 +74,14 @@ def _causes(figures: Sequence[Figure]) -> Iterator[str]:
         opening = "Likely cause" if is_slow else "It could be faster"
         yield f"{opening}: {cause.name}: {sign.evidence}."
     if findings or is_slow:
-        yield f"For the likely causes and their fixes: {command_line('doctor', 'RUN')}"
+        how = (
+            command_line("doctor", path) if path else f"give this run to `{command_line('doctor')}`"
+        )
+        yield f"For the likely causes and their fixes: {how}"
 
 
-def answer(result: Result) -> list[str]:
-    """Answer "Is this normal?" for a run or an import that has a valid prefill or decode speed."""
+def answer(result: Result, path: Path | None = None) -> list[str]:
+    """Answer "Is this normal?" for a run's prefill and decode speeds. `path` is the run's."""
     if result.comparison:
         return []
     rows = {cell.id: row for row, cell in enumerate(result.cells, 1)}
@@ -92,20 +94,16 @@ def answer(result: Result) -> list[str]:
     reasons = [reason for figure in figures if (reason := figure.assessment.reason)]
     why = "; ".join(list(dict.fromkeys(reasons))[:3])
     if not judged:
-        return [f"Is this normal? Unknown: {why}.", *_causes(figures)] if figures else []
+        return [f"Is this normal? Unknown: {why}.", *_causes(figures, path)] if figures else []
     judged.sort(key=lambda figure: _ORDER.index(figure.assessment.verdict))
     lines = [f"Is this normal? {_headline(judged)}"]
-    lines += (_line(figure, rows[figure.cell.id]) for figure in judged[:_MOST_LINES])
+    lines += (_figure_line(figure, rows[figure.cell.id]) for figure in judged[:_MOST_LINES])
     if rest := [figure.assessment.verdict for figure in judged[_MOST_LINES:]]:
         counts = (f"{rest.count(verdict)} {verdict}" for verdict in _ORDER if verdict in rest)
         lines.append(f"Not listed: {', '.join(counts)}.")
     if reasons:
         lines.append(f"No verdict on {count_text(len(reasons), 'figure')}: {why}.")
-    return [*lines, *_remarks(result, judged), *_causes(figures)]
-
-
-_FITS = {True: "yes", False: "no", None: "unknown"}
-_FIGURES = ("needs", "prefill tok/s", "decode tok/s")
+    return [*lines, *_remarks(result, judged), *_causes(figures, path)]
 
 
 def _estimate_remarks(estimate: ModelEstimate) -> Iterator[str]:
@@ -116,7 +114,7 @@ def _estimate_remarks(estimate: ModelEstimate) -> Iterator[str]:
         yield f"no estimate: {reason}"
 
 
-def _basis(estimate: Estimate) -> Iterator[str]:
+def _estimate_basis(estimate: Estimate) -> Iterator[str]:
     known = [quant for quant in estimate.quants if quant.prefill_tok_s or quant.decode_tok_s]
     if known:
         bases = {"your earlier runs" if q.from_earlier_runs else "published figures" for q in known}
@@ -131,7 +129,7 @@ def _basis(estimate: Estimate) -> Iterator[str]:
 
 
 def sheet_of(estimate: Estimate) -> Sheet:
-    """Return the table of what to expect of each quant."""
+    """Return the sheet of `benchlock estimate`, with a row for each quant."""
     memory = f", {size_text(estimate.available_bytes)}" if estimate.available_bytes else ""
     depth = f", after {estimate.depth:,} tokens of context" if estimate.depth else ""
     quants = [quant.quant for quant in estimate.quants]
@@ -146,10 +144,11 @@ def sheet_of(estimate: Estimate) -> Sheet:
         ]
         for number, quant in enumerate(estimate.quants, 1)
     ]
-    head = ["#", "quant" if is_by_quant else "model", _FIGURES[0], "fits", *_FIGURES[1:]]
+    speeds = ("prefill tok/s", "decode tok/s")
+    head = ["#", "quant" if is_by_quant else "model", "needs", "fits", *speeds]
     notes = numbered_notes([_estimate_remarks(quant) for quant in estimate.quants])
     return Sheet(
         [f"What to expect on the {estimate.title}{memory}{depth}"],
-        [Table(head, rows, frozenset({"#", *_FIGURES}))],
-        [*notes, *_basis(estimate)],
+        [Table(head, rows, ("#", "needs", *speeds))],
+        [*notes, *_estimate_basis(estimate)],
     )

@@ -8,7 +8,6 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from benchlock.analysis.cell_data import UnknownError
 from benchlock.analysis.compare.run_cell import RunCell, engine_versions
@@ -19,17 +18,16 @@ from benchlock.manifest.params import PROTOCOL, Params
 from benchlock.records.comparison import PairedChange, RepeatedChange
 from benchlock.records.metric import METRICS, Metric
 from benchlock.records.result import Cell, Requests, Result
-from benchlock.records.samples import Sample
 from benchlock.report.answer import full_name
-from benchlock.report.heading import left_out, prebuilt_remark
+from benchlock.report.heading import left_out_text, prebuilt_remark
 from benchlock.report.layout import labels, shareable
-from benchlock.report.sheet import doubts
+from benchlock.report.sheet import check_notes
 
 log = logging.getLogger(__name__)
 # Bencher's limit for a benchmark's name is 1,024.
-LONGEST_NAME = 1000
+_LONGEST_NAME = 1000
 _LISTS = ("ci95", "launch_means", "runs_over_time")
-COLUMNS = [
+_METRIC_COLUMNS = [
     *("cell", "status", "reason", "hardware", "weights_sha256", *Params.model_fields, "metric"),
     *(name for name in Metric.model_fields if name not in _LISTS),
     *("ci95_low", "ci95_high", *Requests.model_fields),
@@ -38,7 +36,7 @@ COLUMNS = [
     *("origin", "caveats", "run", "date", "engine_version", "quant", "cpu"),
     *("label", "test", "study", "round"),
 ]
-_OF_REQUESTS = {
+_REQUEST_FORMULAS = {
     "ttft_ms": speed.ttft_ms,
     "itl_ms": speed.itl_ms,
     "e2e_ms": speed.e2e_ms,
@@ -50,14 +48,14 @@ _SAMPLE_COLUMNS = [
     *("launch", "repeat", "warmup", "turn", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("finish_reason", "error_code", "error"),
 ]
-REQUEST_COLUMNS = [
+_REQUEST_COLUMNS = [
     *("run", "label", "date", "study", "round", "cell", "status", "test", "engine"),
     *("engine_version", "model", "quant", "hardware", "cpu", "concurrency", "rate", "depth"),
-    *("start_ms", *_OF_REQUESTS, *_SAMPLE_COLUMNS),
+    *("start_ms", *_REQUEST_FORMULAS, *_SAMPLE_COLUMNS),
 ]
 
 
-def _inert(value: object) -> object:
+def _safe_value(value: object) -> object:
     """Make text safe to share, and keep a spreadsheet from taking it for a formula."""
     if not isinstance(value, str):
         return value
@@ -65,8 +63,8 @@ def _inert(value: object) -> object:
     return f"'{shareable(value)}" if is_formula else shareable(value)
 
 
-def _unknown(run_cell: RunCell) -> list[str]:
-    """Name the columns for which the cell holds only a default, or a fact about the client."""
+def _unknown_columns(run_cell: RunCell) -> list[str]:
+    """Name the columns to leave empty, since they hold only a default or a fact of the client."""
     cell = run_cell.cell
     if cell.imported:
         unsaid = ["date", *(key for key in PROTOCOL if key != "repeats" or not cell.samples)]
@@ -75,77 +73,68 @@ def _unknown(run_cell: RunCell) -> list[str]:
     return ["format", "quant", *of_client] if run_cell.is_external else of_client
 
 
-def _cell_columns(run_cell: RunCell) -> dict[str, object]:
-    """Return the columns that all the rows of one cell share."""
-    result = run_cell.run
-    cell = run_cell.cell
-    weights = result.models.get(cell.params.model)
-    caveats = [*doubts(cell), prebuilt_remark(result, [cell]), left_out(result)]
-    columns = run_cell.known.model_dump() | {
-        "cell": cell.id,
-        "status": cell.status,
-        "reason": cell.reason,
-        "hardware": result.environment.hardware.name,
-        "weights_sha256": run_cell.sha256,
-        "args": shlex.join(map(shareable, cell.params.args)),
-        "origin": result.origin,
-        "caveats": "; ".join(filter(None, caveats)),
-        "run": result.run_id,
-        "label": result.label,
-        "test": full_name(cell.params),
-        "date": f"{result.created_at:%Y-%m-%d}",
-        "quant": weights and weights.shape and weights.shape.quant,
-        "cpu": result.environment.host.cpu,
-    }
-    columns |= dict.fromkeys(_unknown(run_cell))
-    return columns | (cell.requests.model_dump() if cell.requests else {})
-
-
 def _cells(result: Result) -> Iterator[tuple[Cell, dict[str, object]]]:
+    """Yield each cell with the CSV columns that all of its rows share."""
     versions = engine_versions(result)
     for cell in result.cells:
-        shared = _cell_columns(RunCell(result, cell))
-        yield cell, shared | {"engine_version": versions.get(cell.params.engine)}
+        run_cell = RunCell(result, cell)
+        weights = result.models.get(cell.params.model)
+        caveats = [*check_notes(cell), prebuilt_remark(result, [cell]), left_out_text(result)]
+        columns = run_cell.known.model_dump() | {
+            "cell": cell.id,
+            "status": cell.status,
+            "reason": cell.reason,
+            "hardware": result.environment.hardware.name,
+            "weights_sha256": run_cell.sha256,
+            "args": shlex.join(map(shareable, cell.params.args)),
+            "origin": result.origin,
+            "caveats": "; ".join(filter(None, caveats)),
+            "run": result.run_id,
+            "engine_version": versions.get(cell.params.engine),
+            "label": result.label,
+            "test": full_name(cell.params),
+            "date": f"{result.created_at:%Y-%m-%d}",
+            "quant": weights and weights.shape and weights.shape.quant,
+            "cpu": result.environment.host.cpu,
+        }
+        columns |= dict.fromkeys(_unknown_columns(run_cell))
+        yield cell, columns | (cell.requests.model_dump() if cell.requests else {})
 
 
-def _ends(name: str, interval: tuple[float, float] | None) -> dict[str, object]:
+def _interval_columns(name: str, interval: tuple[float, float] | None) -> dict[str, object]:
     return {f"{name}_low": interval[0], f"{name}_high": interval[1]} if interval else {}
 
 
-def _figures(
+def _metric_columns(
     cell: Cell, name: str, change: PairedChange | RepeatedChange | None
 ) -> dict[str, object]:
     row = cell.metrics[name].model_dump() | {"metric": name}
-    row |= _ends("ci95", cell.metrics[name].ci95)
+    row |= _interval_columns("ci95", cell.metrics[name].ci95)
     if cell.baseline and (ratio := cell.baseline.ratios.get(name)):
         row |= {"baseline": cell.baseline.cell, "differs": "; ".join(cell.baseline.differs)}
-        row |= {"ratio": ratio.ratio} | _ends("ratio", ratio.ci95)
+        row |= {"ratio": ratio.ratio} | _interval_columns("ratio", ratio.ci95)
     if change and change.metric == name:
         row |= {"change_percent": change.change_percent, "verdict": change.verdict}
-        row |= _ends("change", change.ci_percent)
+        row |= _interval_columns("change", change.ci_percent)
     return row
 
 
 def _metric_rows(result: Result) -> Iterator[dict[str, object]]:
     changes = {c.cell: c for c in result.comparison.cells} if result.comparison else {}
     for cell, shared in _cells(result):
-        figures = [_figures(cell, name, changes.get(cell.id)) for name in cell.metrics]
+        figures = [_metric_columns(cell, name, changes.get(cell.id)) for name in cell.metrics]
         yield from (shared | row for row in figures or [{}])
-
-
-def _request_figures(sample: Sample) -> Iterator[tuple[str, float]]:
-    for name, formula in _OF_REQUESTS.items():
-        with suppress(UnknownError):
-            yield name, formula(sample)
 
 
 def _request_rows(result: Result) -> Iterator[dict[str, object]]:
     for cell, shared in _cells(result):
         for sample in cell.samples:
-            # A figure that the test as a whole was refused is not true of its requests either.
-            figures = {} if sample.error else dict(_request_figures(sample))
-            row = {name: value for name, value in figures.items() if name in cell.metrics}
-            row |= {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
+            row = {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
+            for name, formula in _REQUEST_FORMULAS.items():
+                # A metric that the test as a whole lacks is not valid for its requests either.
+                if name in cell.metrics and not sample.error:
+                    with suppress(UnknownError):
+                        row[name] = formula(sample)
             yield shared | row | {"start_ms": sample.start_ns / MILLISECOND}
 
 
@@ -164,13 +153,15 @@ def _answer_rows(whole: StudyResults) -> Iterator[dict[str, object]]:
 def spreadsheet(*runs: Result | StudyResults, by_request: bool = False) -> str:
     """Return CSV with one row for each test and metric, or else for each request or repeat."""
     text = io.StringIO()
-    columns, rows_of = (REQUEST_COLUMNS, _request_rows) if by_request else (COLUMNS, _metric_rows)
+    columns, rows_of = (
+        (_REQUEST_COLUMNS, _request_rows) if by_request else (_METRIC_COLUMNS, _metric_rows)
+    )
     writer = csv.DictWriter(text, columns, lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
 
     def write(rows: Iterator[dict[str, object]], **more: object) -> None:
         for row in rows:
-            writer.writerow({key: _inert(value) for key, value in (row | more).items()})
+            writer.writerow({key: _safe_value(value) for key, value in (row | more).items()})
 
     for run in runs:
         if isinstance(run, Result):
@@ -185,15 +176,15 @@ def spreadsheet(*runs: Result | StudyResults, by_request: bool = False) -> str:
     return text.getvalue()
 
 
-def _named(result: Result) -> dict[str, Cell]:
-    """Return the ok cells, under names that stay the same while the manifest does."""
-    tests = labels([cell.params for cell in result.cells]).rows if result.cells else []
+def _tracked_cells(result: Result) -> dict[str, Cell]:
+    """Return the ok cells under names that a tracker can follow from one commit to the next."""
+    tests = labels([cell.params for cell in result.cells]).rows
     names = [
-        shareable(f"{cell.params.engine} {cell.params.model} {test[-1]}")[:LONGEST_NAME]
+        shareable(f"{cell.params.engine} {cell.params.model} {test[-1]}")[:_LONGEST_NAME]
         for cell, test in zip(result.cells, tests, strict=True)
     ]
     if result.left_out:
-        log.warning("%s.", left_out(result))
+        log.warning("%s.", left_out_text(result))
     counts = Counter(names)
     named = {}
     for place, (name, cell) in enumerate(zip(names, result.cells, strict=True), 1):
@@ -213,21 +204,20 @@ def bencher(result: Result) -> str:
             for key, metric in cell.metrics.items()
             if key in METRICS and METRICS[key].title
         }
-        for name, cell in _named(result).items()
+        for name, cell in _tracked_cells(result).items()
     }
     return json.dumps(data, indent=1) + "\n"
 
 
 def github_benchmark(result: Result) -> str:
-    """Return github-action-benchmark's `customBiggerIsBetter` format, which can hold no times."""
+    """Return github-action-benchmark's `customBiggerIsBetter` format, which leaves out latencies."""
     entries = []
-    for name, cell in _named(result).items():
+    for name, cell in _tracked_cells(result).items():
         for key, metric in cell.metrics.items():
             spec = METRICS.get(key)
             if not spec or not spec.title or spec.better != "higher" or spec.unit == "share":
                 continue
-            entry: dict[str, Any] = {"name": f"{name}: {key}", "unit": metric.unit}
-            entry["value"] = metric.mean
+            entry = {"name": f"{name}: {key}", "unit": metric.unit, "value": metric.mean}
             if metric.ci95:
                 entry["range"] = f"± {(metric.ci95[1] - metric.ci95[0]) / 2:.4g}"
                 entry["extra"] = f"95% interval over {metric.interval_over}"

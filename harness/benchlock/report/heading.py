@@ -1,4 +1,4 @@
-"""A result's heading: what ran, and on what."""
+"""The heading of a result, which says what ran and on which machine."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ PREBUILT = "conda-forge's prebuilt binary"
 
 
 def prebuilt_remark(result: Result, cells: Iterable[Cell]) -> str | None:
-    """Return the remark that must stand beside these cells if `--prebuilt` measured any of them."""
+    """Return a warning if any of these cells ran on conda-forge's binary, as with --prebuilt."""
     builds = result.environment.engines
     prebuilt = [c for c in cells if (build := builds.get(c.params.engine)) and build.prebuilt]
     text = f"{PREBUILT}, not benchlock's own build"
@@ -22,7 +22,7 @@ def prebuilt_remark(result: Result, cells: Iterable[Cell]) -> str | None:
 
 
 def prebuilt_mark(result: Result) -> str:
-    """Return the short form of that remark, for a chart that may be shared without its page."""
+    """Return " (prebuilt)" if a run used conda-forge's binary, for the caption of a chart."""
     return " (prebuilt)" if prebuilt_remark(result, result.cells) else ""
 
 
@@ -61,7 +61,7 @@ def is_external(result: Result) -> bool:
 
 
 def is_elsewhere(result: Result) -> bool:
-    """Tell whether the run's recorded hardware is only the client's."""
+    """Tell whether all tests ran on other machines, so the recorded hardware is the client's."""
     ran = (RunCell(result, cell) for cell in result.cells if cell.status != "skipped")
     has_engines = result.origin == "measured" and bool(result.environment.engines)
     return has_engines and all(run_cell.is_elsewhere for run_cell in ran)
@@ -76,7 +76,7 @@ def machine(result: Result) -> str:
     return environment.hardware.title
 
 
-def left_out(result: Result) -> str:
+def left_out_text(result: Result) -> str:
     """Say how many rows of an imported file could not be read, if any."""
     count = len(result.left_out)
     return f"{count} of the file's rows {'is' if count == 1 else 'are'} left out" if count else ""
@@ -94,24 +94,25 @@ def which_run(result: Result) -> str:
     return f"run {result.run_id[:8]}{label} of {result.created_at:%Y-%m-%d}"
 
 
-def when(result: Result) -> str:
+def label_and_date(result: Result) -> str:
     """Return a run's label and date as the end of a caption. An imported run has neither."""
     parts = (result.label, f"{result.created_at:%Y-%m-%d}") if result.origin == "measured" else ()
     return "".join(f", {part}" for part in parts if part)
 
 
 def heading(result: Result) -> Iterator[str]:
+    yield title(result)
     if result.origin == "imported":
-        yield title(result)
         yield "imported from llama-bench's output, and unverified"
-        yield from filter(None, [left_out(result)])
+        yield from filter(None, [left_out_text(result)])
         yield from result.environment.engines
         looks = {c.params.model: c.imported.look for c in result.cells if c.imported}
-        yield from (f"{n}: {k.parameters} parameters" for n, k in looks.items() if k.parameters)
+        for model, look in looks.items():
+            if look.parameters:
+                yield f"{model}: {look.parameters} parameters"
         if len({tuple(cell.params.args) for cell in result.cells}) == 1:
             yield from (f"with {word}" for word in result.cells[0].params.args)
         return
-    yield title(result)
     yield which_run(result)
     if isinstance(comparison := result.comparison, Reproduction):
         relation = "a reproduction of" if comparison.same_hardware else "a comparison with"
@@ -119,10 +120,10 @@ def heading(result: Result) -> Iterator[str]:
         yield f"{relation} run {theirs.run_id[:8]}, bundle sha256 {theirs.bundle_sha256[:12]}"
     sides = result.ab.sides if result.ab else {}
     yield from (f"{name}: {side_text(side)}" for name, side in sides.items())
-    yield from stack_lines(result)
+    yield from software_lines(result)
 
 
-def stack_lines(result: Result) -> Iterator[str]:
+def software_lines(result: Result) -> Iterator[str]:
     """Yield the lines that name a run's runtime, engines and weights."""
     built_sides = [side for side in result.ab.sides.values() if side.revision] if result.ab else []
     options = dict.fromkeys(side.options for side in built_sides if side.options)
@@ -135,9 +136,8 @@ def stack_lines(result: Result) -> Iterator[str]:
         build = result.environment.engines[name]
         origin = prebuilt_remark(result, (c for c in result.cells if c.params.engine == name))
         if build.outside:
-            origin = (
-                f"at a URL on {'the same' if build.outside == 'loopback' else 'another'} machine"
-            )
+            which = "the same" if build.outside == "loopback" else "another"
+            origin = f"at a URL on {which} machine"
         elif not origin and not build.pinned:
             origin = origin_text(build)
         commit = (build.commit or "")[:7]

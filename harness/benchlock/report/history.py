@@ -10,9 +10,9 @@ from benchlock.report.layout import Sheet, Table
 from benchlock.report.tables import number
 
 # Without --all, only so many of the tests, of a test's runs and of its changes are listed.
-MOST_SERIES = 12
-MOST_RUNS = 8
-MOST_CHANGES = 3
+_MOST_SERIES = 12
+_MOST_RUNS = 8
+_MOST_CHANGES = 3
 
 
 def unit_of(series: Series) -> str:
@@ -23,8 +23,8 @@ def unit_of(series: Series) -> str:
 def title_of(series: Series, others: Sequence[Series] = ()) -> str:
     """Name a series, with the settings that tell it from others of the same name."""
 
-    def name(one: Series) -> str:
-        test = one.test
+    def name(other: Series) -> str:
+        test = other.test
         return f"{test.model}, {test.name}, {test.engine} on {test.machine}"
 
     alike = [set(other.test.settings.split()) for other in others if name(other) == name(series)]
@@ -64,38 +64,42 @@ def findings(series: Series) -> Iterator[list[str]]:
     if facts or not series.changes:
         yield [
             f"No clear change in the last {len(points) - start} runs.",
-            f"A variation of {series.variation_percent:.1f}% between runs is allowed for.",
+            f"That allows for a variation of {series.variation_percent:.1f}% between runs.",
             *([f"Changed meanwhile: {facts_text(facts)}."] if facts else ()),
         ]
 
 
-def _sheet(series: Series, title: str, whole: bool) -> Sheet:
+def _sheet(series: Series, title: str, show_all: bool) -> Sheet:
     changes = {change.index: change for change in series.changes}
     count = len(series.points)
-    places = set(range(0 if whole else max(0, count - MOST_RUNS), count))
-    places |= {at - back for at in list(changes)[-MOST_CHANGES:] for back in (0, 1)}
+    places = set(range(0 if show_all else max(0, count - _MOST_RUNS), count))
+    places |= {at - back for at in list(changes)[-_MOST_CHANGES:] for back in (0, 1)}
     unit = unit_of(series)
-    rows = [["#", "date", "label", "version", unit, "change"]]
+    rows = []
     for place in sorted(places):
         run, test, _, mean = series.points[place]
         change = changes.get(place)
-        mark = f"{change.percent:+.1f}% {series.verdict(change)}" if change else ""
-        about = [_local_time(run.date), run.label or "", test.facts.get("engine", "")]
-        rows.append([str(place + 1), *about, number(mean), mark])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    head, *body = map(list, zip(*columns, strict=True))
+        row = {
+            "#": str(place + 1),
+            "date": _local_time(run.date),
+            "label": run.label or "",
+            "version": test.facts.get("engine", ""),
+            unit: number(mean),
+            "change": f"{change.percent:+.1f}% {series.verdict(change)}" if change else "",
+        }
+        rows.append(row)
     notes = list(map(" ".join, findings(series)))
-    if not whole and (older := len(changes) - MOST_CHANGES) > 0:
-        notes[MOST_CHANGES : len(changes)] = [f"--all lists {count_text(older, 'older change')}."]
-    return Sheet([title], [Table(head, body, frozenset(("#", unit)))], notes)
+    if not show_all and (older := len(changes) - _MOST_CHANGES) > 0:
+        notes[_MOST_CHANGES : len(changes)] = [f"--all lists {count_text(older, 'older change')}."]
+    return Sheet([title], [Table.of(rows, ("#", unit))], notes)
 
 
-def sheets(all_series: Sequence[Series], whole: bool) -> Iterator[Sheet]:
+def sheets(all_series: Sequence[Series], show_all: bool) -> Iterator[Sheet]:
     """Yield a sheet for each series that ran lately, ordered by machine, model and test."""
     by_date = sorted(all_series, key=lambda series: series.points[-1].run.date)
-    shown = by_date if whole else by_date[-MOST_SERIES:]
-    for series in sorted(shown, key=lambda one: (one.test.machine, one.test.model)):
-        yield _sheet(series, title_of(series, shown), whole)
+    shown = by_date if show_all else by_date[-_MOST_SERIES:]
+    for series in sorted(shown, key=lambda other: (other.test.machine, other.test.model)):
+        yield _sheet(series, title_of(series, shown), show_all)
     if older := len(all_series) - len(shown):
         advice = "Choose by a word, such as a model's name, or add --all."
-        yield Sheet([f"Not listed: {count_text(older, 'older test')}. {advice}"], [], [])
+        yield Sheet([f"Not listed: {count_text(older, 'older test')}. {advice}"])

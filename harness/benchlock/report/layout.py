@@ -3,8 +3,9 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from benchlock.manifest.matrix import labels_of
 from benchlock.manifest.params import Params
@@ -33,8 +34,14 @@ _HOME = re.compile(r"[/\\](home|Users)[/\\]+[^/\\]*[/\\]?$")
 class Table:
     head: list[str]
     rows: list[list[str]]
-    figures: frozenset[str] = frozenset()
-    """The columns that hold numbers."""
+    figures: Collection[str] = ()
+    """The titles of the columns that hold numbers, which are aligned to the right."""
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, str]], figures: Collection[str] = ()) -> Self:
+        """Make a table from rows that map titles to texts. Empty columns are left out."""
+        head = [title for title in rows[0] if any(row[title] for row in rows)]
+        return cls(head, [[row[title] for title in head] for row in rows], figures)
 
 
 @dataclass(frozen=True)
@@ -44,16 +51,16 @@ class Answer:
     headline: str
     details: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
-    """Lines to paste, which no format may wrap."""
+    """The lines of a command to paste, which no format may wrap."""
 
 
 @dataclass(frozen=True)
 class Sheet:
     """All that is printed about one result, in no particular format."""
 
-    heading: list[str]
-    tables: list[Table]
-    notes: list[str]
+    heading: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     closing: list[str] = field(default_factory=list)
     """The sentence that ends the sheet, followed by its details."""
     answers: list[Answer] = field(default_factory=list)
@@ -62,7 +69,12 @@ class Sheet:
 
 def labels(cells: Sequence[Params]) -> Table:
     """Return the columns that tell these cells apart."""
-    return Table(*labels_of(cells))
+    return Table(*labels_of(cells)) if cells else Table([], [])
+
+
+def cell_names(cells: Sequence[Params]) -> list[str]:
+    """Return a one-line name for each cell, made of what tells it from the others."""
+    return [" · ".join(row) for row in labels(cells).rows]
 
 
 def printable(text: str) -> str:
@@ -85,17 +97,17 @@ def shareable(text: str) -> str:
 
 
 def consecutive(numbers: Iterable[int]) -> Iterator[list[int]]:
-    """Split numbers into stretches in which each is one more than the last."""
+    """Split numbers into groups of consecutive integers."""
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         yield [number for _, number in pairs]
 
 
-def _ranges(numbers: list[int]) -> Iterator[str]:
-    for run in consecutive(numbers):
-        yield f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run))
+def _ranges(numbers: Iterable[int]) -> Iterator[str]:
+    for group in consecutive(numbers):
+        yield f"{group[0]}-{group[-1]}" if len(group) > 2 else ", ".join(map(str, group))
 
 
-def _merged(texts: Sequence[str]) -> str:
+def _merge_figures(texts: Sequence[str]) -> str:
     """Merge texts that differ only in their figures, giving the range of each figure."""
 
     def span(values: Sequence[str]) -> str:
@@ -107,19 +119,18 @@ def _merged(texts: Sequence[str]) -> str:
 
 
 def numbered_notes(remarks: Sequence[Iterable[str]]) -> list[str]:
-    """List each row's remarks once, with the rows that they are about. Like warnings are merged."""
+    """List each remark once, with the numbers of the table rows that it is about.
+
+    Warnings that differ only in their figures are merged into one.
+    """
     alike = defaultdict(list)
     for number, texts in enumerate(remarks, 1):
         for text in texts:
             words = _NUMBER.split(text)[::2] if " warns: " in text else [text]
             alike[tuple(words)].append((number, text))
-    rows = {
-        _merged([text for _, text in group]): list(dict.fromkeys(number for number, _ in group))
-        for group in alike.values()
-    }
-    return [
-        f"All: {text}"
-        if len(numbers) == len(remarks) > 1
-        else f"#{', '.join(_ranges(numbers))}: {text}"
-        for text, numbers in rows.items()
-    ]
+    notes = []
+    for group in alike.values():
+        numbers = dict.fromkeys(number for number, _ in group)
+        rows = "All" if len(numbers) == len(remarks) > 1 else f"#{', '.join(_ranges(numbers))}"
+        notes.append(f"{rows}: {_merge_figures([text for _, text in group])}")
+    return notes

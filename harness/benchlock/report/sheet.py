@@ -1,9 +1,9 @@
-"""A result as a heading, answers, tables and notes."""
+"""Assembles the sheet of a run, an A/B or a reproduction: heading, answers, tables and notes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchlock.analysis import commands
 from benchlock.analysis.cell_data import MAIN_METRICS
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.comparison import Ab, PairedChange, Reproduction
@@ -20,6 +20,8 @@ _ADVICE = {
     "vector_instructions": "for full speed, build the engine with -DGGML_NATIVE=ON, or pass "
     "--engine llama.cpp@latest or --engine pinned",
 }
+_SCOPES = {"board": "GPU's board", "SoC": "whole chip", "package": "CPU package"}
+_METHODS = {"counter": "from its energy counter", "integrated": "from sampled watts"}
 _METRIC_NAMES = {
     "power_w": "power",
     "energy_j": "energy",
@@ -38,7 +40,7 @@ def check_text(check: Check) -> str:
     return "; ".join(filter(None, (f"{check.name} warns: {check.detail}", _ADVICE.get(check.name))))
 
 
-def doubts(cell: Cell) -> Iterator[str]:
+def check_notes(cell: Cell) -> Iterator[str]:
     """Yield the notes on an ok cell's checks that warn or could not be made."""
     checks = cell.checks if cell.status == "ok" else ()
     return (check_text(check) for check in checks if check.outcome in ("warn", "unknown"))
@@ -51,21 +53,22 @@ def _remarks(cell: Cell) -> Iterator[str]:
         return
     over_repeats = (m.ci95 for m in cell.metrics.values() if m.interval_over == "repeats")
     if cell.params.launches == 1 and any(over_repeats):
-        yield "launches is 1, so ± covers only the repeats"
+        yield "with launches=1, ± covers only the repeats, not the variation between runs"
     phases = (cell.metrics.get(f"{phase}_tok_s") for phase in ("prefill", "decode"))
     is_client_timed = any(metric and metric.clock == "client" for metric in phases)
     if is_client_timed and not WORKLOADS[cell.params.workload].under_load:
         yield "timed by when its tokens arrived, since the engine reports no times"
     yield from (f"ran in {c.detail}" for c in cell.checks if c.name == "dtype_and_attention")
-    if against := cell.baseline:
-        if against.refused:
-            yield f"not compared with {against.engine}: {against.refused}"
-        if against.differs:
-            yield f"differs from {against.engine}: {'; '.join(against.differs)}"
+    if baseline := cell.baseline:
+        if baseline.refused:
+            yield f"not compared with {baseline.engine}: {baseline.refused}"
+        if baseline.differs:
+            yield f"differs from {baseline.engine}: {'; '.join(baseline.differs)}"
     if plain := cell.plain:
-        yield from [f"not compared with plain decoding: {plain.refused}"] if plain.refused else []
+        if plain.refused:
+            yield f"not compared with plain decoding: {plain.refused}"
         yield from plain.differs
-    yield from doubts(cell)
+    yield from check_notes(cell)
     by_reason = defaultdict(list)
     for name, reason in cell.unknown.items():
         by_reason[reason].append(_METRIC_NAMES.get(name, name))
@@ -77,39 +80,43 @@ def _remarks(cell: Cell) -> Iterator[str]:
 
 
 def _legend(result: Result) -> Iterator[str]:
-    sound = [cell for cell in result.cells if cell.status == "ok"]
-    metrics = [metric for cell in sound for metric in cell.metrics.values()]
+    ok_cells = [cell for cell in result.cells if cell.status == "ok"]
+    metrics = [metric for cell in ok_cells for metric in cell.metrics.values()]
     if any(metric.ci95 and metric.interval_over == "launches" for metric in metrics):
         over = "passes" if is_external(result) else "launches, each a fresh start of the engine"
         yield f"± is the 95% interval over {over}."
-    if any(is_rough(m) for c in sound for name, m in c.metrics.items() if name in _WITH_INTERVALS):
-        yield "~ marks a figure whose interval is wider than the figure; raise launches."
-    if any(cell.plain and cell.plain.ratios for cell in sound):
+    shown = (cell.metrics.get(name) for cell in ok_cells for name in _WITH_INTERVALS)
+    if any(map(is_rough, filter(None, shown))):
+        yield "~ marks a figure whose interval is wider than itself. Raise --set launches=N."
+    if any(cell.plain and cell.plain.ratios for cell in ok_cells):
         yield "Speed-up is decode speed over that without speculation, with its 95% interval."
     yield from answer.quality_legend(result)
-    if any(WORKLOADS[cell.params.workload].under_load for cell in sound):
+    if any(WORKLOADS[cell.params.workload].under_load for cell in ok_cells):
         yield "Latencies under load are median / p90 / p99; p90 needs 10 requests, and p99 100."
-    if any(cell.baseline and cell.baseline.ratios for cell in sound):
+    if any(cell.baseline and cell.baseline.ratios for cell in ok_cells):
         yield "A ratio above 1 is faster than the baseline; in brackets is its 95% interval."
         yield changes.GEOMETRIC
-    if any("mbu" in cell.metrics or "mfu" in cell.metrics for cell in sound):
+    if any("mbu" in cell.metrics or "mfu" in cell.metrics for cell in ok_cells):
         yield "mbu is the share of the GPU's memory bandwidth in use, and mfu that of its FLOP/s."
-    if (prices := result.prices) and any(COST in cell.metrics for cell in sound):
+    if (prices := result.prices) and any(COST in cell.metrics for cell in ok_cells):
         rates = ((prices.per_hour, "an hour"), (prices.per_kwh, "a kWh of the measured power"))
         paid = " plus ".join(f"{price:g} {unit}" for price, unit in rates if price is not None)
         yield f"The cost is for a million output tokens (prompt tokens in prefill), at {paid}."
-    if sources := sorted({f"{m.scope} ({m.method})" for m in metrics if m.scope}):
-        yield f"Power is that of the {', '.join(sources)}. J is the energy of one repeat."
+    sensors = {
+        f"{_SCOPES[m.scope]} ({_METHODS[m.method]})" for m in metrics if m.scope and m.method
+    }
+    if sensors:
+        yield f"Power is that of the {', '.join(sorted(sensors))}. J is the energy of one repeat."
         if idle := [f"{device} {watts:.0f} W" for device, watts in result.idle_power_w.items()]:
             yield f"Idle power, which is not subtracted: {', '.join(idle)}."
 
 
-def _of_ab(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
+def _ab_parts(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
     cells = {cell.id: cell for cell in result.cells}
 
     def remarks(change: PairedChange) -> Iterator[str]:
         yield from changes.ab_remarks(change, cells[change.cell])
-        base, head = (list(doubts(cells[name])) for name in (change.base, change.cell))
+        base, head = (list(check_notes(cells[name])) for name in (change.base, change.cell))
         yield from (text if text in base else f"head: {text}" for text in head)
         yield from (f"base: {text}" for text in base if text not in head)
 
@@ -117,7 +124,9 @@ def _of_ab(result: Result, ab: Ab) -> tuple[list[Table], list[str]]:
     return list(changes.ab_tables(ab, result.cells, range(1, len(ab.cells) + 1))), notes
 
 
-def _of_reproduction(result: Result, reproduction: Reproduction) -> tuple[list[Table], list[str]]:
+def _reproduction_parts(
+    result: Result, reproduction: Reproduction
+) -> tuple[list[Table], list[str]]:
     ab = reproduction.ab
     repeated = {change.cell: change for change in reproduction.cells}
     paired = {change.cell: change for change in ab.cells} if ab else {}
@@ -129,7 +138,7 @@ def _of_reproduction(result: Result, reproduction: Reproduction) -> tuple[list[T
             yield from changes.reproduction_remarks(repeated[cell.id], cell, reproduction)
         if cell.id in paired:
             yield from (f"A/B: {text}" for text in changes.ab_remarks(paired[cell.id], cell))
-        yield from doubts(cell)
+        yield from check_notes(cell)
 
     shown = [changes.reproduction_table(reproduction, result.cells)]
     legend = list(changes.reproduction_legend(reproduction))
@@ -141,16 +150,15 @@ def _of_reproduction(result: Result, reproduction: Reproduction) -> tuple[list[T
     return shown, [*dict.fromkeys(legend), *numbered_notes(list(map(remarks, result.cells)))]
 
 
-def sheet_of(result: Result, locate: commands.Locate = commands.nowhere) -> Sheet:
-    """Return the sheet of a run, an A/B or a reproduction. `locate` finds weights for commands."""
+def sheet_of(result: Result, is_local: bool = False, path: Path | None = None) -> Sheet:
+    """Return a result's sheet. Only a local one names this machine's files in its commands."""
     lines = list(heading(result))
     if isinstance(result.comparison, Ab):
-        return Sheet(lines, *_of_ab(result, result.comparison))
+        return Sheet(lines, *_ab_parts(result, result.comparison))
     if result.comparison:
         closing = verdicts.of_reproduction(result, result.comparison)
-        return Sheet(lines, *_of_reproduction(result, result.comparison), closing)
+        return Sheet(lines, *_reproduction_parts(result, result.comparison), closing)
     notes = [*_legend(result), *numbered_notes([_remarks(cell) for cell in result.cells])]
     notes += (f"Left out, {row.place}: {row.reason}: {row.text}" for row in result.left_out)
-    return Sheet(
-        lines, list(tables(result)), notes, expected.answer(result), answer.answers(result, locate)
-    )
+    closing = expected.answer(result, path)
+    return Sheet(lines, list(tables(result)), notes, closing, answer.answers(result, is_local))

@@ -25,30 +25,44 @@ from benchlock.manifest.params import (
     streams_of,
 )
 from benchlock.records.result import Result
-from benchlock.report import rendering
-from benchlock.report.heading import left_out, machine, prebuilt_remark
+from benchlock.report.heading import left_out_text, machine, prebuilt_remark
 from benchlock.report.layout import Table, shareable
+from benchlock.report.rendering import escape_markdown, markdown_table
 
 log = logging.getLogger(__name__)
 _PROVIDERS = {"llama.cpp": "llamacpp", "ollama": "ollama"}
 _CACHE_TYPES = {"f16": "fp16", "q8_0": "q8_0", "q4_0": "q4_0"}
+_DECODING = ("decode", "generate", "serve")
 _REPOSITORY = r"[\w.-]+/[\w.-]+"
 # llmfit's check of submissions refuses a file with more results.
-MOST_RESULTS = 100
+_MOST_RESULTS = 100
+# llama-bench's table has these columns for settings. It hides one that has only its usual value.
+_SETTING_COLUMNS = {
+    "n_ubatch": "ubatch",
+    "type_k": "cache_type_k",
+    "type_v": "cache_type_v",
+    "n_batch": "logical_batch",
+    "n_cpu_moe": "cpu_moe_layers",
+    "sm": "split_mode",
+    "ts": "tensor_split",
+    "mmap": "mmap",
+}
+_USUAL_VALUES = {"n_ubatch": "512", "type_k": "f16", "type_v": "f16"}
 
 
-def _tests(result: Result, site: str, number: int | None) -> dict[int, RunCell]:
+def _submittable_tests(result: Result, site: str, number: int | None) -> dict[int, RunCell]:
     """Return, by row number, the valid tests of one stream's decode speed on known hardware."""
     if result.origin != "measured":
         raise BadInputError(f"An imported run is unverified, so it is not exported for {site}.")
-    tests = {
-        place: run_cell
-        for place, run_cell in enumerate((RunCell(result, cell) for cell in result.cells), 1)
-        if run_cell.cell.status == "ok" and number in (None, place)
-        if "decode_tok_s" in run_cell.cell.metrics and run_cell.kind in _PROVIDERS
-        if (params := run_cell.cell.params).workload in ("decode", "generate", "serve")
-        if streams_of(params) == 1 and not params.rate and not run_cell.is_elsewhere
-    }
+    tests = {}
+    for place, cell in enumerate(result.cells, 1):
+        run_cell = RunCell(result, cell)
+        params = cell.params
+        is_valid = cell.status == "ok" and "decode_tok_s" in cell.metrics
+        is_known = run_cell.kind in _PROVIDERS and not run_cell.is_elsewhere
+        is_alone = params.workload in _DECODING and streams_of(params) == 1 and not params.rate
+        if is_valid and is_known and is_alone and number in (None, place):
+            tests[place] = run_cell
     if any(gpu.mig for gpu in result.environment.hardware.gpus):
         raise BadInputError(f"{site} has no way to say that a run had only a MIG slice of a card.")
     if not tests:
@@ -64,12 +78,12 @@ def _gib(mebibytes: float | None) -> float | None:
     return round(mebibytes / 1024, 2) if mebibytes else None
 
 
-def _known(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_unknowns(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value not in (None, "", {})}
 
 
-def _machine(test: RunCell) -> dict[str, Any]:
-    """Return the fields that both sites have. benchlock measures on Linux only."""
+def _machine_fields(test: RunCell) -> dict[str, Any]:
+    """Return the hardware fields that LocalMaxxing and llmfit share."""
     host = test.run.environment.host
     gpus = test.run.environment.hardware.gpus if test.cell.params.device == "gpu" else []
     kind = "CPU_ONLY" if not gpus else "UNIFIED" if gpus[0].integrated else "DISCRETE_GPU"
@@ -77,7 +91,7 @@ def _machine(test: RunCell) -> dict[str, Any]:
 
 
 def _localmaxxing_hardware(test: RunCell) -> dict[str, Any]:
-    fields = _machine(test)
+    fields = _machine_fields(test)
     gpus = test.run.environment.hardware.gpus
     if fields["hwClass"] == "UNIFIED":
         vendor = "Intel" if gpus[0].vendor == "intel" else gpus[0].vendor.upper()
@@ -90,8 +104,8 @@ def _localmaxxing_hardware(test: RunCell) -> dict[str, Any]:
         if len(gpus) == 1:
             fields |= {"gpuName": gpus[0].name, "gpuCount": 1, "vramGb": slots[0]["vramGb"]}
         else:
-            fields["gpus"] = list(map(_known, slots))
-    return _known(fields)
+            fields["gpus"] = list(map(_without_unknowns, slots))
+    return _without_unknowns(fields)
 
 
 def _mean(test: RunCell | None, metric: str) -> float | None:
@@ -99,7 +113,7 @@ def _mean(test: RunCell | None, metric: str) -> float | None:
     return round(measured.mean, 2) if measured else None
 
 
-def _counted(test: RunCell | None, key: str) -> float | None:
+def _mean_count(test: RunCell | None, key: str) -> float | None:
     """Return the mean of a count that the engine gave for every measured sample."""
     counts = [getattr(s, key) for s in test.cell.samples if not s.warmup] if test else []
     return statistics.fmean(counts) if counts and None not in counts else None
@@ -119,7 +133,7 @@ def _prefill_beside(test: RunCell) -> RunCell | None:
     return next((other for other in prefills if setup(other) == setup(test)), None)
 
 
-def _model(test: RunCell, hf_id: str | None) -> dict[str, Any]:
+def _localmaxxing_model(test: RunCell, hf_id: str | None) -> dict[str, Any]:
     weights = test.run.models.get(test.cell.params.model)
     named = re.match(rf"(hub:|ollama:hf\.co/)({_REPOSITORY})", weights.source if weights else "")
     if not re.fullmatch(_REPOSITORY, repository := hf_id or (named[2] if named else "")):
@@ -134,7 +148,7 @@ def _model(test: RunCell, hf_id: str | None) -> dict[str, Any]:
     return {"hfId": repository, "modelRevision": revision, "quantization": shape.quant}
 
 
-def _flags(test: RunCell) -> dict[str, Any]:
+def _localmaxxing_flags(test: RunCell) -> dict[str, Any]:
     params = test.known
     reported = test.conditions.reported
     is_one_type = params.cache_type_k == params.cache_type_v
@@ -145,19 +159,19 @@ def _flags(test: RunCell) -> dict[str, Any]:
         "flashAttn": reported("flash_attention"),
         "specDecoding": "draft_acceptance_percent" in test.cell.metrics or None,
     }
-    return _known(flags)
+    return _without_unknowns(flags)
 
 
 def localmaxxing(result: Result, number: int | None = None, hf_id: str | None = None) -> str:
     """Return one test as the JSON that `lmx speed-test submit` takes."""
-    tests = _tests(result, "LocalMaxxing", number)
+    tests = _submittable_tests(result, "LocalMaxxing", number)
     number, test = min(tests.items(), key=lambda item: (item[1].cell.params.depth or 0, item[0]))
     params = test.known
     prefill = _prefill_beside(test)
     on_gpu = params.device == "gpu"
     peak = _mean(test, "peak_memory_mib") if on_gpu else None
     others = {"tokSPrefill": _mean(prefill, "prefill_tok_s"), "ttftMs": _mean(test, "ttft_ms")}
-    if not (others := _known(others | {"peakVramGb": _gib(peak)})):
+    if not (others := _without_unknowns(others | {"peakVramGb": _gib(peak)})):
         if params.workload != "decode":
             raise BadInputError(f"LocalMaxxing needs a prefill speed, and test {number} has none.")
         # The site requires a second figure. Without a prompt, the total rate is the decode rate.
@@ -167,29 +181,26 @@ def localmaxxing(result: Result, number: int | None = None, hf_id: str | None = 
     is_built_here = test.kind == "llama.cpp" and test.build and test.build.pinned
     backend = result.environment.stack.backend if is_built_here else None
     notes = f"Measured by benchlock {result.benchlock_version}, run {result.run_id}"
-    counts = {
-        "promptTokens": prefill and prefill.cell.params.prompt_tokens,
-        "outputTokens": round(_counted(test, "output_tokens") or 0) or None,
-        "prefillTokens": params.depth or None,
-        "contextLength": params.context,
-        "batchSize": 1,
-    }
-    fields = _model(test, hf_id) | {
+    fields = _localmaxxing_model(test, hf_id) | {
         "hardware": _localmaxxing_hardware(test),
         "engineName": test.kind,
         "engineVersion": engine_versions(result).get(params.engine),
         "backend": backend if on_gpu else "cpu",
-        **counts,
+        "promptTokens": prefill and prefill.cell.params.prompt_tokens,
+        "outputTokens": round(_mean_count(test, "output_tokens") or 0) or None,
+        "prefillTokens": params.depth or None,
+        "contextLength": params.context,
+        "batchSize": 1,
         "tokSOut": _mean(test, "decode_tok_s"),
         **others,
         "gpuPowerWatts": watts and [watts],
-        "engineFlags": _flags(test),
+        "engineFlags": _localmaxxing_flags(test),
         "notes": "; ".join(filter(None, (notes, prebuilt_remark(result, [test.cell])))),
     }
     if len(tests) > 1:
         text = "A submission holds one test. This is #%d, %s. --test chooses among %s."
         log.info(text, number, describe(params), ", ".join(map(str, tests)))
-    return json.dumps(_known(fields), indent=1) + "\n"
+    return json.dumps(_without_unknowns(fields), indent=1) + "\n"
 
 
 def _llmfit_result(test: RunCell) -> dict[str, Any]:
@@ -210,7 +221,7 @@ def _llmfit_result(test: RunCell) -> dict[str, Any]:
         "maxTps": round(speed.max or 0, 2),
         "avgTtftMs": _mean(test, "ttft_ms"),
         "avgTotalMs": round(total_ns / MILLISECOND, 2),
-        "avgOutputTokens": _counted(test, "output_tokens"),
+        "avgOutputTokens": _mean_count(test, "output_tokens"),
     }
 
 
@@ -218,16 +229,16 @@ def llmfit(result: Result, number: int | None = None) -> str:
     """Return a file for llmfit's community data, which has no field for depth or speculation."""
     tests = [
         test
-        for test in _tests(result, "llmfit", number).values()
+        for test in _submittable_tests(result, "llmfit", number).values()
         if not test.cell.params.depth and not speculates(test.cell.params)
-        if _counted(test, "output_tokens")
+        if _mean_count(test, "output_tokens")
     ]
     if not tests:
         raise BadInputError("llmfit takes plain decoding at depth 0, and this has no such test.")
     first = tests[0]
     on_gpu = first.cell.params.device == "gpu"
     gpus = result.environment.hardware.gpus if on_gpu else []
-    hardware = _machine(first) | {"cpuCores": result.environment.host.threads}
+    hardware = _machine_fields(first) | {"cpuCores": result.environment.host.threads}
     if missing := [key for key, value in hardware.items() if not value]:
         raise BadInputError(f"llmfit needs {', '.join(missing)}, which this run does not record.")
     hardware |= {
@@ -237,8 +248,8 @@ def llmfit(result: Result, number: int | None = None) -> str:
         "unifiedMemory": hardware["hwClass"] == "UNIFIED",
     }
     same_device = [test for test in tests if test.cell.params.device == first.cell.params.device]
-    if len(listed := same_device[:MOST_RESULTS]) < len(tests):
-        log.warning("A file holds one device and 100 tests at most. --test chooses another.")
+    if len(listed := same_device[:_MOST_RESULTS]) < len(tests):
+        log.warning("llmfit takes one device and up to 100 tests. Export the others with --test.")
     data = {
         "schemaVersion": 1,
         "submittedAtUnix": int(result.created_at.timestamp()),
@@ -249,24 +260,17 @@ def llmfit(result: Result, number: int | None = None) -> str:
     return json.dumps(data, indent=1) + "\n"
 
 
-_SETTINGS = {"n_ubatch": "ubatch", "type_k": "cache_type_k", "type_v": "cache_type_v"}
-_OPTIONAL = {"n_batch": "logical_batch", "n_cpu_moe": "cpu_moe_layers", "sm": "split_mode"}
-_OPTIONAL |= {"ts": "tensor_split", "mmap": "mmap"}
-_USUAL = {"n_ubatch": {"512"}, "type_k": {"f16"}, "type_v": {"f16"}, "args": {""}}
-
-
-def _optional(value: object) -> str:
+def _setting_text(value: object) -> str:
     return "" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
-def _row(run_cell: RunCell) -> dict[str, str]:
+def _scoreboard_row(run_cell: RunCell) -> dict[str, str]:
     cell = run_cell.cell
     look = run_cell.look
     params = run_cell.known
     metric = cell.metrics[f"{params.workload}_tok_s"]
     reported = cell.launches[0].evidence.report if cell.launches else {}
-    ran = run_cell.conditions.reported("flash_attention")
-    attention = params.flash_attention if ran is None else ran
+    attention = run_cell.conditions.reported("flash_attention")
     layers = layer_count(params)
     return {
         "model": str(reported.get("model_type") or (look.name if look else params.model)),
@@ -275,9 +279,8 @@ def _row(run_cell: RunCell) -> dict[str, str]:
         "backend": cell.imported.backend if cell.imported else str(reported.get("backends", "")),
         "ngl": "" if layers is None else str(99 if layers == ALL_LAYERS else layers),
         "threads": str(params.threads or ""),
-        **{name: str(getattr(params, key) or "") for name, key in _SETTINGS.items()},
-        **{name: _optional(getattr(params, key)) for name, key in _OPTIONAL.items()},
-        "fa": str(int(attention)) if isinstance(attention, bool) else attention or "",
+        **{name: _setting_text(getattr(params, key)) for name, key in _SETTING_COLUMNS.items()},
+        "fa": _setting_text(params.flash_attention if attention is None else attention),
         "args": " ".join(params.args),
         "test": short_name(params),
         "t/s": " ± ".join(f"{n:.2f}" for n in (metric.mean, metric.stdev) if n is not None),
@@ -285,7 +288,7 @@ def _row(run_cell: RunCell) -> dict[str, str]:
 
 
 def _caveats(run_cells: list[RunCell]) -> str:
-    """Say what a reader would wrongly assume, such as that a missing column is at its default."""
+    """List what a scoreboard's reader would otherwise assume wrongly, such as unknown settings."""
     checks = (check for run_cell in run_cells for check in run_cell.cell.checks)
     caveats = {
         "Not from llama.cpp": {e.cell.params.engine for e in run_cells if e.kind != "llama.cpp"},
@@ -297,26 +300,26 @@ def _caveats(run_cells: list[RunCell]) -> str:
     )
 
 
-def _of_engine(run_cells: list[RunCell]) -> list[str]:
+def _engine_blocks(run_cells: list[RunCell]) -> list[str]:
     """Return the table of one engine's cells, and the line that names its build."""
-    rows = list(map(_row, run_cells))
-    values = {name: {row[name] for row in rows} for name in rows[0]}
-    hidden = {name for name, column in values.items() if column in ({""}, _USUAL.get(name))}
-    if all(c.cell.params.device == "gpu" for c in run_cells) and len(values["threads"]) == 1:
-        hidden.add("threads")
-    head = [name for name in values if name not in hidden]
-    figures = frozenset(head) - {"model", "backend", "args"}
-    table = Table(head, [[row[name] for name in head] for row in rows], figures)
+    rows = list(map(_scoreboard_row, run_cells))
+    hidden = [name for name, usual in _USUAL_VALUES.items() if all(r[name] == usual for r in rows)]
+    is_on_gpu = all(run_cell.cell.params.device == "gpu" for run_cell in run_cells)
+    if is_on_gpu and len({row["threads"] for row in rows}) == 1:
+        hidden.append("threads")
+    rows = [row | dict.fromkeys(hidden, "") for row in rows]
+    table = Table.of(rows, rows[0].keys() - {"model", "backend", "args"})
     first = run_cells[0]
     known = engine_versions(first.run).get(first.cell.params.engine)
     version = first.conditions.reported("version") or known
     if remark := prebuilt_remark(first.run, (run_cell.cell for run_cell in run_cells)):
         # The commit that a prebuilt binary prints is not llama.cpp's.
         version = f"{known}, {remark}"
-    return ["\n".join(rendering.table(table)), f"build: {rendering.text(version or 'unknown')}"]
+    return ["\n".join(markdown_table(table)), f"build: {escape_markdown(version or 'unknown')}"]
 
 
-def render(result: Result) -> str:
+def scoreboard(result: Result) -> str:
+    """Return a run's prefill and decode tests as llama-bench's Markdown table."""
     run_cells = [
         RunCell(result, cell)
         for cell in result.cells
@@ -327,10 +330,10 @@ def render(result: Result) -> str:
             "A scoreboard lists valid prefill and decode tests, and this run has none. "
             "Use --format md."
         )
-    blocks = [f"Device 0: {rendering.text(machine(result))},"]
+    blocks = [f"Device 0: {escape_markdown(machine(result))},"]
     for engine in dict.fromkeys(run_cell.cell.params.engine for run_cell in run_cells):
-        blocks += _of_engine([c for c in run_cells if c.cell.params.engine == engine])
+        blocks += _engine_blocks([c for c in run_cells if c.cell.params.engine == engine])
     source = "Imported and unverified" if result.origin == "imported" else "Measured by benchlock"
-    source += f"; {left_out(result)}" if result.left_out else ""
+    source += f"; {left_out_text(result)}" if result.left_out else ""
     legend = f"{source}. ± is the standard deviation of all repeats."
-    return "\n\n".join([*blocks, f"{legend}{rendering.text(_caveats(run_cells))}\n"])
+    return "\n\n".join([*blocks, f"{legend}{escape_markdown(_caveats(run_cells))}\n"])

@@ -10,13 +10,14 @@ from benchlock.diagnosis.figure import Figure
 from benchlock.manifest.params import FEWEST_LAUNCHES, describe
 from benchlock.records.comparison import USUAL_PERCENT, RepeatedChange, Reproduction
 from benchlock.records.result import Result
+from benchlock.report.tables import phase_of
 from benchlock.speed.expectation import Range
 from benchlock.speed.verdicts import Assessment
 
 _COUNTS = "no one two three four five six seven eight nine".split()
 # The table above the verdicts lists every difference, so only the weightiest are named as causes.
-MOST_DIFFERENCES = 3
-# Results store the names on the left.
+_MOST_DIFFERENCES = 3
+# Two facts are shown under other names than those that results store.
 FACT_TITLES = {"stack": "build recipe", "base": "operating system"}
 _UNRECORDED_OF_GPU = "what no run records, such as the card's cooling or the host's memory speed"
 _UNRECORDED_OF_CPU = (
@@ -30,19 +31,19 @@ def _launches(count: int) -> str:
     return f"{word} launch{'' if count == 1 else 'es'}"
 
 
-def _rounded_up(percent: float) -> str:
+def _percent_text(percent: float) -> str:
     return f"{rounded_up(percent):g}%"
 
 
-def _gap(change: RepeatedChange) -> str:
-    name = "KLD" if change.metric == "kld" else str(change.metric).removesuffix("_tok_s")
+def _gap_sentence(change: RepeatedChange) -> str:
+    name = "KLD" if change.metric == "kld" else phase_of(str(change.metric))
     name = {"output": "throughput", "train": "training speed"}.get(name, name.replace("_", " "))
     if abs(percent := change.change_percent or 0) < 0.5:
         return f"Your {name} is the same."
     return f"Your {name} is {abs(percent):.0f}% {'higher' if percent > 0 else 'lower'}."
 
 
-def _agreement(change: RepeatedChange, tolerance: float) -> str:
+def _agreement_sentence(change: RepeatedChange, tolerance: float) -> str:
     """Say how well two runs agree, and why that does or does not settle the verdict."""
     wanted = f"{tolerance:g}%"
     if change.verdict == "differs":
@@ -56,7 +57,7 @@ def _agreement(change: RepeatedChange, tolerance: float) -> str:
         if theirs < FEWEST_LAUNCHES:
             whose = f"The publisher has {_launches(theirs)}"
         return f"{whose}, too few to estimate run-to-run variation."
-    agree = f"The runs agree within {_rounded_up(change.within_percent)}"
+    agree = f"The runs agree within {_percent_text(change.within_percent)}"
     if change.verdict == "reproduced":
         return f"{agree}, so it is reproduced."
     drift = change.drift_percent or 0
@@ -64,7 +65,7 @@ def _agreement(change: RepeatedChange, tolerance: float) -> str:
     if (change.supported_percent or 0) > tolerance and drift <= tolerance / 2:
         return f"{agree}; the publisher's {_launches(theirs)} vary too much to confirm {wanted}."
     if drift > tolerance / 4:
-        return f"{agree}; the speed drifted by {_rounded_up(drift)}, too much for {wanted}."
+        return f"{agree}; the speed drifted by {_percent_text(drift)}, too much for {wanted}."
     low, high = change.ci_percent or (0, 0)
     # An interval that fills most of the tolerance leaves no room for any gap.
     if change.more_launches or high - low > 1.5 * tolerance:
@@ -72,15 +73,15 @@ def _agreement(change: RepeatedChange, tolerance: float) -> str:
     return f"{agree}, and the gap is too near {wanted} to tell."
 
 
-def _sentence(change: RepeatedChange, tolerance: float) -> str:
+def _test_sentences(change: RepeatedChange, tolerance: float) -> str:
     if not change.metric:
         return f"There is no figure to compare: {change.reason}."
     text = " The greedy text differs from the publisher's." if change.same_text is False else ""
-    return f"{_gap(change)}{text} {_agreement(change, tolerance)}"
+    return f"{_gap_sentence(change)}{text} {_agreement_sentence(change, tolerance)}"
 
 
 def _ratio_sentence(change: RepeatedChange, places: dict[str, int]) -> str:
-    """Say what the ratio to a similar test shows about a test that differs."""
+    """Say whether a differing test kept its ratio to a similar test, and what that implies."""
     if change.verdict != "differs" or not (relative := change.relative):
         return ""
     ratio = f" Its ratio to #{places[relative.reference]}"
@@ -92,8 +93,8 @@ def _ratio_sentence(change: RepeatedChange, places: dict[str, int]) -> str:
     return f"{ratio} moved by {moved}, which does not tell the machine from the figure."
 
 
-def _diagnosed(result: Result, reproduction: Reproduction) -> Iterator[tuple[str, str]]:
-    """Yield the name and the text of each cause of a test's being slower than the publisher's."""
+def _diagnosed_causes(result: Result, reproduction: Reproduction) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each cause that makes a test slower than the publisher's."""
     cells = {cell.id: cell for cell in result.cells}
     changed = {fact.what for fact in reproduction.differences}
     is_same_build = not any(fact.startswith(("llama.cpp", "ollama", "engine")) for fact in changed)
@@ -115,9 +116,9 @@ def _diagnosed(result: Result, reproduction: Reproduction) -> Iterator[tuple[str
 
 def likely_causes(result: Result, reproduction: Reproduction) -> Iterator[str]:
     """Yield what may explain the tests that differ, the likeliest first."""
-    diagnosed = dict(_diagnosed(result, reproduction))
+    diagnosed = dict(_diagnosed_causes(result, reproduction))
     yield from diagnosed.values()
-    differences = reproduction.differences[:MOST_DIFFERENCES]
+    differences = reproduction.differences[:_MOST_DIFFERENCES]
     for fact in differences:
         title = FACT_TITLES.get(fact.what, fact.what)
         if fact.what == "processor model":
@@ -133,14 +134,14 @@ def likely_causes(result: Result, reproduction: Reproduction) -> Iterator[str]:
 
 
 def of_reproduction(result: Result, reproduction: Reproduction) -> list[str]:
-    """Return the verdict on a whole reproduction, that on each test, and the causes of a gap."""
+    """Return a reproduction's overall verdict, each test's verdict, and the likely causes."""
     tolerance = reproduction.tolerance_percent
     changes = reproduction.cells
     causes = []
     if any(change.verdict == "differs" for change in changes):
-        causes = ["Likely causes:", *(f"- {c}" for c in likely_causes(result, reproduction))]
+        causes = ["Likely causes:", *(f"- {text}" for text in likely_causes(result, reproduction))]
     if len(changes) < 2:
-        return [*(_sentence(change, tolerance) for change in changes), *causes]
+        return [*(_test_sentences(change, tolerance) for change in changes), *causes]
     places = {cell.id: place for place, cell in enumerate(result.cells, 1)}
     counts = Counter(change.verdict for change in changes)
     rest = [f"{counts[name]} {name}" for name in ("differs", "inconclusive") if counts[name]]
@@ -149,7 +150,7 @@ def of_reproduction(result: Result, reproduction: Reproduction) -> list[str]:
         + (f" ({', '.join(rest)})." if rest else ".")
     )
     tests = [
-        f"#{places[change.cell]}: {_sentence(change, tolerance)}{_ratio_sentence(change, places)}"
+        f"#{places[change.cell]}: {_test_sentences(change, tolerance)}{_ratio_sentence(change, places)}"
         for change in changes
     ]
     return [headline, *tests, *causes]
@@ -161,7 +162,7 @@ class Supported:
 
     sentence: str
     advice: str | None = None
-    """What would help, if the run falls short of the usual tolerance."""
+    """Advice for a run that is too noisy to be reproduced at the usual tolerance."""
 
 
 def _advice(cells: list[Support]) -> str:
@@ -185,7 +186,7 @@ def of_support(result: Result) -> Supported | None:
         few = _launches(cells[0].run.n)
         advice = _advice(cells) if cells[0].needed else "Use at least three: --set launches=3."
         return Supported(f"With {few}, run-to-run variation cannot be estimated.", advice)
-    sentence = f"A reproduction can confirm these figures to within {_rounded_up(percent)}."
+    sentence = f"A reproduction can confirm these figures to within {_percent_text(percent)}."
     if runs := cells[0].run.runs:
         sentence += f" That allows for the drift between {runs} runs."
     if percent >= 100:

@@ -1,12 +1,12 @@
 """SVG charts of bars, changes and curves.
 
-No library draws them, since a site needs thousands in a minute. Each stands alone in light
-colours, and takes a page's dark ones through its classes.
+They are drawn without a plotting library, since a site needs thousands of them in a minute. Each
+has light colours of its own, and CSS classes through which a page can give it dark ones.
 """
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -16,9 +16,9 @@ from benchlock.report.layout import shareable
 WIDTH = 420
 EDGE = 14
 # This is about the mean width of a character at the default font size.
-CHARACTER = 6.9
-INK = {"ink": "#1b1f24", "soft": "#57606a", "rule": "#d8dee4", "paper": "#ffffff"}
-# This is Okabe and Ito's palette for the colour-blind. Series differ in shape too.
+CHARACTER_WIDTH = 6.9
+INKS = {"ink": "#1b1f24", "soft": "#57606a", "rule": "#d8dee4", "paper": "#ffffff"}
+# This is Okabe and Ito's palette for the _colour-blind. Series differ in shape too.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
 SHAPES = (
     "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
@@ -30,9 +30,10 @@ SHAPES = (
 _ROOT = {"xmlns": "http://www.w3.org/2000/svg", "role": "img"}
 _ROOT |= {"font-size": "13", "font-family": "system-ui, sans-serif"}
 Style = str | float
+Point = tuple[float, float]
 Interval = tuple[float, float] | None
 PLOT_HEIGHT = 170
-# Each verdict has the colour and shape of one series.
+# Each verdict has the _colour and shape of one series.
 VERDICT_SERIES = {"unchanged": 0, "inconclusive": 1, "faster": 2, "slower": 3}
 VERDICT_SERIES |= {"reproduced": 2, "differs": 3}
 _SHADE = {"fill": COLOURS[3], "opacity": "0.25"}
@@ -42,8 +43,8 @@ _SHADE = {"fill": COLOURS[3], "opacity": "0.25"}
 class Chart:
     title: str
     svg: str
-    values: frozenset[float] = frozenset()
-    """The lengths of a bar chart's bars, by which a chart of the same figures is known."""
+    values: frozenset[float]
+    """The values of a bar chart's bars. They show whether two charts hold the same figures."""
 
 
 @dataclass(frozen=True)
@@ -61,69 +62,6 @@ class Curve:
     points: Sequence[tuple[float, float, Interval]]
 
 
-class Drawing:
-    """An SVG that is drawn from the top down. `y` is how far down it has come."""
-
-    def __init__(self, title: str, subtitle: str) -> None:
-        self._root = Element("svg", _ROOT)
-        self._root.set("aria-label", shareable(f"{title}. {subtitle}"))
-        self._paper = self.add("rect", "paper", width=WIDTH)
-        self.y = 8.0
-        self.paragraph(title, WIDTH, font_size=15, font_weight=600)
-        self.paragraph(subtitle, WIDTH, "soft", font_size=12)
-        self.y += 8
-
-    def add(self, tag: str, ink: str | None = None, **attributes: Style) -> Element:
-        if ink:
-            attributes |= {"class": ink, "stroke" if tag == "line" else "fill": INK[ink]}
-        texts = {
-            k.replace("_", "-"): v if isinstance(v, str) else f"{v:.1f}".removesuffix(".0")
-            for k, v in attributes.items()
-        }
-        return SubElement(self._root, tag, texts)
-
-    def text(self, x: float, y: float, content: str, ink: str = "ink", **style: Style) -> None:
-        self.add("text", ink, x=x, y=y, **style).text = shareable(content)
-
-    def paragraph(
-        self, content: str, room: float, ink: str = "ink", x: float = EDGE, **style: Style
-    ) -> None:
-        """Write wrapped text, and move `y` to its last line."""
-        width = CHARACTER * float(style.get("font_size", 13)) / 13
-        for line in textwrap.wrap(shareable(content), int((room - x - EDGE) / width), max_lines=3):
-            self.y += 17
-            self.text(x, self.y, line, ink, **style)
-
-    def line(
-        self, x1: float, y1: float, x2: float, y2: float, ink: str = "ink", **style: Style
-    ) -> None:
-        self.add("line", ink, x1=x1, y1=y1, x2=x2, y2=y2, **style)
-
-    def label(self, x: float, y: float, content: str, anchor: str = "middle") -> None:
-        self.text(x, y, content, "soft", text_anchor=anchor, font_size=12)
-
-    def box(self, x: float, y: float, width: float, height: float, **style: Style) -> None:
-        self.add("rect", None, x=x, y=y, width=width, height=height, **style)
-
-    def whisker(self, low: float, high: float, y: float) -> None:
-        self.line(low, y, high, y, stroke_width=1.5)
-        for x in (low, high):
-            self.line(x, y - 4, x, y + 4, stroke_width=1.5)
-
-    def mark(self, x: float, y: float, series: int) -> None:
-        self.add("path", d=f"M{x:.1f} {y:.1f}{SHAPES[series % len(SHAPES)]}", fill=colour(series))
-
-    def svg(self) -> str:
-        height = f"{self.y + EDGE:.0f}"
-        self._paper.set("height", height)
-        self._root.attrib.update(viewBox=f"0 0 {WIDTH} {height}", width=str(WIDTH), height=height)
-        return tostring(self._root, encoding="unicode")
-
-
-def colour(series: int) -> str:
-    return COLOURS[series % len(COLOURS)]
-
-
 @dataclass(frozen=True)
 class Scale:
     """Maps values from `low` to `high` onto coordinates from `start` to `end`."""
@@ -138,6 +76,92 @@ class Scale:
         return self.start + min(1, max(0, share)) * (self.end - self.start)
 
 
+class Drawing:
+    """An SVG image that is drawn from the top down. `y` is the lowest point drawn so far."""
+
+    def __init__(self, title: str, subtitle: str) -> None:
+        self._title = title
+        self._root = Element("svg", _ROOT)
+        self._root.set("aria-label", shareable(f"{title}. {subtitle}"))
+        self._paper = self.add("rect", "paper", width=WIDTH)
+        self.y = 8.0
+        self.paragraph(title, font_size=15, font_weight=600)
+        self.paragraph(subtitle, "soft", font_size=12)
+        self.y += 8
+
+    def add(self, tag: str, ink: str | None = None, **attributes: Style) -> Element:
+        if ink:
+            attributes |= {"class": ink, "stroke" if tag == "line" else "fill": INKS[ink]}
+        texts = {
+            k.replace("_", "-"): v if isinstance(v, str) else f"{v:.1f}".removesuffix(".0")
+            for k, v in attributes.items()
+        }
+        return SubElement(self._root, tag, texts)
+
+    def text(self, x: float, y: float, content: str, ink: str = "ink", **style: Style) -> None:
+        self.add("text", ink, x=x, y=y, **style).text = shareable(content)
+
+    def paragraph(
+        self, content: str, ink: str = "ink", x: float = EDGE, end: float = WIDTH, **style: Style
+    ) -> None:
+        """Write text that is wrapped between `x` and `end`, and move `y` to its last line."""
+        width = CHARACTER_WIDTH * float(style.get("font_size", 13)) / 13
+        for line in textwrap.wrap(shareable(content), int((end - x - EDGE) / width), max_lines=3):
+            self.y += 17
+            self.text(x, self.y, line, ink, **style)
+
+    def line(self, start: Point, end: Point, ink: str = "ink", **style: Style) -> None:
+        self.add("line", ink, x1=start[0], y1=start[1], x2=end[0], y2=end[1], **style)
+
+    def label(self, x: float, y: float, content: str, anchor: str = "middle") -> None:
+        self.text(x, y, content, "soft", text_anchor=anchor, font_size=12)
+
+    def box(self, x: float, y: float, width: float, height: float, **style: Style) -> None:
+        self.add("rect", None, x=x, y=y, width=width, height=height, **style)
+
+    def whisker(self, low: float, high: float, y: float) -> None:
+        self.line((low, y), (high, y), stroke_width=1.5)
+        for x in (low, high):
+            self.line((x, y - 4), (x, y + 4), stroke_width=1.5)
+
+    def mark(self, x: float, y: float, series: int) -> None:
+        self.add("path", d=f"M{x:.1f} {y:.1f}{SHAPES[series % len(SHAPES)]}", fill=_colour(series))
+
+    def polyline(self, points: Iterable[Point], series: int) -> None:
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+        stroke = {"stroke": _colour(series), "stroke_width": "2", "stroke_linejoin": "round"}
+        self.add("polyline", None, points=path, fill="none", **stroke)
+
+    def legend(self, series: int, content: str) -> None:
+        self.mark(EDGE + 6, self.y + 12.5, series)
+        self.paragraph(content, x=EDGE + 18)
+
+    def axes(
+        self, x_range: Point, x_labels: Mapping[float, str], x_title: str, y_ticks: Sequence[float]
+    ) -> tuple[Scale, Scale]:
+        """Draw the grid and the labels of a plot, and return the scales of its two axes."""
+        x = Scale(*x_range, 50, WIDTH - 2 * EDGE)
+        y = Scale(y_ticks[0], y_ticks[-1], self.y + 8 + PLOT_HEIGHT, self.y + 8)
+        for tick in y_ticks:
+            self.line((x.start, y(tick)), (x.end, y(tick)), "rule")
+            self.label(x.start - 6, y(tick) + 4, _tick_text(tick), "end")
+        for value, label in x_labels.items():
+            self.label(x(value), y.start + 17, label)
+        self.label((x.start + x.end) / 2, y.start + 35, x_title)
+        self.y = y.start + 39
+        return x, y
+
+    def chart(self, values: Iterable[float] = ()) -> Chart:
+        height = f"{self.y + EDGE:.0f}"
+        self._paper.set("height", height)
+        self._root.attrib.update(viewBox=f"0 0 {WIDTH} {height}", width=str(WIDTH), height=height)
+        return Chart(self._title, tostring(self._root, encoding="unicode"), frozenset(values))
+
+
+def _colour(series: int) -> str:
+    return COLOURS[series % len(COLOURS)]
+
+
 def ticks(low: float, high: float) -> list[float]:
     """Return round numbers for an axis, which reach past both ends."""
     rough = (high - low or 1) / 5
@@ -147,26 +171,29 @@ def ticks(low: float, high: float) -> list[float]:
 
 
 def _caption(drawing: Drawing, bar: Bar) -> None:
-    drawing.paragraph(bar.label, WIDTH - CHARACTER * (len(bar.text) + 3))
+    drawing.paragraph(bar.label, end=WIDTH - CHARACTER_WIDTH * (len(bar.text) + 3))
     drawing.text(WIDTH - EDGE, drawing.y, bar.text, text_anchor="end", font_weight=600)
 
 
-def reach_of(rows: Sequence[Bar]) -> float:
-    """Return the end of the bars' axis. A very wide interval is cut, or every bar would shrink."""
-    return max(min(bar.interval[1], 1.5 * bar.value) if bar.interval else bar.value for bar in rows)
+def axis_end(figures: Iterable[tuple[float, Interval]]) -> float:
+    """Return where an axis ends. A very wide interval is cut off, or it would dwarf the values."""
+    return max(min(interval[1], 1.5 * value) if interval else value for value, interval in figures)
 
 
-def bars(title: str, subtitle: str, rows: Sequence[Bar], most: float) -> Chart:
+def bars(title: str, subtitle: str, rows: Sequence[Bar], end: float = 0) -> Chart:
+    """Draw horizontal bars on an axis that reaches at least to `end`."""
     drawing = Drawing(title, subtitle)
-    x = Scale(0, most, EDGE, WIDTH - EDGE)
+    end = max(end, axis_end((bar.value, bar.interval) for bar in rows))
+    x = Scale(0, end, EDGE, WIDTH - EDGE)
     for bar in rows:
         _caption(drawing, bar)
-        drawing.line(EDGE, drawing.y + 12, WIDTH - EDGE, drawing.y + 12, "rule")
-        drawing.box(EDGE, drawing.y + 6, x(bar.value) - EDGE, 12, rx=2, fill=colour(bar.series))
+        middle = drawing.y + 12
+        drawing.line((x.start, middle), (x.end, middle), "rule")
+        drawing.box(x.start, middle - 6, x(bar.value) - x.start, 12, rx=2, fill=_colour(bar.series))
         if bar.interval:
-            drawing.whisker(x(bar.interval[0]), x(bar.interval[1]), drawing.y + 12)
+            drawing.whisker(x(bar.interval[0]), x(bar.interval[1]), middle)
         drawing.y += 22
-    return Chart(title, drawing.svg(), frozenset(bar.value for bar in rows))
+    return drawing.chart(bar.value for bar in rows)
 
 
 def changes(title: str, subtitle: str, rows: Sequence[Bar], band: float) -> Chart:
@@ -179,8 +206,8 @@ def changes(title: str, subtitle: str, rows: Sequence[Bar], band: float) -> Char
         _caption(drawing, bar)
         middle = drawing.y + 14
         drawing.add("rect", "rule", x=x(-band), y=middle - 8, width=x(band) - x(-band), height=16)
-        drawing.line(x.start, middle, x.end, middle, "rule")
-        drawing.line(x(0), middle - 8, x(0), middle + 8, "soft")
+        drawing.line((x.start, middle), (x.end, middle), "rule")
+        drawing.line((x(0), middle - 8), (x(0), middle + 8), "soft")
         if bar.interval:
             drawing.whisker(x(bar.interval[0]), x(bar.interval[1]), middle)
         drawing.mark(x(bar.value), middle, bar.series)
@@ -188,57 +215,42 @@ def changes(title: str, subtitle: str, rows: Sequence[Bar], band: float) -> Char
     drawing.y += 14
     for mark in marks:
         drawing.label(x(mark), drawing.y, f"{mark:+g}%" if mark else "0")
-    return Chart(title, drawing.svg())
+    return drawing.chart()
 
 
 def curves(
     title: str,
     subtitle: str,
-    across: str,
+    x_title: str,
     lines: Sequence[Curve],
-    shaded: Sequence[tuple[float, float]] = (),
+    throttled: Sequence[tuple[float, float]] = (),
     limit: float = 0,
 ) -> Chart:
-    """Draw lines over the axis `across`. `shaded` has the stretches in which a GPU throttled."""
+    """Draw curves, with a dashed line at `limit` and a shade wherever a GPU was throttled."""
     drawing = Drawing(title, subtitle)
     points = [point for line in lines for point in line.points]
-    columns = ticks(0, max(point[0] for point in points))
-    rows = ticks(0, max(limit, *(min(ci[1], 1.5 * y) if ci else y for _, y, ci in points)))
-    x = Scale(0, columns[-1], 50, WIDTH - 2 * EDGE)
-    y = Scale(0, rows[-1], drawing.y + 8 + PLOT_HEIGHT, drawing.y + 8)
-    for start, end in shaded:
+    x_ticks = {tick: _tick_text(tick) for tick in ticks(0, max(point[0] for point in points))}
+    y_ticks = ticks(0, max(limit, axis_end(point[1:] for point in points)))
+    x, y = drawing.axes((0, max(x_ticks)), x_ticks, x_title, y_ticks)
+    for start, end in throttled:
         drawing.box(x(start), y.end, max(2, x(end) - x(start)), PLOT_HEIGHT, **_SHADE)
-    for row in rows:
-        drawing.line(x.start, y(row), x.end, y(row), "rule")
-        drawing.label(x.start - 6, y(row) + 4, tick_text(row), "end")
-    for column in columns:
-        drawing.label(x(column), y.start + 17, tick_text(column))
     if limit:
-        drawing.line(x.start, y(limit), x.end, y(limit), stroke_dasharray="5 4")
-    drawing.y = y.start + 35
-    drawing.label((x.start + x.end) / 2, drawing.y, across)
-    drawing.y += 4
+        drawing.line((x.start, y(limit)), (x.end, y(limit)), stroke_dasharray="5 4")
     for series, line in enumerate(lines):
-        _curve(drawing, line, series, x, y)
-    if shaded:
+        drawing.polyline(((x(at), y(value)) for at, value, _ in line.points), series)
+        # A lone sensor's trace has no label, and needs no marks to be told apart.
+        if not line.label:
+            continue
+        for at, value, interval in line.points[:: 1 + len(line.points) // 16]:
+            if interval:
+                drawing.line((x(at), y(interval[0])), (x(at), y(interval[1])), stroke_width=1.5)
+            drawing.mark(x(at), y(value), series)
+        drawing.legend(series, line.label)
+    if throttled:
         drawing.box(EDGE, drawing.y + 6, 12, 12, **_SHADE)
-        drawing.paragraph("throttled", WIDTH, x=EDGE + 18)
-    return Chart(title, drawing.svg())
+        drawing.paragraph("throttled", x=EDGE + 18)
+    return drawing.chart()
 
 
-def tick_text(value: float) -> str:
+def _tick_text(value: float) -> str:
     return f"{value / 1000:.4g}k" if abs(value) >= 10_000 else f"{value:.4g}"
-
-
-def _curve(drawing: Drawing, line: Curve, series: int, x: Scale, y: Scale) -> None:
-    path = " ".join(f"{x(at):.1f},{y(value):.1f}" for at, value, _ in line.points)
-    stroke = {"stroke": colour(series), "stroke_width": "2", "stroke_linejoin": "round"}
-    drawing.add("polyline", None, points=path, fill="none", **stroke)
-    # A lone trace needs no shape to be told apart.
-    for at, value, interval in line.points[:: 1 + len(line.points) // 16] if line.label else ():
-        if interval:
-            drawing.line(x(at), y(interval[0]), x(at), y(interval[1]), stroke_width=1.5)
-        drawing.mark(x(at), y(value), series)
-    if line.label:
-        drawing.mark(EDGE + 6, drawing.y + 12.5, series)
-        drawing.paragraph(line.label, WIDTH, x=EDGE + 18)

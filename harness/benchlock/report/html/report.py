@@ -1,4 +1,4 @@
-"""The page of one run or several."""
+"""The HTML page of one or more runs or studies."""
 
 import shlex
 from collections import Counter
@@ -15,18 +15,19 @@ from benchlock.records.comparison import Ab
 from benchlock.records.machine import Gpu
 from benchlock.records.result import Result
 from benchlock.records.samples import Entry
+from benchlock.records.study_kinds import module_of
 from benchlock.report import changes, heading, sheet, verdicts
 from benchlock.report import study as study_sheet
 from benchlock.report.heading import machine
 from benchlock.report.html import run_charts, several_runs, template
 from benchlock.report.html.charts import Chart
 from benchlock.report.html.speeds import Speeds
-from benchlock.report.layout import Answer, Sheet, labels
+from benchlock.report.layout import Answer, Sheet, cell_names
 from benchlock.report.tables import TITLES, figure
 
-MOST_FIGURES = 4
-MOST_CAPTIONS = 3
-GLANCE = "At a glance"
+_MOST_FIGURES = 4
+_MOST_CAPTIONS = 3
+_GLANCE = "At a glance"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Shown:
     journal: Sequence[Entry] = ()
     verification: Verification | None = None
     study: StudyResults | None = None
-    """The study, if it is one. `result` is then its last round."""
+    """The whole study, if `result` is the last round of one."""
 
     @property
     def public_name(self) -> str:
@@ -52,19 +53,19 @@ class Shown:
         if self.study:
             return study_sheet.sheet_of(self.study)
         plain = sheet.sheet_of(self.result)
-        ab = self.result.comparison
-        if isinstance(ab, Ab):
-            return replace(plain, answers=[_ab_answer(ab)])
-        if ab and plain.closing:
-            # A reproduction's last word in the terminal is its first on a page.
+        comparison = self.result.comparison
+        if isinstance(comparison, Ab):
+            return replace(plain, answers=[_ab_answer(comparison)])
+        if comparison and plain.closing:
+            # The terminal prints a reproduction's verdict last, but a page opens with it.
             return replace(plain, answers=[Answer(plain.closing[0], plain.closing[1:])], closing=[])
         return plain
 
     @property
     def caption(self) -> str:
-        """The words that tell it from other runs on the page."""
+        """The name, id, date and engines that tell this run from others on the page."""
         engines = heading.engines_text(self.result)
-        return _joined(self.public_name, heading.which_run(self.result), engines)
+        return _comma_list(self.public_name, heading.which_run(self.result), engines)
 
     @property
     def figures(self) -> list[tuple[str, str, str]]:
@@ -82,7 +83,7 @@ class Shown:
 
     @property
     def command(self) -> str | None:
-        """The command with which a reader checks it."""
+        """The command with which a reader can check this run or study."""
         if self.result.origin == "imported":
             return None
         bundle = self.public_name if self.verification else f"{self.public_name}.tar.gz"
@@ -96,12 +97,12 @@ class Links:
 
     download: str
     repeats: Sequence[tuple[str, str]] = ()
-    """Each other signer's page, and what that signer found."""
+    """The page of each reproduction by another signer, with a summary of its verdicts."""
 
 
 def _main_figures(result: Result) -> list[tuple[str, str, str]]:
-    """Return a few figures with their units and labels, first one of each workload and engine."""
-    names = labels([cell.params for cell in result.cells]).rows if result.cells else []
+    """Return the value, unit and label of a few figures, spread over the workloads and engines."""
+    names = cell_names([cell.params for cell in result.cells])
     seen = Counter[object]()
     ranked = []
     for place, (cell, name) in enumerate(zip(result.cells, names, strict=True)):
@@ -110,9 +111,9 @@ def _main_figures(result: Result) -> list[tuple[str, str, str]]:
             metric = "later_turn_ttft_ms"
         if cell.status == "ok" and metric:
             seen[kind := (cell.params.workload, cell.params.engine)] += 1
-            value = figure(cell.metrics[metric], interval=True)
-            ranked.append((seen[kind], place, (value, TITLES[metric], " · ".join(name))))
-    return [row[2] for row in sorted(sorted(ranked)[:MOST_FIGURES], key=lambda row: row[1])]
+            value = figure(cell.metrics[metric])
+            ranked.append((seen[kind], place, (value, TITLES[metric], name)))
+    return [row[2] for row in sorted(sorted(ranked)[:_MOST_FIGURES], key=lambda row: row[1])]
 
 
 def _ab_answer(ab: Ab) -> Answer:
@@ -124,7 +125,7 @@ def _ab_answer(ab: Ab) -> Answer:
     return Answer(headline, list(changes.ab_legend(ab)))
 
 
-def _named(runs: Sequence[Shown]) -> list[tuple[str, Result]]:
+def _named_results(runs: Sequence[Shown]) -> list[tuple[str, Result]]:
     """Return the runs that are shown by their speeds, under names that tell them apart."""
     # A study has its own chart, and an A/B is shown by its changes.
     plain = [run for run in runs if not run.study and not isinstance(run.result.comparison, Ab)]
@@ -137,17 +138,18 @@ def _named(runs: Sequence[Shown]) -> list[tuple[str, Result]]:
 
 
 def _opening(runs: Sequence[Shown]) -> several_runs.Opening | None:
-    named = _named(runs)
-    return several_runs.of_runs(named) if 1 < len(named) == len(runs) else None
+    named = _named_results(runs)
+    return several_runs.opening(named) if 1 < len(named) == len(runs) else None
 
 
 def _at_a_glance(runs: Sequence[Shown], speeds: Speeds) -> list[Chart]:
     """Return the main charts. The first is that of the answer with which the page opens."""
-    of_speeds = list(speeds.answer())
+    of_speeds = list(speeds.rates())
     of_runs: list[Chart] = []
     for run in runs:
         if run.study:
-            of_runs += study_sheet.charts_of(run.study)
+            study = run.study.study
+            of_runs += module_of(study.kind, "report").charts_of(study, run.study.results)
         else:
             of_runs += run_charts.verdicts(run.result)
             of_runs += () if run.result.ab else run_charts.conversations(run.result)
@@ -156,52 +158,49 @@ def _at_a_glance(runs: Sequence[Shown], speeds: Speeds) -> list[Chart]:
             for ranking in run_charts.ranking(run.result):
                 same = (chart for chart in of_speeds if chart.values == ranking.values)
                 of_runs.append(next(same, ranking))
-    first = [together[1]] if (together := _opening(runs)) else []
+    first = [opening[1]] if (opening := _opening(runs)) else []
     return list(dict.fromkeys([*first, *of_runs, *of_speeds]))
 
 
 def sections(runs: Sequence[Shown], past: Sequence[PastRun] = ()) -> dict[str, list[Chart]]:
     """Return the page's charts under their headings. `past` has the user's other runs."""
-    named = _named(runs)
+    named = _named_results(runs)
     speeds = Speeds(named)
     main = _at_a_glance(runs, speeds)
     results = [result for _, result in named]
-    all_series = several_runs.series_through(results, past) if past or named[1:] else []
-    histories = (several_runs.chart(series, all_series) for series in all_series)
+    all_series = several_runs.repeated_tests(results, past) if past or named[1:] else []
+    histories = (several_runs.history_chart(series, all_series) for series in all_series)
+    timelines = (run_charts.timeline(run.journal, heading.title(run.result)) for run in runs)
     drawn = {
-        GLANCE: main,
+        _GLANCE: main,
         "Over time": [chart for chart in histories if chart not in main],
         "Quality": list(speeds.quality()),
         "Context and batch size": list(speeds.scaling()),
         "Latency against throughput": list(speeds.load()),
         "Energy": list(speeds.energy()),
         "Share of the card's limit": list(speeds.shares()),
-        "Power, clocks and temperature": [
-            chart
-            for run in runs
-            for chart in run_charts.timeline(run.journal, heading.title(run.result))
-        ],
+        "Power, clocks and temperature": [chart for charts in timelines for chart in charts],
     }
     return {name: charts for name, charts in drawn.items() if charts}
 
 
-def _set_apart(runs: Sequence[Shown]) -> Iterator[tuple[str, str, str]]:
+def _left_out_cells(runs: Sequence[Shown]) -> Iterator[tuple[str, str, str]]:
     """Yield the status, name and reason of each cell that has no true figure."""
     for run in runs:
         cells = run.result.cells
         which = [machine(run.result), run.public_name] if len(runs) > 1 else []
-        for cell, name in zip(cells, labels([cell.params for cell in cells]).rows, strict=True):
+        for cell, name in zip(cells, cell_names([cell.params for cell in cells]), strict=True):
             if cell.status in ("invalid", "failed"):
-                yield cell.status, " · ".join([*which, *name]), cell.reason or ""
+                yield cell.status, " · ".join([*which, name]), cell.reason or ""
 
 
-def _joined(*parts: object) -> str:
+def _comma_list(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
 def _gpu_text(gpu: Gpu) -> str:
     watts = gpu.power_limit_w
-    return _joined(gpu.name, gpu.driver and f"driver {gpu.driver}", watts and f"{watts:g} W")
+    return _comma_list(gpu.name, gpu.driver and f"driver {gpu.driver}", watts and f"{watts:g} W")
 
 
 def _facts(run: Shown) -> dict[str, str]:
@@ -217,13 +216,13 @@ def _facts(run: Shown) -> dict[str, str]:
     facts = {
         "Measured": f"{result.created_at:%Y-%m-%d}" if result.origin == "measured" else "",
         "Client's card" if is_client else "Card": gpus,
-        "Client" if is_client else "Host": _joined(host.cpu, memory, host.os, host.kernel),
+        "Client" if is_client else "Host": _comma_list(host.cpu, memory, host.os, host.kernel),
         "Build recipe": f"{image}, {stack.id}" if stack.files else "",
         "Base image": stack.base.image if stack.base else "",
     }
     for name, weights in result.models.items():
         source = weights.name if weights.source.startswith("path:") else weights.source
-        facts[f"Weights of {name}"] = _joined(source, f"sha256 {weights.sha256}")
+        facts[f"Weights of {name}"] = _comma_list(source, f"sha256 {weights.sha256}")
     facts |= {"Reproducing": support.sentence if support else "", "Signed by": run.signer}
     return {name: text for name, text in facts.items() if text}
 
@@ -233,37 +232,37 @@ def render(runs: Sequence[Shown], drawn: dict[str, list[Chart]], links: Links | 
     results = [run.result for run in runs]
     names = dict.fromkeys(str(result.manifest.get("name")) for result in results)
     subject = next(iter(names)) if len(names) == 1 else f"{len(runs)} runs"
-    lead = [run.caption for run in runs] if len(runs) <= MOST_CAPTIONS else []
-    if warned := sum(c.outcome == "warn" for r in results for e in r.cells for c in e.checks):
+    lead = [run.caption for run in runs] if len(runs) <= _MOST_CAPTIONS else []
+    checks = (check for result in results for cell in result.cells for check in cell.checks)
+    if warned := sum(check.outcome == "warn" for check in checks):
         lead.append(f"Warnings on these figures: {warned}. They are under “All figures”.")
     if any(result.origin == "imported" for result in results):
         lead.append("Imported figures are unverified.")
-    lead += (f"In {heading.title(r)}, {heading.left_out(r)}." for r in results if r.left_out)
+    lead += (f"In {heading.title(r)}, {heading.left_out_text(r)}." for r in results if r.left_out)
     lead += dict.fromkeys(
         f"On {machine(result)}, llama.cpp is {remark}."
         for result in results
         if (remark := heading.prebuilt_remark(result, result.cells))
     )
     sheets = [run.sheet for run in runs]
-    if together := _opening(runs):
-        answer: Answer | None = together[0]
-    else:
-        answer = next(iter(sheets[0].answers), None)
+    opening = _opening(runs)
+    answer = opening[0] if opening else next(iter(sheets[0].answers), None)
+    if not opening:
         sheets[0] = replace(sheets[0], answers=sheets[0].answers[1:])
-    if len(runs) > MOST_CAPTIONS:
+    if len(runs) > _MOST_CAPTIONS:
         # Among many runs, only each machine's last one says whether it is normal.
         last = {machine(result): place for place, result in enumerate(results)}.values()
         sheets = [one if at in last else replace(one, closing=[]) for at, one in enumerate(sheets)]
-    main = drawn.get(GLANCE, [])
+    main = drawn.get(_GLANCE, [])
     return template.fill(
         "report",
         title=f"{subject} on {', '.join(dict.fromkeys(map(machine, results)))}",
         lead=lead,
         answer=answer,
-        is_of_all=bool(together),
+        is_of_all=bool(opening),
         first_chart=next(iter(main), None),
-        sections={name: charts for name, charts in (drawn | {GLANCE: main[1:]}).items() if charts},
-        set_apart=list(_set_apart(runs)),
+        sections={name: charts for name, charts in (drawn | {_GLANCE: main[1:]}).items() if charts},
+        set_apart=list(_left_out_cells(runs)),
         runs=[(run, sheet, _facts(run)) for run, sheet in zip(runs, sheets, strict=True)],
         links=links,
     )

@@ -10,37 +10,34 @@ from benchlock.base.units import SECOND
 from benchlock.records.comparison import PairedChange, RepeatedChange, Reproduction
 from benchlock.records.result import Cell, Result
 from benchlock.records.samples import Entry, Reading
-from benchlock.report.answer import MOST_CHOICES, full_name, names_of
+from benchlock.report.answer import MOST_CHOICES, full_name, row_names
 from benchlock.report.changes import signed
-from benchlock.report.choices import Choice, Row, choices
-from benchlock.report.heading import engines_text, machine, prebuilt_mark, side_text, when
+from benchlock.report.choices import Choice, choices
+from benchlock.report.heading import engines_text, label_and_date, machine, prebuilt_mark, side_text
 from benchlock.report.html import charts
-from benchlock.report.html.charts import EDGE, WIDTH, Bar, Chart, Curve, Drawing, Scale
+from benchlock.report.html.charts import Bar, Chart, Curve, Drawing
 from benchlock.report.html.speeds import INTERVALS, MOST_BARS, curve_charts
-from benchlock.report.layout import consecutive, labels
-from benchlock.report.tables import SMALLEST_KLD, figure
+from benchlock.report.layout import cell_names, consecutive
+from benchlock.report.tables import SMALLEST_KLD, figure, phase_of
 
-# These are the series of the rows on the frontier and off it.
-ON = 0
-OFF = 1
 # Readings are averaged into about one bucket for each unit of a chart's width.
-BUCKETS = 300
+_BUCKETS = 300
 _SENSORS = {"power_w": "Power, W", "clock_mhz": "Clock, MHz", "temperature_c": "Temperature, °C"}
 
 
 def _subject(result: Result) -> str:
-    return f"{engines_text(result)}{prebuilt_mark(result)} on {machine(result)}{when(result)}"
+    return f"{engines_text(result)}{prebuilt_mark(result)} on {machine(result)}{label_and_date(result)}"
 
 
 def _change_bars(result: Result, changes: Sequence[PairedChange | RepeatedChange]) -> list[Bar]:
     params = {cell.id: cell.params for cell in result.cells}
-    names = labels([params[change.cell] for change in changes]).rows if changes else []
+    names = cell_names([params[change.cell] for change in changes])
     bars = []
     for name, change in zip(names, changes, strict=True):
         if (percent := change.change_percent) is not None:
             text = f"{signed(percent)}, {change.verdict}"
             series = charts.VERDICT_SERIES[change.verdict]
-            bars.append(Bar(" · ".join(name), percent, change.ci_percent, text, series))
+            bars.append(Bar(name, percent, change.ci_percent, text, series))
     return bars
 
 
@@ -55,7 +52,7 @@ def verdicts(result: Result) -> Iterator[Chart]:
         return
     sides = " against ".join(side_text(side) for side in reversed(ab.sides.values()))
     about = f"{sides}; {_subject(result)}. 95% intervals; the band is ±{ab.margin_percent:g}%."
-    for control, name in ((False, "Targets"), (True, "Controls, which must not move")):
+    for control, name in ((False, "Head against base"), (True, "Controls, which must not move")):
         if rows := _change_bars(result, [c for c in ab.cells if c.control == control]):
             yield charts.changes(name, about, rows, ab.margin_percent)
 
@@ -75,7 +72,7 @@ def conversations(result: Result) -> Iterator[Chart]:
     """Draw how conversations change from turn to turn, and with the length of their history."""
     if not (cells := [cell for cell in result.cells if cell.status == "ok" and cell.by_turn]):
         return
-    names = [" · ".join(row) for row in labels([cell.params for cell in cells]).rows]
+    names = cell_names([cell.params for cell in cells])
     for title, metric, by_turn in (
         ("Time to first token by turn, ms", "ttft_ms", True),
         ("Prompt reused by turn, %", "cache_reuse_percent", True),
@@ -84,59 +81,43 @@ def conversations(result: Result) -> Iterator[Chart]:
     ):
         curves = (_stage_curve(*pair, metric, by_turn) for pair in zip(names, cells, strict=True))
         lines = [curve for curve in curves if curve.points]
-        across = "turn" if by_turn else "prompt tokens"
-        yield from curve_charts(title, f"{_subject(result)}. {INTERVALS}", across, lines)
+        x_title = "turn" if by_turn else "prompt tokens"
+        yield from curve_charts(title, f"{_subject(result)}. {INTERVALS}", x_title, lines)
 
 
-def _decades(kld: float | None) -> float:
+def _log_kld(kld: float | None) -> float:
     return math.log10(max(kld or 0, SMALLEST_KLD))
 
 
-def _axes(drawing: Drawing, rows: list[Row]) -> tuple[Scale, Scale]:
-    losses = [_decades(row.kld) for row in rows]
-    columns = range(math.floor(min(losses) - 0.1), math.ceil(max(losses) + 0.1) + 1)
-    speeds = charts.ticks(
-        0, max(min((r.speed.ci95 or (0, 0))[1], 1.5 * r.speed.mean) or r.speed.mean for r in rows)
-    )
-    x = Scale(columns[0], columns[-1], 50, WIDTH - 2 * EDGE)
-    y = Scale(0, speeds[-1], drawing.y + 8 + charts.PLOT_HEIGHT, drawing.y + 8)
-    for speed in speeds:
-        drawing.line(x.start, y(speed), x.end, y(speed), "rule")
-        drawing.label(x.start - 6, y(speed) + 4, f"{speed:g}", "end")
-    for column in columns:
-        drawing.label(x(column), y.start + 17, f"{10.0**column:.{max(0, -column)}f}")
-    drawing.y = y.start + 35
-    drawing.label((x.start + x.end) / 2, drawing.y, "KLD: further left is closer to the reference")
-    drawing.y += 4
-    return x, y
-
-
 def _frontier_chart(choice: Choice, where: str) -> Chart:
-    title = f"Speed against quality, {choice.rate.removesuffix('_tok_s')} tok/s"
     test = full_name(choice.rows[0].cell.params)
     about = f"{test}, {where}. No row beats those on the line in both. {INTERVALS}"
-    drawing = Drawing(title, about)
-    names = names_of(choice)
-    x, y = _axes(drawing, choice.scored)
-    path = " ".join(f"{x(_decades(r.kld)):.1f},{y(r.speed.mean):.1f}" for r in choice.frontier)
-    drawing.add(
-        "polyline", None, points=path, fill="none", stroke=charts.colour(ON), stroke_width="2"
+    drawing = Drawing(f"Speed against quality, {phase_of(choice.rate)} tok/s", about)
+    names = row_names(choice)
+    losses = [_log_kld(row.kld) for row in choice.scored]
+    powers = range(math.floor(min(losses) - 0.1), math.ceil(max(losses) + 0.1) + 1)
+    x, y = drawing.axes(
+        (powers[0], powers[-1]),
+        {power: f"{10.0**power:.{max(0, -power)}f}" for power in powers},
+        "KLD: further left is closer to the reference",
+        charts.ticks(0, charts.axis_end((row.speed.mean, row.speed.ci95) for row in choice.scored)),
     )
+    drawing.polyline(((x(_log_kld(row.kld)), y(row.speed.mean)) for row in choice.frontier), 0)
     for row in choice.scored:
         assert row.quality
         kld = row.quality.metrics["kld"]
-        series = ON if row in choice.frontier else OFF
-        across, up = x(_decades(kld.mean)), y(row.speed.mean)
+        series = 0 if row in choice.frontier else 1
+        left = x(_log_kld(kld.mean))
+        top = y(row.speed.mean)
         if row.speed.ci95:
-            drawing.line(across, y(row.speed.ci95[0]), across, y(row.speed.ci95[1]), "soft")
+            drawing.line((left, y(row.speed.ci95[0])), (left, y(row.speed.ci95[1])), "soft")
         if kld.ci95:
-            drawing.line(x(_decades(kld.ci95[0])), up, x(_decades(kld.ci95[1])), up, "soft")
-        drawing.mark(across, up, series)
-        drawing.text(across + 6, up + (-7 if series == ON else 16), f"#{row.number}", font_size=12)
-        drawing.mark(EDGE + 6, drawing.y + 12.5, series)
+            drawing.line((x(_log_kld(kld.ci95[0])), top), (x(_log_kld(kld.ci95[1])), top), "soft")
+        drawing.mark(left, top, series)
+        drawing.text(left + 6, top + (16 if series else -7), f"#{row.number}", font_size=12)
         figures = f"{figure(row.speed, interval=False)} tok/s, KLD {figure(kld, interval=False)}"
-        drawing.paragraph(f"{names[row.number]}: {figures}", WIDTH, x=EDGE + 18)
-    return Chart(title, drawing.svg())
+        drawing.legend(series, f"{names[row.number]}: {figures}")
+    return drawing.chart()
 
 
 def frontiers(result: Result) -> Iterator[Chart]:
@@ -147,16 +128,16 @@ def frontiers(result: Result) -> Iterator[Chart]:
 
 
 def ranking(result: Result) -> Iterator[Chart]:
-    """Draw the rows that a run's first answer ranks, whose weights may differ."""
+    """Draw the speeds of the rows that a run's first answer ranks, even if their weights differ."""
     for choice in choices(result)[:1]:
-        names = names_of(choice)
+        names = row_names(choice)
         rows = [
-            Bar(names[r.number], r.speed.mean, r.speed.ci95, figure(r.speed, interval=True))
+            Bar(names[r.number], r.speed.mean, r.speed.ci95, figure(r.speed))
             for r in choice.rows[:MOST_BARS]
         ]
-        title = f"{choice.rate.removesuffix('_tok_s').capitalize()}, tok/s"
+        title = f"{phase_of(choice.rate).capitalize()}, tok/s"
         about = f"{full_name(choice.rows[0].cell.params)}, {_subject(result)}. {INTERVALS}"
-        yield charts.bars(title, about, rows, charts.reach_of(rows))
+        yield charts.bars(title, about, rows)
 
 
 def _readings(journal: Sequence[Entry]) -> dict[str, list[tuple[float, Reading]]]:
@@ -175,16 +156,15 @@ def _readings(journal: Sequence[Entry]) -> dict[str, list[tuple[float, Reading]]
 def timeline(journal: Sequence[Entry], about: str) -> Iterator[Chart]:
     """Draw a run's sensor readings over time."""
     devices = _readings(journal)
-    every = [pair for readings in devices.values() for pair in readings]
-    if (length := max((at for at, _ in every), default=0)) <= 0:
+    all_readings = [pair for readings in devices.values() for pair in readings]
+    if (length := max((at for at, _ in all_readings), default=0)) <= 0:
         return
     unit, seconds = ("minutes", 60) if length > 600 else ("seconds", 1)
-    step = length / BUCKETS
-    hot = {
-        int(at / step) for at, reading in every if THROTTLES.intersection(reading.throttle or ())
-    }
+    step = length / _BUCKETS
+    throttled = (at for at, r in all_readings if THROTTLES.intersection(r.throttle or ()))
+    stretches = consecutive(sorted({int(at / step) for at in throttled}))
     width = step / seconds
-    shaded = [(run[0] * width, (run[-1] + 1) * width) for run in consecutive(sorted(hot))]
+    shaded = [(buckets[0] * width, (buckets[-1] + 1) * width) for buckets in stretches]
     for key, title in _SENSORS.items():
         lines = []
         for device, readings in devices.items():
@@ -196,5 +176,5 @@ def timeline(journal: Sequence[Entry], about: str) -> Iterator[Chart]:
             if points:
                 lines.append(Curve(device if len(devices) > 1 else "", points))
         if lines:
-            across = f"{unit} of launches, without the pauses between them"
-            yield charts.curves(title, about, across, lines, shaded)
+            x_title = f"{unit} of launches, without the pauses between them"
+            yield charts.curves(title, about, x_title, lines, shaded)

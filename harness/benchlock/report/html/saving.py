@@ -1,4 +1,4 @@
-"""Writing a report and its charts, over nothing but files that benchlock wrote itself."""
+"""Writes a report and its charts, and overwrites only files that benchlock wrote itself."""
 
 import hashlib
 import re
@@ -55,7 +55,7 @@ def refuse_to_overwrite(paths: Iterable[Path], option: str) -> None:
             )
 
 
-def _of_bundle(path: Path, signers: Path | None, name: str | None) -> Shown:
+def _open_bundle(path: Path, signers: Path | None, name: str | None) -> Shown:
     verification, opened = bundles.verify(path, signers, name)
     if not opened:
         raise NotTrustedError(verification.refusal(path))
@@ -63,31 +63,29 @@ def _of_bundle(path: Path, signers: Path | None, name: str | None) -> Shown:
     return Shown(path.name, judged.result, judged.journal, verification, opened.study)
 
 
-def _of_folder(run: Path, folder: Path) -> Shown:
+def _open_folder(run: Path, folder: Path) -> Shown:
     result = results.opened(run)
     if not isinstance(result, StudyResults):
         has_journal = run.is_dir() or run.name == "result.json"
-        return Shown(
-            folder.name or "run", result, RunFolder(folder).journal() if has_journal else []
-        )
+        journal = RunFolder(folder).journal() if has_journal else []
+        return Shown(folder.name or "run", result, journal)
     if not result.results:
         raise BadInputError(f"{run}: no round of this study has ended. --resume it first.")
     return Shown(folder.name, result.results[-1], study=result)
 
 
-def _shown(run: Path, signers: Path | None, name: str | None) -> Shown:
+def _open_run(run: Path, signers: Path | None, name: str | None) -> Shown:
     """Open a run. A folder is shown as signed if the bundle beside it holds the same figures."""
     path = run.expanduser()
     if is_bundle(path):
-        return _of_bundle(path, signers, name)
+        return _open_bundle(path, signers, name)
     folder = path.resolve() if path.is_dir() else path.resolve().parent
-    shown = _of_folder(path, folder)
+    shown = _open_folder(path, folder)
     if (beside := bundles.default_path(folder)).is_file():
         with suppress(BenchlockError):
-            signed = _of_bundle(beside, signers, name)
-            if signed.result.run_id == shown.result.run_id and (
-                signed.result.cells == shown.result.cells
-            ):
+            signed = _open_bundle(beside, signers, name)
+            is_same_run = signed.result.run_id == shown.result.run_id
+            if is_same_run and signed.result.cells == shown.result.cells:
                 return replace(shown, name=signed.name, verification=signed.verification)
     return shown
 
@@ -100,11 +98,11 @@ def write_report(
     name: str | None,
     with_history: bool = False,
 ) -> None:
-    """Write the page of these runs. It draws the user's other runs only `with_history`."""
+    """Write the page of these runs. With `with_history`, it also draws the user's other runs."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise BadInputError(f"--out {out}: a report is one HTML file. End its name in .html.")
     refuse_to_overwrite([out.expanduser()], "--out")
-    shown = [_shown(run, signers, name) for run in runs]
+    shown = [_open_run(run, signers, name) for run in runs]
     sections = report.sections(shown, index.past_runs() if with_history else ())
     files = {}
     if charts:

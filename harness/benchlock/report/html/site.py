@@ -1,4 +1,4 @@
-"""Building a static leaderboard of the trusted bundles, in a folder that may hold other files."""
+"""Builds a static leaderboard of the trusted bundles, in a folder that may hold other files."""
 
 import filecmp
 import logging
@@ -34,13 +34,17 @@ from benchlock.report.html import report, template
 from benchlock.report.html.saving import is_ours, refuse_to_overwrite, sealed
 from benchlock.report.tables import TITLES, figure
 
+log = logging.getLogger(__name__)
+_MARK = ".benchlock-site"
+# Each worker process takes about 100 MB.
+_MOST_WORKERS = 6
 # A wider tolerance makes a reproduction too easy to count.
-MOST_TOLERANCE_PERCENT = 5
+_MOST_TOLERANCE_PERCENT = 5
 
 
 @dataclass(frozen=True)
 class Board:
-    """What the rows of one ranking have in common."""
+    """One ranking of the leaderboard. All its rows did the same work on the same weights."""
 
     weights: str
     work: str
@@ -51,7 +55,7 @@ class Board:
 
 @dataclass(frozen=True)
 class Row:
-    """One cell on a board."""
+    """One cell of a run, as a row of a board."""
 
     cell: str
     board: Board
@@ -67,7 +71,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Listing:
-    """All that the front page needs of one bundle."""
+    """What the site's front page shows of one bundle."""
 
     sha256: str
     run_id: str
@@ -98,25 +102,25 @@ def rows_of(result: Result) -> Iterator[Row]:
         # A quantized cache gives other output, so it counts as other work.
         caches = {"K": params.cache_type_k, "V": params.cache_type_v}
         words = [f"{k} cache {kind}" for k, kind in caches.items() if kind not in (None, "f16")]
-        test = " ".join([full_name(params), *words]) + (
-            f", on {PREBUILT}" if build.prebuilt else ""
-        )
+        test = " ".join([full_name(params), *words])
+        if build.prebuilt:
+            test += f", on {PREBUILT}"
         metric = cell.metrics[fair[name]]
         yield Row(
             cell=cell.id,
             board=Board(run_cell.sha256, run_cell.key.work, test, params.workload, TITLES[name]),
             model=_model_name(run_cell),
             engine=build.kind,
-            setup=_setup(run_cell, versions.get(params.engine), name, metric),
+            setup=_setup_text(run_cell, versions.get(params.engine), name, metric),
             mean=metric.mean,
             rates={n: m.mean for n, m in cell.metrics.items() if n.endswith("_tok_s")},
-            text=figure(metric, interval=True),
+            text=figure(metric),
             warnings=sum(check.outcome == "warn" for check in cell.checks),
-            card=_device(run_cell),
+            card=_device_name(run_cell),
         )
 
 
-def _setup(run_cell: RunCell, version: str | None, rate: str, metric: Metric) -> str:
+def _setup_text(run_cell: RunCell, version: str | None, rate: str, metric: Metric) -> str:
     """List a row's engine version, and whatever is unusual in its settings and its timing."""
     params = run_cell.known
     threads = params.threads if params.device == "cpu" else None
@@ -147,7 +151,7 @@ def _model_name(run_cell: RunCell) -> str:
     return f"{name} ({look.name}, {look.parameters})" if (look := run_cell.look) else name
 
 
-def _device(run_cell: RunCell) -> str:
+def _device_name(run_cell: RunCell) -> str:
     """Name what ran a cell. A run on a GPU can also have cells on the CPU or on a server."""
     if run_cell.is_elsewhere:
         return "an external server"
@@ -156,14 +160,14 @@ def _device(run_cell: RunCell) -> str:
     return machine(run_cell.run)
 
 
-def repeats(listings: Sequence[Listing]) -> dict[str, list[Listing]]:
+def _reproductions(listings: Sequence[Listing]) -> dict[str, list[Listing]]:
     """Map each bundle's hash to other signers' reproductions of it on the same hardware."""
     by_hash = {listing.sha256: listing for listing in listings}
     attempts = defaultdict(list)
     for listing in listings:
         attempt = listing.reproduction
         original = attempt and by_hash.get(attempt.original.bundle_sha256)
-        if not attempt or not original or attempt.tolerance_percent > MOST_TOLERANCE_PERCENT:
+        if not attempt or not original or attempt.tolerance_percent > _MOST_TOLERANCE_PERCENT:
             continue
         is_other = listing.signer != original.signer and listing.fingerprint != original.fingerprint
         rates = {row.cell: row.rates for row in original.rows}
@@ -190,7 +194,7 @@ def _tally(row: Row, attempts: Sequence[Listing]) -> tuple[int, int]:
     return len({who for who, verdict in verdicts if verdict == "reproduced"}), len(dict(verdicts))
 
 
-def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> str:
+def _front_page(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> str:
     boards = defaultdict(list)
     for listing in listings:
         for row in listing.rows:
@@ -208,22 +212,15 @@ def render(listings: Sequence[Listing], attempts: dict[str, list[Listing]]) -> s
         "engine": {row.engine for row in rows},
         "workload": {row.board.workload for row in rows},
     }
+    order = sorted(boards, key=lambda key: (-len(boards[key]), models[key.weights], key.test))
     return template.fill(
         "site",
         title="Verified benchmarks",
-        boards=sorted(
-            boards.items(), key=lambda item: (-len(item[1]), models[item[0].weights], item[0].test)
-        ),
+        boards=[(board, boards[board]) for board in order],
         models=models,
         choices={name: sorted(values) for name, values in choices.items()},
         listings=sorted(listings, key=lambda listing: listing.date, reverse=True),
     )
-
-
-log = logging.getLogger(__name__)
-MARK = ".benchlock-site"
-# Each worker process takes about 100 MB.
-MOST_WORKERS = 6
 
 
 @dataclass(frozen=True)
@@ -247,11 +244,9 @@ class _Writer:
         result = opened.judged.result
         name = str(result.manifest.get("name"))
         page = f"{re.sub(r'[^A-Za-z0-9]+', '-', name[:40])}-{opened.sha256[:12]}".lstrip("-")
-        shown = [
-            report.Shown(f"{page}.tar.gz", result, opened.judged.journal, checked, opened.study)
-        ]
+        run = report.Shown(f"{page}.tar.gz", result, opened.judged.journal, checked, opened.study)
         links = report.Links(f"../bundles/{page}.tar.gz", repeats)
-        self.write(f"runs/{page}.html", report.render(shown, report.sections(shown), links))
+        self.write(f"runs/{page}.html", report.render([run], report.sections([run]), links))
         shutil.copyfile(path, self.folder / f"bundles/{page}.tar.gz")
         return Listing(
             sha256=opened.sha256,
@@ -276,7 +271,7 @@ def _link(attempt: Listing) -> tuple[str, str]:
 
 @contextmanager
 def _workers(tasks: int) -> Iterator[ProcessPoolExecutor]:
-    count = max(1, min(MOST_WORKERS, len(system.usable_cpus()), tasks))
+    count = max(1, min(_MOST_WORKERS, len(system.usable_cpus()), tasks))
     ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), ignore_ctrl_c)
     try:
@@ -285,7 +280,7 @@ def _workers(tasks: int) -> Iterator[ProcessPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
+def _write_pages(writer: _Writer, paths: Sequence[Path]) -> int:
     """Write the pages of the trusted bundles and the front page, and return the bundles' count."""
     listings: dict[str, tuple[Path, Listing]] = {}
     with _workers(len(paths)) as pool, meter.ending():
@@ -296,15 +291,12 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
                 log.warning("%s is left out: %s", path, listing)
             elif listing.run_id in listings:
                 # Otherwise one reproduction that three people signed would count three times.
-                log.warning(
-                    "%s is left out: it is the run of %s, and a run counts once",
-                    path,
-                    listings[listing.run_id][0],
-                )
+                first, _ = listings[listing.run_id]
+                log.warning("%s is left out: it is the run of %s, which counts once", path, first)
             else:
                 listings[listing.run_id] = path, listing
         kept = [listing for _, listing in listings.values()]
-        attempts = repeats(kept)
+        attempts = _reproductions(kept)
         # The page of a run that was reproduced is written again, with links to the reproductions.
         again = {path: attempts[e.sha256] for path, e in listings.values() if e.sha256 in attempts}
         list(pool.map(writer.page, again, ([*map(_link, group)] for group in again.values())))
@@ -312,7 +304,7 @@ def _fill(writer: _Writer, paths: Sequence[Path]) -> int:
     for file in writer.folder.glob("*/*"):
         if file.name.partition(".")[0] not in pages:
             file.unlink()
-    writer.write("index.html", render(kept, attempts))
+    writer.write("index.html", _front_page(kept, attempts))
     return len(kept)
 
 
@@ -338,7 +330,7 @@ def _install(new: Path, site: Path, replaceable: Sequence[Path]) -> None:
     }
     refuse_to_overwrite(changed, "--out")
     site.mkdir(exist_ok=True)
-    (site / MARK).touch()
+    (site / _MARK).touch()
     for target, file in changed.items():
         target.parent.mkdir(exist_ok=True)
         shutil.move(file, target.resolve())
@@ -349,7 +341,7 @@ def _install(new: Path, site: Path, replaceable: Sequence[Path]) -> None:
 
 def _may_hold_site(folder: Path, results: Path) -> bool:
     """Return whether the folder is new, an earlier site, or a fresh checkout for one."""
-    if not folder.exists() or (folder / MARK).exists():
+    if not folder.exists() or (folder / _MARK).exists():
         return True
     return folder.is_dir() and all(
         entry.name == "CNAME" or results.is_relative_to(entry) for entry in folder.glob("[!.]*")
@@ -367,7 +359,7 @@ def build(results: Path, out: Path, listed: Path | None) -> int:
     if not results.is_dir():
         raise BadInputError(f"There is no folder {results}. Name the one with bundles: --results.")
     if not _may_hold_site(out, results.resolve()):
-        raise BadInputError(f"{out} holds something else than a site. Name another with --out.")
+        raise BadInputError(f"{out} holds something other than a site. Name another with --out.")
     beside = results / shipped.SIGNERS.name
     listed = listed or (beside if beside.is_file() else shipped.SIGNERS)
     allowed = signing.allowed_signers(listed.expanduser(), None)
@@ -383,6 +375,6 @@ def build(results: Path, out: Path, listed: Path | None) -> int:
         new = Path(scratch)
         for name in ("runs", "bundles"):
             (new / name).mkdir()
-        count = _fill(_Writer(allowed, new), paths)
+        count = _write_pages(_Writer(allowed, new), paths)
         _install(new, out, [file for file in _earlier_files(out) if file.resolve() not in inputs])
     return count

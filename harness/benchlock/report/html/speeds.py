@@ -1,6 +1,5 @@
 """The charts that compare the ok cells of one run or several. Each chart holds one model."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,14 +9,14 @@ from benchlock.manifest.params import PROTOCOL, work_of
 from benchlock.records.metric import Metric
 from benchlock.records.result import Result
 from benchlock.report.answer import full_name
-from benchlock.report.heading import machine, short_version, when
+from benchlock.report.heading import label_and_date, machine, short_version
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart, Curve
-from benchlock.report.layout import labels
+from benchlock.report.layout import cell_names, labels
 from benchlock.report.tables import SMALLEST_KLD, figure
 
 MOST_BARS = 12
-MOST_CURVES = 5
+_MOST_CURVES = 5
 INTERVALS = "Whiskers are 95% intervals."
 _PHASES = (
     ("Decode", "decode_tok_s", ("decode", "generate")),
@@ -26,11 +25,7 @@ _PHASES = (
     ("Under load, all streams", "output_tok_s", ("serve",)),
     ("Training", "train_tok_s", ("train",)),
 )
-_SIZES = (
-    ("depth", "depth", "tokens already in the context"),
-    ("prompt length", "prompt_tokens", "prompt tokens"),
-)
-# These keys follow from the one that a curve runs along.
+# These parameters change along with the one on a curve's x axis, so they do not split a curve.
 _FOLLOWERS = ("context", "slots", "requests", *PROTOCOL)
 
 
@@ -42,9 +37,9 @@ def _grouped(cells: Iterable[RunCell], key: Callable[[RunCell], Hashable]) -> li
 
 
 def _by_test(cells: Sequence[RunCell]) -> list[list[RunCell]]:
-    """Split cells into charts, so that no engine, run or setting is ranked against another test.
+    """Split cells into charts, so that a chart ranks only cells that run the same test.
 
-    Tests that have no rival are gathered by engine, where they show a workload at several sizes.
+    The tests that only one cell runs are gathered by engine, to show a workload at several sizes.
     """
     tests = _grouped(cells, lambda c: c.key.work)
     alone = (test[0] for test in tests if len(test) == 1)
@@ -65,21 +60,22 @@ def _fair_values(cells: Sequence[RunCell], metric: str) -> tuple[dict[int, Metri
 
 
 def _bar_charts(title: str, about: str, rows: Sequence[Bar], least: float) -> Iterator[Chart]:
-    most = max(charts.reach_of(rows), least)
+    """Split bars among as many charts as they need, all on one scale."""
+    end = max(least, charts.axis_end((bar.value, bar.interval) for bar in rows))
     for start in range(0, len(rows), MOST_BARS):
-        yield charts.bars(title, about, rows[start : start + MOST_BARS], most)
+        yield charts.bars(title, about, rows[start : start + MOST_BARS], end)
 
 
-def curve_charts(title: str, about: str, across: str, lines: Sequence[Curve]) -> Iterator[Chart]:
-    for start in range(0, len(lines), MOST_CURVES):
-        yield charts.curves(title, about, across, lines[start : start + MOST_CURVES])
+def curve_charts(title: str, about: str, x_title: str, lines: Sequence[Curve]) -> Iterator[Chart]:
+    for start in range(0, len(lines), _MOST_CURVES):
+        yield charts.curves(title, about, x_title, lines[start : start + _MOST_CURVES])
 
 
 class Speeds:
     """Draws the charts of some runs, in which each run's engine keeps one colour throughout."""
 
     def __init__(self, runs: Sequence[tuple[str, Result]]) -> None:
-        """Take each run with the name that tells it from others on the same machine."""
+        """Take the runs, each with a name that tells it from others on the same machine."""
         machines = Counter(machine(result) for _, result in runs)
         self._run_names = {}
         for name, result in runs if len(runs) > 1 else ():
@@ -90,7 +86,7 @@ class Speeds:
             self._run_names[id(result)] = where + which + origin
         self._caption = ""
         if len(runs) == 1:
-            self._caption = f" on {machine(runs[0][1])}{when(runs[0][1])}"
+            self._caption = f" on {machine(runs[0][1])}{label_and_date(runs[0][1])}"
         self._versions = {id(result): engine_versions(result) for _, result in runs}
         self._has_import = any(result.origin == "imported" for _, result in runs)
         self._all = [RunCell(run, c) for _, run in runs for c in run.cells if c.status == "ok"]
@@ -145,7 +141,7 @@ class Speeds:
                 for label, run_cell in zip(self._labels(cells), cells, strict=True):
                     value = values[id(run_cell)]
                     series = self._series.index(self._series_name(run_cell))
-                    text = figure(value, interval=True)
+                    text = figure(value)
                     rows.append(Bar(label, value.mean, value.ci95, text, series))
                 caption = f"{about} {INTERVALS}{timing}"
                 if len({run_cell.key.work for run_cell in cells}) == 1:
@@ -154,7 +150,7 @@ class Speeds:
                 least = 1 if unit.startswith("share") else 0
                 yield from _bar_charts(f"{title}, {unit}", caption, rows, least)
 
-    def answer(self) -> Iterator[Chart]:
+    def rates(self) -> Iterator[Chart]:
         for title, metric, workloads in _PHASES:
             yield from self._bars(title, metric, workloads, "tok/s")
 
@@ -162,14 +158,14 @@ class Speeds:
         """Draw one chart for all the quants of a model, though their weights differ."""
         scored = (run_cell for run_cell in self._all if "kld" in run_cell.cell.metrics)
         for group in _grouped(scored, lambda c: (id(c.run), c.cell.params.reference)):
-            names = labels([run_cell.cell.params for run_cell in group]).rows
+            names = cell_names([run_cell.cell.params for run_cell in group])
             klds = [run_cell.cell.metrics["kld"] for run_cell in group]
             rows = [
-                Bar(" · ".join(name), max(0, kld.mean), kld.ci95, figure(kld, interval=True))
+                Bar(name, max(0, kld.mean), kld.ci95, figure(kld))
                 for name, kld in zip(names, klds, strict=True)
             ]
             about = f"Against {group[0].cell.params.reference}; 0 is the same. {INTERVALS}"
-            yield from _bar_charts("What is lost, KLD", about, rows, SMALLEST_KLD)
+            yield from _bar_charts("Loss of quality, KLD", about, rows, SMALLEST_KLD)
 
     def energy(self) -> Iterator[Chart]:
         for token, workloads in (
@@ -191,7 +187,7 @@ class Speeds:
         metric: str,
         workloads: Sequence[str],
         key: str,
-        across: str,
+        x_title: str,
         x_metric: str | None = None,
     ) -> Iterator[Chart]:
         """Draw a metric as `key` grows. The x axis is that key, or else the metric `x_metric`."""
@@ -217,19 +213,22 @@ class Speeds:
                     Curve(name, [point(run_cell, values[id(run_cell)]) for run_cell in cells])
                     for name, cells in zip(names, series, strict=True)
                 ]
-                yield from curve_charts(title, f"{about} {INTERVALS}{timing}", across, lines)
+                yield from curve_charts(title, f"{about} {INTERVALS}{timing}", x_title, lines)
 
     def scaling(self) -> Iterator[Chart]:
-        for (phase, metric, workloads), (by, key, across) in itertools.product(_PHASES[:2], _SIZES):
-            yield from self._curves(f"{phase} by {by}, tok/s", metric, workloads, key, across)
+        depth = "tokens already in the context"
+        for phase, metric, workloads in _PHASES[:2]:
+            yield from self._curves(f"{phase} by depth, tok/s", metric, workloads, "depth", depth)
+            title = f"{phase} by prompt length, tok/s"
+            yield from self._curves(title, metric, workloads, "prompt_tokens", "prompt tokens")
         title = "Under load by depth, tok/s"
-        yield from self._curves(title, "output_tok_s", ("serve",), *_SIZES[0][1:])
+        yield from self._curves(title, "output_tok_s", ("serve",), "depth", depth)
         title = "Decode by batch size, tok/s"
         yield from self._curves(title, "decode_tok_s", ("batch",), "batch_size", "sequences")
 
     def load(self) -> Iterator[Chart]:
         for key, step in (("concurrency", "number of streams"), ("rate", "arrival rate")):
-            across = f"output tok/s; a point for each {step}"
+            x_title = f"output tok/s; a point for each {step}"
             for metric, what in (("ttft_ms", "to first token"), ("itl_ms", "between tokens")):
                 title = f"Time {what}, mean ms"
-                yield from self._curves(title, metric, ("serve",), key, across, "output_tok_s")
+                yield from self._curves(title, metric, ("serve",), key, x_title, "output_tok_s")

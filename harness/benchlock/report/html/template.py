@@ -1,4 +1,4 @@
-"""Fills in a page. All text is escaped, and a page loads nothing and runs only its own script."""
+"""Fills in a page's template. Text is escaped, and the page may load nothing from elsewhere."""
 
 import base64
 import hashlib
@@ -12,17 +12,13 @@ from benchlock import __version__
 from benchlock.report.layout import shareable
 
 
-def _shown(value: object) -> object:
-    return shareable(value) if type(value) is str else value
-
-
 @cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.PackageLoader("benchlock.report.html"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_shown,
+        finalize=lambda value: shareable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -30,6 +26,7 @@ def _environment() -> jinja2.Environment:
 
 @cache
 def _inline(name: str) -> tuple[Markup, str]:
+    """Return a file to embed in a page, with its hash for the Content Security Policy."""
     content = (resources.files(__package__) / "templates" / name).read_bytes()
     return Markup(content.decode()), base64.b64encode(hashlib.sha256(content).digest()).decode()
 

@@ -1,9 +1,9 @@
 """Bayesian bisection: which two commits to compare next, and where the speed changed.
 
-Commits are numbered from 0, the older end. The search keeps a posterior probability for each place
-where the step may be, and updates it after every comparison, so one noisy result cannot mislead it.
-That model has a single step. So once a step is confirmed, the commits on each side of it, its
-flanks, are compared too, to see whether the step is the whole change.
+Commits are numbered from 0, the oldest. The search keeps a posterior probability for each commit
+that may have changed the speed, and updates it after every comparison, so one noisy result cannot
+mislead it. That model assumes a single step in speed. So once a step is confirmed, the ranges of
+commits before and after it are compared too, to see whether the speed changes there as well.
 """
 
 import itertools
@@ -19,22 +19,22 @@ from benchlock.analysis.stats.estimates import Estimate, total
 SEARCH_PAIRS = 4
 CONFIRMING_PAIRS = 6
 MOST_END_ROUNDS = 5
-MOST_FLANK_ROUNDS = 3
+MOST_RANGE_ROUNDS = 3
 MOST_ROUNDS = 60
-# This level applies to each look at the ends, so equal ends differ in under 5% of studies.
+# The ends are tested at this level after each round, for a false positive rate under 5% in all.
 END_LEVEL = 0.01
 CONFIRMING_LEVEL = 0.05
-# A flank is compared again while its p-value is between these two, and has changed below both.
-FLANK_DOUBT_LEVEL = 0.2
-FLANK_LEVEL = 0.005
+# A range beside the step is compared again while its p-value is between these two levels.
+DOUBTFUL_LEVEL = 0.2
+OTHER_STEP_LEVEL = 0.005
 CONTRADICTION_LEVEL = 0.001
 # A further change matters if it is over both 1% and a tenth of the confirmed step.
 SMALLEST_CHANGE = 0.01
 SMALLEST_SHARE = 0.1
-# These are the posterior probabilities at which a step is tested directly, and is named.
+# A commit is compared with its parent once its posterior is LIKELY, and named once it is SURE.
 LIKELY = 0.9
 SURE = 0.99
-RANGE_LEVEL = 0.95
+SUSPECTS_PROBABILITY = 0.95
 # An engine may report the same speed every time, so a pair's log ratio gets at least this spread.
 LEAST_NOISE = 0.001
 
@@ -44,7 +44,7 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Comparison:
-    """What one round's A/B found in one test."""
+    """The change in speed between two commits that one round measured in one test."""
 
     span: Span
     gain: Estimate
@@ -71,26 +71,29 @@ class Bisection:
     """The state of the search after some rounds."""
 
     last: int
-    """The number of the newer end."""
+    """The number of the newest commit."""
     rounds: Sequence[Sequence[Comparison]]
     """The comparisons of each round that gave any."""
     skipped: Collection[int] = ()
     """The commits that cannot be built or measured."""
 
     @staticmethod
-    def pooled(comparisons: Sequence[Comparison]) -> Estimate:
-        """Average the rounds' estimates. For a single round, this is that A/B's own figure."""
+    def pool(comparisons: Sequence[Comparison]) -> Estimate:
+        """Average several rounds' estimates of the change between the same two commits."""
         return total([comparison.gain for comparison in comparisons], 1 / len(comparisons))
 
     def ends(self, rounds: int = MOST_END_ROUNDS) -> dict[int, Estimate]:
-        """Return each test's change from end to end, over the first rounds."""
+        """Return each test's change from the oldest to the newest commit, in the first rounds."""
         first = [c for c in itertools.chain(*self.rounds[:rounds]) if c.span == (0, self.last)]
         cells = sorted({comparison.cell for comparison in first})
-        return {cell: self.pooled([c for c in first if c.cell == cell]) for cell in cells}
+        return {cell: self.pool([c for c in first if c.cell == cell]) for cell in cells}
 
     @cached_property
-    def proof(self) -> tuple[int, int] | None:
-        """The first test in which the ends differ (by Bonferroni), and the rounds that it took."""
+    def first_difference(self) -> tuple[int, int] | None:
+        """The first test that shows the two ends to differ, and the rounds that this took.
+
+        The p-values have Bonferroni's correction for the number of tests.
+        """
         for count in range(1, min(MOST_END_ROUNDS, len(self.rounds)) + 1):
             p_values = {cell: gain.p_value for cell, gain in self.ends(count).items()}
             if p_values and min(p_values.values()) * len(p_values) < END_LEVEL:
@@ -99,7 +102,7 @@ class Bisection:
 
     @property
     def cell(self) -> int | None:
-        return self.proof[0] if self.proof else None
+        return self.first_difference[0] if self.first_difference else None
 
     @cached_property
     def _comparisons(self) -> list[Comparison]:
@@ -112,15 +115,15 @@ class Bisection:
     def changes(self) -> dict[Span, Estimate]:
         """The change over each span that was compared, from its confirming rounds if it has any."""
         return {
-            span: self.pooled(
+            span: self.pool(
                 self._confirmations(span) or [c for c in self._comparisons if c.span == span]
             )
             for span in sorted({comparison.span for comparison in self._comparisons})
         }
 
     @property
-    def whole(self) -> Estimate | None:
-        """The change from end to end, once the ends are shown to differ."""
+    def total_change(self) -> Estimate | None:
+        """The change from the oldest commit to the newest, once it is shown to be real."""
         return None if self.cell is None else self.changes[0, self.last]
 
     @cached_property
@@ -128,7 +131,7 @@ class Bisection:
         """The probability that the step lies in (low, high], for neighbouring usable commits."""
         usable = [n for n in range(self.last + 1) if n in (0, self.last) or n not in self.skipped]
         gaps = list(itertools.pairwise(usable))
-        # The flanks only test the answer. A second step in one would draw the search back to it.
+        # The ranges beside the step are left out, or a second step would draw the search to it.
         spans = {*gaps, (0, self.last)}
         evidence = [c for c in self._comparisons if c.span in spans or not c.is_confirming]
         variances = [comparison.gain.error**2 * comparison.pairs for comparison in evidence]
@@ -157,11 +160,11 @@ class Bisection:
 
     @cached_property
     def confirmed(self) -> Estimate | None:
-        """The step, once its place is sure and it has been measured between its two commits."""
-        if not self.whole or not self._confirmations(self.likeliest):
+        """The size of the step, once its place is sure and a direct comparison has shown it."""
+        if not self.total_change or not self._confirmations(self.likeliest):
             return None
         step = self.changes[self.likeliest]
-        is_seen = step.p_value < CONFIRMING_LEVEL and step.value * self.whole.value > 0
+        is_seen = step.p_value < CONFIRMING_LEVEL and step.value * self.total_change.value > 0
         return step if is_seen and self.posterior[self.likeliest] >= SURE else None
 
     def _matters(self, change: Estimate, level: float) -> bool:
@@ -171,29 +174,31 @@ class Bisection:
         return change.p_value < level and abs(change.value) > smallest
 
     @property
-    def _flanks(self) -> list[Span]:
+    def _other_ranges(self) -> list[Span]:
         low, high = self.likeliest
         return [(old, new) for old, new in ((0, low), (high, self.last)) if old < new]
 
     @property
     def other_steps(self) -> dict[Span, Estimate]:
-        """The flanks of the confirmed step across which the speed changes too."""
-        measured = {span: self.changes[span] for span in self._flanks if span in self.changes}
-        return {span: gain for span, gain in measured.items() if self._matters(gain, FLANK_LEVEL)}
+        """The further changes in speed, in the commits before or after the confirmed step."""
+        measured = {span: self.changes[span] for span in self._other_ranges if span in self.changes}
+        return {
+            span: gain for span, gain in measured.items() if self._matters(gain, OTHER_STEP_LEVEL)
+        }
 
     @property
     def unexplained(self) -> Estimate | None:
-        """The part of the whole change that the confirmed step and its flanks do not add up to."""
-        assert self.whole
+        """The part of the total change that no measured range of commits accounts for, if any."""
+        assert self.total_change
         if self.likeliest == (0, self.last):
             return None
-        parts = [span for span in (self.likeliest, *self._flanks) if span in self.changes]
-        rest = total([self.whole, *(-self.changes[span] for span in parts)])
+        parts = [span for span in (self.likeliest, *self._other_ranges) if span in self.changes]
+        rest = total([self.total_change, *(-self.changes[span] for span in parts)])
         return rest if self._matters(rest, CONTRADICTION_LEVEL) else None
 
     @property
     def contradiction(self) -> tuple[Comparison, Comparison] | None:
-        """Two rounds of the step's own commits, or of the ends, that differ by half the step."""
+        """Two comparisons of the same commits that disagree by over half the confirmed step."""
         assert self.confirmed
         for one, other in itertools.combinations(self._comparisons, 2):
             if one.span == other.span and one.span in (self.likeliest, (0, self.last)):
@@ -205,41 +210,41 @@ class Bisection:
 
     @property
     def suspects(self) -> range:
-        """The shortest stretch of commits that holds the step with a probability of RANGE_LEVEL."""
+        """The shortest range of commits that holds the step with a probability of 95%."""
         gaps = list(self.posterior)
         sums = [0.0, *itertools.accumulate(self.posterior.values())]
         stretches = (
             range(gaps[first][0] + 1, gaps[end - 1][1] + 1)
             for first, end in itertools.combinations(range(len(sums)), 2)
-            if sums[end] - sums[first] >= RANGE_LEVEL
+            if sums[end] - sums[first] >= SUSPECTS_PROBABILITY
         )
         return min(stretches, key=len)
 
     @property
     def rounds_left(self) -> int:
-        """A rough count of the rounds to come. Each gives nearly one bit, and three more check."""
-        if not self.whole:
+        """A rough count of the rounds to come: about one for each bit of entropy, plus checks."""
+        if not self.total_change:
             return 4 + math.ceil(1.2 * math.log2(self.last))
         entropy = -sum(p * math.log2(p) for p in self.posterior.values() if p)
         return 1 if self.confirmed else 3 + math.ceil(1.2 * entropy)
 
-    def _is_open(self, flank: Span) -> bool:
-        """Tell whether a flank needs another round to show if the speed changes across it."""
-        if not (rounds := len(self._confirmations(flank))):
+    def _needs_round(self, span: Span) -> bool:
+        """Tell whether it is still in doubt if the speed changes across a range of commits."""
+        if not (rounds := len(self._confirmations(span))):
             return True
-        change = self.changes[flank]
-        is_doubtful = self._matters(change, FLANK_DOUBT_LEVEL) and change.p_value >= FLANK_LEVEL
-        return is_doubtful and rounds < MOST_FLANK_ROUNDS
+        change = self.changes[span]
+        is_doubtful = self._matters(change, DOUBTFUL_LEVEL) and change.p_value >= OTHER_STEP_LEVEL
+        return is_doubtful and rounds < MOST_RANGE_ROUNDS
 
     def next(self) -> Step | None:
-        if not self.whole:
+        if not self.total_change:
             is_open = len(self.rounds) < MOST_END_ROUNDS
             return Step((0, self.last), CONFIRMING_PAIRS, None) if is_open else None
         if len(self.rounds) >= MOST_ROUNDS:
             return None
         if self.confirmed:
-            flank = next(filter(self._is_open, self._flanks), None)
-            return Step(flank, CONFIRMING_PAIRS, self.cell) if flank else None
+            span = next(filter(self._needs_round, self._other_ranges), None)
+            return Step(span, CONFIRMING_PAIRS, self.cell) if span else None
         if self.posterior[self.likeliest] >= LIKELY:
             return Step(self.likeliest, CONFIRMING_PAIRS, self.cell)
         cumulative = zip(self.posterior, itertools.accumulate(self.posterior.values()), strict=True)

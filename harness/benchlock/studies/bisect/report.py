@@ -6,7 +6,7 @@ from benchlock import cache
 from benchlock.analysis.stats.estimates import percent
 from benchlock.manifest.params import describe
 from benchlock.records.result import Result
-from benchlock.report.changes import signed, with_span
+from benchlock.report.changes import change_text, signed
 from benchlock.report.heading import machine
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart
@@ -14,7 +14,7 @@ from benchlock.report.layout import Answer, Sheet
 from benchlock.report.study import rounds_table
 from benchlock.studies.bisect.strategy import BisectAnswer, Bisecting, BisectQuestion, BisectStudy
 
-MOST_NAMED = 10
+_MOST_NAMED = 10
 
 
 def _answer(answer: BisectAnswer, question: BisectQuestion, is_local: bool) -> Answer:
@@ -30,12 +30,12 @@ def _answer(answer: BisectAnswer, question: BisectQuestion, is_local: bool) -> A
     whole = f"From end to end, {test} changes by {signed(answer.whole_percent)}."
     change = ""
     if answer.change_percent is not None:
-        change = with_span(answer.change_percent, answer.ci_percent)
+        change = change_text(answer.change_percent, answer.ci_percent)
     if answer.commit:
         return Answer(f"{name(answer.commit)}: {change} against its parent.", [whole])
     if not (commits := answer.commits):
         return Answer(whole)
-    shown = commits if len(commits) <= MOST_NAMED else [commits[0], commits[-1]]
+    shown = commits if len(commits) <= _MOST_NAMED else [commits[0], commits[-1]]
     which = f"one of these {len(commits)} commits" if commits[1:] else "this commit"
     if change:
         headline = f"The change of {change} is in {which}. Only the last could be measured."
@@ -47,7 +47,7 @@ def _answer(answer: BisectAnswer, question: BisectQuestion, is_local: bool) -> A
 
 
 def sheet_of(study: BisectStudy, results: Sequence[Result], is_local: bool) -> Sheet:
-    """Lay out the study. Only a local sheet shows the subjects that the study does not store."""
+    """Return the study's sheet. A local one also shows commit subjects that are not stored."""
     commits = study.question.commits
     purposes = [
         f"{step.purpose} {'..'.join(commits[number][:8] for number in step.commits)}"
@@ -55,7 +55,6 @@ def sheet_of(study: BisectStudy, results: Sequence[Result], is_local: bool) -> S
     ]
     skipped = sorted(Bisecting(study, results).skipped.items())
     return Sheet(
-        heading=[],
         tables=[rounds_table(study, results, purposes=purposes)],
         notes=[f"Skipped commit {commits[number][:12]}: {why}" for number, why in skipped],
         answers=[_answer(study.answer, study.question, is_local)] if study.answer else [],

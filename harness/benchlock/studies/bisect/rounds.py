@@ -1,4 +1,4 @@
-"""The question of `benchlock bisect`, and the A/Bs of two commits that are its rounds."""
+"""Chooses the commits and tests of `bisect`, and makes each round an A/B of two commits."""
 
 import logging
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchlock import cache
 from benchlock.base.errors import BadInputError, MissingRequirementError
+from benchlock.base.units import count_text
 from benchlock.builds import revisions, steps
 from benchlock.builds.compiling import Toolchain
 from benchlock.builds.own_build import Checkout, OwnBuild, leaves_repository
@@ -53,7 +54,7 @@ class BisectOptions:
         if engine.is_supplied:
             revisions.checkout(repository.folder)
         elif self.toolchain != Toolchain():
-            raise BadInputError(f"{name} has a build of its own. Drop the compiler's options.")
+            raise BadInputError(f"{name} has its own build command. Drop the compiler's options.")
         elif key := leaves_repository(base.document, engine, repository):
             raise BadInputError(
                 f'{base.document.path}, engines.{name}: "{key}" is outside {repository.folder}, so '
@@ -61,12 +62,8 @@ class BisectOptions:
             )
         commits = repository.history(self.good, self.bad)
         subjects = list(map(repository.subject, commits)) if self.share_source else []
-        log.info(
-            "Bisecting the %d commits after %s. Number of tests: %d.",
-            len(commits) - 1,
-            commits[0][:12],
-            len(cells),
-        )
+        tests = count_text(len(cells), "test")
+        log.info("Bisecting %d commits after %.12s, with %s.", len(commits) - 1, commits[0], tests)
         folder = str(repository.folder)
         context = Context(
             base.document, base.target, request.build, folder, self.toolchain, self.share_source

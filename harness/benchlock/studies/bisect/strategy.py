@@ -86,14 +86,14 @@ class Failure(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one round gave."""
+    """The comparisons that one round gave, and the failures of those that it did not."""
 
     comparisons: Sequence[Comparison]
     failures: Sequence[Failure] = ()
 
 
-def _outcome(question: BisectQuestion, result: Result) -> Outcome:
-    """Read a round. Its commits are those that the run itself names."""
+def _read_round(question: BisectQuestion, result: Result) -> Outcome:
+    """Return a round's outcome. The commits are taken from its result, not from the study."""
     assert result.ab
     sides = result.ab.sides["base"], result.ab.sides["head"]
     hashes = (side.revision.commit if side.revision else side.name for side in sides)
@@ -117,7 +117,7 @@ def _outcome(question: BisectQuestion, result: Result) -> Outcome:
     return Outcome(comparisons, failures)
 
 
-def _text(gain: Estimate) -> str:
+def _change_text(gain: Estimate) -> str:
     low, high = gain.percents()
     return f"{percent(gain.value):+.1f}% ({low:+.1f} to {high:+.1f})"
 
@@ -138,18 +138,18 @@ class Search(Strategy):
         self.skipped = {self._commits.index(name): why for name, why in study.unbuilt.items()}
         """The reason for each commit that is left out, by its number."""
         last = len(self._commits) - 1
-        strikes = Counter[int]()
+        failure_counts = Counter[int]()
         working = {0, last}
         for comparisons, failures in outcomes:
             for commit, reason, is_certain in failures:
-                strikes[commit] += not self._needs_check
+                failure_counts[commit] += not self._needs_check
                 # A commit that has given a figure before is given more chances.
                 allowed = FAILURES_TO_SKIP * (2 if commit in working else 1)
-                if 0 < commit < last and (is_certain or strikes[commit] >= allowed):
+                if 0 < commit < last and (is_certain or failure_counts[commit] >= allowed):
                     self.skipped[commit] = reason
             for commit in {commit for comparison in comparisons for commit in comparison.span}:
                 working.add(commit)
-                strikes[commit] = 0
+                failure_counts[commit] = 0
             self._needs_check = not comparisons and not any(f.is_certain for f in failures)
         rounds = [outcome.comparisons for outcome in outcomes if outcome.comparisons]
         self.state = Bisection(last, rounds, set(self.skipped))
@@ -165,7 +165,7 @@ class Search(Strategy):
 
     @property
     def _keeps_failing(self) -> bool:
-        # If nothing has ever worked, the manifest is likelier to be at fault than the moment.
+        # If no round has ever worked, the manifest is probably at fault, and waiting is no use.
         if not self.state.rounds:
             return len(self._streak) >= FEWEST_ATTEMPTS
         return is_hopeless(self._streak)
@@ -174,10 +174,10 @@ class Search(Strategy):
         if not (step := self.state.next()) or self._keeps_failing:
             return None
         purpose: Literal["search", "confirm", "check"] = "search"
-        if self.state.whole and self._needs_check:
+        if self.state.total_change and self._needs_check:
             purpose = "check"
             step = Step((0, self.state.last), SEARCH_PAIRS, step.cell)
-        elif self.state.whole and step.pairs > SEARCH_PAIRS:
+        elif self.state.total_change and step.pairs > SEARCH_PAIRS:
             purpose = "confirm"
         cells = len(self._question.cells) if step.cell is None else 1
         # Each side is launched once more than there are pairs, to warm up.
@@ -204,14 +204,14 @@ class Search(Strategy):
             one, other = contradiction
             return BisectAnswer(cell=answer.cell, whole_percent=answer.whole_percent), (
                 f"two comparisons {self._between(one.span)} contradict each other: "
-                f"{_text(one.gain)} and {_text(other.gain)}"
+                f"{_change_text(one.gain)} and {_change_text(other.gain)}"
             )
         return answer, self._why_not_the_only_step()
 
     def _answer(self, state: Bisection) -> BisectAnswer | None:
-        if state.cell is None or not state.whole:
+        if state.cell is None or not state.total_change:
             return None
-        answer = BisectAnswer(cell=state.cell, whole_percent=percent(state.whole.value))
+        answer = BisectAnswer(cell=state.cell, whole_percent=percent(state.total_change.value))
         if not (step := state.confirmed):
             suspects = [self._commits[number] for number in state.suspects]
             return answer.model_copy(update={"commits": suspects})
@@ -226,14 +226,16 @@ class Search(Strategy):
 
     def _why_not_the_only_step(self) -> str | None:
         if others := self.state.other_steps:
-            where = (f"by {_text(gain)} {self._between(span)}" for span, gain in others.items())
+            where = (
+                f"by {_change_text(gain)} {self._between(span)}" for span, gain in others.items()
+            )
             return (
                 "more than one commit changes the speed. Besides the step that was found, it "
                 f"changes {', and '.join(where)}. Bisect between those commits next"
             )
         if rest := self.state.unexplained:
             return (
-                f"the step that was found leaves {_text(rest)} of the whole change unexplained. "
+                f"the step that was found leaves {_change_text(rest)} of the whole change unexplained. "
                 "Either another commit changes the speed too, or the machine is unsteady"
             )
         return None
@@ -248,21 +250,21 @@ class Search(Strategy):
             reasons = [failure.reason for _, failures in self._outcomes for failure in failures]
             return f"the ends cannot be compared: {reasons[-1] if reasons else 'no round ran'}"
         clearest = min(ends.values(), key=lambda gain: gain.p_value)
-        why = f"the two ends are not shown to differ: {_text(clearest)}"
+        why = f"the two ends are not shown to differ: {_change_text(clearest)}"
         return f"{why}, and {self._why_stopped()}" if self.state.next() else why
 
 
 class Bisecting(Search):
-    """The search, on the results of a study's rounds."""
+    """The bisection of a real study, whose outcomes are read from its rounds' results."""
 
     def __init__(self, study: BisectStudy, results: Sequence[Result]) -> None:
-        super().__init__(study, [_outcome(study.question, result) for result in results])
+        super().__init__(study, [_read_round(study.question, result) for result in results])
         self._results = results
 
     def conclusion_of_method_3(self) -> tuple[BisectAnswer | None, str | None]:
         """Return what method 3 concluded, which skipped a commit at its first failure."""
         rounds = [
-            _as_method_3(outcome.comparisons, result)
+            _paired_t_estimates(outcome.comparisons, result)
             for outcome, result in zip(self._outcomes, self._results, strict=True)
         ]
         failures = (failure for outcome in self._outcomes for failure in outcome.failures)
@@ -272,10 +274,10 @@ class Bisecting(Search):
 
 
 class _Method3Bisection(Bisection):
-    """Verifies the studies that method 3 stored. It took the plain mean of all log ratios."""
+    """The bisection as method 3 did it, with a plain mean of log ratios, to verify its studies."""
 
     @staticmethod
-    def pooled(comparisons: Sequence[Comparison]) -> Estimate:
+    def pool(comparisons: Sequence[Comparison]) -> Estimate:
         pairs = [comparison.pairs for comparison in comparisons]
         mean = statistics.fmean([comparison.gain.value for comparison in comparisons], pairs)
         squares = sum(
@@ -286,11 +288,14 @@ class _Method3Bisection(Bisection):
         return Estimate(mean, noise / math.sqrt(sum(pairs)), sum(pairs) - 1)
 
     @property
-    def whole(self) -> Estimate | None:
-        return self.ends(self.proof[1])[self.proof[0]] if self.proof else None
+    def total_change(self) -> Estimate | None:
+        if not self.first_difference:
+            return None
+        cell, rounds = self.first_difference
+        return self.ends(rounds)[cell]
 
 
-def _as_method_3(comparisons: Sequence[Comparison], result: Result) -> list[Comparison]:
+def _paired_t_estimates(comparisons: Sequence[Comparison], result: Result) -> list[Comparison]:
     """Estimate a round's comparisons again, by the plain paired t-test."""
     assert result.ab
     metrics = {cell.id: cell.metrics for cell in result.cells}

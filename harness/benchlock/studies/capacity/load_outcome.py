@@ -1,4 +1,4 @@
-"""What one run at one load shows: whether the load was served, and if not, why."""
+"""Judges one round of `capacity`: whether the server handled its load, and if not, why."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ from benchlock.records.result import Cell
 from benchlock.records.samples import Sample, by_repeat
 
 WITHIN_PERCENT = 95
-LATENCIES = dict(zip(LIMITS, (speed.ttft_ms, speed.itl_ms, speed.e2e_ms), strict=True))
+_LATENCIES = dict(zip(LIMITS, (speed.ttft_ms, speed.itl_ms, speed.e2e_ms), strict=True))
 # At a rate 2% over the server's, the wait rises by 2% of the time that passes.
 GROWTH_SHARE = 0.02
 # A machine's own drift moves a latency by less than this factor.
@@ -36,11 +36,11 @@ class LoadOutcome:
     within: int = 0
     """The number of requests that succeeded and met every limit."""
     broke: str | None = None
-    """A limit's key, `errors` or `queue`. It is null if the load was served."""
+    """What the load broke: a limit's key, `errors` or `queue`. It is None if it was served."""
     flaw: str | None = None
-    """Why the round says nothing about its load."""
+    """Why the round's figures cannot be used, if they cannot."""
     is_fault: bool = False
-    """Something failed that a full server does not explain, so it may not happen again."""
+    """True if a full server does not explain the failure, so that it may be temporary."""
     error: str | None = None
     """The most common error of the requests."""
     error_codes: frozenset[str] = frozenset()
@@ -56,12 +56,12 @@ class LoadOutcome:
     """The mean duration of a repeat."""
 
     @property
-    def met_quota(self) -> bool:
+    def hit_rate_limit(self) -> bool:
         """Whether HTTP 429 refused requests although the server had room for them."""
         return self.is_fault and Code.RATE_LIMITED in self.error_codes
 
 
-def _is_growing(samples: Sequence[Sample], latency: Callable[[Sample], float]) -> bool:
+def _queue_grows(samples: Sequence[Sample], latency: Callable[[Sample], float]) -> bool:
     """Return whether the least latency rises from each third of the run to the next.
 
     A server that keeps up empties its queue again and again, so its least latency stays the same.
@@ -81,7 +81,7 @@ def _is_growing(samples: Sequence[Sample], latency: Callable[[Sample], float]) -
 
 def _p95(samples: Sequence[Sample]) -> dict[str, float]:
     percentiles = {}
-    for key, latency in LATENCIES.items() if samples else ():
+    for key, latency in _LATENCIES.items() if samples else ():
         with suppress(UnknownError):
             values = sorted(map(latency, samples))
             percentiles[key] = values[math.ceil(WITHIN_PERCENT * len(values) / 100) - 1]
@@ -94,10 +94,10 @@ def _missed_limits(cell: Cell, sample: Sample) -> list[str]:
     limits = {key: limit for key in LIMITS if (limit := getattr(cell.params, key))}
     if sample.output_tokens == 1:
         limits.pop("max_itl_ms", None)
-    return [key for key, limit in limits.items() if LATENCIES[key](sample) > limit]
+    return [key for key, limit in limits.items() if _LATENCIES[key](sample) > limit]
 
 
-def _shut_out(cell: Cell, repeat: Sequence[Sample]) -> int:
+def _count_shut_out(cell: Cell, repeat: Sequence[Sample]) -> int:
     """Count the streams that were refused, or that missed a limit by waiting for another's end."""
     first_end_ns = min((sample.end_ns for sample in repeat if not sample.error), default=0)
     return sum(
@@ -125,6 +125,7 @@ def _fails_only_when_full(cell: Cell, samples: Sequence[Sample]) -> bool:
 
 
 def _client_overload(cell: Cell, samples: Sequence[Sample]) -> str | None:
+    """Return the warning that the client could not keep up, if that distorts the load."""
     warning = next((c for c in cell.checks if (c.name, c.outcome) == ("client_load", "warn")), None)
     if not warning or not samples:
         return None
@@ -135,15 +136,15 @@ def _client_overload(cell: Cell, samples: Sequence[Sample]) -> str | None:
     return warning.detail if is_apart else None
 
 
-def _without_figures(cell: Cell) -> LoadOutcome | None:
-    """Return the outcome of a run whose latencies cannot be used, or null if they can."""
+def _outcome_without_latencies(cell: Cell) -> LoadOutcome | None:
+    """Return the outcome of a run whose latencies cannot be used, or None if they can."""
     errors = [sample.error for sample in cell.samples if sample.error]
     if cell.status == "skipped" or cell.reason_code == Code.OPEN_FILES:
         return LoadOutcome(flaw=cell.reason)
     # The check `requests` is left out, because an overloaded server may rightly refuse some.
-    if false := [c.detail for c in cell.checks if c.outcome == "fail" and c.name != "requests"]:
+    if flaws := [c.detail for c in cell.checks if c.outcome == "fail" and c.name != "requests"]:
         setup_failed = any(launch.evidence.setup_errors for launch in cell.launches)
-        return LoadOutcome(flaw=false[0], is_fault=bool(errors) or setup_failed)
+        return LoadOutcome(flaw=flaws[0], is_fault=bool(errors) or setup_failed)
     if cell.status == "failed" and not errors:
         return LoadOutcome(flaw=cell.reason, is_fault=True)
     if cell.status == "failed":
@@ -161,7 +162,7 @@ def _without_figures(cell: Cell) -> LoadOutcome | None:
 
 def outcome_of(cell: Cell) -> LoadOutcome:
     """Judge a round's test against its latency limits."""
-    if unusable := _without_figures(cell):
+    if unusable := _outcome_without_latencies(cell):
         return unusable
     samples = [sample for sample in cell.samples if not sample.warmup]
     succeeded = [sample for sample in samples if not sample.error]
@@ -170,14 +171,14 @@ def outcome_of(cell: Cell) -> LoadOutcome:
     except UnknownError as reason:
         return LoadOutcome(flaw=f"a limit cannot be checked: {reason}")
     repeats = by_repeat(samples)
-    shut_out = 0 if cell.params.rate else min(_shut_out(cell, repeat) for repeat in repeats)
+    shut_out = 0 if cell.params.rate else min(_count_shut_out(cell, repeat) for repeat in repeats)
     within = misses.count([])
     broke = None
-    # The 5% that may miss are for chance. They do not excuse a stream that never gets a slot.
+    # 5% of requests may miss a limit by chance, but no stream may be left without a slot.
     if 100 * within < WITHIN_PERCENT * len(samples) or shut_out:
         broke = max((*LIMITS, "errors"), key=[key for keys in misses for key in keys].count)
     elif cell.params.rate and any(
-        _is_growing(repeat, latency)
+        _queue_grows(repeat, latency)
         for repeat in by_repeat(succeeded)
         for latency in (speed.ttft_ms, speed.e2e_ms)
     ):

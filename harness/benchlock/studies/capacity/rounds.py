@@ -1,4 +1,4 @@
-"""The question that `capacity` takes from a manifest, and the experiment for each load."""
+"""Chooses the test that `capacity` puts under load, and makes each round's experiment."""
 
 import logging
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def _one_test(base: Experiment, by: By) -> list[Params]:
         raise BadInputError(f"{path}: conversations have no rate. Use --by concurrency.")
     cells = first_test(base, limited, _LOAD)
     if cells[0].start == "cold":
-        raise BadInputError(f'{path}: capacity is that of a warm server. Remove "start".')
+        raise BadInputError(f'{path}: capacity is measured on a warm server. Remove "start".')
     return cells
 
 

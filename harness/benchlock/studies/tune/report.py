@@ -1,30 +1,24 @@
 """The answer of `tune`, its chart, and notes on the candidates that it tried."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from benchlock.analysis.commands import value_text
 from benchlock.manifest.params import describe
 from benchlock.records.result import Result
-from benchlock.report.changes import with_span
+from benchlock.report.changes import change_text
 from benchlock.report.heading import machine
 from benchlock.report.html import charts
 from benchlock.report.html.charts import Bar, Chart
 from benchlock.report.layout import Answer, Sheet
 from benchlock.report.study import rounds_table
-from benchlock.report.tables import number
-from benchlock.studies.tune.strategy import (
-    DEFAULTS,
-    Settings,
-    TuneAnswer,
-    TuneQuestion,
-    TuneStudy,
-    Tuning,
-)
+from benchlock.report.tables import number, phase_of
+from benchlock.studies.tune.strategy import DEFAULTS, Settings, TuneAnswer, TuneStudy, Tuning
 
-MOST_NAMED = 5
+_MOST_NAMED = 5
 
 
-def settings_text(settings: Settings) -> str:
+def _settings_text(settings: Settings) -> str:
     def text(value: object) -> str:
         return (" ".join(value) or "none") if isinstance(value, list) else value_text(value)
 
@@ -32,14 +26,14 @@ def settings_text(settings: Settings) -> str:
 
 
 def _answer(answer: TuneAnswer, goal: str, remarks: list[str]) -> Answer:
-    unit = f"{goal.removesuffix('_tok_s')} tok/s"
+    unit = f"{phase_of(goal)} tok/s"
     command = (answer.command or "").splitlines()
-    winner = settings_text(answer.settings)
+    winner = _settings_text(answer.settings)
     speed = number(answer.rejected_tok_s or answer.tok_s)
     if answer.change_percent is None or answer.default_tok_s is None:
         headline = f"The defaults do not run. These settings do, at {speed} {unit}: {winner}."
         return Answer(headline, remarks, command)
-    change = with_span(answer.change_percent, answer.ci_percent)
+    change = change_text(answer.change_percent, answer.ci_percent)
     speeds = f"{speed} against {number(answer.default_tok_s)} {unit}"
     if answer.verdict == "faster":
         headline = f"{change} over the defaults, with {winner}."
@@ -52,35 +46,31 @@ def _answer(answer: TuneAnswer, goal: str, remarks: list[str]) -> Answer:
     return Answer(headline, [detail, *remarks], command)
 
 
-def _remarks(state: Tuning, question: TuneQuestion) -> list[str]:
-    """Return what the reader of the answer must know about candidates that had no fair trial."""
-    remarks = []
-    if failed := len(state.errors.keys() - {DEFAULTS}):
-        remarks.append(f"{failed} of the candidates failed, and might be faster. See the notes.")
-    tried = {trial.candidate for trial in state.trials} | state.errors.keys() - {DEFAULTS}
-    if len(tried | state.too_lossy) < len(question.candidates) and state.was_cut_short:
-        remarks.append(
-            "The budget cut the search short. A larger --budget may find better settings."
-        )
-    return remarks
+def _warnings(state: Tuning) -> Iterator[str]:
+    """Warn that a candidate which failed or never ran might be faster than the winner."""
+    failed = state.errors.keys() - {DEFAULTS}
+    if failed:
+        yield f"{len(failed)} of the candidates failed, and might be faster. See the notes."
+    tried = {trial.candidate for trial in state.trials} | failed | state.too_lossy
+    if len(tried) < len(state.question.candidates) and state.was_cut_short:
+        yield "The budget cut the search short. A larger --budget may find better settings."
 
 
-def _notes(state: Tuning, question: TuneQuestion, is_answered: bool) -> Iterator[str]:
+def _notes(state: Tuning, is_answered: bool) -> Iterator[str]:
+    question = state.question
     ran = len({trial.candidate for trial in state.trials if trial.speed})
     yield f"{ran} of {len(question.candidates)} candidates ran: {describe(question.cell)}."
     if is_answered:
         yield "The search's own figures are not reported, because the best of many is partly luck."
     if too_large := len({trial.candidate for trial in state.trials if trial.too_large}):
         yield f"{too_large} of the candidates did not fit in memory."
-    names_by_error: dict[str, list[str]] = {}
+    names_by_error = defaultdict(list)
     for candidate, error in state.errors.items():
-        name = settings_text(question.candidates[candidate])
-        names_by_error.setdefault(error, []).append(
-            "The defaults" if candidate == DEFAULTS else name
-        )
+        name = _settings_text(question.candidates[candidate])
+        names_by_error[error].append("The defaults" if candidate == DEFAULTS else name)
     for error, names in names_by_error.items():
-        more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
-        yield f"{'; '.join(names[:MOST_NAMED])}{more} failed: {error}"
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        yield f"{'; '.join(names[:_MOST_NAMED])}{more} failed: {error}"
     for types, kld in state.klds.items():
         verdict = "within" if kld <= (question.max_kld or 0) else "over"
         caches = " and ".join(map(str, types))
@@ -88,14 +78,12 @@ def _notes(state: Tuning, question: TuneQuestion, is_answered: bool) -> Iterator
 
 
 def sheet_of(study: TuneStudy, results: Sequence[Result], _is_local: bool) -> Sheet:
-    question = study.question
     state = Tuning(study, results)
-    answer = study.answer
+    goal = study.question.goal
     return Sheet(
-        heading=[],
-        tables=[rounds_table(study, results, question.goal)],
-        notes=list(_notes(state, question, bool(answer))),
-        answers=[_answer(answer, question.goal, _remarks(state, question))] if answer else [],
+        tables=[rounds_table(study, results, goal)],
+        notes=list(_notes(state, bool(study.answer))),
+        answers=[_answer(study.answer, goal, list(_warnings(state)))] if study.answer else [],
     )
 
 
@@ -103,12 +91,12 @@ def charts_of(study: TuneStudy, results: Sequence[Result]) -> Iterator[Chart]:
     if not (answer := study.answer):
         return
     best_tok_s = answer.rejected_tok_s or answer.tok_s
-    speeds = {"the defaults": answer.default_tok_s, settings_text(answer.settings): best_tok_s}
+    speeds = {"the defaults": answer.default_tok_s, _settings_text(answer.settings): best_tok_s}
     rows = [
         Bar(label or "the best candidate", speed, None, number(speed), series)
         for series, (label, speed) in enumerate(speeds.items())
         if speed
     ]
-    title = f"The winner and the defaults, {study.question.goal.removesuffix('_tok_s')} tok/s"
+    title = f"The winner and the defaults, {phase_of(study.question.goal)} tok/s"
     about = f"On {machine(results[-1])}, measured again after the search."
-    yield charts.bars(title, about, rows, charts.reach_of(rows))
+    yield charts.bars(title, about, rows)

@@ -1,4 +1,4 @@
-"""The question that `tune` takes from a manifest, and the experiment for each of its rounds."""
+"""Chooses the test and the candidate settings of `tune`, and makes each round's experiment."""
 
 import itertools
 import logging
@@ -25,7 +25,7 @@ from benchlock.manifest.params import (
 )
 from benchlock.manifest.prompt import SAMPLE
 from benchlock.manifest.workloads import DRAFT_TOKENS, WORKLOADS
-from benchlock.records.comparison import SideName, StoredSide
+from benchlock.records.comparison import StoredSide
 from benchlock.records.weights import Shape
 from benchlock.run import refusals
 from benchlock.run.design import Design
@@ -43,14 +43,20 @@ from benchlock.studies.tune.strategy import (
     params_of,
 )
 
-UBATCHES = (128, 256, 512, 1024, 2048)
-LOSSY_CACHES = ("q8_0", "q4_0")
+log = logging.getLogger(__name__)
+_GOALS = {"decode": "decode_tok_s", "prefill": "prefill_tok_s", "request": "output_tok_s"}
+# For a request of one length, the shortest time is the highest rate.
+_LATENCY_GOALS = {"e2e_ms": "output_tok_s", "ttft_ms": "prefill_tok_s", "itl_ms": "decode_tok_s"}
+_TUNABLE = (*(key for key in SETTINGS if key != "context"), "device", "draft_model", "args")
+_SCREENING_REPEATS = 2
+_UBATCHES = (128, 256, 512, 1024, 2048)
 # The layers are tried in about this many steps, however large the model is.
-LAYER_STEPS = 24
+_LAYER_STEPS = 24
 # A card with this much more than the weights and the cache surely holds all layers.
-ROOMY = 1.25
-COMPUTE_BYTES = 1024 * MIB
+_MEMORY_MARGIN = 1.25
+_COMPUTE_BYTES = 1024 * MIB
 Axis = list[Settings]
+"""The alternatives for one setting, or for several that change together."""
 
 
 def _axis(key: str, values: Collection[object]) -> Axis:
@@ -61,7 +67,7 @@ def _is_tight(params: Params, target: Target, shape: Shape) -> bool:
     """Return whether the GPUs may be too small for all of the model's layers."""
     memory = sum(gpu.usable_mib or 0 for gpu in target.hardware.gpus) * MIB
     needed = shape.tensor_bytes + 4 * shape.kv_values * context_tokens(params)
-    return params.device == "gpu" and ROOMY * needed + COMPUTE_BYTES > memory > 0
+    return params.device == "gpu" and _MEMORY_MARGIN * needed + _COMPUTE_BYTES > memory > 0
 
 
 def _axes(params: Params, target: Target, shape: Shape | None, lossy: bool) -> Iterator[Axis]:
@@ -70,25 +76,22 @@ def _axes(params: Params, target: Target, shape: Shape | None, lossy: bool) -> I
     cores = target.machine.threads
     threads = {max(1, cores // 2), cores}
     if is_tight or params.device != "gpu":
-        threads |= {
-            max(1, cores // 4),
-            max(1, cores * 3 // 4),
-            target.machine.host.threads or cores,
-        }
+        hardware_threads = target.machine.host.threads or cores
+        threads |= {max(1, cores // 4), max(1, cores * 3 // 4), hardware_threads}
     yield _axis("threads", sorted(threads))
     # A micro-batch that is longer than the prompt only takes memory.
-    prompt = params.prompt_tokens or (params.context if params.prompt else 0) or UBATCHES[2]
-    yield _axis("ubatch", [size for size in UBATCHES if size < 2 * prompt] or UBATCHES[:1])
-    if prompt > UBATCHES[-1]:
-        yield _axis("logical_batch", (UBATCHES[-1], 4 * UBATCHES[-1]))
+    prompt = params.prompt_tokens or (params.context if params.prompt else 0) or _UBATCHES[2]
+    yield _axis("ubatch", [size for size in _UBATCHES if size < 2 * prompt] or _UBATCHES[:1])
+    if prompt > _UBATCHES[-1]:
+        yield _axis("logical_batch", (_UBATCHES[-1], 4 * _UBATCHES[-1]))
     yield _axis("flash_attention", (False, True))
     if lossy:
-        yield [{"cache_type_k": name, "cache_type_v": name} for name in ("f16", *LOSSY_CACHES)]
+        yield [{"cache_type_k": name, "cache_type_v": name} for name in ("f16", "q8_0", "q4_0")]
     if params.task:
         ngram = {"speculation": "ngram", "draft_tokens": DRAFT_TOKENS["ngram"]}
         yield [{"speculation": "none", "draft_tokens": None}, ngram]
     if shape and is_tight:
-        steps = range(shape.layers, 0, -max(1, round(shape.layers / LAYER_STEPS)))
+        steps = range(shape.layers, 0, -max(1, round(shape.layers / _LAYER_STEPS)))
         # In a mixture of experts, the experts are the cheapest part to leave on the CPU.
         if shape.expert_bytes:
             yield [{"gpu_layers": "all", "cpu_moe_layers": layers} for layers in (0, *steps)]
@@ -123,19 +126,11 @@ def default_candidates(
     return [{key: value for part in parts for key, value in part.items()} for parts in combinations]
 
 
-log = logging.getLogger(__name__)
-GOALS = {"decode": "decode_tok_s", "prefill": "prefill_tok_s", "request": "output_tok_s"}
-# For a request of one length, the shortest time is the highest rate.
-_OTHER_NAMES = {"e2e_ms": "output_tok_s", "ttft_ms": "prefill_tok_s", "itl_ms": "decode_tok_s"}
-_TUNED = (*(key for key in SETTINGS if key != "context"), "device", "draft_model", "args")
-SCREENING_REPEATS = 2
-
-
-def _goal(text: str) -> str:
+def _goal_metric(text: str) -> str:
     """Return the name of the metric that a --goal stands for."""
-    known = GOALS | {name: name for name in (*GOALS.values(), "train_tok_s")} | _OTHER_NAMES
+    known = _GOALS | {name: name for name in (*_GOALS.values(), "train_tok_s")} | _LATENCY_GOALS
     if (word := fixed_word(text, known)) not in known:
-        raise BadInputError(f'--goal: unknown goal "{text}". {nearest(word, GOALS)}')
+        raise BadInputError(f'--goal: unknown goal "{text}". {nearest(word, _GOALS)}')
     return known[word]
 
 
@@ -156,19 +151,19 @@ def _one_test(base: Experiment, goal: str | None) -> list[Params]:
             'Add one with workload = "generate", or choose another --goal.'
         )
     # Without a goal, most people mean decoding.
-    cells.sort(key=lambda cell: not _measures(cell.params, goal or GOALS["decode"]))
-    return first_test(base, cells, _TUNED)
+    cells.sort(key=lambda cell: not _measures(cell.params, goal or _GOALS["decode"]))
+    return first_test(base, cells, _TUNABLE)
 
 
 def _listed_candidates(cells: Sequence[Params]) -> list[Settings]:
     """Return the combinations of settings that the manifest itself lists."""
-    keys = [key for key in _TUNED if len({repr(getattr(params, key)) for params in cells}) > 1]
+    keys = [key for key in _TUNABLE if len({repr(getattr(params, key)) for params in cells}) > 1]
     unique = {work_of(params, PROTOCOL): params for params in cells}.values()
     return [{key: getattr(params, key) for key in keys} for params in unique] if keys else []
 
 
-def _shape(request: Request, base: Experiment, params: Params) -> Shape | None:
-    """Return the model's shape, which only a GPU's candidates depend on."""
+def _model_shape(request: Request, base: Experiment, params: Params) -> Shape | None:
+    """Return the model's dimensions if it runs on a GPU, where they decide what may fit."""
     if params.device != "gpu" or params.model not in base.needed_models:
         return None
     model = Design().locate_model(request, base, params.model, Lock(schema=1))
@@ -195,30 +190,25 @@ def tune_rounds(
     request: Request, base: Experiment, goal: str | None, max_kld: float | None
 ) -> "_TuneRounds":
     """Return the study of the manifest's first test for the goal, with the candidates to try."""
-    goal = goal and _goal(goal)
-    target = base.target
-    manifest = base.manifest
+    goal = goal and _goal_metric(goal)
     cells = _one_test(base, goal)
     first = cells[0]
-    engine = manifest.engines[first.engine]
+    engine = base.manifest.engines[first.engine]
     can_score = "quality" in engine.capabilities.workloads and not engine.external
-    shape = _shape(request, base, first)
+    shape = _model_shape(request, base, first)
     lossy = max_kld is not None and can_score
-    fixed = manifest.keys_set_for(first.workload)
-    grid = _listed_candidates(cells) or default_candidates(
-        first, engine, fixed, target, shape, lossy
-    )
+    fixed = base.manifest.keys_set_for(first.workload)
+    grid = _listed_candidates(cells)
+    grid = grid or default_candidates(first, engine, fixed, base.target, shape, lossy)
     cell = _with_defaults(first, {key for settings in grid for key in settings}, base)
 
     def why_not(settings: Settings) -> str | None:
         params = cell.model_copy(update=settings)
         if not lossy and is_lossy(params) and not is_lossy(cell):
             return "a quantized KV cache is tried only with --max-kld, on llama.cpp"
-        too_large = (
-            shape
-            and not engine.external
-            and estimates.too_large(params, engine, target.hardware, shape)
-        )
+        too_large = None
+        if shape and not engine.external:
+            too_large = estimates.too_large(params, engine, base.target.hardware, shape)
         return too_large or refusals.reason_on_machine(base, params)
 
     reasons = list(map(why_not, grid))
@@ -231,16 +221,18 @@ def tune_rounds(
             "List the values to try, as in threads = [4, 8]."
         )
     goal = goal or WORKLOADS[first.workload].main_metric
-    log.info(
-        "Trying %d combinations of %s, for %s.", len(candidates), ", ".join(candidates[0]), goal
-    )
-    question = TuneQuestion(goal=goal, cell=cell, candidates=candidates, max_kld=max_kld)
-    return _TuneRounds(question)
+    keys = ", ".join(candidates[0])
+    log.info("Trying %d combinations of %s, for %s.", len(candidates), keys, goal)
+    return _TuneRounds(TuneQuestion(goal=goal, cell=cell, candidates=candidates, max_kld=max_kld))
 
 
-def _screened(params: Params) -> Params:
-    """Return a cheap form of a test. Only the confirmation checks output and reads energy."""
-    cheap = {"repeats": min(params.repeats, SCREENING_REPEATS), "probe": False, "min_measured_s": 0}
+def _for_screening(params: Params) -> Params:
+    """Return a quick version of a test, which neither checks the output nor measures energy."""
+    cheap = {
+        "repeats": min(params.repeats, _SCREENING_REPEATS),
+        "probe": False,
+        "min_measured_s": 0,
+    }
     return with_launches(params, 1).model_copy(update=cheap)
 
 
@@ -256,7 +248,7 @@ def _quality_tests(base: Experiment, cells: Sequence[Params]) -> tuple[Manifest,
     ]
     manifest = Manifest.model_validate(data)
     tests = matrix.expand(manifest, defaults_for(base.target)).values()
-    # If not all layers may fit on the GPU, one layer is sure to.
+    # Where the GPU may be too small for all the layers, quality is scored with just one on it.
     safe = {"gpu_layers": 1} if any(p.gpu_layers not in (0, "all") for p in cells) else {}
     return manifest, [params.model_copy(update=safe) for params in tests if is_lossy(params)]
 
@@ -270,14 +262,12 @@ class _TuneRounds(Rounds[TuneStudy, TuneRound]):
         if step.pairs:
             defaults = base.with_cells([with_launches(self.question.cell, step.pairs)])
             winner = base.with_cells([with_launches(cells[0], step.pairs)])
-            sides: dict[SideName, Side] = {
-                "base": Side(defaults, StoredSide(name="the defaults")),
-                "head": Side(winner, StoredSide(name="the winner")),
-            }
-            return paired(sides, metric=self.question.goal)
+            base_side = Side(defaults, StoredSide(name="the defaults"))
+            head_side = Side(winner, StoredSide(name="the winner"))
+            return paired({"base": base_side, "head": head_side}, metric=self.question.goal)
         if step.purpose == "quality":
             manifest, quality_cells = _quality_tests(base, cells)
             return base.with_cells(quality_cells, manifest)
         if step.purpose in ("search", "check"):
-            return base.with_cells(list(map(_screened, cells)))
+            return base.with_cells(list(map(_for_screening, cells)))
         return base.with_cells([with_launches(cells[0], step.launches)])

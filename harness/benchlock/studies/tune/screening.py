@@ -36,8 +36,24 @@ ROUGHNESS = 0.15
 DISCOUNT = 0.12
 DISCOUNT_SLACK = 0.05
 BOUNDARY_SAMPLES = 2000
-# The true memory boundary need not be a hyperplane, so no candidate is ruled out by them alone.
+# The true memory boundary need not be a hyperplane, so every candidate keeps some chance to fit.
 LEAST_FIT_PROBABILITY = 0.02
+FIRST_ROUND_LAUNCHES = 8
+ROUND_LAUNCHES = 3
+# The winner is measured against the defaults in this many pairs of launches.
+PAIRS = 6
+MOST_LAUNCHES = 300
+# Only so many candidates are weighed against each other, since that takes quadratic time.
+SHORTLIST = 40
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One launch of a candidate. Its speed is None if the candidate cannot be used."""
+
+    candidate: int
+    speed: float | None
+    too_large: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,14 +83,14 @@ class Space:
         return np.array([*main, *interactions, one[..., None] == other])
 
 
-class SpeedModel:
+class _SpeedModel:
     """The posterior of every candidate's log speed, given the launches so far."""
 
-    def __init__(
-        self, space: Space, tried: Sequence[int], times: Sequence[int], speeds: Sequence[float]
-    ) -> None:
+    def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
         self._space = space
-        launched = np.array(tried)
+        times = [time for time, trial in enumerate(trials) if trial.speed]
+        speeds = [trial.speed for trial in trials if trial.speed]
+        launched = np.array([trials[time].candidate for time in times])
         logs = np.log(speeds) - np.log(speeds).max()
         # The drift is smooth over about half of the study, which counts as 20 launches or more.
         gap = np.subtract.outer(times, times) / max(20, *times)
@@ -141,35 +157,14 @@ def fit_probabilities(space: Space, fitted: Sequence[int], too_large: Sequence[i
     return probabilities
 
 
-FIRST_ROUND_LAUNCHES = 8
-ROUND_LAUNCHES = 3
-PAIRS = 6
-MOST_LAUNCHES = 300
-# Only so many candidates are weighed against each other, since that takes quadratic time.
-SHORTLIST = 40
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One launch of a candidate. Its speed is null if the candidate cannot be used."""
-
-    candidate: int
-    speed: float | None
-    too_large: bool = False
-
-
 def launches_for(candidates: int) -> int:
-    """Return the launches that screening may take.
+    """Return how many launches the screening of so many candidates may take.
 
-    With the confirmation, a large grid gets a tenth of what three launches of each candidate take.
+    On a large grid, screening and confirmation together take a tenth of the launches that measuring
+    every candidate three times would.
     """
     with_confirmation = max(3 * candidates // 10, 60)
     return min(MOST_LAUNCHES, 3 * candidates, with_confirmation - 2 * (PAIRS + 1))
-
-
-def _model(space: Space, trials: Sequence[Trial]) -> SpeedModel | None:
-    timed = [(t.candidate, time, t.speed) for time, t in enumerate(trials) if t.speed]
-    return SpeedModel(space, *zip(*timed, strict=True)) if timed else None
 
 
 def _feasibility(space: Space, trials: Sequence[Trial]) -> Array:
@@ -212,11 +207,11 @@ def next_round(
     feasibility[list(barred)] = 0
     if left < 1 or not feasibility.any():
         return []
-    if not (model := _model(space, trials)):
+    if not any(trial.speed for trial in trials):
         count = min(left, ROUND_LAUNCHES if trials else FIRST_ROUND_LAUNCHES)
         return _space_filling(space, trials, feasibility, count)
-    leader = winner(space, trials, model=model)
-    leader = int(model.means.argmax()) if leader is None else leader
+    model = _SpeedModel(space, trials)
+    leader = max(_usable(trials), key=model.means.__getitem__, default=int(model.means.argmax()))
     leads = model.means - model.means[leader]
     acquisition = feasibility * expected_improvement(leads, model.deviations_from(leader))
     acquisition[leader] = math.inf
@@ -245,15 +240,13 @@ def next_round(
     return list(dict.fromkeys(chosen))
 
 
-def winner(
-    space: Space,
-    trials: Sequence[Trial],
-    rejected: Collection[int] = (),
-    model: SpeedModel | None = None,
-) -> int | None:
-    """Return the usable candidate with the highest posterior mean, among those that have run."""
-    usable = {trial.candidate for trial in trials if trial.speed}
-    usable -= {trial.candidate for trial in trials if not trial.speed} | set(rejected)
-    if not usable or not (model := model or _model(space, trials)):
-        return None
-    return max(sorted(usable), key=model.means.__getitem__)
+def _usable(trials: Sequence[Trial]) -> list[int]:
+    """Return the candidates that have run and have never failed."""
+    failed = {trial.candidate for trial in trials if not trial.speed}
+    return sorted({trial.candidate for trial in trials} - failed)
+
+
+def winner(space: Space, trials: Sequence[Trial], rejected: Collection[int] = ()) -> int | None:
+    """Return the usable candidate with the highest posterior mean, or None if there is none."""
+    usable = [candidate for candidate in _usable(trials) if candidate not in rejected]
+    return max(usable, key=_SpeedModel(space, trials).means.__getitem__) if usable else None

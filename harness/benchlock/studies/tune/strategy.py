@@ -33,13 +33,13 @@ from benchlock.studies.tune.screening import Space, Trial
 Settings = dict[str, Any]
 DEFAULTS = -1
 """The number that stands for the engine's defaults among a round's candidates."""
-EXACT_CACHES = ("f32", "f16", "bf16", None)
+_EXACT_CACHES = ("f32", "f16", "bf16", None)
 FEWEST_PAIRS = 4
 MOST_WINNERS = 3
 SHORTEST_LAUNCH_S = 0.001
 # Each warm-up of llama.cpp scores a text of this length, through each kind of kernel that it times.
 PERPLEXITY_TOKENS = 512
-# ggml's cache types take so many bits a value. bf16 is placed after f16 to give them an order.
+# These are the bits that each cache type takes for a value. bf16 has 16.1 only to rank after f16.
 _CACHE_BITS = {"f32": 32, "f16": 16, "bf16": 16.1, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
 _CACHE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.4}
 _CACHES = ("cache_type_k", "cache_type_v")
@@ -96,11 +96,11 @@ def params_of(question: TuneQuestion, candidate: int) -> Params:
 
 
 def is_lossy(params: Params) -> bool:
-    return any(getattr(params, key) not in EXACT_CACHES for key in _CACHES)
+    return any(getattr(params, key) not in _EXACT_CACHES for key in _CACHES)
 
 
 def _rank(key: str, value: object) -> float | None:
-    """Return a number by which a setting's values can be ordered, or null if they cannot."""
+    """Return a number by which a setting's values can be ordered, or None if they cannot."""
     if key in _CACHES:
         return _CACHE_BITS.get(str(value), _CACHE_BITS["iq4_nl"])
     if value == "all":
@@ -133,19 +133,19 @@ def _caches(params: Params) -> tuple[object, ...]:
     return params.cache_type_k, params.cache_type_v
 
 
-def _may_pass(cell: Cell) -> bool:
-    """Return whether a test failed for a reason that another try may not meet."""
+def _may_be_transient(cell: Cell) -> bool:
+    """Tell whether a test failed in a way that may not happen again on another try."""
     has_wrong_output = any(c.outcome == "fail" and c.name in _OUTPUT_CHECKS for c in cell.checks)
     is_final = has_wrong_output or cell.reason_code in DOES_NOT_FIT
     return cell.status in ("failed", "invalid") and not is_final
 
 
-def _is_disturbed(step: TuneRound, result: Result) -> bool:
-    """Return whether a round gave nothing, for a reason that may pass."""
+def _failed_transiently(step: TuneRound, result: Result) -> bool:
+    """Tell whether a round gave no usable figure, for a reason that may be temporary."""
     failed = [cell for cell in result.cells if cell.status != "ok"]
     if step.purpose == "confirm":
-        return bool(failed) and all(map(_may_pass, failed))
-    return len(failed) == len(result.cells) and any(map(_may_pass, failed))
+        return bool(failed) and all(map(_may_be_transient, failed))
+    return len(failed) == len(result.cells) and any(map(_may_be_transient, failed))
 
 
 class Tuning(Strategy):
@@ -157,13 +157,14 @@ class Tuning(Strategy):
 
     def __init__(self, study: TuneStudy, results: Sequence[Result]) -> None:
         self._study = study
-        self._question = study.question
+        self.question = study.question
         self._rounds = list(zip(study.asked, results, strict=False))
         self._space = space_of(study.question.candidates)
-        self._streak = failure_streak(study, list(starmap(_is_disturbed, self._rounds)))
+        self._streak = failure_streak(study, list(starmap(_failed_transiently, self._rounds)))
         self._screened: list[Trial] = []
-        self._strikes: Counter[int] = Counter()
+        self._failures: Counter[int] = Counter()
         self._control: tuple[int, Cell] | None = None
+        """The candidate that last ran without a fault, and its cell."""
         self.errors: dict[int, str] = {}
         """The error of each candidate whose last launch failed, other than for lack of memory."""
         for step, result in self._rounds_for("search", "check"):
@@ -177,21 +178,21 @@ class Tuning(Strategy):
         return [(step, result) for step, result in self._rounds if step.purpose in purposes]
 
     def _record(self, candidate: int, result: Result) -> None:
-        """Take in one screening launch. A failure becomes a trial only once it is believed."""
-        params = params_of(self._question, candidate)
+        """Record a screening launch. A failure rules a candidate out only once it is certain."""
+        params = params_of(self.question, candidate)
         cell = next(cell for cell in result.cells if _runs_test(cell, params))
         if cell.status == "ok":
-            metric = cell.metrics.get(self._question.goal)
+            metric = cell.metrics.get(self.question.goal)
             self._screened.append(Trial(candidate, metric.mean if metric else None))
             self._control = candidate, cell
-            self._strikes[candidate] = 0
+            self._failures[candidate] = 0
             self.errors.pop(candidate, None)
             return
         too_large = cell.reason_code in DOES_NOT_FIT
         if not too_large:
             self.errors[candidate] = str(cell.reason)
-        self._strikes[candidate] += any(other.status == "ok" for other in result.cells)
-        if not _may_pass(cell) or self._strikes[candidate] >= RECURRENCES:
+        self._failures[candidate] += any(other.status == "ok" for other in result.cells)
+        if not _may_be_transient(cell) or self._failures[candidate] >= RECURRENCES:
             self._screened.append(Trial(candidate, None, too_large))
 
     @cached_property
@@ -205,37 +206,39 @@ class Tuning(Strategy):
         """The cache types of the candidates that quantize the KV cache."""
         return {
             number: _caches(params)
-            for number, settings in enumerate(self._question.candidates)
-            if settings.keys() & _CACHES and is_lossy(params := params_of(self._question, number))
+            for number, settings in enumerate(self.question.candidates)
+            if settings.keys() & _CACHES and is_lossy(params := params_of(self.question, number))
         }
 
     @cached_property
     def too_lossy(self) -> set[int]:
-        limit = self._question.max_kld or 0
+        limit = self.question.max_kld or 0
         return {n for n, caches in self._lossy.items() if self.klds.get(caches, math.inf) > limit}
 
     @property
-    def screening_launches_left(self) -> int:
+    def _screening_launches_left(self) -> int:
         """The launches that screening may still take, if the budget allows them."""
-        allowed = screening.launches_for(len(self._question.candidates) - len(self.too_lossy))
+        allowed = screening.launches_for(len(self.question.candidates) - len(self.too_lossy))
         return max(0, allowed - sum(step.launches for step, _ in self._rounds_for("search")))
 
     @property
     def launches_to_come(self) -> float:
-        return self.screening_launches_left + 2 * (screening.PAIRS + 1)
+        return self._screening_launches_left + 2 * (screening.PAIRS + 1)
 
     @property
     def was_cut_short(self) -> bool:
         """Whether the budget ended the screening before it had taken its launches."""
+        return bool(self._next_candidates(self._screening_launches_left))
+
+    def _next_candidates(self, launches: int) -> list[int]:
         barred = {*self.too_lossy, *self._to_retry} - {DEFAULTS}
-        left = self.screening_launches_left
-        return bool(screening.next_round(self._space, self.trials, left, barred))
+        return screening.next_round(self._space, self.trials, launches, barred)
 
     @cached_property
     def _launch_s(self) -> float:
         """The mean time of a screening launch, in the rounds that gave a figure."""
         rounds = self._rounds_for("search", "check")
-        steps = [step for step, result in rounds if not _is_disturbed(step, result)]
+        steps = [step for step, result in rounds if not _failed_transiently(step, result)]
         seconds = sum((step.seconds or 0) - step.wait_s for step in steps)
         return max(SHORTEST_LAUNCH_S, seconds / max(1, sum(step.launches for step in steps)))
 
@@ -243,7 +246,7 @@ class Tuning(Strategy):
         """Estimate the time of a confirmation, with its full repeats and its two warm-ups."""
         if not self._control:
             return 2 * (pairs + 1) * self._launch_s
-        test = self._question.cell
+        test = self.question.cell
         _, cell = self._control
         samples = [sample for sample in cell.samples if not sample.warmup]
         screened_s = (max(s.end_ns for s in samples) - min(s.start_ns for s in samples)) / SECOND
@@ -264,46 +267,47 @@ class Tuning(Strategy):
     def _quality_round(self) -> TuneRound | None:
         """Return a round that scores the cache types whose loss is not known yet."""
         rounds = self._rounds_for("quality")
-        may_pass = all(any(map(_may_pass, result.cells)) for _, result in rounds)
+        may_be_transient = all(any(map(_may_be_transient, result.cells)) for _, result in rounds)
         unscored = {caches: n for n, caches in self._lossy.items() if caches not in self.klds}
-        if not unscored or not may_pass or len(rounds) >= FEWEST_ATTEMPTS:
+        if not unscored or not may_be_transient or len(rounds) >= FEWEST_ATTEMPTS:
             return None
         return TuneRound(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
 
     def _retry_round(self) -> TuneRound | None:
-        """Return a round that launches the failed candidates again, or only the control."""
+        """Return a round that retries the failed candidates, or only the control during an outage."""
         if not self._to_retry:
             return None
         candidates = [] if self._streak and self._control else self._to_retry
         candidates = list(dict.fromkeys([*candidates, *(self._control or ())[:1]]))
         if len(candidates) > self._spare_launches(FEWEST_PAIRS):
             return None
-        wait_s = pause_s(max(self._strikes[candidate] for candidate in candidates))
+        wait_s = pause_s(max(self._failures[candidate] for candidate in candidates))
         return TuneRound(
             purpose="check", candidates=candidates, launches=len(candidates), wait_s=wait_s
         )
 
     def _screening_round(self) -> TuneRound | None:
         if not self._rounds_for("search"):
-            # One launch shows the pace, before a whole round is risked.
+            # A single launch comes first, to learn how many launches the budget allows.
             return TuneRound(purpose="search", candidates=[DEFAULTS], launches=1)
         if self._control and (retry := self._retry_round()):
             return retry
-        barred = {*self.too_lossy, *self._to_retry} - {DEFAULTS}
-        left = min(self.screening_launches_left, self._spare_launches(screening.PAIRS))
+        left = min(self._screening_launches_left, self._spare_launches(screening.PAIRS))
         if not self.trials:
             left = max(left, min(2, self._spare_launches(FEWEST_PAIRS)))
-        if chosen := screening.next_round(self._space, self.trials, int(left), barred):
+        if chosen := self._next_candidates(int(left)):
             return TuneRound(purpose="search", candidates=chosen, launches=len(chosen))
         return self._retry_round()
 
-    def _rejected(self) -> set[int]:
-        """Return the winners whose confirmation failed for good."""
+    def _rejected_winners(self) -> set[int]:
+        """Return the winners whose confirmation has ended, other than by a temporary failure."""
         rounds = self._rounds_for("confirm")
-        return {step.candidates[0] for step, result in rounds if not _is_disturbed(step, result)}
+        return {
+            step.candidates[0] for step, result in rounds if not _failed_transiently(step, result)
+        }
 
-    def _confirmation(self) -> TuneRound | None:
-        rejected = self._rejected()
+    def _confirmation_round(self) -> TuneRound | None:
+        rejected = self._rejected_winners()
         winner = screening.winner(self._space, self.trials, rejected)
         affordable = (n for n in (screening.PAIRS, FEWEST_PAIRS) if self._spare_launches(n) >= 0)
         pairs = next(affordable, None)
@@ -311,9 +315,8 @@ class Tuning(Strategy):
             return None
         if DEFAULTS in self._unusable:
             return TuneRound(purpose="confirm", candidates=[winner], launches=pairs)
-        return TuneRound(
-            purpose="confirm", candidates=[winner], pairs=pairs, launches=2 * (pairs + 1)
-        )
+        launches = 2 * (pairs + 1)
+        return TuneRound(purpose="confirm", candidates=[winner], pairs=pairs, launches=launches)
 
     def _has_lasting_fault(self) -> bool:
         never_ran = not self._control and len(self._streak) > FEWEST_ATTEMPTS
@@ -326,31 +329,31 @@ class Tuning(Strategy):
         step = None
         if not self._rounds_for("confirm"):
             step = self._quality_round() or self._screening_round()
-        if not (step := step or self._confirmation()):
+        if not (step := step or self._confirmation_round()):
             return None
         wait_s = max(step.wait_s, pause_s(len(self._streak)))
         return step.model_copy(update={"wait_s": wait_s})
 
-    def _confirmed(self, locate: commands.Locate) -> TuneAnswer | None:
-        """Return what the last confirmation found. Screening figures would flatter the winner."""
+    def _last_confirmation(self, locate: commands.Locate) -> TuneAnswer | None:
+        """Return the answer of the last confirmation, which is free of the search's selection bias."""
         if not (confirmations := self._rounds_for("confirm")):
             return None
         step, result = confirmations[-1]
-        goal = self._question.goal
+        goal = self.question.goal
         winner = step.candidates[0]
         head = result.cells[-1]
-        if not _runs_test(head, params_of(self._question, winner)) or winner in self.too_lossy:
+        if not _runs_test(head, params_of(self.question, winner)) or winner in self.too_lossy:
             return None
         if head.status != "ok" or goal not in head.metrics:
             return None
         change = result.ab.cells[0] if result.ab else None
         if change and not (change.ci_percent and change.metric == goal):
             return None
-        if change and not _runs_test(result.cells[0], self._question.cell):
+        if change and not _runs_test(result.cells[0], self.question.cell):
             return None
         is_worse = bool(change and change.verdict == "slower")
         advised = result.cells[0] if is_worse else head
-        settings = {} if is_worse else self._question.candidates[winner]
+        settings = {} if is_worse else self.question.candidates[winner]
         return TuneAnswer(
             settings={key: value for key, value in settings.items() if value is not None},
             change_percent=change.change_percent if change else None,
@@ -363,7 +366,7 @@ class Tuning(Strategy):
         )
 
     def _answer(self, locate: commands.Locate) -> TuneAnswer | None:
-        answer = self._confirmed(locate)
+        answer = self._last_confirmation(locate)
         # A winner may stand alone only if the defaults are shown not to run.
         lacks_defaults = answer and answer.change_percent is None and DEFAULTS not in self._unusable
         return None if lacks_defaults else answer
@@ -376,22 +379,22 @@ class Tuning(Strategy):
         if self._has_lasting_fault():
             return None, (
                 f"{len(self._streak)} rounds in a row gave no figure: {error}. "
-                "Once that is mended, --resume goes on"
+                "Fix that, and continue with --resume"
             )
-        if self._confirmed(locate):
+        if self._last_confirmation(locate):
             return None, f"the winner was not compared with the defaults, which failed: {error}"
-        rejected = self._rejected()
+        rejected = self._rejected_winners()
         has_no_winner = screening.winner(self._space, self.trials, rejected) is None
         if len(rejected) >= MOST_WINNERS or (rejected and has_no_winner):
             return None, f"no winner held up when it was measured again: {error}"
         if self.trials and has_no_winner:
-            return None, f"no candidate gave a figure: {error or f'none has {self._question.goal}'}"
-        needed_s = self.screening_launches_left * self._launch_s
+            return None, f"no candidate gave a figure: {error or f'none has {self.question.goal}'}"
+        needed_s = self._screening_launches_left * self._launch_s
         advice = self._study.budget_advice(needed_s + self._confirmation_s(screening.PAIRS))
         return None, f"the budget is too short to search and then confirm. {advice}"
 
     def conclusion_of_method_3(self) -> Conclusion:
-        if not (answer := self._confirmed(commands.nowhere)):
+        if not (answer := self._last_confirmation(commands.nowhere)):
             return None, "no winner was confirmed"
         # Method 3 gave the best candidate's speed even where it advised the defaults.
         speeds = {"tok_s": answer.rejected_tok_s or answer.tok_s, "rejected_tok_s": None}
