@@ -24,7 +24,7 @@ TABLE_ROW = "| llama 7B Q4_0 | 3.56 GiB | 6.74 B | CPU | tg128 | 10.00 ± 0.10 |
 LONG_EVENT = f"""
 from array import array
 from benchlock.engines.client.events import events, StreamError
-from benchlock.engines.client.exchange import Exchange
+from benchlock.engines.client.receiver import Exchange
 body = bytearray(b"x") * {limits.ANSWER_BYTES}
 body[:7] = b'data: "'
 try:

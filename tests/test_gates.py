@@ -12,7 +12,7 @@ from benchlock.base.errors import BadInputError
 from benchlock.cli.main import app
 from benchlock.records.metric import COST
 from benchlock.records.plan import Prices
-from benchlock.run import finish
+from benchlock.run import requirements
 from benchlock.run.request import Request
 from made_up import write_run
 from support import (
@@ -29,7 +29,7 @@ from support import (
 
 
 def holds(result, text):
-    return [met for met, _ in finish.of_run(Request(requirements=[text]), result)]
+    return [met for met, _ in requirements.judge_run(Request(requirements=[text]), result)]
 
 
 def test_a_requirement_holds_only_where_it_is_shown_to():
@@ -56,7 +56,7 @@ def test_a_requirement_holds_only_where_it_is_shown_to():
 )
 def test_a_requirement_that_cannot_be_judged_is_refused(text, words):
     with pytest.raises(BadInputError, match=words):
-        finish.parse_requirements(Request(requirements=[text]))
+        requirements.parse_requirements(Request(requirements=[text]))
 
 
 @pytest.mark.slow

@@ -9,11 +9,13 @@ from rich.text import Text
 from benchlock.base.meter import Tick
 from benchlock.report.layout import printable
 
-# Launches and compiles go unevenly, so the pace is taken over all of them.
+# Launches and compiles advance unevenly, so the time left is estimated from all progress so far.
 PACE_OVER_S = 24 * 3600
 
 
 class Bars(logging.Handler):
+    """A log handler that prints messages above a progress bar."""
+
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(stderr=True, highlight=False)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Exit, Option
 
 from benchlock.base.errors import NOT_GOOD, BadInputError, suggest
+from benchlock.base.units import count_text
 from benchlock.cli import bundles, options
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def _folder(about: str) -> object:
     return Option(metavar="DIR", help=about)
 
 
-@options.taking("how", options.building)
+@options.taking("how", options.image_options)
 def build(
     image: options.ImageName,
     *,
@@ -35,7 +36,7 @@ def build(
     print(images.build(image, engine or (), how))
 
 
-@options.taking("how", options.building)
+@options.taking("how", options.image_options)
 def push(
     image: options.ImageName,
     repository: Annotated[str, Argument(metavar="REGISTRY/NAME")],
@@ -82,16 +83,17 @@ def validate(
         if isinstance(stored, Result):
             is_finished = path.is_file() or (path / "result.json").is_file()
             state = "a valid result" if is_finished else "an unfinished run"
-            print(f"{file}: {state}; cells: {len(stored.cells)}")
+            print(f"{file} is {state} with {count_text(len(stored.cells), 'test')}.")
         else:
-            print(f"{file}: a valid study, {stored.study.status}; rounds: {len(stored.results)}")
+            rounds = count_text(len(stored.results), "round")
+            print(f"{file} is a valid study with {rounds}. Its status is {stored.study.status}.")
     elif path.suffix == ".lock" and path.is_file():
-        print(f"{file}: a valid lock; models: {len(Lock.read(path).models)}")
+        print(f"{file} is a valid lock of {count_text(len(Lock.read(path).models), 'model')}.")
     else:
         document = open_manifest(file)
         Lock.read(document.lock_path)
         cells = matrix.expand(document.variant([]), matrix.MachineDefaults(device="gpu"))
-        print(f"{file}: a valid manifest; cells: {len(cells)}")
+        print(f"{file} is a valid manifest with {count_text(len(cells), 'test')}.")
 
 
 _Format = Literal[
@@ -157,14 +159,16 @@ def report(
 
 def site(
     results: Annotated[Path, _folder("The published bundles.")] = Path("results"),
-    out: Annotated[Path, _folder("Only the pages of an earlier site are replaced.")] = Path("site"),
+    out: Annotated[Path, _folder("The site's folder. Your own files in it are kept.")] = Path(
+        "site"
+    ),
     signers: bundles.Signers = None,
     _verbose: options.Verbose = False,
 ) -> None:
     """Build a static leaderboard of the trusted bundles, and print its front page's path."""
     from benchlock.report.html.site import build
 
-    log.info("Bundles on the site: %d", build(results, out, signers))
+    log.info("The site has %s.", count_text(build(results, out, signers), "bundle"))
     print(out / "index.html")
 
 
@@ -234,8 +238,5 @@ def estimate(
     from benchlock.run import estimate as work
 
     answer = work.estimate(model, hardware, gpu or (), depth, models_folder(models_dir))
-    print(
-        answer.model_dump_json(indent=1)
-        if as_json
-        else rendering.for_terminal(sheet_of(answer)).rstrip()
-    )
+    text = answer.model_dump_json(indent=1) if as_json else rendering.for_terminal(sheet_of(answer))
+    print(text.rstrip())

@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 _SIDE = "REF, git:REF, git:URL#REF, image:NAME, dir:PATH or set:KEY=VALUE."
 
 Architecture = Annotated[
-    str | None, Option(metavar="NAME", help="Such as 61. Default: the card's.")
+    str | None,
+    Option(metavar="NAME", help="The GPU architecture, such as 61. Default: the card's."),
 ]
 HostCompiler = Annotated[
-    str | None, Option(metavar="PROGRAM", help="For nvcc, such as g++-12. It runs natively.")
+    str | None,
+    Option(metavar="PROGRAM", help="nvcc's C++ compiler, such as g++-12. Builds natively."),
 ]
 Cmake = Annotated[
     list[str] | None, Option(metavar="-DNAME=VALUE", help="A CMake option for every build.")
@@ -40,7 +42,7 @@ ShareSource = Annotated[
 
 def _checked_percent(value: float | None) -> float | None:
     if value is not None and not 0 <= value < 100:
-        raise BadInputError(f"{value:g} is no percentage here. Give one from 0 to under 100.")
+        raise BadInputError(f"{value:g} is out of range. Give a percentage from 0 to under 100.")
     return value
 
 
@@ -49,7 +51,7 @@ def _percent(about: str) -> object:
 
 
 FailOnRegression = Annotated[
-    float | None, _percent("Exit with 1 unless every test is shown to lose no more.")
+    float | None, _percent("Exit with 1 unless every test is shown to lose at most this.")
 ]
 
 
@@ -61,12 +63,14 @@ def ab(
     head: Annotated[
         str | None, Option(metavar="SIDE", help="Default: HEAD, with uncommitted work.")
     ] = None,
-    repo: Annotated[str, Option(metavar="DIR|URL", help="The llama.cpp that refs are of.")] = ".",
+    repo: Annotated[
+        str, Option(metavar="DIR|URL", help="The llama.cpp repository that the sides are in.")
+    ] = ".",
     pairs: Annotated[
         int | None,
         Option(metavar="N", min=1, max=1000, help="Default: the manifest's launches, else 6."),
     ] = None,
-    margin: Annotated[float, _percent("An interval within it is unchanged.")] = 1,
+    margin: Annotated[float, _percent("A change within this margin counts as none.")] = 1,
     fail_on_regression: FailOnRegression = None,
     architecture: Architecture = None,
     host_compiler: HostCompiler = None,
@@ -84,7 +88,7 @@ def ab(
     raise Exit(pipeline.run(request, design))
 
 
-@options.taking("request", options.running)
+@options.taking("request", options.run_options)
 def reproduce(
     bundle: bundles.Bundle,
     *,
@@ -95,10 +99,10 @@ def reproduce(
         _percent("How near counts as reproduced. Default: what the bundle claims, from 5 to 25."),
     ] = None,
     budget: Annotated[
-        str, Option(metavar="TIME", help="For launches that are added to decide a test, or 0.")
+        str, Option(metavar="TIME", help="The time for extra launches of undecided tests, or 0.")
     ] = "5m",
     trust: Annotated[
-        bool, Option("--trust", help="Run the commands and recipes that it brings.")
+        bool, Option("--trust", help="Run the bundle's own commands and recipes.")
     ] = False,
     search: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Look here for the weights, by hash.")
@@ -117,7 +121,7 @@ def reproduce(
     from benchlock.run.reproduction import ReproductionDesign
 
     if tolerance == 0:
-        raise BadInputError("--tolerance 0: no two runs agree exactly. Give more.")
+        raise BadInputError("No two runs agree exactly. Give a --tolerance above 0.")
     seconds = 0 if re.fullmatch(r"0+ ?[hms]?", budget.strip()) else options.seconds_of(budget)
     design = ReproductionDesign(bundle, signers, name, tolerance, trust, repo, seconds)
     raise Exit(pipeline.run(replace(request, settings=settings or (), search=search or ()), design))

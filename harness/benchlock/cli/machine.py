@@ -102,7 +102,6 @@ def _diagnose() -> "Diagnosis":
     """Make the checks that a run would make, for every GPU of this machine."""
     from benchlock import cache
     from benchlock.builds.docker_engine import DockerEngine
-    from benchlock.cache import models_folder
     from benchlock.hardware import cuda_trial, doctor, target
     from benchlock.hardware.doctor import Diagnosis, Finding, ListedGpu
     from benchlock.recipes.build_inputs import TODAY
@@ -141,17 +140,16 @@ def _diagnose() -> "Diagnosis":
         else:
             checks += doctor.for_target(chosen, {k: TODAY.version(k) for k in ENGINE_STAGES})
             checks += cuda_trial.findings(chosen, in_container=False)
-            checks += (
-                containers.findings(docker, chosen)
-                if docker
-                else passthrough.findings(chosen, None)
-            )
+            if docker:
+                checks += containers.findings(docker, chosen)
+            else:
+                checks += passthrough.findings(chosen, None)
             backend = max(backend, chosen.backend, key=doctor.BUILD_GIB.__getitem__)
     if docker and not machine.gpus:
         checks += containers.findings(docker, target.resolve("cpu", [], None, machine))
     store = docker.store if docker else cache.root()
     build_bytes = doctor.BUILD_GIB[backend] * GIB
-    checks += doctor.resources(machine, models_folder(None), store, 0, build_bytes)
+    checks += doctor.resources(machine, cache.models_folder(None), store, 0, build_bytes)
     return Diagnosis(gpus=gpus, host=machine.host, checks=list(dict.fromkeys(checks)))
 
 
@@ -178,7 +176,7 @@ def cards(as_json: options.Json = False, _verbose: options.Verbose = False) -> N
 
 
 def _card_lines(listed: list[dict[str, Any]]) -> list[str]:
-    rows = [[*_CARD_COLUMNS.values(), "sources of the three"]]
+    rows = [[*_CARD_COLUMNS.values(), "sources of GB, GB/s and TFLOP/s"]]
     for card in listed:
         values = (card[key] or "-" for key in _CARD_COLUMNS)
         sources = (card["sources"].get(key, "-") for key in list(_CARD_COLUMNS)[-3:])

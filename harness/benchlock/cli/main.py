@@ -19,37 +19,6 @@ from benchlock.base.spelling import folded
 from benchlock.cli import bundles, commands, comparisons, machine, run
 from benchlock.records import study_kinds
 
-
-class _Pipe(io.FileIO):
-    def write(self, data: Any, /) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            # The programs that are started from now on inherit the discarding descriptor.
-            _discard(self.fileno())
-            return super().write(data)
-
-
-def _discard(descriptor: int) -> None:
-    if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
-        os.dup2(null, descriptor)
-        os.close(null)
-
-
-def _opened(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
-    buffer = io.BufferedWriter(_Pipe(descriptor, "w", closefd=False))
-    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
-
-
-def outlive_readers() -> None:
-    """Drop the output once a reader such as `head` has gone, and let the command finish."""
-    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-        if stream is None:  # The shell has closed this stream.
-            _discard(descriptor)
-    # Tables and JSON are pasted and piped elsewhere, whatever the locale here.
-    sys.stdout, sys.stderr = _opened(1, "utf-8"), _opened(2, None)
-
-
 log = logging.getLogger("benchlock")
 # The help lists the commands by the question that they answer, as the README does.
 QUESTIONS = {
@@ -172,7 +141,40 @@ def _top(
     """
 
 
-class _Plain(logging.Formatter):
+class _Pipe(io.FileIO):
+    """An output stream that discards what is written once its reader has gone."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # The programs that are started from now on inherit the discarding descriptor.
+            _discard(self.fileno())
+            return super().write(data)
+
+
+def _discard(descriptor: int) -> None:
+    if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)
+
+
+def _open_pipe(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_Pipe(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
+
+
+def _outlive_readers() -> None:
+    """Drop the output once a reader such as `head` has gone, and let the command finish."""
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        if stream is None:  # The shell has closed this stream.
+            _discard(descriptor)
+    # Tables and JSON are pasted and piped elsewhere, whatever the locale here.
+    sys.stdout = _open_pipe(1, "utf-8")
+    sys.stderr = _open_pipe(2, None)
+
+
+class _SafeFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         # Messages quote engines and manifests, which must not steer the terminal.
         text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", super().format(record))
@@ -184,7 +186,7 @@ def main() -> None:
     # A journal is many small objects without cycles, which the collector would keep walking.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    outlive_readers()
+    _outlive_readers()
     handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and "--help" not in sys.argv:
         from benchlock.base import meter
@@ -192,7 +194,7 @@ def main() -> None:
 
         handler = Bars()
         meter.ticks.addHandler(handler)
-    handler.setFormatter(_Plain())
+    handler.setFormatter(_SafeFormatter())
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -88,9 +88,9 @@ def taking(name: str, group: Command, **annotations: object) -> Callable[[Comman
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def call(**given: Any) -> Any:
-            value = group(**{option.name: given.pop(option.name) for option in added})
-            return command(**given, **{name: value})
+        def call(**values: Any) -> Any:
+            value = group(**{option.name: values.pop(option.name) for option in added})
+            return command(**values, **{name: value})
 
         declared = inspect.signature(command).parameters.values()
         merged = [new for old in declared for new in (added if old.name == name else [old])]
@@ -149,7 +149,7 @@ def _build_options(
 
 
 @taking("build", _build_options)
-def building(
+def image_options(
     *,
     runtime: Annotated[
         ContainerName, Option(help="container is Docker, or else Podman.")
@@ -170,7 +170,7 @@ def _price(about: str) -> object:
 
 
 @taking("build", _build_options)
-def running(
+def run_options(
     *,
     engine: Annotated[
         list[str] | None,
@@ -275,7 +275,7 @@ def _limit(about: str) -> object:
     return Option(metavar="MS", help=about)
 
 
-def _axes(
+def _sweep_options(
     *,
     prompt_tokens: Annotated[list[str] | None, _numbers("The lengths of the prompts.")] = None,
     output_tokens: Annotated[list[str] | None, _numbers("The lengths of the answers.")] = None,
@@ -300,8 +300,8 @@ def _axes(
     return axes | {key: counts_of(key, texts) for key, texts in lists.items() if texts}
 
 
-@taking("request", running)
-@taking("axes", _axes)
+@taking("request", run_options)
+@taking("axes", _sweep_options)
 def choosing(
     context: Context,
     manifest: Annotated[

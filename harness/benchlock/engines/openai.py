@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,7 +18,7 @@ from benchlock.engines.adapter import (
     Task,
     length_of,
 )
-from benchlock.engines.client.endpoint import Endpoint
+from benchlock.engines.client.endpoint import NOT_UNDERSTOOD, Endpoint
 from benchlock.engines.client.events import DONE, StreamError, natural
 from benchlock.engines.client.server import TRIAL_PROMPT, Server
 from benchlock.engines.client.transcript import Chunk, Transcript, reconcile_usage
@@ -31,7 +30,6 @@ from benchlock.manifest.params import Params
 from benchlock.records.reasons import Code
 
 _FAILED = ("error", "abort", "cancelled")
-_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 # The output's limit has two names. OpenAI's reasoning models take only the second.
 _LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 
@@ -89,7 +87,7 @@ def _wanted(params: Params) -> Dialect:
 def _is_misunderstood(reply: Reply, tokens: int) -> bool:
     """Return whether the server refused the request, or ignored the limit under this name."""
     overran = (reply.measured.output_tokens or 0) > tokens + 1
-    return overran or reply.measured.http_status in _NOT_UNDERSTOOD
+    return overran or reply.measured.http_status in NOT_UNDERSTOOD
 
 
 class OpenAi(Server):

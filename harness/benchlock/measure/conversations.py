@@ -14,18 +14,18 @@ from benchlock.manifest.conversation import Chat
 from benchlock.manifest.params import Params, streams_of
 from benchlock.manifest.prompt import chats_of
 from benchlock.measure import traffic
-from benchlock.measure.prompts import Prompts, Ruler, Series, Setup, passage
+from benchlock.measure.prompts import Prompts, Series, Setup, TokenScale, passage
 
 # Two turns run both the kernels of a first turn and those of a later one.
 WARM_UP_TURNS = 2
 
 
-def generated(params: Params, ruler: Ruler) -> Chat:
+def generated(params: Params, scale: TokenScale) -> Chat:
     """Return a conversation with written answers, which stay where the engine's cannot be used."""
-    messages = [{"role": "user", "content": passage(ruler.body_words(params.prompt_tokens), 0)}]
+    messages = [{"role": "user", "content": passage(scale.body_words(params.prompt_tokens), 0)}]
     for turn in range(1, params.turns or 1):
-        answer = passage(ruler.added_words(params.output_tokens), 2 * turn - 1, asks=False)
-        question = passage(ruler.added_words(params.turn_tokens), 2 * turn)
+        answer = passage(scale.added_words(params.output_tokens), 2 * turn - 1, asks=False)
+        question = passage(scale.added_words(params.turn_tokens), 2 * turn)
         messages += {"role": "assistant", "content": answer}, {"role": "user", "content": question}
     return Chat(messages)
 
@@ -100,7 +100,7 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
     marks = Prompts(salt)
     chats = chats_of(task.texts, params.turns, streams_of(params)) if params.prompt else []
     common = {"fixed_tokens": _fixed_tokens(setup, chats)}
-    chats = chats or [generated(params, setup.ruler(chat=True))] * streams_of(params)
+    chats = chats or [generated(params, setup.token_scale(chat=True))] * streams_of(params)
     if lack := next(filter(None, (generator.refusal(marked(c, "a")) for c in chats)), None):
         task.note(lacks=lack)
         raise LaunchError(lack)

@@ -13,10 +13,10 @@ from benchlock.manifest.conversation import TURN_TOKENS, Chat
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, streams_of
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.measure import traffic
-from benchlock.measure.prompts import Prompts, Ruler, Series, Setup
+from benchlock.measure.prompts import Prompts, Series, Setup, TokenScale
 
 # The context's length is extrapolated from this many tokens, so that it is computed only once.
-RULER_TOKENS = 512
+SCALE_TOKENS = 512
 _ONE_WORD = "a"
 
 
@@ -39,8 +39,10 @@ def _fit(setup: Setup, prompts: Prompts) -> tuple[int, int]:
     def count(context: str, new: str) -> int:
         return setup.prompt_tokens(_joined(context, new, chat), chat) or 0
 
-    ruler_tokens = min(params.depth or 0, RULER_TOKENS)
-    context_words = Ruler.of(lambda text: count(text, ""), ruler_tokens, chat).words(params.depth)
+    scale_tokens = min(params.depth or 0, SCALE_TOKENS)
+    context_words = TokenScale.fit(lambda text: count(text, ""), scale_tokens, chat).words(
+        params.depth
+    )
     if not params.prompt_tokens:
         return context_words, DECODE_PROMPT_TOKENS
     bare = count(_ONE_WORD, "")

@@ -1,13 +1,7 @@
-"""Running one launch: a fresh engine process for one cell, with the sensors recording.
-
-An engine can quote a prompt in any encoding, or token by token, so no search would find it all.
-Once an engine has been sent private text, none of its own words are stored.
-"""
+"""Running one launch: a fresh engine process for one cell, with the sensors recording."""
 
 import itertools
 import os
-import re
-import shutil
 import tempfile
 import threading
 import time
@@ -18,116 +12,22 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from benchlock.base.errors import LaunchError
-from benchlock.base.units import MIB
 from benchlock.engines.adapter import Adapter, Task, adapter_of, inherited_settings
 from benchlock.engines.llama_cpp import llama_flags, llama_server
 from benchlock.manifest.params import CONTEXT_STEP, context_for, sends_tasks
 from benchlock.manifest.workloads import WORKLOADS
+from benchlock.measure.engine_output import WITHHELD_LOG, collect, snapshot, without_engine_text
 from benchlock.measure.prompts import Setup
-from benchlock.records import reasons
 from benchlock.records.folder import RunFolder
 from benchlock.records.plan import HarnessRequest, PlannedCell, Step
 from benchlock.records.reasons import Code, CodedError
-from benchlock.records.redaction import Redactor
-from benchlock.records.samples import Entry, Evidence, Probe, Sample
+from benchlock.records.samples import Entry, Evidence, Probe
 from benchlock.telemetry.sampler import Source, sampling
 
-LEFT_OUT = "the details are not stored, since they may quote your prompts"
-LOG = "This log is not stored, since it may quote your prompts. `publish = true` stores both.\n"
-_CAUSES: dict[str | None, str] = {
-    Code.OUT_OF_MEMORY: "out of memory",
-    Code.SERVER_ABSENT: "nothing answers",
-    Code.SERVER_GONE: "the server no longer answers",
-    Code.CONNECTION_REFUSED: "no connection (Connection refused)",
-    Code.CONNECTION_LOST: "the connection was cut",
-    Code.TIMEOUT: "the request stalled",
-    Code.SERVER_ERROR: "the server failed",
-    Code.CRASHED: "the engine ended with an error",
-    Code.OPEN_FILES: "benchlock ran out of open files",
-}
-_TOO_LONG = re.compile(r"context.(size|length|window)|too long", re.IGNORECASE)
-_FINISH_REASONS = (None, "stop", "length", "tool_calls", "content_filter")
-Failed = TypeVar("Failed", Entry, Sample)
-
-
-def _sentence(error: str, code: str | None) -> str:
-    """Return a sentence for an error that is made of benchlock's own words alone."""
-    status = re.match(r"HTTP [1-5]\d\d\b", error)
-    cause = status[0] if status else _CAUSES.get(code, "the request failed")
-    hint = " (the prompt may not fit the context)" if _TOO_LONG.search(error) else ""
-    return f"{cause}{hint}; {LEFT_OUT}"
-
-
-def _without_error_text(record: Failed) -> Failed:
-    if not record.error:
-        return record
-    code = record.error_code or reasons.code_in(record.error)
-    return record.model_copy(update={"error": _sentence(record.error, code)})
-
-
-def without_engine_text(entry: Entry) -> Entry:
-    """Return a launch's entry without the free text that its engine wrote."""
-    samples = [
-        sample
-        if sample.finish_reason in _FINISH_REASONS
-        else sample.model_copy(update={"finish_reason": "other"})
-        for sample in map(_without_error_text, entry.samples)
-    ]
-    evidence = entry.evidence
-    setup_errors = [_sentence(error, reasons.code_in(error)) for error in evidence.setup_errors]
-    evidence = evidence.model_copy(update={"setup_errors": setup_errors})
-    # What an engine lacks is told in benchlock's own words.
-    entry = entry if evidence.lacks else _without_error_text(entry)
-    return entry.model_copy(update={"samples": samples, "evidence": evidence})
-
-
-# A larger file is copied as it is.
-MAX_REDACTED_BYTES = 256 * MIB
-
-Snapshot = dict[Path, tuple[int, int]]
-
-
-def snapshot(folder: Path, patterns: list[str]) -> Snapshot:
-    """Return the modification time and the size of each file that matches a pattern."""
-    matches = (path for pattern in patterns for path in folder.glob(pattern))
-    # The weights are there as links.
-    files = (path for path in matches if path.is_file() and not path.is_symlink())
-    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
-
-
-def collect(
-    folder: Path, patterns: list[str], before: Snapshot, into: Path, redactor: Redactor
-) -> list[Path]:
-    """Copy the files that are new or changed since the snapshot, and return the copies."""
-    copies = []
-    for path, state in sorted(snapshot(folder, patterns).items()):
-        # The run folder may be inside the engine's own.
-        if before.get(path) == state or path.is_relative_to(into.parents[1]):
-            continue
-        copy = into / path.relative_to(folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if (text := _text_of(path)) is None:
-            shutil.copyfile(path, copy)
-        else:
-            copy.write_bytes(redactor.prose(text).encode())
-        copies.append(copy)
-    return copies
-
-
-def _text_of(path: Path) -> str | None:
-    if path.stat().st_size > MAX_REDACTED_BYTES:
-        return None
-    try:
-        text = path.read_bytes().decode()
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
-
-
-# llama-bench takes just the context that it fills, which would be too little to serve with.
+# llama-bench allocates only the context that it fills. A suggested server command gets this much.
 USABLE_CONTEXT = 4096
 # After an error, a launch says this often that it is still running.
 REMINDER_S = 30
@@ -163,14 +63,15 @@ def launch(
         tempfile.TemporaryDirectory(prefix="benchlock-") as scratch,
         _first_error_shown(lambda text: show(redact(text)), params.timeout_s) as warn,
     ):
-        task = _task(request, cell, step.launch, repeats, Path(scratch))
+        task = _make_task(request, cell, step.launch, repeats, Path(scratch))
         task.answered_before = bool(previous and previous.error_code != Code.SERVER_ABSENT)
         task.warn = warn
         task.say = cache(show)
         if previous and previous.error_code in (Code.SERVER_ERROR, Code.TIMEOUT):
             warn("trying the server again after its error")
         adapter = adapter_of(task.engine.kind)
-        was_prompted = times_itself = task.engine.times_itself(params.workload)
+        times_itself = task.engine.times_itself(params.workload)
+        was_prompted = times_itself
         watched = {task.artifacts: ["**/*"], task.site.cwd or task.scratch: task.engine.collect}
         before = {folder: snapshot(folder, globs) for folder, globs in watched.items()}
         # This machine's sensors say nothing of a server that may be elsewhere.
@@ -225,7 +126,7 @@ def launch(
         **failure,
     )
     if was_prompted and params.prompt and request.texts[params.prompt].is_private:
-        return without_engine_text(entry), LOG
+        return without_engine_text(entry), WITHHELD_LOG
     # With CUDA graphs, llama.cpp's verbose log repeats one line for every token.
     return entry, redact("".join(f"{line}\n" for line, _ in itertools.groupby(task.log)))
 
@@ -266,7 +167,7 @@ def _ends_a_pair(request: HarnessRequest, step: Step) -> bool:
     return any(pairing.order(step.launch)[1] == step.cell for pairing in pairings)
 
 
-def _task(
+def _make_task(
     request: HarnessRequest, cell: PlannedCell, index: int, repeats: int, scratch: Path
 ) -> Task:
     params = cell.params
@@ -309,21 +210,21 @@ def _task(
     return task
 
 
-def _trial(task: Task) -> Task:
-    """Return a copy of the task for another program, with the kernels that were measured."""
+def _side_task(task: Task) -> Task:
+    """Return a task for an unmeasured program, with the flash attention that the launch had."""
     ran = task.evidence.flash_attention
     params = task.params if ran is None else task.params.model_copy(update={"flash_attention": ran})
     return replace(task, params=params, log=[], evidence=Evidence())
 
 
 def _note_scores(task: Task, adapter: Adapter, redact: Callable[[str], str]) -> None:
-    scores = adapter.scores(_trial(task))
+    scores = adapter.scores(_side_task(task))
     task.note(scores=[s.model_copy(update={"error": s.error and redact(s.error)}) for s in scores])
 
 
 def _as_server(task: Task, context: int, slots: int) -> Task:
     """Return a task that gives the settings of a llama.cpp benchmark to the same build's server."""
-    trial = _trial(task)
+    trial = _side_task(task)
     usage = llama_flags.usage(task, llama_server.PROGRAM)
     settings = {"context": context, "slots": slots}
     args = llama_flags.known_to(usage, task.params.args)
@@ -345,7 +246,7 @@ def _note_server_args(task: Task) -> None:
 
 def _probe_with_server(task: Task) -> None:
     """Run the probe on the same build's server, since llama.cpp's benchmarks make no text."""
-    trial = _trial(task)
+    trial = _side_task(task)
     try:
         trial = _as_server(task, CONTEXT_STEP, 1)
         with llama_server.generator(trial) as generator:

@@ -35,6 +35,8 @@ OPENING = (".", "\n", "Chapter", " One", "\n", "Once", " upon", " a", " time", "
 REQUEST = (".", "\n", "Write", " a", " very", " long", " story", " about", " a", " sailor", ".")
 CALIBRATION_ROUNDS = 5
 CLOSE_ENOUGH = 0.01
+PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
+KEPT_CHARACTERS = 1000
 T = TypeVar("T")
 
 
@@ -65,7 +67,7 @@ def passage(words: int, seed: int, asks: bool = True) -> str:
 
 
 @dataclass(frozen=True)
-class Ruler:
+class TokenScale:
     """A linear model of a server's token count as a function of a prompt's words."""
 
     overhead: float = 0
@@ -81,7 +83,7 @@ class Ruler:
         return max(1, round((tokens or 0) / self.per_word))
 
     @classmethod
-    def of(cls, count: Callable[[str], int | None], tokens: int, chat: bool) -> Self:
+    def fit(cls, count: Callable[[str], int | None], tokens: int, chat: bool) -> Self:
         """Fit the model to two unsalted prompts, so that one tokenizer always gets one text."""
         short = PREFIX_WORDS + len(OPENING) + 1
         if not (low := count(Prompts("short", chat=chat).fresh(short))):
@@ -187,11 +189,7 @@ class Prompts:
         return min(counts, key=lambda tried: abs(counts[tried] - tokens))
 
 
-PROBES = {False: COUNTING, True: f"Go on with this list of numbers: {COUNTING}"}
-KEPT_CHARACTERS = 1000
-
-
-def _written(reply: Reply) -> str:
+def _continuation(reply: Reply) -> str:
     """Return the answer without the prompt, which some engines repeat and which counts too."""
     return reply.text.rpartition(COUNTING)[2][:KEPT_CHARACTERS]
 
@@ -219,9 +217,9 @@ class Setup:
         counted = self.ask(prompt, 1, chat).measured.prompt_tokens
         return counted or (self.generator.count(prompt) if isinstance(prompt, str) else None)
 
-    def ruler(self, chat: bool) -> Ruler:
+    def token_scale(self, chat: bool) -> TokenScale:
         tokens = self.task.params.prompt_tokens or 1
-        return Ruler.of(lambda text: self.prompt_tokens(text, chat), tokens, chat)
+        return TokenScale.fit(lambda text: self.prompt_tokens(text, chat), tokens, chat)
 
     def fixed_tokens(self, chat: bool) -> int:
         """Return the number of tokens, such as BOS, that come before every prompt's own prefix."""
@@ -237,11 +235,11 @@ class Setup:
         """Ask the model to count on, and try the other of completion and chat if it does not."""
         short = self.ask(PROBES[chat], 1, chat)
         reply = self.ask(PROBES[chat], PROBE_TOKENS, chat)
-        texts = [_written(reply)]
+        texts = [_continuation(reply)]
         start_ns = reply.measured.start_ns
         if self.generator.chats and not reply.error and not counts_on(texts[0]):
             [other] = self.generator.send([PROBES[not chat]], PROBE_TOKENS, not chat, Pace())
-            texts += [] if other.error else [_written(other)]
+            texts += [] if other.error else [_continuation(other)]
         times = {}
         if reply.chunk_times and not short.error:
             times = {

@@ -81,7 +81,7 @@ class Runner:
         schedule = self._request.plan.schedule
         for position, step in enumerate(schedule, 1):
             if self._is_due(step) and not self._has_fallen_back:
-                text = self._take(step)
+                text = self._run_step(step)
                 # With no total, the line says nothing of the time that is left.
                 total = 0 if self._has_fallen_back else len(schedule)
                 self._tell(Event(text=text, done=position, total=total))
@@ -89,14 +89,14 @@ class Runner:
         if further := self._request.plan.further:
             self._run_extra_launches(further.budget_s)
         if self._has_fallen_back:
-            self._tell(Event(text="The run ends here, since it would go on measuring the CPU."))
+            self._tell(Event(text="The engine fell back to the CPU, so the run ends here."))
         self._write_result()
 
     @property
     def _has_fallen_back(self) -> bool:
         return bool(self._last and self._last.error_code == Code.CPU_FALLBACK)
 
-    def _take(self, step: Step) -> str:
+    def _run_step(self, step: Step) -> str:
         """Run one step, and return its line of progress."""
         if not self._last:
             self._folder.result_file.unlink(missing_ok=True)
@@ -157,25 +157,27 @@ class Runner:
                 # A failed launch is repeated even now, or its cell would stay failed.
                 steps = [step for step in steps if progress.failures(step.cell)]
                 if not steps:
-                    self._tell(Event(text="The time for further launches is used up"))
+                    self._tell(Event(text="The time for extra launches is used up."))
                     return
             rounds_left = MOST_LAUNCHES - max(step.launch for step in steps)
             time.sleep(pause_s(round_s, left_s, rounds_left))
             began = time.monotonic()
             for step in steps:
-                self._tell(Event(text=f"Further launch {step.launch + 1}, {self._take(step)}"))
+                self._tell(Event(text=f"Extra launch {step.launch + 1}, {self._run_step(step)}"))
                 if self._has_fallen_back:
                     return
             launch_s = (time.monotonic() - began) / len(steps)
 
     def _is_due(self, step: Step) -> bool:
-        progress, cell = self._progress, step.cell
+        progress = self._progress
+        cell = step.cell
         if self._failures[progress.group(cell)] >= MAX_FAILURES:
             return False
         missing = set(range(progress.wanted(cell))) - progress.done(cell)
         if step.warmup:
             return bool(missing)
-        pairing, last = progress.pairings.get(cell), self._last
+        pairing = progress.pairings.get(cell)
+        last = self._last
         if pairing and cell == pairing.order(step.launch)[1]:
             first = pairing.order(step.launch)[0], step.launch
             return last is not None and counts(last) and (last.cell, last.launch) == first
@@ -222,15 +224,17 @@ class Runner:
             )
             if not is_external and not entry.error and self._ran_on_cpu(cell.params, entry):
                 entry = entry.model_copy(update=ggml_log.error(log.splitlines()).fields)
-            again = (
+            is_too_short = (
                 not is_paired
                 and not entry.error
-                and bool(_timed([entry]))
+                and bool(_without_failed_requests([entry]))
                 and energy.measured_seconds(entry.measured) < cell.params.min_measured_s
                 and not any(map(counts, earlier))
                 and sum(other.pilot for other in earlier) < MAX_PILOTS
             )
-            entry = entry.model_copy(update={"pilot": again or step.warmup, "idle": self._idle})
+            entry = entry.model_copy(
+                update={"pilot": is_too_short or step.warmup, "idle": self._idle}
+            )
             write_atomically(self._folder.path / entry.log, log)
             self._folder.append(self._number, entry, self._request.redactor)
             self._number += 1
@@ -242,7 +246,7 @@ class Runner:
             if went_away and not is_paired and outages < MAX_OUTAGES:
                 outages += 1
                 show(f"{entry.error}; waiting for it")
-            elif not again:
+            elif not is_too_short:
                 return entry
 
     def _without_needless_probe(self, cell: PlannedCell, previous: Entry | None) -> PlannedCell:
@@ -310,14 +314,17 @@ def _has_passed_probe(entry: Entry) -> bool:
     return streaming_ns >= LIVE_SHARE * making_ns > 0 and any(map(counts_on, probe.texts))
 
 
-def _timed(entries: list[Entry]) -> list[Entry]:
+def _without_failed_requests(entries: list[Entry]) -> list[Entry]:
     """Return the launches without failed requests, which end at once and hide the true pace."""
     return [e for e in entries if e.measured and not any(sample.error for sample in e.measured)]
 
 
 def _repeats(params: Params, earlier: list[Entry]) -> int:
     """Return the repeats that were set, or enough for `min_measured_s` at the fastest pace seen."""
-    paces = [energy.measured_seconds(e.measured) / len(e.repeats) for e in _timed(earlier)]
+    paces = [
+        energy.measured_seconds(e.measured) / len(e.repeats)
+        for e in _without_failed_requests(earlier)
+    ]
     if not paces or not min(paces):
         return params.repeats
     needed = math.ceil(params.min_measured_s * PILOT_MARGIN / min(paces))

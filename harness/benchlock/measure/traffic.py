@@ -12,7 +12,7 @@ from benchlock.base.units import SECOND
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
 from benchlock.manifest.params import DECODE_PROMPT_TOKENS, Params, is_streamed_batch, streams_of
 from benchlock.manifest.workloads import WORKLOADS
-from benchlock.measure.prompts import Prompts, Ruler, Setup
+from benchlock.measure.prompts import Prompts, Setup, TokenScale
 
 # No tokenizer makes tokens of more letters than this from ordinary text, on average.
 LONGEST_TOKEN = 8
@@ -58,14 +58,14 @@ def spread(middle: int, percent: int, count: int, draw: random.Random) -> list[i
     return draw.sample([max(1, round(middle * (1 + share))) for share in shares], count)
 
 
-def _mixed(task: Task, prompts: Prompts, ruler: Ruler | None, index: int) -> Load:
+def _mixed(task: Task, prompts: Prompts, scale: TokenScale | None, index: int) -> Load:
     """Return a repeat of the user's prompts, or of generated ones with spread lengths."""
     params = task.params
     draw = random.Random(seed_of(task, index))
     count = params.requests or 1
     output = params.output_tokens or 1
     pace = pace_of(params, seed_of(task, index))
-    if not ruler:
+    if not scale:
         # If one repeat cannot hold all the prompts, the next goes on where it stopped.
         order = random.Random(task.launch).sample(task.texts, len(task.texts))
         texts = [order[(index * count + n) % len(order)] for n in range(count)]
@@ -73,7 +73,7 @@ def _mixed(task: Task, prompts: Prompts, ruler: Ruler | None, index: int) -> Loa
     percent = params.spread_percent or 0
     lengths = spread(params.prompt_tokens or 1, percent, count, draw)
     outputs = spread(output, percent, count, draw)
-    mixed = prompts.mixed(list(map(ruler.words, lengths)))
+    mixed = prompts.mixed(list(map(scale.words, lengths)))
     return Load(mixed, outputs, pace, lambda n, _: {"asked_tokens": (lengths[n], outputs[n])})
 
 
@@ -86,14 +86,14 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
     prompts = Prompts(salt, own_text, chat, params.shared_prefix_tokens or 0)
     words = params.prompt_tokens or (DECODE_PROMPT_TOKENS if generator.caches else 1)
     common = {}
-    ruler = None
+    scale = None
     if generator.takes_prompts:
         fixed = setup.fixed_tokens(chat)
         if own_text:
             # No measured request should be the first of its size.
             setup.ask(prompts.fresh(words), 1, chat)
         elif params.spread_percent:
-            ruler = setup.ruler(chat)
+            scale = setup.token_scale(chat)
         elif params.prompt_tokens:
             words = prompts.words_for(words, lambda text: setup.prompt_tokens(text, chat), fixed)
         if generator.caches and params.start != "cold":
@@ -102,8 +102,8 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
             setup.probe(chat)
 
     def load_of(index: int) -> Load:
-        if ruler or task.texts[1:]:
-            return _mixed(task, prompts, ruler, index)
+        if scale or task.texts[1:]:
+            return _mixed(task, prompts, scale, index)
         texts = prompts.series(words, params.requests or streams_of(params))
         return Load(texts, params.output_tokens or 1, pace_of(params, seed_of(task, index)))
 

@@ -88,7 +88,7 @@ class AbDesign(Design):
         elif not any(map(_setting, spellings.values())):
             if request.engines:
                 raise BadInputError(
-                    "--engine: the sides are this A/B's engines. Name them with --base and --head."
+                    "One --engine cannot make an A/B. Pass it twice, or use --base and --head."
                 )
             spellings = {"base": self.base or "HEAD~1", "head": self.head or "HEAD"}
         sources = self._sources(spellings, context)
@@ -126,7 +126,7 @@ class AbDesign(Design):
         identities = {side: source.stored() for side, source in sources.items()}
         if self.toolchain != Toolchain() and not any(i.revision for i in identities.values()):
             raise BadInputError(
-                "No side is a commit, so nothing is compiled. Drop the compiler's options."
+                "Neither side is a commit, so nothing is compiled. Drop the compiler options."
             )
         head = identities.get("head")
         if head and head.revision and head.revision.uncommitted and not self.base:
@@ -136,7 +136,7 @@ class AbDesign(Design):
         return sources
 
     def runs_without(self, experiment: Experiment, name: str, error: BenchlockError) -> bool:
-        return True  # An A/B has something to say with any of its models.
+        return True  # An A/B is still useful with only some of its models.
 
     def check_plan(self, wanted: Experiment, possible: Experiment) -> None:
         """Refuse --fail-on-regression if a test that both sides have could never fail it."""

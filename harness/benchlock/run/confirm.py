@@ -48,7 +48,7 @@ from benchlock.sources.source import Context, Source
 from benchlock.telemetry.survey import MachineInfo
 
 log = logging.getLogger(__name__)
-# A cause worth naming has a large effect, which this many pairs show.
+# A cause that is worth naming has a large effect, so a trial needs only this many pairs.
 PAIRS = 4
 # A smaller gain than this does not explain a slow figure, however certain it is.
 LEAST_GAIN = 1.05
@@ -95,12 +95,12 @@ class StoredRun:
         ]
         if actions:
             raise NotTrustedError(
-                f"Nothing was run. To test its causes, this of {self.path} would be run or "
-                f"contacted: {'; '.join(actions)}. If you trust all that, add --trust."
+                f"Nothing was run. Testing the causes of {self.path} would run or contact the "
+                f"following: {'; '.join(actions)}. If you trust all of that, add --trust."
             )
 
     def target(self, machine: MachineInfo) -> Target:
-        """Return the very processor and GPUs that the run measured."""
+        """Return the processor and GPUs that the run measured, or fail if they are not here."""
         environment = self.plan.environment
         ids = {gpu.id for gpu in environment.hardware.gpus}
         indices = [str(index) for index, gpu in enumerate(machine.gpus) if gpu.facts.id in ids]
@@ -213,7 +213,7 @@ def _shortened(figure: Figure) -> Params:
 def _suspects(figures: Sequence[Figure]) -> Iterator[tuple[Figure, Finding]]:
     """Yield each cause that has a remedy once, the likeliest first, with its slowest figure."""
     worst: dict[str, tuple[Figure, Finding]] = {}
-    # Where no range says which is slowest, decode is quicker to measure.
+    # Without an expected range to rank the figures by, decode comes first, as it is quicker.
     for figure in sorted(figures, key=lambda figure: (figure.share or 1, not figure.is_decode)):
         for finding in causes_of(figure):
             if finding.sign.remedy:
@@ -229,7 +229,7 @@ class _Trials:
     request: Request
     machine: Machine
 
-    def _measured(self, design: TrialDesign) -> Result:
+    def _measure(self, design: TrialDesign) -> Result:
         with tempfile.TemporaryDirectory(prefix="benchlock-trial-") as scratch:
             request = replace(self.request, out=Path(scratch, "run"))
             plan = resolve(request, design, self.run.document, self.machine)
@@ -245,15 +245,12 @@ class _Trials:
         metric = figure.assessment.metric
         sides = dict(zip(SIDES, (base, head), strict=True))
         design = TrialDesign(self.run, _shortened(figure), metric, sides)
-        # These two builds cannot share a run, so each is measured by itself.
-        is_apart = (
-            figure.build and figure.build.prebuilt and not base.build and head.build == "pinned"
-        )
-        if is_apart:
-            runs = [self._measured(replace(design, sides={s: sides[s]})) for s in reversed(SIDES)]
+        # The prebuilt and the pinned llama.cpp cannot share a run, so each is measured by itself.
+        if figure.build and figure.build.prebuilt and not base.build and head.build == "pinned":
+            runs = [self._measure(replace(design, sides={s: sides[s]})) for s in reversed(SIDES)]
             cells = [run.cells[0] for run in reversed(runs)]
         else:
-            runs = [self._measured(design)]
+            runs = [self._measure(design)]
             cells = runs[0].cells
         for cell in cells:
             # A base may be invalid because of the very cause, such as layers that fell to the CPU.
@@ -276,7 +273,7 @@ class _Trials:
         return list(self.request.engines) or usual
 
     def test(self, figure: Figure, finding: Finding, base: Change) -> tuple[Trial, Change]:
-        """Test one cause on top of the changes so far, and return those to go on with."""
+        """Test one cause's remedy on top of `base`. Return the trial, and the changes to keep."""
         remedy = finding.sign.remedy
         assert remedy
         untested = Trial(finding.cause.name, figure.cell.id, figure.assessment.metric)

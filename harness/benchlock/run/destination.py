@@ -79,7 +79,7 @@ def lock_of(plan: Plan) -> Lock:
     return Lock(schema=1, models={weights.source: lock_entry(weights) for weights in models})
 
 
-def fill(folder: RunFolder, plan: Plan, recipes: Mapping[str, Mapping[str, str]]) -> None:
+def write_plan(folder: RunFolder, plan: Plan, recipes: Mapping[str, Mapping[str, str]]) -> None:
     """Write the plan, the lock, the manifest, and the texts that `recipes` has by subfolder."""
     # The plan comes first, since a run can be resumed as soon as it is there.
     write_atomically(folder.plan_file, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n")
@@ -97,15 +97,17 @@ def _work_in(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _builds(plan: Plan) -> dict[str, object]:
-    """Return each engine's files, or else its version. Release 0.1 stored no more of an engine."""
-    builds = plan.environment.engines.items()
-    return {name: (b.kind, b.outside, b.binaries or b.version) for name, b in builds}
+    """Return what identifies each engine in the plans of every release."""
+    return {
+        name: (build.kind, build.outside, build.binaries or build.version)
+        for name, build in plan.environment.engines.items()
+    }
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
     """Return all that must stay the same in a resumed run, by the name that a message uses."""
     environment = plan.environment
-    # A scheduler may give another card of the kind, of which a check then warns.
+    # A scheduler may assign another card of the same model. A check warns of that later.
     gpus = [
         (gpu.pci_id if environment.runtime.scheduler else gpu.id, gpu.driver, gpu.power_limit_w)
         for gpu in environment.hardware.gpus
@@ -143,7 +145,7 @@ def with_stored_durations(fresh: Plan, stored: Plan) -> Plan:
     return fresh.model_copy(update={"cells": cells, "schedule": schedule, "ab_plan": ab_plan})
 
 
-def continuing(fresh: Plan, stored: Plan, folder: RunFolder) -> Plan:
+def continued_plan(fresh: Plan, stored: Plan, folder: RunFolder) -> Plan:
     """Return the plan that goes on from `stored`, with its id, its salt and its chat templates."""
     chats = {cell.id: cell.params.model for cell in stored.cells if cell.params.chat}
     journal = folder.journal() if chats else []

@@ -106,7 +106,7 @@ def _measured_engines(manifest: Manifest) -> dict[str, Engine]:
 
 
 def _replaced_by(keys: Table, engines: Mapping[str, Engine]) -> list[str]:
-    """Return the engines that a source stands in for. The user's own are the last resort."""
+    """Return the engines that a source replaces: supplied ones, or else the user's first own."""
     if "url" in keys:
         return []
     of_kind = [name for name, engine in engines.items() if keys.get("kind") in (None, engine.kind)]
@@ -127,12 +127,13 @@ def _rename_in_rule(rule: Table, new_names: Mapping[str, Sequence[str]]) -> None
         rule["engine"] = [new for name in names for new in new_names.get(name) or [name]]
 
 
-def are_needed(experiment: Experiment) -> bool:
-    return any(isinstance(source, Default) for _, source in experiment.programs.values())
+def has_open_defaults(experiment: Experiment) -> bool:
+    """Return whether an engine still asks for the default source, which is yet to be chosen."""
+    return any(isinstance(source, Default) for source in experiment.used_sources)
 
 
-def as_begun(request: Request, experiment: Experiment, begun: Plan) -> Experiment:
-    """Return the experiment with the engines of the run that it resumes, where `latest` moves."""
+def with_resumed_sources(request: Request, experiment: Experiment, begun: Plan) -> Experiment:
+    """Return the experiment with the sources that a resumed run began on, as `latest` may move."""
     context = Context(
         experiment.document, experiment.target, request.build, runtime=request.runtime
     )
@@ -145,14 +146,14 @@ def as_begun(request: Request, experiment: Experiment, begun: Plan) -> Experimen
     return replace(experiment, sources=sources)
 
 
-def chosen(
+def choose_defaults(
     request: Request,
     machine: Machine,
     experiment: Experiment,
     models: Mapping[str, Model],
     earlier: Mapping[str, Source],
 ) -> tuple[Experiment, dict[str, Source]]:
-    """Return the experiment with a source for each default, and those for a study to keep."""
+    """Choose a source for each default engine. The choices are returned too, for later rounds."""
     groups: dict[str, list[str]] = {}
     for name, (engine, source) in experiment.programs.items():
         if isinstance(source, Default):
@@ -161,14 +162,14 @@ def chosen(
     sources = dict(experiment.sources)
     notes = list(experiment.notes)
     for key, names in groups.items():
-        stand_in = sources[names[0]]
-        assert isinstance(stand_in, Default)
+        default_request = sources[names[0]]
+        assert isinstance(default_request, Default)
         # These options say how the pinned engines are to be built, or name an image of them.
         if key not in defaults and (request.names_built_image or request.build.arguments):
             defaults[key] = Pinned()
         elif key not in defaults:
             needs = _needs(request, machine, experiment, names, models)
-            defaults[key], note = default.choose(needs, stand_in)
+            defaults[key], note = default.choose(needs, default_request)
             notes.append(note)
         sources |= dict.fromkeys(names, defaults[key])
     return replace(experiment, sources=sources, notes=notes), defaults
@@ -190,7 +191,7 @@ def _needs(
 
     is_here = not machine.remote and not request.allocations
     may_contain = request.runtime in ("auto", *CONTAINERS) and bool(machine.container_engine)
-    may_contain &= not any(source.needs_host() for _, source in experiment.programs.values())
+    may_contain &= not any(source.needs_host() for source in experiment.used_sources)
     return default.Needs(
         engine.kind,
         experiment.target,
@@ -206,16 +207,16 @@ def _needs(
 
 
 def preferred_runtime(experiment: Experiment, defaults: Mapping[str, Source]) -> str | None:
-    """Return "native" if only a quick default would ask for a container, and its image."""
+    """Return "native" unless a pinned engine, or one that the user named, wants a container."""
     quick = [source for source in defaults.values() if type(source) is not Pinned]
-    others = (source for _, source in experiment.programs.values() if source not in quick)
+    others = (source for source in experiment.used_sources if source not in quick)
     return None if any(source.prefers_container for source in others) else "native"
 
 
-def on_backend_of_engines(experiment: Experiment) -> Experiment:
+def with_backend_of_engines(experiment: Experiment) -> Experiment:
     """Return the experiment set up for Vulkan, if its engines drive an AMD card that way."""
     target = experiment.target
-    backends = {source.backend(target) for _, source in experiment.programs.values()} - {None}
+    backends = {source.backend(target) for source in experiment.used_sources} - {None}
     if backends <= {target.backend}:
         return experiment
     if len(backends) > 1:

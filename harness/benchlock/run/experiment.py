@@ -131,8 +131,8 @@ class Experiment:
     @cached_property
     def apr_conversions(self) -> list[str]:
         """The names of the models that apr has to convert to its own format."""
-        models = {name: self.manifest.models[name] for name in self.needed_models}
-        return [name for name, m in models.items() if m.format == "apr" and not m.is_apr_file]
+        models = ((name, self.manifest.models[name]) for name in self.needed_models)
+        return [name for name, model in models if model.format == "apr" and not model.is_apr_file]
 
     @cached_property
     def converter(self) -> str:
@@ -147,6 +147,10 @@ class Experiment:
         engines = {_CONVERTER: Engine(kind="apr"), **self.manifest.engines}
         sources = {_CONVERTER: Pinned(), **self.sources}
         return {name: (engines[name], sources[name]) for name in names}
+
+    @cached_property
+    def used_sources(self) -> list[Source]:
+        return [source for _, source in self.programs.values()]
 
     @cached_property
     def stack_engines(self) -> set[str]:

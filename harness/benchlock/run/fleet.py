@@ -41,68 +41,8 @@ from benchlock.run.provide import provide
 from benchlock.run.request import Request
 from benchlock.runtimes import remote
 
-root_log = logging.getLogger("benchlock")
-T = TypeVar("T")
-
-
-def _work(name: str, task: Callable[[], object], pipe: Connection) -> None:
-    # If the parent is killed, this process dies too, and a remote run goes on by itself.
-    on_parents_death(signal.SIGKILL)
-    # An interruption comes once, from the parent.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-    def add_host_name(record: logging.LogRecord) -> bool:
-        record.msg = f"{name}: {record.getMessage()}"
-        record.args = ()
-        for key in meter.LINE:
-            vars(record).pop(key, None)
-        return True
-
-    meter.ticks.handlers.clear()
-    for handler in root_log.handlers:
-        handler.addFilter(add_host_name)
-    try:
-        pipe.send(task())
-    except KeyboardInterrupt:
-        return
-    except Exception as error:  # noqa: BLE001
-        failure = error_for(*ending_of(error))
-        root_log.error("%s", failure)
-        pipe.send(failure)
-
-
-def call_all(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T | BenchlockError]:
-    """Return what each task returns, or the error with which it ends, by the host's name."""
-    context = multiprocessing.get_context("fork")
-    processes = []
-    waiting: dict[Any, str] = {}
-    endings: dict[str, T | BenchlockError] = {}
-    try:
-        for name, task in tasks.items():
-            ours, theirs = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_work, args=(name, task, theirs)))
-            processes[-1].start()
-            theirs.close()
-            waiting[ours] = name
-            endings[name] = MissingRequirementError(f"The process for {name} was killed.")
-        while waiting:
-            ready: list[Any] = wait(waiting)
-            for pipe in ready:
-                name = waiting.pop(pipe)
-                with suppress(EOFError):
-                    endings[name] = pipe.recv()
-    except KeyboardInterrupt:
-        for process in processes:
-            process.terminate()
-        raise
-    finally:
-        for process in processes:
-            process.join()
-    return endings
-
-
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
@@ -129,13 +69,13 @@ def run_fleet(request: Request, members: Mapping[str, Member]) -> int:
     top = destination.choose(request.out, title, ["fleet"], request.resume, FLEET)
     requests = {name: _host_request(request, name, members[name], top) for name in members}
     if request.dry_run:
-        previews = call_all({name: partial(_preview, requests[name], document) for name in members})
-        return _show_previews(previews, request.as_json)
+        dry_runs = {name: partial(_preview, requests[name], document) for name in members}
+        return _show_previews(_call_in_parallel(dry_runs), request.as_json)
     folders = {name: RunFolder(top.path / name) for name in members}
-    tasks = {n: partial(_run_host, requests[n], document, folders[n]) for n in members}
+    tasks = {name: partial(_run_host, requests[name], document, folders[name]) for name in members}
     with destination.claimed(top):
         _mark_folder(request, document, top)
-        endings = call_all(tasks)
+        endings = _call_in_parallel(tasks)
         if not request.resume and not any(run.plan_file.exists() for run in folders.values()):
             # No host began, so the command can be corrected and repeated with the same --out.
             (top.path / FLEET).unlink()
@@ -180,7 +120,7 @@ def _with_server(request: Request, document: Document) -> tuple[Request, Documen
     usual = [name for model in manifest.models.values() for name in model.names]
     is_named = member.models or any(model.served_as for model in manifest.models.values())
     try:
-        server = servers.recognized(url, member.request_keys, has_model=bool(is_named or usual))
+        server = servers.recognize(url, member.request_keys, has_model=bool(is_named or usual))
     except BenchlockError:
         if not (is_named or usual):
             raise
@@ -192,7 +132,7 @@ def _with_server(request: Request, document: Document) -> tuple[Request, Documen
             member = member.model_copy(update={"kind": server.kind, "address": server.url})
     else:
         wanted = usual if document.models else ()
-        served = servers.served([server], wanted, usual, may_generate=not request.dry_run)
+        served = servers.choose_models([server], wanted, usual, may_generate=not request.dry_run)
         document = replace(document, servers=served)
     return replace(request, host=(name, member)), document
 
@@ -241,7 +181,7 @@ def _is_complete(folder: RunFolder) -> bool:
 
 
 def _exit_code(endings: Iterable[object], is_good: bool = True) -> int:
-    """Return the first host's exit code if all failed, and otherwise 0 or 1."""
+    """Return the first host's exit code if every host failed, and otherwise 0 or 1."""
     codes = [ending.exit_code if isinstance(ending, BenchlockError) else 0 for ending in endings]
     if all(codes):
         return codes[0]
@@ -298,3 +238,61 @@ def _outcome(
         can_resume=bool(errors) or "failed" in statuses,
     )
     return outcome if "ok" in statuses else replace(outcome, next_command=None)
+
+
+def _call_and_send(name: str, task: Callable[[], object], pipe: Connection) -> None:
+    """Run one host's task in a child process, and send its result or its error to the parent."""
+    # If the parent is killed, this process dies too, and a remote run goes on by itself.
+    on_parents_death(signal.SIGKILL)
+    # An interruption comes once, from the parent.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def add_host_name(record: logging.LogRecord) -> bool:
+        record.msg = f"{name}: {record.getMessage()}"
+        record.args = ()
+        for key in meter.LINE:
+            vars(record).pop(key, None)
+        return True
+
+    meter.ticks.handlers.clear()
+    for handler in logging.getLogger("benchlock").handlers:
+        handler.addFilter(add_host_name)
+    try:
+        pipe.send(task())
+    except KeyboardInterrupt:
+        return
+    except Exception as error:  # noqa: BLE001
+        failure = error_for(*ending_of(error))
+        log.error("%s", failure)
+        pipe.send(failure)
+
+
+def _call_in_parallel(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T | BenchlockError]:
+    """Return what each task returns, or the error with which it ends, by the host's name."""
+    context = multiprocessing.get_context("fork")
+    processes = []
+    waiting: dict[Any, str] = {}
+    endings: dict[str, T | BenchlockError] = {}
+    try:
+        for name, task in tasks.items():
+            ours, theirs = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_call_and_send, args=(name, task, theirs)))
+            processes[-1].start()
+            theirs.close()
+            waiting[ours] = name
+            endings[name] = MissingRequirementError(f"The process for {name} was killed.")
+        while waiting:
+            ready: list[Any] = wait(waiting)
+            for pipe in ready:
+                name = waiting.pop(pipe)
+                with suppress(EOFError):
+                    endings[name] = pipe.recv()
+    except KeyboardInterrupt:
+        for process in processes:
+            process.terminate()
+        raise
+    finally:
+        for process in processes:
+            process.join()
+    return endings

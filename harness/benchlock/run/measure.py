@@ -20,7 +20,7 @@ from benchlock.run.experiment import Experiment
 from benchlock.run.provide import Provisions
 
 log = logging.getLogger(__name__)
-_AS_STORED = ("label", "prices", "runs_over_time")
+_KEYS_FROM_STORED_PLAN = ("label", "prices", "runs_over_time")
 
 
 def measure(provisions: Provisions) -> None:
@@ -32,11 +32,11 @@ def measure(provisions: Provisions) -> None:
     plan = harness_plan(provisions)
     with destination.claimed(folder):
         if run_plan.request.resume:
-            stored = _with_new_terms(folder.plan(), redacted(plan, run_plan.redactor))
+            stored = _with_new_label_and_prices(folder.plan(), redacted(plan, run_plan.redactor))
             plan = destination.with_stored_durations(plan, stored)
             destination.refuse_other_run(folder, stored, redacted(plan, run_plan.redactor))
             folder.set_aside_damaged()
-            plan = destination.continuing(plan, stored, folder)
+            plan = destination.continued_plan(plan, stored, folder)
         else:
             destination.refuse_used(folder)
             stored = redacted(plan, run_plan.redactor)
@@ -44,9 +44,9 @@ def measure(provisions: Provisions) -> None:
                 evidence = recording.runs_over_time(stored)
                 stored = stored.model_copy(update={"runs_over_time": evidence})
         # The harness judges by its own copy of the plan, and `verify` by the stored one.
-        plan = plan.model_copy(update={key: getattr(stored, key) for key in _AS_STORED})
+        plan = plan.model_copy(update={key: getattr(stored, key) for key in _KEYS_FROM_STORED_PLAN})
         recipes = {"recipe": provisions.stack.recipe, **provisions.experiment.stored_files}
-        destination.fill(folder, stored, recipes)
+        destination.write_plan(folder, stored, recipes)
         _announce_launches(plan, folder.path)
         try:
             provisions.stack.runtime.execute(_harness_request(provisions, plan))
@@ -55,7 +55,7 @@ def measure(provisions: Provisions) -> None:
             raise
 
 
-def _with_new_terms(stored: Plan, fresh: Plan) -> Plan:
+def _with_new_label_and_prices(stored: Plan, fresh: Plan) -> Plan:
     """Return a resumed run's plan with the label and the prices that are given now, if any are."""
     terms = {"label": fresh.label or stored.label, "prices": fresh.prices or stored.prices}
     return stored.model_copy(update=terms)
@@ -132,7 +132,8 @@ def _lock_folder(experiment: Experiment) -> Path | None:
 
 def _announce_launches(plan: Plan, folder: Path) -> None:
     may_end_early = any(cell.params.target_ci_percent for cell in plan.cells if not cell.skipped)
-    launches = count_text(len(plan.schedule), "launch")
+    is_external = all(build.outside for build in plan.environment.engines.values())
+    launches = count_text(len(plan.schedule), "pass" if is_external and plan.schedule else "launch")
     log.info("Running %s%s into %s", "up to " if may_end_early else "", launches, folder)
     if further := plan.further:
         text = "A test that is too noisy for a tolerance of %g%% gets more launches, for up to %s."

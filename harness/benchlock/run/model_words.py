@@ -26,6 +26,11 @@ _HUB_PAGE = re.compile(
 )
 
 
+def expand_home(word: str) -> Path:
+    """Return a word as a path. Unlike Path.expanduser, this leaves an unknown ~user as it is."""
+    return Path(os.path.expanduser(word))  # noqa: PTH111
+
+
 def is_hub_name(word: str) -> bool:
     """Return whether the word is hf:OWNER/NAME, or the address of a page on Hugging Face."""
     return folded(word).startswith("hf:") or bool(_HUB_PAGE.fullmatch(word))
@@ -54,11 +59,11 @@ def models_named(words: Sequence[str], prefer_ggufs: bool = False) -> ModelTable
     """
     tables: list[tuple[str, dict[str, Any]]] = []
     for word in words:
-        path = Path(os.path.expanduser(word))  # noqa: PTH111  # pathlib raises on ~nobody
+        path = expand_home(word)
         if is_hub_name(word):
             tables.append(_hub_table(word))
         elif files := _files_in(path, prefer_ggufs):
-            tables += map(_file_table, _usable(files, word))
+            tables += map(_file_table, _whole_models(files, word))
         elif path.exists() or word.startswith(("/", ".", "~")) or path.suffix.lower() in FILES:
             if len(words) == 1 or not path.is_file() or _is_model(path):
                 tables.append(_file_table(path))
@@ -72,12 +77,9 @@ def models_named(words: Sequence[str], prefer_ggufs: bool = False) -> ModelTable
 def _files_in(path: Path, prefer_ggufs: bool) -> list[Path] | None:
     """Return the GGUF files that a pattern or a folder holds, or None if the path is one model."""
     if is_pattern(path):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        files = [
-            file
-            for match in matches
-            for file in (_ggufs_under(match) if match.is_dir() else [match])
-        ]
+        files: list[Path] = []
+        for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
+            files += _ggufs_under(match) if match.is_dir() else [match]
         if not files:
             raise BadInputError(f"No file matches {path}. Check the pattern.")
         return files
@@ -108,7 +110,7 @@ def _ggufs_under(top: Path) -> Iterator[Path]:
                 yield Path(folder, name)
 
 
-def _usable(files: Sequence[Path], word: str) -> list[Path]:
+def _whole_models(files: Sequence[Path], word: str) -> list[Path]:
     first_parts = dict.fromkeys(file.with_name(parts_of(file.name)[0]) for file in files)
     if not (usable := list(filter(_is_model, first_parts))):
         raise BadInputError(f"None of the files in {word} is a whole model. Name a model's GGUF.")
@@ -165,11 +167,10 @@ def _by_unique_name(tables: Sequence[tuple[str, dict[str, Any]]]) -> ModelTables
     by_name: ModelTables = {}
     for name, table in distinct.values():
         longer = name
+        choice = table.get("file", table.get("quant"))
         if names.count(name) > 1 and "path" in table:
             longer = f"{Path(table['path']).parent.name}-{name}"
-        elif names.count(name) > 1 and isinstance(
-            choice := table.get("file", table.get("quant")), str
-        ):
+        elif names.count(name) > 1 and isinstance(choice, str):
             longer = Path(choice).stem if "file" in table else f"{name}-{choice}"
         by_name[free_name(longer, by_name)] = table
     return by_name

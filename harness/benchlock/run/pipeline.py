@@ -10,10 +10,11 @@ from benchlock.manifest.document import Document
 from benchlock.records.folder import RunFolder
 from benchlock.records.result import Result, validate_result
 from benchlock.run.design import Design
-from benchlock.run.finish import finish, outcome_of, parse_requirements, show_preview
+from benchlock.run.finish import finish, outcome_of, show_preview
 from benchlock.run.measure import measure
 from benchlock.run.provide import Provisions, provide
 from benchlock.run.request import Request
+from benchlock.run.requirements import parse_requirements
 from benchlock.run.resolve import RunPlan, resolve
 from benchlock.run.survey import survey
 from benchlock.runtimes import slurm

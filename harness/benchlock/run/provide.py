@@ -56,8 +56,7 @@ def provide(plan: RunPlan, earlier: Provisions | None = None) -> Iterator[Provis
 
 
 def _images(plan: RunPlan) -> list[ContainerImage]:
-    sources = (source for _, source in plan.experiment.programs.values())
-    return [source for source in sources if isinstance(source, ContainerImage)]
+    return [source for source in plan.experiment.used_sources if isinstance(source, ContainerImage)]
 
 
 def _check_machine(plan: RunPlan) -> None:
@@ -107,7 +106,7 @@ def _fetch_and_build(plan: RunPlan, earlier: Provisions | None) -> Provisions:
     # An image that cannot be had should show before the weights are downloaded.
     if plan.experiment.runnable and not earlier:
         plan.runtime.pull(plan.experiment.stack_engines)
-    for _, source in plan.experiment.programs.values():
+    for source in plan.experiment.used_sources:
         source.fetch()
     experiment = refusals.by_engines(plan.experiment, plan.models)
     models = {name: plan.models[name] for name in experiment.needed_models}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,12 +35,94 @@ _READING_PACE = {"max_ttft_ms": 2000, "max_itl_ms": 100}
 _CAPACITY_SLOTS = 16
 # The settings that `tune` finds must leave room for a conversation, and not only for the test.
 _TUNED_CONTEXT = 4096
+_WHAT_ELSE = (
+    "You can name GGUF files, a folder of them, hf:OWNER/NAME:QUANT, an Ollama NAME:TAG, a "
+    "server's URL, an earlier run's folder, a manifest's file, or a built-in manifest:"
+)
 
 
-def for_models(request: Request, models: ModelTables) -> Document:
+@dataclass
+class _Named:
+    """The words that say what to measure, sorted by what they are."""
+
+    documents: list[Document] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+
+
+def read(request: Request) -> Document:
+    """Return the manifest that the request names or implies, with its models and its options."""
+    named = _classify(request.what)
+    words = [*named.models, *request.models]
+    if named.documents[1:]:
+        paths = " and ".join(str(document.path) for document in named.documents)
+        raise BadInputError(f"{paths} cannot run in one command. Run each, then `compare` them.")
+    if not (named.documents or named.urls or words):
+        raise BadInputError(f"Name what to measure. {_WHAT_ELSE}{_built_in_list()}")
+    document = next(iter(named.documents), None)
+    if named.urls and request.engines:
+        raise BadInputError(
+            f"--engine cannot change the server at {named.urls[0]}. Drop it, or else name a model "
+            f"and pass each engine as an option: --engine {named.urls[0]} --engine SOURCE."
+        )
+    if named.urls:
+        served = _ask_servers(request, named.urls, words, document)
+        document = replace(document or _manifest_for_servers(request, served), servers=served)
+    else:
+        models = model_words.models_named(words, prefer_ggufs=not document)
+        document = replace(document or _manifest_for_models(request, models), models=models)
+    if request.quality:
+        document = _with_quality(document)
+    document = replace(document, changes=_changes(request, document))
+    return replace(document, sides=_sides(document)) if request.command == "ab" else document
+
+
+def _classify(words: Sequence[str]) -> _Named:
+    named = _Named()
+    for word in words:
+        path = model_words.expand_home(word)
+        if model_words.is_hub_name(word):
+            named.models.append(word)
+        elif servers.is_url(word):
+            named.urls.append(servers.plain_url(word))
+        elif _built_in(word) and not path.is_file():
+            named.documents.append(open_manifest(word))
+        elif run := earlier.run_at(path):
+            named.documents.append(_document_of_run(run))
+        elif path.is_dir() or model_words.is_weights_file(path) or model_words.is_pattern(path):
+            named.models.append(word)
+        elif path.exists() or path.suffix.lower() == ".toml" or word.startswith(("/", ".", "~")):
+            named.documents.append(open_manifest(word))
+        elif ":" in word or ollama_tags.is_pulled(word):
+            named.models.append(word)
+        else:
+            raise _unknown_word(word)
+    return named
+
+
+def _document_of_run(run: RunFolder) -> Document:
+    path, data = earlier.manifest_of(run)
+    sides = {
+        name: _validated_document(path, side) for name, side in earlier.sides_of(run, data).items()
+    }
+    return replace(_validated_document(path, data), sides=sides)
+
+
+def _ask_servers(
+    request: Request, urls: Sequence[str], wanted: Sequence[str], document: Document | None
+) -> list[Served]:
+    variables = servers.key_variables(request.key_variables, urls)
+    keys = {url: {"api_key_env": variables[url]} if url in variables else {} for url in urls}
+    answering = [servers.recognize(url, keys[url], bool(wanted)) for url in urls]
+    models = document.manifest.models.values() if document else ()
+    usual = [name for model in models for name in model.names]
+    return servers.choose_models(answering, wanted, usual, may_generate=not request.dry_run)
+
+
+def _manifest_for_models(request: Request, models: ModelTables) -> Document:
     """Return a manifest that runs the models on llama.cpp, or on Ollama if all are its tags."""
     is_ollama = all("ollama" in table for table in models.values()) and not request.quality
-    name, kind = ("ollama", "ollama") if is_ollama else ("llama", "llama.cpp")
+    kind = "ollama" if is_ollama else "llama.cpp"
     keys = _keys_set_by(request)
     benchmark: dict[str, Any]
     if request.command == "capacity":
@@ -55,10 +138,12 @@ def for_models(request: Request, models: ModelTables) -> Document:
     else:
         # These are llama-bench's own two tests, whose figures people already know.
         benchmark = {"workload": ["prefill", "decode"]}
-    return _document(models, {name: {"kind": kind, "source": "auto"}}, benchmark)
+    return _document(
+        models, {kind.removesuffix(".cpp"): {"kind": kind, "source": "auto"}}, benchmark
+    )
 
 
-def for_servers(request: Request, servers: Sequence[Served]) -> Document:
+def _manifest_for_servers(request: Request, servers: Sequence[Served]) -> Document:
     """Return a manifest that puts the servers under load."""
     models = {name: {"served_as": name} for server in servers for name in server.models}
     engines = {server.name: server.engine for server in servers}
@@ -88,7 +173,7 @@ def _under_load(request: Request) -> dict[str, Any]:
 def _document(models: ModelTables, engines: dict[str, Any], benchmark: dict[str, Any]) -> Document:
     data = {
         "schema": SCHEMA,
-        "name": _name(models),
+        "name": _title(models),
         "models": models,
         "engines": engines,
         "benchmarks": [benchmark],
@@ -96,95 +181,13 @@ def _document(models: ModelTables, engines: dict[str, Any], benchmark: dict[str,
     return Document(_COMMAND_LINE, parse(Manifest, data, _COMMAND_LINE))
 
 
-def _name(models: Collection[str]) -> str:
+def _title(models: Collection[str]) -> str:
+    """Return the name of a made manifest: the model's, or the start that several names share."""
+    name = os.path.commonprefix(list(models))  # noqa: RUF071
     if len(models) > 1:
-        return f"{len(models)}-models"
-    [name] = models
+        name = re.sub(r"[-_. ]?[^-_. ]*$", "", name) or f"{len(models)}-models"
     # A run must not pass for one of a built-in manifest because a file has the same name.
-    is_taken = any(path.stem == name for path in shipped.MANIFESTS.glob("*.toml"))
-    return f"{name}-model" if is_taken else name
-
-
-_WHAT_ELSE = (
-    "You can name GGUF files, a folder of them, hf:OWNER/NAME:QUANT, an Ollama NAME:TAG, a "
-    "server's URL, an earlier run's folder, a manifest's file, or a built-in manifest:"
-)
-
-
-@dataclass
-class _Named:
-    """The words that say what to measure, sorted by what they are."""
-
-    documents: list[Document] = field(default_factory=list)
-    urls: list[str] = field(default_factory=list)
-    models: list[str] = field(default_factory=list)
-
-
-def read(request: Request) -> Document:
-    """Return the manifest that the request names or implies, with its models and its options."""
-    named = _sorted(request.what)
-    words = [*named.models, *request.models]
-    if named.documents[1:]:
-        paths = " and ".join(str(document.path) for document in named.documents)
-        raise BadInputError(f"{paths} cannot run in one command. Run each, then `compare` them.")
-    if not (named.documents or named.urls or words):
-        raise BadInputError(f"Name what to measure. {_WHAT_ELSE}{_built_in_list()}")
-    document = next(iter(named.documents), None)
-    if named.urls and request.engines:
-        raise BadInputError(
-            f"--engine cannot change the server at {named.urls[0]}. Drop it, or else name a model "
-            f"and pass each engine as an option: --engine {named.urls[0]} --engine SOURCE."
-        )
-    if named.urls:
-        served = _served(request, named.urls, words, document)
-        document = replace(document or for_servers(request, served), servers=served)
-    else:
-        models = model_words.models_named(words, prefer_ggufs=not document)
-        document = replace(document or for_models(request, models), models=models)
-    if request.quality:
-        document = _with_quality(document)
-    document = replace(document, changes=_changes(request, document))
-    return replace(document, sides=_sides(document)) if request.command == "ab" else document
-
-
-def _sorted(words: Sequence[str]) -> _Named:
-    named = _Named()
-    for word in words:
-        path = Path(os.path.expanduser(word))  # noqa: PTH111  # pathlib raises on ~nobody
-        if model_words.is_hub_name(word):
-            named.models.append(word)
-        elif servers.is_url(word):
-            named.urls.append(servers.plain_url(word))
-        elif _built_in(word) and not path.is_file():
-            named.documents.append(open_manifest(word))
-        elif run := earlier.run_at(path):
-            named.documents.append(_of_run(run))
-        elif path.is_dir() or model_words.is_weights_file(path) or model_words.is_pattern(path):
-            named.models.append(word)
-        elif path.exists() or path.suffix.lower() == ".toml" or word.startswith(("/", ".", "~")):
-            named.documents.append(open_manifest(word))
-        elif ":" in word or ollama_tags.is_pulled(word):
-            named.models.append(word)
-        else:
-            raise _unknown(word)
-    return named
-
-
-def _of_run(run: RunFolder) -> Document:
-    path, data = earlier.manifest_of(run)
-    sides = {name: _checked(path, side) for name, side in earlier.sides_of(run, data).items()}
-    return replace(_checked(path, data), sides=sides)
-
-
-def _served(
-    request: Request, urls: Sequence[str], wanted: Sequence[str], document: Document | None
-) -> list[Served]:
-    variables = servers.key_variables(request.key_variables, urls)
-    keys = {url: {"api_key_env": variables[url]} if url in variables else {} for url in urls}
-    answering = [servers.recognized(url, keys[url], bool(wanted)) for url in urls]
-    models = document.manifest.models.values() if document else ()
-    usual = [name for model in models for name in model.names]
-    return servers.served(answering, wanted, usual, may_generate=not request.dry_run)
+    return f"{name}-model" if name in _built_in_paths() else name
 
 
 def _with_quality(document: Document) -> Document:
@@ -208,11 +211,8 @@ def _changes(request: Request, document: Document) -> Mapping[str, Sequence[Chan
         for key, values in request.axes.items()
     }
     if request.key_variables and not document.servers:
-        urls = {
-            name: e.url
-            for name, e in document.variant([], request.settings).engines.items()
-            if e.url
-        }
+        engines = document.variant([], request.settings).engines
+        urls = {name: engine.url for name, engine in engines.items() if engine.url}
         variables = servers.key_variables(
             request.key_variables, [*urls.values(), *urls_of(request)]
         )
@@ -260,7 +260,7 @@ def _built_in_list() -> str:
     return "".join(f"\n  {name:{width}}  {text}" for name, text in descriptions.items())
 
 
-def _unknown(word: str) -> BadInputError:
+def _unknown_word(word: str) -> BadInputError:
     missing = f'No file, folder or built-in manifest is named "{word}".'
     if word.isdecimal():
         return BadInputError(f"{missing} Join the numbers of a list with commas: --depth 0,{word}.")
@@ -273,16 +273,16 @@ def _unknown(word: str) -> BadInputError:
 
 def open_manifest(name: str) -> Document:
     """Return the manifest in the file `name`, or the built-in manifest of that name."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # pathlib raises on ~nobody
+    path = model_words.expand_home(name)
     if not path.is_file() and not path.suffix and "/" not in name:
         if not (built_in := _built_in(name)):
             hint = nearest(name, _built_in_paths())
             raise BadInputError(f'No file or built-in manifest is named "{name}". {hint}')
         path = built_in
-    return _checked(path, read_toml(path))
+    return _validated_document(path, read_toml(path))
 
 
-def _checked(path: Path, data: dict[str, Any]) -> Document:
+def _validated_document(path: Path, data: dict[str, Any]) -> Document:
     if isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise MissingRequirementError(
             f"{path}: schema {data['schema']} needs a later benchlock. Upgrade it."
@@ -307,14 +307,13 @@ def _with_files_listed(manifest: Manifest, path: Path) -> Manifest:
     data = manifest.as_written()
     names = {}
     for name, source in manifest.models.items():
-        pattern = path.parent / os.path.expanduser(source.path or "")  # noqa: PTH111
+        pattern = path.parent / model_words.expand_home(source.path or "")
         if "*" in (source.path or "") and model_words.is_pattern(pattern):
             table = data["models"].pop(name)
             files = model_words.models_named([str(pattern)])
             names[name] = [new if new not in data["models"] else f"{name}-{new}" for new in files]
-            data["models"] |= {
-                n: table | f for n, f in zip(names[name], files.values(), strict=True)
-            }
+            for new_name, file in zip(names[name], files.values(), strict=True):
+                data["models"][new_name] = table | file
     if not names:
         return manifest
     quants.rename_in_benchmarks(data, names)

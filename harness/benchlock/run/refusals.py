@@ -51,8 +51,11 @@ def with_files(
 ) -> Experiment:
     """Skip the cells that a model's listing or header rules out, before it is downloaded."""
     # An Ollama tag brings a chat template of its own.
-    templated = (n for n, m in models.items() if m.needs_chat_format and not m.origin.companions)
-    flaws = {name: chat_template.flaw(models[name].origin) for name in templated}
+    flaws = {
+        name: chat_template.flaw(model.origin)
+        for name, model in models.items()
+        if model.needs_chat_format and not model.origin.companions
+    }
 
     def reason(params: Params) -> str | None:
         engine = experiment.manifest.engines[params.engine]
@@ -130,9 +133,8 @@ def _with_shapes(experiment: Experiment, shapes: Mapping[str, Shape | int]) -> E
         shape = shapes.get(params.model)
         if not isinstance(shape, Shape) or engine.external:
             return None
-        if engine.is_supplied and (
-            reason := adapter_of(engine.kind).cannot_load(engine.kind, shape)
-        ):
+        reason = adapter_of(engine.kind).cannot_load(engine.kind, shape)
+        if reason and engine.is_supplied:
             return reason
         if engine.kind == "llama.cpp" and shape.in_ollama_format:
             return (
@@ -173,11 +175,7 @@ def reason_on_machine(experiment: Experiment, params: Params) -> str | None:
     reasons = (
         *_model_reasons(params, engine, model),
         *_device_reasons(params, engine, target),
-        *(
-            _pytorch_reasons(params, engine, target)
-            if engine.capabilities.interface == "library"
-            else ()
-        ),
+        *_pytorch_reasons(params, engine, target),
         *_size_reasons(params, engine),
         *_prompt_reasons(params, manifest),
         *_companion_reasons(params, manifest),
@@ -207,22 +205,22 @@ def _model_reasons(params: Params, engine: Engine, source: ModelSource) -> Itera
 
 def _prompt_reasons(params: Params, manifest: Manifest) -> Iterator[str]:
     engine = manifest.engines[params.engine]
-    is_told = engine.kind == "llama.cpp" or "speculation" in engine.placeholders
-    if speculates(params) and (engine.external or not is_told):
+    can_speculate = engine.kind == "llama.cpp" or "speculation" in engine.placeholders
+    if speculates(params) and (engine.external or not can_speculate):
         yield "benchlock can set speculation only on a llama-server that it starts"
     if speculates(params) and not params.prompt:
-        yield "generated filler says nothing of speculation; remove prompt_tokens, for real tasks"
+        yield "speculation must be measured on real tasks, not generated text; remove prompt_tokens"
     prompt = manifest.prompts.get(params.prompt or "")
     if prompt and bool(prompt.conversations) != (params.workload == "conversation"):
         yield 'conversations come from a "dataset" of their own, which no other workload takes'
     if params.workload == "conversation" and not params.chat:
-        yield "a conversation is always a chat"
+        yield "a conversation is always a chat; remove chat = false"
     if prompt and prompt.tasks and params.workload == "serve" and params.shared_prefix_tokens:
-        yield "a set of prompts shares no prefix"
+        yield "a set of prompts has no shared prefix; remove shared_prefix_tokens"
     if sends_tasks(params) and engine.capabilities.interface != "server":
         yield "a set of tasks needs a server"
     if sends_tasks(params) and (params.start == "cold" or params.shared_prefix_tokens):
-        yield "tasks are asked of a warm server, and share no prefix"
+        yield "a set of tasks needs a warm start and no shared_prefix_tokens"
 
 
 def _companion_reasons(params: Params, manifest: Manifest) -> Iterator[str]:
@@ -239,7 +237,7 @@ def _device_reasons(params: Params, engine: Engine, target: Target) -> Iterator[
     if params.device != "gpu" or (engine.external and engine.capabilities.manages_models):
         return
     if engine.external == "remote":
-        yield 'nothing shows what another machine computes on; leave "device" out'
+        yield 'benchlock cannot see which device a remote server uses; remove "device"'
     if target.device == "cpu":
         yield "this run has no GPU"
     shares = (params.tensor_split or "1").split("/")
@@ -251,7 +249,9 @@ def _device_reasons(params: Params, engine: Engine, target: Target) -> Iterator[
 
 
 def _pytorch_reasons(params: Params, engine: Engine, target: Target) -> Iterator[str]:
-    """Yield what rules out the pinned PyTorch. The user's own is asked when it starts."""
+    """Yield what rules out a PyTorch cell. The user's own PyTorch is checked when it starts."""
+    if engine.capabilities.interface != "library":
+        return
     if engine.is_supplied and not catalog().images[target.image].pytorch:
         yield f"the {target.image_name} image has no PyTorch"
     if params.device == "gpu" and len(target.hardware.gpus) > 1:
@@ -259,31 +259,25 @@ def _pytorch_reasons(params: Params, engine: Engine, target: Target) -> Iterator
     architecture = (target.architecture or "unknown") if params.device == "gpu" else None
     if reason := job.card_lacks(str(params.dtype), str(params.attention), architecture):
         yield reason
-    if (
-        params.attention in pins().flash_attention
-        and engine.is_supplied
-        and target.backend != "cuda"
-    ):
+    uses_pinned_flash = engine.is_supplied and params.attention in pins().flash_attention
+    if uses_pinned_flash and target.backend != "cuda":
         yield "the pinned FlashAttention is for NVIDIA's cards; name your own PyTorch in path"
 
 
 def _size_reasons(params: Params, engine: Engine) -> Iterator[str]:
-    if (
-        params.workload == "generate"
-        and params.batch_size
-        and engine.capabilities.interface != "library"
-    ):
+    is_library = engine.capabilities.interface == "library"
+    if params.workload == "generate" and params.batch_size and not is_library:
         yield 'this engine takes one request at a time; use the workload "batch"'
     if params.context and sum(longest_request(params)) > params.context:
         yield f"prompt and output do not fit a context of {params.context}"
     shortest = (params.prompt_tokens or 0) * (1 - (params.spread_percent or 0) / 100)
     if shortest and (params.shared_prefix_tokens or 0) >= shortest:
-        yield "the shared prefix leaves nothing of the prompt"
+        yield "shared_prefix_tokens must be less than the shortest prompt"
     if params.start == "cold" and (params.rate or params.shared_prefix_tokens):
-        yield "a cold start has no arrival rate and no cache to share"
+        yield "a cold start cannot be combined with rate or shared_prefix_tokens"
     if params.ignore_eos is False and engine.capabilities.interface != "server":
-        yield "only a server can be told to end its answers by itself"
-    if params.depth and engine.capabilities.interface == "library":
+        yield "ignore_eos = false works only with a server"
+    if params.depth and is_library:
         yield f"{engine.kind} is not measured at a depth; add the tokens to prompt_tokens"
     for key in ("prompt", "rate", "spread_percent", "shared_prefix_tokens") if params.depth else ():
         if getattr(params, key):

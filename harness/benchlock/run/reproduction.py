@@ -96,7 +96,7 @@ class ReproductionDesign(Design):
             text = "The bundle is whole, but not trusted: %s. --signers names the keys you trust."
             log.warning(text, verification.verdict)
         for correction in verification.summary:
-            log.info("Today's method corrects it: %s", correction)
+            log.info("The current method corrects the bundle: %s", correction)
         if claim := verdicts.of_support(self._result):
             log.info("%s", claim.sentence)
         if not self.tolerance_percent:
@@ -150,13 +150,13 @@ class ReproductionDesign(Design):
                 source = registry.from_manifest(engine, context)
                 note: str | None = f"{name}: {source.describe()}, which you named."
             else:
-                described = None if is_trusted else engines.described(name, engine, context)
-                source, note = described or engines.source(name, engine, recipe, context)
+                untrusted = None if is_trusted else engines.untrusted_source(name, engine, context)
+                source, note = untrusted or engines.source(name, engine, recipe, context)
             sources[name] = source
             notes += [note] if note else []
         kept = {name: sources[name] for name in origins}
         is_trusted &= self._check_trust(request, list(engines.changed_releases(kept)))
-        fields: dict[str, object] = {"original": self._original()}
+        fields: dict[str, object] = {"original": self._publishers_figures()}
         if self.budget_s and not cell_changes and not plan.ab_plan:
             fields["further"] = ExtraLaunches(
                 tolerance_percent=self._tolerance, budget_s=self.budget_s
@@ -175,26 +175,29 @@ class ReproductionDesign(Design):
         return _with_sides(experiment, plan.ab_plan) if plan.ab_plan else experiment
 
     def _check_trust(self, request: Request, actions: Sequence[str]) -> bool:
-        """List what needs trust, and return whether it has it. Only a dry run goes on without."""
+        """List the actions that need --trust, and return whether they may be carried out.
+
+        Without --trust, this raises an error unless the run is a dry run.
+        """
         if actions:
-            log.info("To repeat it, this would be run or contacted:")
+            log.info("Reproducing this bundle would run or contact the following:")
         for action in actions:
             log.info("  %s", action.replace("\n", "\\n"))
         if not actions or self.trust:
             return True
         if not request.dry_run:
             raise NotTrustedError(
-                f"Nothing was run. If you trust all that of {self.bundle}, add --trust."
+                f"Nothing was run. If you trust {self.bundle} with all of that, add --trust."
             )
-        log.info("The run itself will need --trust.")
+        log.info("A real run of this bundle will need --trust.")
         return False
 
-    def _original(self) -> Original:
+    def _publishers_figures(self) -> Original:
         """Return the publisher's figures, with which the harness compares its own."""
         verification, opened = self._verified
         result = self._result
         rates = {*MAIN_METRICS.values(), "output_tok_s"}
-        sound = [cell for cell in result.cells if cell.status == "ok"]
+        valid = [cell for cell in result.cells if cell.status == "ok"]
         return Original(
             provenance=Provenance(
                 run_id=result.run_id,
@@ -205,11 +208,11 @@ class ReproductionDesign(Design):
             is_tolerance_claimed=not self.tolerance_percent and self._tolerance > USUAL_PERCENT,
             environment=result.environment,
             throttled=differences.throttled(result.cells),
-            metrics={c.id: {n: m for n, m in c.metrics.items() if n in rates} for c in sound},
-            texts={cell.id: texts_of(cell) for cell in sound},
+            metrics={c.id: {n: m for n, m in c.metrics.items() if n in rates} for c in valid},
+            texts={cell.id: texts_of(cell) for cell in valid},
             written_answers=[
                 cell.id
-                for cell in sound
+                for cell in valid
                 if cell.by_turn and not any(sample.follows_own_answer for sample in cell.samples)
             ],
             ab=result.ab,
@@ -302,22 +305,22 @@ def _cells_with_figures(
     plan: Plan, result: Result, only: Sequence[str], changes: dict[str, object]
 ) -> dict[str, Params]:
     """Return the selected cells that have a figure to compare with, by id."""
-    sound = {cell.id: cell.params for cell in result.cells if cell.status == "ok"}
-    if not sound:
+    valid = {cell.id: cell.params for cell in result.cells if cell.status == "ok"}
+    if not valid:
         raise BadInputError("The bundle has no test that is ok, so there is nothing to reproduce.")
-    if left_out := len(result.cells) - len(sound):
-        log.info("%d of its tests are not ok, and are left out.", left_out)
-    chosen = set(matrix.select(sound, only))
+    if left_out := len(result.cells) - len(valid):
+        log.info("%d of the bundle's tests are not ok, and are left out.", left_out)
+    chosen = set(matrix.select(valid, only))
     for pairing in plan.ab_plan.pairings if plan.ab_plan else ():
         pair = set(pairing.order(0))
-        chosen = chosen | pair if pair <= sound.keys() and pair & chosen else chosen - pair
+        chosen = chosen | pair if pair <= valid.keys() and pair & chosen else chosen - pair
     if not chosen:
         raise BadInputError("None of the bundle's selected tests is ok on both sides.")
     return {
         cell_id: parse(Params, params.model_dump() | changes, "--set")
         if WORKLOADS[params.workload].is_timed
         else params
-        for cell_id, params in sound.items()
+        for cell_id, params in valid.items()
         if cell_id in chosen
     }
 

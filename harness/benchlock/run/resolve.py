@@ -33,128 +33,6 @@ from benchlock.sources.source import CachedBuild, Source
 log = logging.getLogger(__name__)
 
 
-def choose_runtime(
-    request: Request, machine: Machine, experiment: Experiment, preferred: str | None
-) -> Runtime:
-    """Return the runtime. `preferred` is that of the run which is being resumed or reproduced."""
-    _check_prebuilt(request, experiment)
-    sources = [source for _, source in experiment.programs.values()]
-    image = next((source for source in sources if source.starts_containers), None)
-    if image and (request.allocations or machine.remote):
-        raise BadInputError(
-            f"{image.describe()} runs only in this machine's Docker or Podman. Run benchlock on "
-            "that host, or start the image there and name its server's URL."
-        )
-    if machine.remote:
-        if source := next((s for s in sources if isinstance(s, CachedBuild | OnPath)), None):
-            raise BadInputError(
-                f"A remote Docker host cannot run {source.describe()}, which stays here. "
-                "Use --engine pinned, or run benchlock on that host."
-            )
-        return RemoteRuntime(machine.remote, _setup(request, experiment, in_container=True))
-    name = _runtime_name(request, experiment, preferred)
-    if name in CONTAINERS:
-        if container := _container_runtime(request, machine, experiment):
-            return container
-        name = "native"
-    reason = next(filter(None, (source.needs_container() for source in sources)), None)
-    if reason and name == "native" and not request.allocations:
-        raise MissingRequirementError(f"{reason} Use Docker or Podman, or another --engine.")
-    runtime: type[Runtime] = pkgutil.resolve_name(
-        f"benchlock.runtimes.{RUNTIMES[name].runtime_class}"
-    )
-    return runtime(_setup(request, experiment, in_container=False))
-
-
-def _runtime_name(request: Request, experiment: Experiment, preferred: str | None) -> str:
-    sources = [source for _, source in experiment.programs.values()]
-    if any(source.starts_containers for source in sources) and not request.names_built_image:
-        return "native"
-    needs_host = next(filter(None, (source.needs_host() for source in sources)), None)
-    if needs_host and (request.runtime in CONTAINERS or request.names_built_image):
-        raise BadInputError(f"{needs_host} Drop --runtime and --image, or pass --runtime native.")
-    if request.runtime in CONTAINERS:
-        return request.runtime
-    for name, kind in RUNTIMES.items():
-        if kind.images and re.match(kind.images, request.image or ""):
-            return name
-    is_open = request.runtime == "auto" and not request.allocations
-    if request.names_built_image and not is_open:
-        raise BadInputError(
-            f"--image {request.image}: a Docker image runs only in Docker. Drop --runtime, or name "
-            "a .sif file or a docker:// address for Apptainer."
-        )
-    if not is_open:
-        return "native" if request.allocations else request.runtime
-    suits_container = any(source.prefers_container for source in sources) and not needs_host
-    needs_container = any(source.needs_container() for source in sources)
-    stays_native = preferred == "native" and not request.image and not needs_container
-    is_contained = request.names_built_image or (suits_container and not stays_native)
-    return "container" if is_contained else "native"
-
-
-def _container_runtime(
-    request: Request, machine: Machine, experiment: Experiment
-) -> Runtime | None:
-    """Return Docker or Podman, or None if `auto` has to do without a container."""
-    is_required = request.runtime != "auto" or request.names_built_image
-    if not machine.container_engine:
-        if is_required:
-            raise MissingRequirementError(machine.no_container_reason)
-        log.debug("%s", machine.no_container_reason)
-        log.info("Neither Docker nor Podman answers, so the engines run natively.")
-        return None
-    runtime = DockerRuntime(machine.container_engine, _setup(request, experiment, True))
-    if is_required or experiment.target.absent:
-        return runtime
-    sources = [source for _, source in experiment.programs.values()]
-    # A pinned build for a GPU is no quicker natively, so a fault stops that run instead.
-    is_pinned = experiment.target.gpus and pinned.Pinned in map(type, sources)
-    may_fall_back = not is_pinned and not any(source.needs_container() for source in sources)
-    if may_fall_back and (fault := machine.container_fault(experiment.target, not request.dry_run)):
-        log.warning("The engines run natively, since %s", fault)
-        return None
-    if image := runtime.unobtainable_image(experiment.stack_engines):
-        log.warning("The registry of %s cannot be reached, so the engines run natively.", image)
-        return None
-    return runtime
-
-
-def _check_prebuilt(request: Request, experiment: Experiment) -> None:
-    programs = experiment.programs.values()
-    sources = {type(source) for engine, source in programs if engine.kind == "llama.cpp"}
-    if request.prebuilt and (experiment.recipe != TODAY or request.names_built_image):
-        raise BadInputError("--prebuilt: the bundle or --image names the engines already. Drop it.")
-    if request.prebuilt and pinned.Prebuilt not in sources:
-        log.warning("--prebuilt changes nothing, since no test runs the pinned llama.cpp.")
-    if {pinned.Pinned, pinned.Prebuilt} <= sources:
-        raise BadInputError(
-            "One run cannot have both the pinned and the prebuilt llama.cpp. Run each by itself, "
-            "and use `benchlock compare`."
-        )
-    lock = experiment.recipe.prebuilt
-    if lock and not pinned.fits(lock, experiment.target):
-        raise MissingRequirementError(
-            f"The bundle's prebuilt llama.cpp does not run on this "
-            f"{experiment.target.hardware.title} and its driver. Run its manifest instead, and use "
-            "`benchlock compare`."
-        )
-
-
-def _setup(request: Request, experiment: Experiment, in_container: bool) -> RuntimeSetup:
-    recipe = experiment.recipe
-    # A bundle's build steps were written either for a container or for the host.
-    if recipe != TODAY and (DOCKERFILE in recipe.files) != in_container:
-        recipe = recipe.pins_only()
-    # The other build arguments apply only to images.
-    if not in_container and CMAKE_OPTIONS in request.build.arguments:
-        recipe |= BuildInputs(arguments={CMAKE_OPTIONS: request.build.arguments[CMAKE_OPTIONS]})
-    setup = RuntimeSetup(experiment.target, request.image, request.build, recipe)
-    for _, source in experiment.programs.values():
-        setup = source.adjust(setup)
-    return setup
-
-
 @dataclass(frozen=True)
 class RunPlan:
     """A run that is ready to start: its runtime, its weights, and each skipped cell's reason."""
@@ -188,7 +66,7 @@ class RunPlan:
             todo.append(Work(kind="convert", what=f"{name} to APR, unless an earlier run has"))
         if experiment.runnable:
             todo += self.runtime.todo(experiment.stack_engines)
-        for _, source in experiment.programs.values():
+        for source in experiment.used_sources:
             todo += source.todo()
         return list(dict.fromkeys(todo))
 
@@ -196,9 +74,8 @@ class RunPlan:
         """Return what the user should know before the run starts."""
         experiment = self.experiment
         target = experiment.target
-        sources = [source for _, source in experiment.programs.values()]
         notes = [*experiment.notes]
-        notes += [note for source in sources for note in source.notes(target)]
+        notes += [note for source in experiment.used_sources for note in source.notes(target)]
         if target.absent:
             notes.insert(0, f"The {target.hardware.title} is absent, so this is only a plan.")
         compiles = any(work.what.startswith("llama.cpp for ") for work in self.todo)
@@ -214,7 +91,7 @@ class RunPlan:
 
     def preview(self) -> Preview:
         target = self.experiment.target
-        measuring = resources.predict(self.experiment, self.models)
+        measuring = resources.predict_duration(self.experiment, self.models)
         return Preview(
             title=f"{self.experiment.manifest.name} on {target.hardware.title}",
             hardware=target.hardware.name,
@@ -251,13 +128,13 @@ def resolve(
     known = earlier.models if earlier else {}
     defaults = earlier.defaults if earlier else {}
     if begun:
-        wanted = engines.as_begun(request, wanted, begun)
-    if engines.are_needed(wanted):
+        wanted = engines.with_resumed_sources(request, wanted, begun)
+    if engines.has_open_defaults(wanted):
         known = known | _locate_models(request, design, wanted, resumed, known)[0]
-        wanted, defaults = engines.chosen(request, machine, wanted, known, defaults)
+        wanted, defaults = engines.choose_defaults(request, machine, wanted, known, defaults)
         preferred = preferred or engines.preferred_runtime(wanted, defaults)
-    wanted = engines.on_backend_of_engines(wanted)
-    runtime = earlier.runtime if earlier else choose_runtime(request, machine, wanted, preferred)
+    wanted = engines.with_backend_of_engines(wanted)
+    runtime = earlier.runtime if earlier else _choose_runtime(request, machine, wanted, preferred)
     experiment = refusals.in_runtime(wanted, runtime)
     if request.key:
         resources.check_bundle(experiment)
@@ -282,7 +159,8 @@ def _locate_models(
     request: Request, design: Design, experiment: Experiment, resumed: Lock, known: dict[str, Model]
 ) -> tuple[dict[str, Model], dict[str, str]]:
     """Return the models that were found, and the reason for each that the run can do without."""
-    chatting = {p.model for p in experiment.runnable if refusals.needs_chat_format(experiment, p)}
+    cells = experiment.runnable
+    chatting = {params.model for params in cells if refusals.needs_chat_format(experiment, params)}
     models = {}
     missing = {}
     for name in experiment.needed_models:
@@ -294,3 +172,125 @@ def _locate_models(
                 raise
             missing[name] = str(error).removeprefix(f"{experiment.document.path}, ")
     return models, missing
+
+
+def _choose_runtime(
+    request: Request, machine: Machine, experiment: Experiment, preferred: str | None
+) -> Runtime:
+    """Return the runtime. `preferred` is that of the run which is being resumed or reproduced."""
+    _check_prebuilt(request, experiment)
+    sources = experiment.used_sources
+    image = next((source for source in sources if source.starts_containers), None)
+    if image and (request.allocations or machine.remote):
+        raise BadInputError(
+            f"{image.describe()} runs only in this machine's Docker or Podman. Run benchlock on "
+            "that host, or start the image there and name its server's URL."
+        )
+    if machine.remote:
+        if source := next((s for s in sources if isinstance(s, CachedBuild | OnPath)), None):
+            raise BadInputError(
+                f"A remote Docker host cannot run {source.describe()}, which stays here. "
+                "Use --engine pinned, or run benchlock on that host."
+            )
+        return RemoteRuntime(machine.remote, _setup(request, experiment, in_container=True))
+    name = _runtime_name(request, experiment, preferred)
+    if name in CONTAINERS:
+        if container := _container_runtime(request, machine, experiment):
+            return container
+        name = "native"
+    reason = next(filter(None, (source.needs_container() for source in sources)), None)
+    if reason and name == "native" and not request.allocations:
+        raise MissingRequirementError(f"{reason} Use Docker or Podman, or another --engine.")
+    runtime: type[Runtime] = pkgutil.resolve_name(
+        f"benchlock.runtimes.{RUNTIMES[name].runtime_class}"
+    )
+    return runtime(_setup(request, experiment, in_container=False))
+
+
+def _runtime_name(request: Request, experiment: Experiment, preferred: str | None) -> str:
+    sources = experiment.used_sources
+    if any(source.starts_containers for source in sources) and not request.names_built_image:
+        return "native"
+    needs_host = next(filter(None, (source.needs_host() for source in sources)), None)
+    if needs_host and (request.runtime in CONTAINERS or request.names_built_image):
+        raise BadInputError(f"{needs_host} Drop --runtime and --image, or pass --runtime native.")
+    if request.runtime in CONTAINERS:
+        return request.runtime
+    for name, kind in RUNTIMES.items():
+        if kind.images and re.match(kind.images, request.image or ""):
+            return name
+    is_free_choice = request.runtime == "auto" and not request.allocations
+    if request.names_built_image and not is_free_choice:
+        raise BadInputError(
+            f"--image {request.image}: a Docker image runs only in Docker. Drop --runtime, or name "
+            "a .sif file or a docker:// address for Apptainer."
+        )
+    if not is_free_choice:
+        return "native" if request.allocations else request.runtime
+    suits_container = any(source.prefers_container for source in sources) and not needs_host
+    needs_container = any(source.needs_container() for source in sources)
+    stays_native = preferred == "native" and not request.image and not needs_container
+    is_contained = request.names_built_image or (suits_container and not stays_native)
+    return "container" if is_contained else "native"
+
+
+def _container_runtime(
+    request: Request, machine: Machine, experiment: Experiment
+) -> Runtime | None:
+    """Return Docker or Podman, or None if `auto` has to do without a container."""
+    is_required = request.runtime != "auto" or request.names_built_image
+    if not machine.container_engine:
+        if is_required:
+            raise MissingRequirementError(machine.no_container_reason)
+        log.debug("%s", machine.no_container_reason)
+        log.info("Neither Docker nor Podman answers, so the engines run natively.")
+        return None
+    runtime = DockerRuntime(machine.container_engine, _setup(request, experiment, True))
+    if is_required or experiment.target.absent:
+        return runtime
+    sources = experiment.used_sources
+    # A pinned build for a GPU is no quicker natively, so a fault stops that run instead.
+    is_pinned = experiment.target.gpus and pinned.Pinned in map(type, sources)
+    may_fall_back = not is_pinned and not any(source.needs_container() for source in sources)
+    if may_fall_back and (fault := machine.container_fault(experiment.target, not request.dry_run)):
+        log.warning("The engines run natively, since %s", fault)
+        return None
+    if image := runtime.unobtainable_image(experiment.stack_engines):
+        log.warning("The registry of %s cannot be reached, so the engines run natively.", image)
+        return None
+    return runtime
+
+
+def _check_prebuilt(request: Request, experiment: Experiment) -> None:
+    programs = experiment.programs.values()
+    sources = {type(source) for engine, source in programs if engine.kind == "llama.cpp"}
+    if request.prebuilt and (experiment.recipe != TODAY or request.names_built_image):
+        raise BadInputError("The bundle or --image already names the engines. Drop --prebuilt.")
+    if request.prebuilt and pinned.Prebuilt not in sources:
+        log.warning("--prebuilt changes nothing, since no test runs the pinned llama.cpp.")
+    if {pinned.Pinned, pinned.Prebuilt} <= sources:
+        raise BadInputError(
+            "One run cannot have both the pinned and the prebuilt llama.cpp. Run each by itself, "
+            "and use `benchlock compare`."
+        )
+    lock = experiment.recipe.prebuilt
+    if lock and not pinned.fits(lock, experiment.target):
+        raise MissingRequirementError(
+            f"The bundle's prebuilt llama.cpp does not run on this "
+            f"{experiment.target.hardware.title} and its driver. Run its manifest instead, and use "
+            "`benchlock compare`."
+        )
+
+
+def _setup(request: Request, experiment: Experiment, in_container: bool) -> RuntimeSetup:
+    recipe = experiment.recipe
+    # A bundle's build steps were written either for a container or for the host.
+    if recipe != TODAY and (DOCKERFILE in recipe.files) != in_container:
+        recipe = recipe.pins_only()
+    # The other build arguments apply only to images.
+    if not in_container and CMAKE_OPTIONS in request.build.arguments:
+        recipe |= BuildInputs(arguments={CMAKE_OPTIONS: request.build.arguments[CMAKE_OPTIONS]})
+    setup = RuntimeSetup(experiment.target, request.image, request.build, recipe)
+    for source in experiment.used_sources:
+        setup = source.adjust(setup)
+    return setup

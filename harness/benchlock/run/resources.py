@@ -35,7 +35,8 @@ from benchlock.speed.model import Phase
 from benchlock.speed.verdicts import observations
 
 log = logging.getLogger(__name__)
-# The sizes are measured, and rounded down. A result has an indented line for each field.
+# These sizes were measured on real runs, and rounded down. In a result, each field of a sample
+# takes an indented line.
 RESULT_SAMPLE_BYTES = sum(len(f'     "{name}": null,\n') for name in Sample.model_fields)
 RESULT_LAUNCH_BYTES = 1800
 RESULT_CELL_BYTES = 2200
@@ -59,7 +60,14 @@ OWN_MEMORY = 80 * MIB
 OWN_ADDRESSES = 250 * MIB
 # Gemma's vocabulary stands in until a reference's own header has been read.
 LARGE_VOCABULARY = 262_144
-_SMALLER = "Lower requests, repeats or launches, or split the run with --only"
+_SHRINK_ADVICE = "Lower requests, repeats or launches, or split the run with --only"
+# A launch starts the engine and loads the weights. These are assumptions for a slow disk, an
+# ordinary one and the page cache, in the order of a range of speeds.
+_LOADING_BYTES_S = (0.5e9, 2e9, 8e9)
+_STARTING_S = (4, 1.5, 0.3)
+# Weights are published in 16 bits, and a quant's scales add about half a bit to those in its name.
+_SOURCE_BYTES_PER_WEIGHT = 2
+_SCALE_BITS = 0.5
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,10 @@ class Forecast:
     @classmethod
     def of(cls, cells: Sequence[Params], is_paired: bool, at_most: bool = False) -> Self:
         """Count the launches that are certain, or with `at_most` all that may be needed."""
-        launches = samples = journal = traffic = 0
+        launches = 0
+        samples = 0
+        journal = 0
+        traffic = 0
         for params in cells:
             count = params.launches + is_paired
             if at_most:
@@ -93,7 +104,7 @@ class Forecast:
             journal += added * (JOURNAL_REQUEST_BYTES if params.slots else JOURNAL_SAMPLE_BYTES)
             if params.device == "gpu":
                 journal += round(count * params.min_measured_s * TELEMETRY_BYTES_S)
-            traffic = max(traffic, _traffic(params))
+            traffic = max(traffic, _traffic_memory(params))
         result = samples * RESULT_SAMPLE_BYTES + launches * RESULT_LAUNCH_BYTES
         result += len(cells) * RESULT_CELL_BYTES
         bundle = result + journal + launches * JOURNAL_LAUNCH_BYTES
@@ -104,12 +115,11 @@ class Forecast:
 
 def _requests(params: Params) -> int:
     """Return the number of requests in one repeat. Each of them is a sample."""
-    return (
-        params.requests or params.chunks or (streams_of(params) if is_streamed_batch(params) else 1)
-    )
+    streams = streams_of(params) if is_streamed_batch(params) else 1
+    return params.requests or params.chunks or streams
 
 
-def _traffic(params: Params) -> int:
+def _traffic_memory(params: Params) -> int:
     """Return the bytes of memory that the requests under way take."""
     if not params.slots:
         return 0
@@ -125,13 +135,13 @@ def check_bundle(experiment: Experiment) -> None:
     """Refuse `--key` for a run whose bundle would pass the limits of a bundle."""
     cells = experiment.runnable
     is_paired = bool(experiment.partners)
-    if excess := _past_a_bundle(Forecast.of(cells, is_paired)):
-        raise BadInputError(f"--key: {excess}. {_SMALLER}, or drop --key.")
-    if excess := _past_a_bundle(Forecast.of(cells, is_paired, at_most=True)):
-        log.warning("--key: if all further launches are needed, %s. %s.", excess, _SMALLER)
+    if excess := _excess_over_bundle_limits(Forecast.of(cells, is_paired)):
+        raise BadInputError(f"--key: {excess}. {_SHRINK_ADVICE}, or drop --key.")
+    if excess := _excess_over_bundle_limits(Forecast.of(cells, is_paired, at_most=True)):
+        log.warning("--key: if all further launches are needed, %s. %s.", excess, _SHRINK_ADVICE)
 
 
-def _past_a_bundle(forecast: Forecast) -> str | None:
+def _excess_over_bundle_limits(forecast: Forecast) -> str | None:
     if forecast.files > limits.BUNDLE_MEMBERS:
         return (
             f"{forecast.launches:,} launches would make a bundle of about {forecast.files:,} "
@@ -163,14 +173,14 @@ def shortfalls(experiment: Experiment, is_child: bool) -> Iterator[str]:
             yield (
                 f"{forecast.samples:,} samples and the requests under way would take about "
                 f"{size_text(need)} of memory, and the limit of {limit.name} is "
-                f"{size_text(limit.size)}. {_SMALLER}, or give it more memory."
+                f"{size_text(limit.size)}. {_SHRINK_ADVICE}, or give it more memory."
             )
             break
     if forecast.result_bytes > limits.JSON_BYTES:
         yield (
             f"{forecast.samples:,} samples would make a result of about "
             f"{size_text(forecast.result_bytes)}, past the limit of "
-            f"{size_text(limits.JSON_BYTES)}. {_SMALLER}."
+            f"{size_text(limits.JSON_BYTES)}. {_SHRINK_ADVICE}."
         )
 
 
@@ -208,16 +218,7 @@ def require_room_for_logits(
         )
 
 
-# A launch starts the engine and loads the weights. These are assumptions for a slow disk, an
-# ordinary one and the page cache, in the order of a range of speeds.
-_LOADING_BYTES_S = (0.5e9, 2e9, 8e9)
-_STARTING_S = (4, 1.5, 0.3)
-# Weights are published in 16 bits, and a quant's scales add about half a bit to those in its name.
-_SOURCE_BYTES_PER_WEIGHT = 2
-_SCALE_BITS = 0.5
-
-
-def _repeat(params: Params) -> tuple[float, float, float]:
+def _work_of_repeat(params: Params) -> tuple[float, float, float]:
     """Return one repeat's prompt tokens, its decode passes, and the least time that it can take."""
     if params.workload == "quality":
         return (params.chunks or 1) * (params.context or 0), 0, 0
@@ -237,7 +238,7 @@ def _seconds(
     params: Params, shape: Shape, device: Device | None, earlier: Sequence[Observation]
 ) -> list[float]:
     """Return a cell's time at the low, the typical and the high speed."""
-    prompt, passes, least_s = _repeat(params)
+    prompt, passes, least_s = _work_of_repeat(params)
 
     def speeds(phase: Phase, tokens: float) -> tuple[float, ...]:
         case = cases.case_of(params, phase, shape, device)
@@ -277,7 +278,7 @@ def _shape(model: Model | None) -> Shape:
     raise NoBasisError("the size of a model is not known yet")
 
 
-def predict(experiment: Experiment, models: Mapping[str, Model]) -> Duration:
+def predict_duration(experiment: Experiment, models: Mapping[str, Model]) -> Duration:
     """Return how long the experiment's planned launches will take, as far as that can be said."""
     target = experiment.target
     runs = [] if target.absent else verdicts.runs_on(target.hardware, target.machine.host)

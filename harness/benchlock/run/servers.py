@@ -1,46 +1,32 @@
 """Finding out what answers at a URL: its engine, its models, and the route that it takes."""
 
-import json
 import logging
 import os
 import re
 import shlex
+import ssl
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urljoin, urlsplit
 
-import requests
-
 from benchlock.base.errors import BadInputError, MissingRequirementError, nearest
-from benchlock.base.limits import EVENT_BYTES
 from benchlock.base.spelling import folded
-from benchlock.base.units import MIB
 from benchlock.base.validation import parse
-from benchlock.engines.client.endpoint import PATIENCE_S, trusted_certificates
+from benchlock.engines.client import endpoint
+from benchlock.engines.client.endpoint import LOADING, NO_SUCH_ROUTE, NOT_UNDERSTOOD, Answer
 from benchlock.engines.client.server import TRIAL_PROMPT
 from benchlock.manifest.engine import Engine, resolved
 from benchlock.manifest.fleet import Served
 
 log = logging.getLogger(__name__)
-_CONNECT_S = 10
-_ANSWER_S = 30
-_RETRY_S = 0.25
 # Without a scheme, only a plain address is taken for a server, since llama3:8 is an Ollama name.
 _BARE_ADDRESS = re.compile(r"(?i)(localhost|\d+(\.\d+){3}|\[[\da-f:]+]):\d+(/.*)?|[\w.:-]+/v1/?")
 # People paste the address of whichever route they last used.
 _ROUTE = re.compile(r"(/(chat/)?completions|/models|/api/(generate|chat|tags|version))?/*$")
-_NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
-_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-_NOT_RUNNING = (
-    0,
-    HTTPStatus.BAD_GATEWAY,
-    HTTPStatus.SERVICE_UNAVAILABLE,
-    HTTPStatus.GATEWAY_TIMEOUT,
-)
 # Each of these servers gives its own name as the owner of its models.
 _BY_OWNER = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 _MOST_LISTED = 40
@@ -72,7 +58,7 @@ def key_variables(options: Sequence[str], urls: Sequence[str]) -> dict[str, str]
                 "pass that variable's name, without $."
             )
         place = (urlsplit(host).netloc or host).lower()
-        meant = [u for u in urls if place in ("", urlsplit(u).hostname, urlsplit(u).netloc.lower())]
+        meant = [url for url in urls if not place or _is_at(url, place)]
         addresses = dict.fromkeys(urlsplit(url).netloc for url in meant or urls)
         if not addresses:
             raise BadInputError("--api-key-env is for a server's URL, and this run has none.")
@@ -85,27 +71,22 @@ def key_variables(options: Sequence[str], urls: Sequence[str]) -> dict[str, str]
     return variables
 
 
-class _Answer(NamedTuple):
-    status: int
-    text: str
-    location: str | None = None
+def _is_at(url: str, host: str) -> bool:
+    return host in (urlsplit(url).hostname, urlsplit(url).netloc.lower())
 
-    @property
-    def data(self) -> dict[str, Any]:
-        """The JSON object of a successful answer, which is empty for any other answer."""
-        try:
-            data = json.loads(self.text) if self.status == HTTPStatus.OK else {}
-        except (ValueError, RecursionError):
-            return {}
-        return data if isinstance(data, dict) else {}
 
-    @property
-    def is_web_page(self) -> bool:
-        return self.status == HTTPStatus.OK and self.text.lstrip("\ufeff \t\r\n").startswith("<")
+def _data(answer: Answer) -> dict[str, Any]:
+    """Return the JSON object of a successful answer, which is empty for any other answer."""
+    data = answer.parsed() if answer.status == HTTPStatus.OK else None
+    return data if isinstance(data, dict) else {}
+
+
+def _is_web_page(answer: Answer) -> bool:
+    return answer.status == HTTPStatus.OK and answer.text.lstrip().startswith("<")
 
 
 class _Client:
-    """Asks one server about itself. It follows no redirect or proxy, so a key goes nowhere else."""
+    """A client that asks one server about itself, with the key that is meant for that server."""
 
     def __init__(self, url: str, engine: Engine) -> None:
         self.url = url
@@ -114,58 +95,37 @@ class _Client:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._headers |= resolved(engine.headers, secrets)
 
-    def ask(self, url: str, body: Mapping[str, Any] | None = None) -> _Answer:
-        """Return the answer to one request. Its status is 0 if there was none."""
-        content = b""
-        with requests.Session() as session:
-            session.trust_env = False
-            try:
-                response = session.request(
-                    "POST" if body else "GET",
-                    url,
-                    json=body,
-                    headers=self._headers,
-                    timeout=(_CONNECT_S, _ANSWER_S),
-                    allow_redirects=False,
-                    verify=trusted_certificates(),
-                    stream=True,
-                )
-                for chunk in response.iter_content(MIB):
-                    if len(content := content + chunk) > EVENT_BYTES:
-                        break
-            except (requests.RequestException, UnicodeError) as error:
-                return _Answer(0, type(error).__name__)
-        location = urljoin(url, response.headers["location"]) if response.is_redirect else None
-        return _Answer(response.status_code, content.decode(errors="replace"), location)
+    def ask(self, url: str, body: Mapping[str, Any] | None = None) -> Answer:
+        return endpoint.fetch(url, self._headers, body, endpoint.ASK_S)
 
-    def first_answer(self, url: str) -> _Answer:
+    def first_answer(self, url: str) -> Answer:
         """Return the server's first answer, after waiting for it to load its model."""
-        deadline = time.monotonic() + PATIENCE_S
-        if (answer := self.ask(url)).status == HTTPStatus.SERVICE_UNAVAILABLE:
+        deadline = time.monotonic() + endpoint.PATIENCE_S
+        if (answer := self.ask(url)).status == LOADING:
             log.info("%s is not ready (HTTP 503), so benchlock waits for it.", self.url)
-        while answer.status == HTTPStatus.SERVICE_UNAVAILABLE and time.monotonic() < deadline:
-            time.sleep(_RETRY_S)
+        while answer.status == LOADING and time.monotonic() < deadline:
+            time.sleep(endpoint.RETRY_S)
             answer = self.ask(url)
-        if answer.status == 0 and answer.text == "SSLError":
-            raise MissingRequirementError(
-                f"TLS failed at {self.url}. $SSL_CERT_FILE names the certificates to trust, and "
-                "a server without TLS needs http://."
-            )
-        if answer.status in _NOT_RUNNING:
-            silence = "it timed out" if "Timeout" in answer.text else "the connection failed"
+        if isinstance(answer.failure, ssl.SSLError):
+            raise MissingRequirementError(f"TLS failed at {self.url}. {endpoint.TLS_ADVICE}.")
+        if answer.status in endpoint.NOT_READY:
+            has_timed_out = isinstance(answer.failure, TimeoutError)
+            silence = "it timed out" if has_timed_out else "the connection failed"
             cause = f"HTTP {answer.status}" if answer.status else silence
             raise MissingRequirementError(
                 f"No server answers at {self.url} ({cause}). Start it, or correct the URL."
             )
         return answer
 
-    def require_access(self, answer: _Answer) -> None:
+    def require_access(self, answer: Answer) -> None:
         """Raise an error if the server refused a request for its key, or pointed elsewhere."""
         if answer.location:
-            target = urlsplit(answer.location)._replace(query="", fragment="").geturl()
+            location = urlsplit(urljoin(self.url, answer.location))
+            target = location._replace(query="", fragment="").geturl()
             raise BadInputError(
                 f"{self.url} redirects to {target[:200]}. benchlock follows no redirect, so that "
-                "prompts and keys reach only the server that you name. If that is it, name it."
+                "prompts and keys reach only the server that you name. If you mean that address, "
+                "pass it."
             )
         if answer.status not in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return
@@ -199,7 +159,7 @@ class Server:
         if wanted in self.models or not self.models:
             return wanted
         spellings = (
-            (name, (name, _short(name), name.removesuffix(":latest"))) for name in self.models
+            (name, (name, _short_name(name), name.removesuffix(":latest"))) for name in self.models
         )
         matches = [name for name, forms in spellings if folded(wanted) in map(folded, forms)]
         return matches[0] if len(matches) == 1 else None
@@ -212,12 +172,11 @@ class Server:
                 "Run `ollama pull` there." if self.kind == "ollama" else "Name one with --model."
             )
             raise BadInputError(f"The server at {self.url} lists no model. {advice}")
-        listed = [f"  --model {shlex.quote(name)}" for name in self.models[:_MOST_LISTED]]
-        more = (
-            [f"  and {len(self.models) - len(listed)} more"] if self.models[_MOST_LISTED:] else []
-        )
-        question = f"The server at {self.url} has {len(self.models)} models. Choose one or more:"
-        raise BadInputError("\n".join([question, *listed, *more]))
+        lines = [f"The server at {self.url} has {len(self.models)} models. Choose one or more:"]
+        lines += [f"  --model {shlex.quote(name)}" for name in self.models[:_MOST_LISTED]]
+        if unlisted := self.models[_MOST_LISTED:]:
+            lines.append(f"  and {len(unlisted)} more")
+        raise BadInputError("\n".join(lines))
 
     def needs_chat(self, model: str) -> bool:
         """Return whether only the chat route serves the model, by asking each for one token.
@@ -229,13 +188,13 @@ class Server:
         body = {"model": model, "max_tokens": 1, "stream": True}
         plain = self.client.ask(f"{self.url}/completions", body | {"prompt": TRIAL_PROMPT})
         self.client.require_access(plain)
-        if plain.status not in (*_NO_SUCH_ROUTE, *_NOT_UNDERSTOOD) and not plain.is_web_page:
+        if plain.status not in (*NO_SUCH_ROUTE, *NOT_UNDERSTOOD) and not _is_web_page(plain):
             return False
         messages = [{"role": "user", "content": TRIAL_PROMPT}]
         chat = self.client.ask(f"{self.url}/chat/completions", body | {"messages": messages})
         self.client.require_access(chat)
-        has_chat = chat.status not in _NO_SUCH_ROUTE and not chat.is_web_page
-        if not has_chat and plain.status not in _NOT_UNDERSTOOD:
+        has_chat = chat.status not in NO_SUCH_ROUTE and not _is_web_page(chat)
+        if not has_chat and plain.status not in NOT_UNDERSTOOD:
             raise BadInputError(
                 f'{self.url} serves "{model}" at neither /completions (HTTP {plain.status}) nor '
                 f"/chat/completions (HTTP {chat.status}). Check the URL and the model's name."
@@ -243,32 +202,33 @@ class Server:
         return has_chat
 
 
-def recognized(url: str, request_keys: Mapping[str, Any], has_model: bool) -> Server:
+def recognize(url: str, request_keys: Mapping[str, Any], has_model: bool) -> Server:
     """Return the server at a URL. With `has_model`, it need not have a list of its models."""
     client = _Client(url, parse(Engine, {"kind": "openai", "url": url, **request_keys}, url))
     root = url.removesuffix("/v1")
     api = f"{root}/v1"
     answer = client.first_answer(f"{api}/models")
     # Some servers have their routes under another path, such as /v1beta/openai.
-    if "data" not in answer.data and url != api and urlsplit(url).path:
+    if "data" not in _data(answer) and url != api and urlsplit(url).path:
         other = client.ask(f"{url}/models")
-        if "data" in other.data or answer.status in _NO_SUCH_ROUTE:
-            api, answer = url, other
+        if "data" in _data(other) or answer.status in NO_SUCH_ROUTE:
+            api = url
+            answer = other
     client.require_access(answer)
-    entries = _objects(answer.data.get("data"))
+    entries = _objects(_data(answer).get("data"))
     models = [str(entry["id"]) for entry in entries if entry.get("id")]
     product = next(filter(None, (_BY_OWNER.get(str(e.get("owned_by"))) for e in entries)), None)
     if not product:
         root = root.removesuffix("/api")
-        tags = client.ask(f"{root}/api/tags").data
+        tags = _data(client.ask(f"{root}/api/tags"))
         # Other servers imitate some of Ollama's routes, but do not report its version.
-        if "models" in tags and "version" in client.ask(f"{root}/api/version").data:
+        if "models" in tags and "version" in _data(client.ask(f"{root}/api/version")):
             names = [str(entry.get("name")) for entry in _objects(tags["models"])]
             return Server(root, "ollama", "Ollama", names, request_keys, client)
-        if "default_generation_settings" in client.ask(f"{root}/props").data:
+        if "default_generation_settings" in _data(client.ask(f"{root}/props")):
             product = "llama.cpp"
-    if "data" not in answer.data and not has_model:
-        if answer.is_web_page or client.ask(url).is_web_page:
+    if "data" not in _data(answer) and not has_model:
+        if _is_web_page(answer) or _is_web_page(client.ask(url)):
             raise BadInputError(
                 f"{url} serves a web page, and not an LLM's API. Name the address of the engine "
                 "itself, such as http://localhost:8080 for llama-server or "
@@ -283,18 +243,17 @@ def recognized(url: str, request_keys: Mapping[str, Any], has_model: bool) -> Se
 
 
 def _objects(listed: object) -> list[dict[str, Any]]:
-    return (
-        [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
-    )
+    entries = listed if isinstance(listed, list) else []
+    return [entry for entry in entries if isinstance(entry, dict)]
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     """Return a model's name without the folder and the suffix that it has if it is a path."""
     is_path = name.startswith("/") or name.lower().endswith(".gguf")
     return re.sub(r"(?i)\.gguf$", "", PurePosixPath(name).name) or name if is_path else name
 
 
-def served(
+def choose_models(
     servers: Sequence[Server], wanted: Sequence[str], usual: Sequence[str], may_generate: bool
 ) -> list[Served]:
     """Return what to measure on each server: the `wanted` models, or else its only one.
@@ -316,10 +275,10 @@ def served(
             "%s is %s. Measuring %s%s.",
             server.url,
             server.product or "an OpenAI-compatible server",
-            ", ".join(map(_short, models)),
+            ", ".join(map(_short_name, models)),
             ", as a chat" if chat else "",
         )
-        short = [_short(model) for model in models]
+        short = [_short_name(model) for model in models]
         names = short if len(set(short)) == len(models) else models
         # llama-server answers to any name for its one model, so the path need not be stored.
         is_sole = server.kind == "llama.cpp" and len(server.models) == 1

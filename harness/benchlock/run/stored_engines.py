@@ -71,13 +71,14 @@ class StoredEngines:
         }
 
     def without_absent_builds(self, manifest: Manifest) -> Manifest:
-        """Return the manifest without the places on the publisher's machine that are not needed."""
+        """Return the manifest without the publisher's own paths, where an origin replaces them."""
         data = manifest.as_written()
         replaced = self.replaced_by_user(manifest)
         for name, engine in manifest.engines.items():
             table = data["engines"][name]
             source = withheld.filled(engine.source or "")
-            # The new run's manifest can be run again, so it may name only what needed --trust.
+            # The new run's manifest can be run again, so it must not keep a source that the
+            # user was never asked to trust.
             is_unlisted = name not in replaced and self._hides_source(name, source)
             if withheld.MARK.search(source) or is_unlisted:
                 del table["source"]
@@ -104,27 +105,29 @@ class StoredEngines:
         """Return an engine's source, and a sentence that says how near it is to the publisher's."""
         build = self.plan.environment.engines.get(name)
         origin, folder = self.origins.get(name, (None, ""))
-        stand_in = Default(like=build, must_match=bool(self.plan.ab_plan))
+        nearest_default = Default(like=build, must_match=bool(self.plan.ab_plan))
         if origin:
             files = contents.texts(self.members, folder, origin.files)
-            # A repository that is not public is known only to those who have its place.
+            # A bundle does not store a private repository, but the user's manifest may name it.
             if origin.revision and not origin.revision.repository and not context.repo:
                 context = replace(context, repo=_git_location(engine))
             try:
                 restored = registry.from_bundle(origin, files, [engine.kind], context)
             except (NoSuchReleaseError, NoSuitableAssetError):
-                return stand_in, None
+                return nearest_default, None
             if restored:
-                return restored, f"{name}: {_likeness(origin, restored.stored())}."
+                return restored, f"{name}: {_describe_match(origin, restored.stored())}."
             if origin.source in ("installed", "local", "release") and engine.is_supplied:
-                return stand_in, None
+                return nearest_default, None
         if not engine.is_supplied:
             return registry.from_manifest(engine.model_copy(update={"source": None}), context), None
         is_prebuilt = recipe.prebuilt and engine.kind == "llama.cpp"
         source = Prebuilt(recipe, recipe.prebuilt) if is_prebuilt else Pinned(recipe)
         return source, f"{name}: the same engine as the publisher's, {source.describe()}."
 
-    def described(self, name: str, engine: Engine, context: Context) -> tuple[Source, str] | None:
+    def untrusted_source(
+        self, name: str, engine: Engine, context: Context
+    ) -> tuple[Source, str] | None:
         """Return a stranger's engine as a dry run lists it, or None if it needs no trust."""
         build = self.plan.environment.engines.get(name)
         origin = self.origins.get(name, (None, ""))[0]
@@ -163,7 +166,7 @@ def _git_location(engine: Engine) -> str | None:
     return argument.partition("#")[0] if prefix.lower() == "git" and "#" in argument else None
 
 
-def _likeness(theirs: EngineOrigin, ours: EngineOrigin) -> str:
+def _describe_match(theirs: EngineOrigin, ours: EngineOrigin) -> str:
     """Say whether a restored engine is the same as the publisher's, or only the nearest."""
     if ours.release and ours.release == theirs.release:
         return f"the same engine as the publisher's, {ours.name}, whose SHA-256 matches upstream's"

@@ -41,10 +41,11 @@ from benchlock.report import formats
 from benchlock.run import destination, engines, measure, refusals
 from benchlock.run.design import Design
 from benchlock.run.experiment import Experiment
-from benchlock.run.finish import Outcome, finish, parse_requirements, show_preview
+from benchlock.run.finish import Outcome, finish, show_preview
 from benchlock.run.pipeline import measure_anywhere
 from benchlock.run.provide import Provisions, provide
 from benchlock.run.request import Request
+from benchlock.run.requirements import parse_requirements
 from benchlock.run.resolve import RunPlan, resolve
 from benchlock.run.survey import Machine, survey
 from benchlock.telemetry.survey import MachineInfo
@@ -52,6 +53,9 @@ from benchlock.telemetry.survey import MachineInfo
 log = logging.getLogger(__name__)
 StudyT = TypeVar("StudyT", bound=Study)
 RoundT = TypeVar("RoundT", bound=Round)
+# A round may overrun the budget by this share of it, so that one that is nearly done is not lost.
+OVERRUN = 0.1
+_WATCH_S = 0.25
 
 
 def first_test(
@@ -137,11 +141,6 @@ class Session:
             yield self._provided
 
 
-# A round may overrun the budget by this share of it, so that one that is nearly done is not lost.
-OVERRUN = 0.1
-_WATCH_S = 0.25
-
-
 class _OutOfTime(KeyboardInterrupt):
     """The budget has run out during a round, which is then stopped as by Ctrl-C."""
 
@@ -163,7 +162,7 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
         unbegun = _new_study(session, budget_s)
         parse_requirements(request, unbegun)
         if request.dry_run:
-            log.info("This is the first round. Each later one depends on those before it.")
+            log.info("A dry run shows the study's first round. Later rounds depend on its results.")
             first = strategy_of(unbegun, []).next()
             assert first
             return show_preview(request, session.plan(first).preview())
@@ -177,10 +176,10 @@ def run_study(request: Request, make_rounds: MakeRounds, budget_s: float | None)
 
 
 def _on_first_engines(request: Request, base: Experiment, folder: RunFolder) -> Experiment:
-    """Return the experiment on the engines of the study's first round, since `latest` moves."""
+    """Return the experiment with the sources of the study's first round, as `latest` may move."""
     rounds = (RunFolder(folder.path / name) for name in read_study(folder.path).rounds)
-    first = next((place for place in rounds if place.plan_file.exists()), None)
-    return engines.as_begun(request, base, first.plan()) if first else base
+    first = next((run for run in rounds if run.plan_file.exists()), None)
+    return engines.with_resumed_sources(request, base, first.plan()) if first else base
 
 
 def _measure_study(session: Session, budget_s: float | None) -> None:
@@ -188,7 +187,7 @@ def _measure_study(session: Session, budget_s: float | None) -> None:
     folder = session.folder
     if not session.request.resume:
         destination.refuse_used(folder)
-    study = (_resumed if session.request.resume else _new_study)(session, budget_s)
+    study = (_resumed_study if session.request.resume else _new_study)(session, budget_s)
     results = [load(folder.path / name) for name in study.ended_rounds]
     if results:
         session.preferred_runtime = results[0].environment.runtime.name
@@ -224,7 +223,7 @@ def _save(session: Session, study: Study, **changes: object) -> Study:
     return study
 
 
-def _resumed(session: Session, budget_s: float | None) -> Study:
+def _resumed_study(session: Session, budget_s: float | None) -> Study:
     """Return the stored study with a new budget. What failed before may be tried again."""
     stored = read_study(session.folder.path)
     fresh = _new_study(session, budget_s)
@@ -332,13 +331,13 @@ def _run_rounds(session: Session, study: Study, results: Sequence[Result]) -> St
                 answer=None,
             )
         log.info("%s", study.progress_text(strategy.launches_to_come))
-        place = RunFolder(folder.path / study.rounds[-1])
-        seconds, has_ended = _run_round(session, study, place)
+        round_folder = RunFolder(folder.path / study.rounds[-1])
+        seconds, has_ended = _run_round(session, study, round_folder)
         if not has_ended:
             log.info("The budget ran out during this round, so it was stopped.")
             study = _without_last_round(session, study, seconds)
             break
-        results = [*results, load(place.path)]
+        results = [*results, load(round_folder.path)]
         if what := changed_fact(session.rounds.question, results):
             _without_last_round(session, study, 0)
             raise BadInputError(

@@ -1,17 +1,19 @@
 """A server's address, and the calls to it that are not measured."""
 
+import json
 import re
 import ssl
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, Self
-
-import requests
+from urllib.parse import urlsplit
 
 from benchlock.base.errors import LaunchError
+from benchlock.base.limits import ANSWER_BYTES
 from benchlock.base.units import SECOND
 from benchlock.engines import process
 from benchlock.engines.adapter import Task
@@ -22,14 +24,57 @@ from benchlock.records.reasons import Code, CodedError, code_of_status
 _POLL_S = 0.01
 _CONNECT_S = 10
 # This limit is for optional routes, so that a server that hangs on them can still be measured.
-_ASK_S = 30
+ASK_S = 30
 _PING_S = 2
-_RETRY_S = 0.25
+RETRY_S = 0.25
 # A server has this long to restart. One that says it is loading has all of timeout_s.
 PATIENCE_S = 120
-_LOADING = HTTPStatus.SERVICE_UNAVAILABLE
-# A proxy answers with these statuses in place of a server that is down.
-_NO_UPSTREAM = (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
+LOADING = HTTPStatus.SERVICE_UNAVAILABLE
+# A proxy answers with 502 or 504 in place of a server that is down.
+NOT_READY = (None, LOADING, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
+NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+TLS_ADVICE = (
+    "$SSL_CERT_FILE names the certificates to trust, and a server without TLS needs http://"
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A server's answer to one call. If none came, the status is None and `failure` says why."""
+
+    status: int | None
+    text: str = ""
+    location: str | None = None
+    failure: Exception | None = None
+
+    def parsed(self) -> Any:
+        """Return the answer's JSON, or None if it is not JSON."""
+        with suppress(ValueError, RecursionError):
+            return json.loads(self.text)
+        return None
+
+
+def fetch(
+    url: str, headers: Mapping[str, str], body: Mapping[str, Any] | None, timeout_s: float
+) -> Answer:
+    """Make one call. It follows no redirect and uses no proxy, so a key goes nowhere else."""
+    parts = urlsplit(url)
+    connection_class = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    method = "GET" if body is None else "POST"
+    payload = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", **headers} if payload else dict(headers)
+    try:
+        with closing(connection_class(parts.netloc, timeout=min(_CONNECT_S, timeout_s))) as server:
+            server.connect()
+            server.sock.settimeout(timeout_s)
+            server.request(method, parts.path, payload, headers)
+            with server.getresponse() as response:
+                text = response.read(ANSWER_BYTES).decode("utf-8-sig", errors="replace")
+    except (OSError, HTTPException, ValueError) as error:
+        return Answer(None, failure=error)
+    is_redirect = HTTPStatus.MULTIPLE_CHOICES <= response.status < HTTPStatus.BAD_REQUEST
+    return Answer(response.status, text, response.getheader("location") if is_redirect else None)
 
 
 @dataclass(frozen=True)
@@ -49,39 +94,29 @@ class Endpoint:
         headers = key | {name: value.strip() for name, value in added.items()}
         return cls(url, task.params.timeout_s, headers, list(site.secrets.values()))
 
-    def _request(
-        self, route: str, body: Mapping[str, Any] | None, timeout_s: float
-    ) -> requests.Response:
-        with requests.Session() as session:
-            session.trust_env = False
-            return session.request(
-                "GET" if body is None else "POST",
-                self.url + route,
-                json=body,
-                headers=self.headers,
-                timeout=(min(_CONNECT_S, timeout_s), timeout_s),
-                allow_redirects=False,
-                verify=trusted_certificates(),
-            )
+    def _get(self, route: str, timeout_s: float) -> Answer:
+        return fetch(self.url + route, self.headers, None, timeout_s)
 
     def call(
         self, route: str, body: Mapping[str, Any] | None = None, timeout_s: float | None = None
     ) -> dict[str, Any]:
-        try:
-            answer = self._request(route, body, timeout_s or self.timeout_s)
-            content = answer.json()
-        except requests.RequestException as error:
-            raise LaunchError(f"{route} gave no JSON answer: {type(error).__name__}") from error
-        if not isinstance(content, dict) or content.get("error") or not answer.ok:
+        """Return a route's JSON object, or fail the launch if the server gives none."""
+        answer = fetch(self.url + route, self.headers, body, timeout_s or self.timeout_s)
+        content = answer.parsed()
+        if not answer.status or content is None:
+            cause = type(answer.failure).__name__ if answer.failure else f"HTTP {answer.status}"
+            raise LaunchError(f"{route} gave no JSON answer: {cause}")
+        is_refused = answer.status >= HTTPStatus.BAD_REQUEST
+        if is_refused or not isinstance(content, dict) or content.get("error"):
             message = f"{route} was refused: {self.without_secrets(complaint(content))}"
-            code = Code.SERVER_ERROR if answer.ok else code_of_status(answer.status_code)
+            code = code_of_status(answer.status) if is_refused else Code.SERVER_ERROR
             raise process.failure(message, [], code)
         return content
 
     def ask(self, route: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Call an optional route, and return an empty answer if the server gives none."""
         with suppress(LaunchError):
-            return self.call(route, body, min(_ASK_S, self.timeout_s))
+            return self.call(route, body, min(ASK_S, self.timeout_s))
         return {}
 
     def key_advice(self) -> str:
@@ -100,17 +135,13 @@ class Endpoint:
         return text
 
     def status(self, route: str) -> int | None:
-        with suppress(requests.RequestException):
-            return self._request(route, None, self.timeout_s).status_code
-        return None
+        return self._get(route, self.timeout_s).status
 
     def is_gone(self, route: str) -> bool:
         """Return whether the server is down. A server that is only slow to answer is not."""
-        try:
-            status = self._request(route, None, _PING_S).status_code
-        except requests.RequestException as error:
-            return type(error) is requests.ConnectionError
-        return status in (*_NO_UPSTREAM, _LOADING)
+        answer = self._get(route, _PING_S)
+        is_reachable = isinstance(answer.failure, TimeoutError | ssl.SSLError)
+        return answer.status in NOT_READY and not is_reachable
 
     def wait(self, route: str, on_not_ready: Callable[[int | None], None]) -> None:
         """Wait until the server answers and is no longer loading.
@@ -118,7 +149,7 @@ class Endpoint:
         `on_not_ready` gets the status of each other answer, and raises if waiting is in vain.
         """
         deadline = time.monotonic() + self.timeout_s
-        while (status := self.status(route)) in (None, *_NO_UPSTREAM, _LOADING):
+        while (status := self.status(route)) in NOT_READY:
             on_not_ready(status)
             if time.monotonic() > deadline:
                 message = f"the server was not ready within {self.timeout_s:g} s; raise timeout_s"
@@ -134,13 +165,13 @@ class Endpoint:
 
         def on_not_ready(status: int | None) -> None:
             absent = f"nothing answers at {self.url}"
-            if status == _LOADING:
+            if status == LOADING:
                 task.warn(f"HTTP {status} at {route}, so benchlock waits until the server is ready")
                 return
             if not task.answered_before:
                 raise CodedError(f"{absent}; {self._advice(route)}", Code.SERVER_ABSENT, status)
             task.warn(f"{absent}, so benchlock waits for up to {patience_s:g} s")
-            time.sleep(_RETRY_S)
+            time.sleep(RETRY_S)
             task.note(waited_ns=task.clock() - begun)
             if task.clock() - begun > patience_s * SECOND:
                 message = f"{absent} for {patience_s:g} s; start the server, then --resume"
@@ -149,20 +180,11 @@ class Endpoint:
         self.wait(route, on_not_ready)
 
     def _advice(self, route: str) -> str:
-        try:
-            status = self._request(route, None, _PING_S).status_code
-        except requests.exceptions.SSLError as error:
-            said = re.search(r"\[SSL: \w+] (.*?)\.? ?\(_ssl", str(error))
-            return (
-                f"TLS failed ({said[1] if said else 'no handshake'}). $SSL_CERT_FILE names the "
-                "certificates to trust, and a server without TLS needs http://"
-            )
-        except requests.RequestException:
+        """Return what to do about a server that does not answer."""
+        answer = self._get(route, _PING_S)
+        if isinstance(answer.failure, ssl.SSLError):
+            cause = re.search(r"\[SSL: \w+] (.*?)\.? ?\(_ssl", str(answer.failure))
+            return f"TLS failed ({cause[1] if cause else 'no handshake'}). {TLS_ADVICE}"
+        if answer.failure:
             return "start the server, or fix the url"
-        return f"a proxy says HTTP {status}, so start the server behind it"
-
-
-def trusted_certificates() -> str | bool:
-    """Return the certificates that the measured requests trust, in the form that requests takes."""
-    paths = ssl.get_default_verify_paths()
-    return paths.cafile or paths.capath or True
+        return f"a proxy says HTTP {answer.status}, so start the server behind it"

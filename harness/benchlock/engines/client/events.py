@@ -50,7 +50,7 @@ def events(
     """Yield each event of the answer with its time, and raise StreamError at an error."""
     body = exchange.body
     may_be_one = len(body) <= EVENT_BYTES and body.lstrip().startswith(b"{")
-    if may_be_one and (whole := _parsed(bytes(body))) is not None:
+    if may_be_one and (whole := _parse_event(bytes(body))) is not None:
         yield exchange.stamps[-1], whole
         return
     offset = yield from _simple_events(exchange, take_alike)
@@ -70,7 +70,7 @@ def events(
         elif name in (b"data", None):
             # An event may go on over several lines.
             pending.append(value)
-            if (event := _parsed(b"\n".join(pending))) is not None:
+            if (event := _parse_event(b"\n".join(pending))) is not None:
                 yield exchange.stamps[bisect_left(exchange.lengths, end)], event
             elif len(pending) > _MAX_LINES:
                 break
@@ -101,7 +101,7 @@ def _simple_events(
     index = 0
     misses = 0
     while index < len(lines):
-        if (event := _parsed(lines[index])) is None:
+        if (event := _parse_event(lines[index])) is None:
             return ends[index - 1] if index else 0
         yield stamps[index], event
         misses += 1
@@ -142,19 +142,19 @@ def _excerpt(data: bytes) -> str:
     return data[:200].decode(errors="replace").strip()
 
 
-def _parsed(data: bytes) -> dict[str, Any] | None:
+def _parse_event(data: bytes) -> dict[str, Any] | None:
     try:
-        return _checked(from_json(data, cache_strings="keys"))
+        return _without_error(from_json(data, cache_strings="keys"))
     except ValueError:
         if data.strip() == b"[DONE]":
             return DONE
     # The slower parser also takes a character that was split between two tokens.
     with suppress(ValueError, RecursionError):
-        return _checked(json.loads(replace_lone_surrogates(data.decode(errors="replace"))))
+        return _without_error(json.loads(replace_lone_surrogates(data.decode(errors="replace"))))
     return None
 
 
-def _checked(event: object) -> dict[str, Any]:
+def _without_error(event: object) -> dict[str, Any]:
     if not isinstance(event, dict):
         raise StreamError(f"an event is not a JSON object: {str(event)[:100]}")
     if event.get("error") is not None or event.get("object") == "error":

@@ -21,6 +21,23 @@ from benchlock.records.reasons import Code
 
 # A stream holds this much in memory. With 1,024 streams that is 16 MiB.
 HELD_BYTES = 16 << 10
+# Linux notes when a packet arrives, so a stamp holds none of the client's own delays.
+HAS_KERNEL_STAMPS = system.is_linux()
+_SO_TIMESTAMPNS = 35
+_TIMESPEC = struct.Struct("ll")
+_STAMP_BYTES = 32
+_READ_BYTES = 1 << 16
+_EVENT_END = b"}\n"
+# With fewer streams, the client has time to read every chunk as it comes.
+MANY_STREAMS = 32
+# This many events hold a chat's role and its first tokens.
+FIRST_EVENTS = 4
+# A waiting stream is read when half of its remaining events have come, until this many remain.
+LAST_EVENTS = 8
+# It is also read after the time of this many events, in case the answer has ended early.
+WAIT_EVENTS = 32
+SHORTEST_WAIT_S = 0.05
+_MOST_WAKE_BYTES = 1 << 15
 
 
 @dataclass(slots=True)
@@ -32,7 +49,6 @@ class Exchange:
 
     path: str = ""
     token_limit: int = 0
-
     most_bytes: int = ANSWER_BYTES
     ready_ns: int = 0
     """The time at which the request was due, or at which its stream became free."""
@@ -46,11 +62,11 @@ class Exchange:
     error: str | None = None
     error_code: str = Code.OTHER
     fatal: bool = False
-    """Whether it ran into a limit of time or size, as the next request would."""
+    """Whether the request ran into a limit of time or size, as the next one would."""
     has_waited: bool = False
-    """Whether chunks in its middle were read together, so that they share one stamp."""
+    """Whether chunks in the middle of the answer were read together, and so share one stamp."""
     ended_unread: bool = False
-    """Whether that also happened to its last chunks."""
+    """Whether the answer's last chunks were also read together."""
     spooled: list[tuple[int, int]] = field(default_factory=list)
     """The offset and size of each part that has been written to disk."""
 
@@ -72,26 +88,8 @@ class Exchange:
         return whole
 
 
-# Linux notes when a packet arrives, so a stamp holds none of the client's own delays.
-HAS_KERNEL_STAMPS = system.is_linux()
-_SO_TIMESTAMPNS = 35
-_TIMESPEC = struct.Struct("ll")
-_STAMP_BYTES = 32
-_READ_BYTES = 1 << 16
-_EVENT_END = b"}\n"
-# With fewer streams, the client has time to read every chunk as it comes.
-MANY_STREAMS = 32
-# This many events hold a chat's role and its first tokens.
-FIRST_EVENTS = 4
-# A waiting stream is read when half of its remaining events have come, until this many remain.
-LAST_EVENTS = 8
-# It is also read after the time of this many events, in case the answer has ended early.
-WAIT_EVENTS = 32
-SHORTEST_WAIT_S = 0.05
-_MOST_WAKE_BYTES = 1 << 15
-
-
 def stamping(connection: socket.socket) -> socket.socket:
+    """Ask the kernel for the arrival time of each packet on a socket, and return the socket."""
     if HAS_KERNEL_STAMPS:
         connection.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
     return connection

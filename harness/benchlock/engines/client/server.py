@@ -10,7 +10,7 @@ from typing import Any
 from benchlock.base.files import replace_lone_surrogates
 from benchlock.engines import process
 from benchlock.engines.adapter import Generator, Lengths, Pace, Prompt, Reply, Task, length_of
-from benchlock.engines.client.endpoint import Endpoint
+from benchlock.engines.client.endpoint import NO_SUCH_ROUTE, Endpoint
 from benchlock.engines.client.events import StreamError, complaint, events
 from benchlock.engines.client.receiver import Exchange
 from benchlock.engines.client.transcript import Transcript
@@ -29,7 +29,6 @@ _DYING_S = 5
 # one that names the cause: https://github.com/ollama/ollama/pull/18374
 _OLLAMA_REPEATS = 30
 _MOST_MODEL_NAMES = 10
-_NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
 
 class Server(Generator):
@@ -125,7 +124,7 @@ class Server(Generator):
             failure = process.failure(self.endpoint.without_secrets(str(error)), [], error.code)
             failure.http_status = error.http_status
             is_lasting = failure.code in (Code.OUT_OF_MEMORY, Code.UNAUTHORIZED)
-            fatal = exchange.fatal or is_lasting or error.http_status in _NO_SUCH_ROUTE
+            fatal = exchange.fatal or is_lasting or error.http_status in NO_SUCH_ROUTE
             return Reply(Measurement(**fields | failure.fields), fatal=fatal)
         self._note_models(transcript.models)
         measured = Measurement(**fields | transcript.fields)
@@ -155,7 +154,7 @@ class Server(Generator):
         message = f"HTTP {exchange.status}: {complaint(content)}"
         if code == Code.UNAUTHORIZED:
             message += f"; {self.endpoint.key_advice()}"
-        elif exchange.status in _NO_SUCH_ROUTE:
+        elif exchange.status in NO_SUCH_ROUTE:
             is_completion = exchange.path.endswith("/completions") and "/chat/" not in exchange.path
             advice = "if the server only chats, set chat = true; else " if is_completion else ""
             message += f" (POST {exchange.path}); {advice}check the url and the model's name"

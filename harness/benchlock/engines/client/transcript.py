@@ -16,6 +16,9 @@ from typing import Any
 from benchlock.base.units import MILLISECOND
 from benchlock.engines.client.events import natural
 
+# OpenAI and Moonshot use the first name, DeepSeek the second, and gateways to Anthropic the third.
+_CACHED = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+
 
 @dataclass(slots=True)
 class Chunk:
@@ -164,10 +167,6 @@ class Transcript:
 
 def count_with_text(chunks: list[Chunk]) -> int:
     return len([chunk for chunk in chunks if chunk.text])
-
-
-# OpenAI and Moonshot use the first name, DeepSeek the second, and gateways to Anthropic the third.
-_CACHED = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
 
 
 def reconcile_usage(transcript: Transcript, limit: int) -> None:
