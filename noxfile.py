@@ -45,8 +45,7 @@ def install(lock: str) -> None:
     has_uv = find_spec("uv") and find_spec("pip")
     with_uv = [sys.executable, str(ROOT / "tools/uv_install.py"), "--python", PYTHON]
     add = with_uv if has_uv else [PYTHON, "-m", "pip", "install", "--no-compile"]
-    # The offline kit is packed with pip. A first figure need not wait for it.
-    if lock == "dev" or not has_uv:
+    if not has_uv:
         subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
     locked = ["--require-hashes", "--requirement", str(requirements)]
     for packages in (locked, ["--no-build-isolation", "--editable", str(ROOT)]):
