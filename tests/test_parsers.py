@@ -150,7 +150,7 @@ def test_the_manifest_in_a_run_folder_reads_back(prompt, env, tokens):
     Path("mine.toml").write_bytes(tomli_w.dumps(written).encode())
     manifest = open_manifest("mine.toml").manifest
     plan = make_plan(make_params()).model_copy(update={"manifest": manifest.as_written()})
-    destination.fill(RunFolder(Path("out")), plan, {})
+    destination.write_plan(RunFolder(Path("out")), plan, {})
     again = open_manifest("out/manifest.toml").manifest
     assert (again, again.prompts["p"].text, again.engines["e"].env) == (manifest, prompt, env)
 

@@ -211,7 +211,7 @@ def test_a_result_opens_with_every_value_that_it_had_or_its_correction(name, cha
     assert not gone
     for path in paths:
         assert benchlock.load(path) == result
-        assert f"cells: {len(stored['cells'])}" in command("validate", path)
+        assert f"with {len(stored['cells'])} test" in command("validate", path)
 
 
 @pytest.mark.parametrize("name", FINISHED)

@@ -116,7 +116,7 @@ def test_the_wheel_carries_all_that_a_run_and_a_build_need(tmp_path):
         run("-c", script, program=[sys.executable], env=e).stdout for e in ({}, outside)
     )
     assert theirs == ours.replace(str(ROOT), str(tmp_path / "site/benchlock/data"))
-    assert "cells: 2" in run("validate", "quick", env=outside).stdout
+    assert "with 2 tests" in run("validate", "quick", env=outside).stdout
 
 
 def test_help_imports_nothing_heavy():

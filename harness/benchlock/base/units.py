@@ -13,7 +13,7 @@ def size_text(size: float) -> str:
 
 
 def count_text(count: int, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    ending = "" if count == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
     return f"{count} {noun}{ending}"
 
 

@@ -247,7 +247,7 @@ def short_name(reference: str) -> str:
     return re.sub(r"^(?:localhost|docker\.io(?:/library)?)/", "", reference)
 
 
-def sdk_errors() -> tuple[type[Exception], ...]:
+def sdk_errors() -> tuple[type[Exception], type[Exception]]:
     """Return the exceptions by which the SDK reports a refusal or a broken connection."""
     import docker
     import requests

@@ -99,7 +99,7 @@ class ImageBuild:
     def third_party_images(self) -> list[str]:
         """Return the images that the build starts from."""
         parts = [self._harness_on()] if self._published() else [self._stack, self._harness_on()]
-        names = []
+        names: list[str] = []
         for stages in parts:
             names += upstream_images(stages.with_local_images()).values()
         return list(dict.fromkeys(names))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Exit, Option
 
 from benchlock.base.errors import NOT_GOOD, BadInputError, suggest
+from benchlock.base.spelling import fixed_word
 from benchlock.base.units import count_text
 from benchlock.cli import bundles, options
 
@@ -22,7 +23,7 @@ def _folder(about: str) -> object:
     return Option(metavar="DIR", help=about)
 
 
-@options.taking("how", options.image_options)
+@options.with_group("how", options.image_options)
 def build(
     image: options.ImageName,
     *,
@@ -36,7 +37,7 @@ def build(
     print(images.build(image, engine or (), how))
 
 
-@options.taking("how", options.image_options)
+@options.with_group("how", options.image_options)
 def push(
     image: options.ImageName,
     repository: Annotated[str, Argument(metavar="REGISTRY/NAME")],
@@ -240,3 +241,71 @@ def estimate(
     answer = work.estimate(model, hardware, gpu or (), depth, models_folder(models_dir))
     text = answer.model_dump_json(indent=1) if as_json else rendering.for_terminal(sheet_of(answer))
     print(text.rstrip())
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN RUN...", help="Run folders or bundles.")],
+    fail_on_regression: options.FailOnRegression = None,
+    format_: Annotated[Literal["table", "md"], Option("--format")] = "table",
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """Compare runs that were made apart, each with the first, and say which is faster."""
+    from benchlock.analysis.compare import matching
+    from benchlock.bundle.results import load
+    from benchlock.report import formats
+    from benchlock.report.changes import regressions, verdict
+
+    if len(runs) < 2:
+        raise BadInputError("One run has nothing to be compared with. Name a second.")
+    base, *heads = map(load, runs)
+    pairs = [matching.compare(base, head) for head in heads]
+    if as_json:
+        data = [pair.model_dump() | {"verdict": verdict(pair)[0]} for pair in pairs]
+        print(json.dumps({"comparisons": data}, indent=1), flush=True)
+    else:
+        print(formats.comparisons(base, heads, pairs, format_), end="", flush=True)
+    is_good = all(any(match.ratios for match in pair.cells) for pair in pairs)
+    if fail_on_regression is not None:
+        for path, head, pair in zip(runs[1:], heads, pairs, strict=True):
+            for reason in regressions(base, head, pair, fail_on_regression):
+                log.warning("%s fails --fail-on-regression: %s", path, reason)
+                is_good = False
+    raise Exit(0 if is_good else NOT_GOOD)
+
+
+def history(
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[WORD...]", help="Parts of a machine, model, engine, test or label."),
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Such as ttft_ms. Default: each test's main rate.")
+    ] = None,
+    add: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="First add the runs in this folder.")
+    ] = None,
+    whole: Annotated[bool, Option("--all", help="List every test and every run.")] = False,
+    as_json: options.Json = False,
+    _verbose: options.Verbose = False,
+) -> None:
+    """List your past runs of each test, and say when its speed changed."""
+    from benchlock.history.recording import with_folders
+    from benchlock.history.series import series_of
+    from benchlock.report import rendering
+    from benchlock.report.history import sheets
+
+    runs = with_folders(add or ())
+    kept = {name for run in runs for test in run.tests for name in test.launch_means}
+    if metric and kept and (metric := fixed_word(metric, kept)) not in kept:
+        raise BadInputError(f"--metric {metric}: history has {', '.join(sorted(kept))}.")
+    everything = series_of(runs, metric)
+    chosen = [series for series in everything if all(map(series.mentions, words or ()))]
+    if as_json:
+        print(json.dumps({"series": [series.as_json() for series in chosen]}))
+    elif chosen:
+        sys.stdout.write("\n".join(map(rendering.for_terminal, sheets(chosen, whole))))
+    elif everything:
+        print(f"No past test matches {' and '.join(words or ())}. Leave out a word to list more.")
+    else:
+        print("There are no past runs yet. To add those in a folder, use --add DIR.")

@@ -16,7 +16,7 @@ from typer.core import TyperCommand, TyperGroup
 from benchlock import __version__
 from benchlock.base import errors, head_start
 from benchlock.base.spelling import folded
-from benchlock.cli import bundles, commands, comparisons, machine, run
+from benchlock.cli import bundles, commands, machine, run
 from benchlock.records import study_kinds
 
 log = logging.getLogger("benchlock")
@@ -97,10 +97,10 @@ app = typer.Typer(
 )
 for command in (
     run.run,
-    comparisons.ab,
-    comparisons.reproduce,
-    comparisons.compare,
-    comparisons.history,
+    run.ab,
+    run.reproduce,
+    commands.compare,
+    commands.history,
     commands.build,
     commands.push,
     commands.lock,

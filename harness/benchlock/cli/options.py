@@ -74,7 +74,7 @@ RuntimeName: Any = Literal[("auto", *RUNTIME_CHOICES, "slurm")]
 ContainerName: Any = Literal[CONTAINERS]
 
 
-def taking(name: str, group: Command, **annotations: object) -> Callable[[Command], Command]:
+def with_group(name: str, group: Command, **annotations: object) -> Callable[[Command], Command]:
     """Return a decorator that adds the options of the function `group` to a command.
 
     Typer has no groups of options, so this splices them into the command's signature in place of
@@ -148,7 +148,7 @@ def _build_options(
     return BuildOptions(values, bundle, build_network)
 
 
-@taking("build", _build_options)
+@with_group("build", _build_options)
 def image_options(
     *,
     runtime: Annotated[
@@ -157,6 +157,21 @@ def image_options(
     build: "BuildOptions",
 ) -> "BuildOptions":
     return replace(build, runtime=runtime)
+
+
+def _checked_percent(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < 100:
+        raise BadInputError(f"{value:g} is out of range. Give a percentage from 0 to under 100.")
+    return value
+
+
+def percentage(about: str) -> object:
+    return Option(metavar="PERCENT", callback=_checked_percent, help=about)
+
+
+FailOnRegression = Annotated[
+    float | None, percentage("Exit with 1 unless every test is shown to lose at most this.")
+]
 
 
 def _checked_price(value: float | None) -> float | None:
@@ -169,7 +184,7 @@ def _price(about: str) -> object:
     return Option(metavar="PRICE", callback=_checked_price, help=about)
 
 
-@taking("build", _build_options)
+@with_group("build", _build_options)
 def run_options(
     *,
     engine: Annotated[
@@ -300,9 +315,9 @@ def _sweep_options(
     return axes | {key: counts_of(key, texts) for key, texts in lists.items() if texts}
 
 
-@taking("request", run_options)
-@taking("axes", _sweep_options)
-def choosing(
+@with_group("request", run_options)
+@with_group("axes", _sweep_options)
+def measuring_options(
     context: Context,
     manifest: Annotated[
         str,

@@ -149,7 +149,7 @@ class Task:
         """Link the weights into the launch's folder under plain names, and return the path."""
         files = weights.files
         folder = self.scratch / role
-        # Engines tell formats by the file suffix, and llama-bench reads a comma in a path as a list.
+        # Engines tell formats by the suffix, and llama-bench reads a comma in a path as a list.
         names = [f"model-{n + 1:05}-of-{len(files):05}.gguf" for n in range(len(files))]
         if weights.format == "safetensors":
             files = [*files, *weights.companions]

@@ -202,7 +202,8 @@ class Model:
         if not quant or self.origin.missing_bytes:
             return quant
         hashes = [cache.sha256(piece.path) for piece in self.origin.pieces]
-        made = convert.product(hashes, self.origin.is_safetensors, quant, self.tools, self.folder)
+        is_safetensors = self.origin.is_safetensors
+        made = convert.product_path(hashes, is_safetensors, quant, self.tools, self.folder)
         return None if cache.is_made(made.parent) else quant
 
     def lock_entry(self) -> Locked:

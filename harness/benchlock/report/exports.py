@@ -210,7 +210,7 @@ def bencher(result: Result) -> str:
 
 
 def github_benchmark(result: Result) -> str:
-    """Return github-action-benchmark's `customBiggerIsBetter` format, which leaves out latencies."""
+    """Return github-action-benchmark's `customBiggerIsBetter` format, without the latencies."""
     entries = []
     for name, cell in _tracked_cells(result).items():
         for key, metric in cell.metrics.items():

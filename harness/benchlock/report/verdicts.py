@@ -150,7 +150,8 @@ def of_reproduction(result: Result, reproduction: Reproduction) -> list[str]:
         + (f" ({', '.join(rest)})." if rest else ".")
     )
     tests = [
-        f"#{places[change.cell]}: {_test_sentences(change, tolerance)}{_ratio_sentence(change, places)}"
+        f"#{places[change.cell]}: {_test_sentences(change, tolerance)}"
+        + _ratio_sentence(change, places)
         for change in changes
     ]
     return [headline, *tests, *causes]

@@ -1,4 +1,4 @@
-"""The run folder: choosing it, claiming it, and checking that a resumed run is the same run."""
+"""Chooses and claims the run folder, and checks that a resumed run is the same run."""
 
 import json
 import os

@@ -3,13 +3,16 @@
 import re
 import shutil
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchlock.builds.docker_engine import DockerEngine
 from benchlock.hardware.doctor import Finding, finding
 from benchlock.hardware.target import Target
 from benchlock.telemetry.sensor import system_path, text_of
 from benchlock.telemetry.survey import Node
+
+if TYPE_CHECKING:
+    from docker.types import DeviceRequest
 
 # In place of a group, this asks a rootless Podman to keep the caller's own groups.
 KEEP_GROUPS = "keep-groups"
@@ -100,13 +103,17 @@ def device_nodes(target: Target) -> list[str]:
     return ["/dev/kfd", *nodes] if target.backend == "hip" else nodes
 
 
-def nvidia_request(route: str | None, uuids: list[str] | None) -> dict[str, Any]:
+def nvidia_request(route: str | None, uuids: list[str] | None) -> "DeviceRequest":
     """Return the request for the GPUs with these UUIDs, or for all GPUs if none is given."""
+    from docker.types import DeviceRequest
+
     if route == "cdi":
         names = [f"nvidia.com/gpu={uuid}" for uuid in uuids or ["all"]]
-        return {"Driver": "cdi", "DeviceIDs": names}
-    request = {"Driver": "nvidia", "Capabilities": [["gpu"]]}
-    return {**request, "DeviceIDs": uuids or [], "Count": 0 if uuids else -1}
+        return DeviceRequest(driver="cdi", device_ids=names)
+    count = 0 if uuids else -1
+    return DeviceRequest(
+        driver="nvidia", capabilities=[["gpu"]], device_ids=uuids or [], count=count
+    )
 
 
 def settings(engine: DockerEngine, target: Target) -> dict[str, Any]:

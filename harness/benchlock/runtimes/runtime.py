@@ -139,7 +139,7 @@ class Runtime(ABC):
     ) -> ReadyStack:
         if missing := engines - record.stack.engines.keys():
             raise MissingRequirementError(
-                f"The image {name} lacks {', '.join(sorted(missing))}. Build it again with --engine."
+                f"The image {name} lacks {', '.join(sorted(missing))}. Rebuild it with --engine."
             )
         programs = {kind: PREFIX / kind / "bin" for kind in engines}
         return ReadyStack(self, info, record.stack, record.recipe, programs)

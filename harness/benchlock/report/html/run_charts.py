@@ -26,7 +26,8 @@ _SENSORS = {"power_w": "Power, W", "clock_mhz": "Clock, MHz", "temperature_c": "
 
 
 def _subject(result: Result) -> str:
-    return f"{engines_text(result)}{prebuilt_mark(result)} on {machine(result)}{label_and_date(result)}"
+    engines = f"{engines_text(result)}{prebuilt_mark(result)}"
+    return f"{engines} on {machine(result)}{label_and_date(result)}"
 
 
 def _change_bars(result: Result, changes: Sequence[PairedChange | RepeatedChange]) -> list[Bar]:

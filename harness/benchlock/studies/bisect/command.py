@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from benchlock.cli import comparisons, options, run
+from benchlock.cli import options, run
 
 if TYPE_CHECKING:
     from benchlock.run.request import Request
 
 
-@options.taking("request", options.choosing)
+@options.with_group("request", options.measuring_options)
 def command(
     *,
     repo: Annotated[Path, Option(metavar="DIR", help="The checkout. It is only read.")] = Path(),
     good: Annotated[str, Option(metavar="REF", help="A commit from before the change.")],
     bad: Annotated[str, Option(metavar="REF", help="A commit from after it.")] = "HEAD",
     budget: run.Budget = None,
-    architecture: comparisons.Architecture = None,
-    host_compiler: comparisons.HostCompiler = None,
-    cmake: comparisons.Cmake = None,
-    share_source: comparisons.ShareSource = False,
+    architecture: run.Architecture = None,
+    host_compiler: run.HostCompiler = None,
+    cmake: run.Cmake = None,
+    share_source: run.ShareSource = False,
     request: "Request",
 ) -> None:
     """Find the commit that made an engine slower, or faster."""

@@ -235,8 +235,8 @@ class Search(Strategy):
             )
         if rest := self.state.unexplained:
             return (
-                f"the step that was found leaves {_change_text(rest)} of the whole change unexplained. "
-                "Either another commit changes the speed too, or the machine is unsteady"
+                f"the step that was found leaves {_change_text(rest)} of the whole change "
+                "unexplained. Either another commit changes the speed too, or the machine is noisy"
             )
         return None
 

@@ -275,8 +275,8 @@ class Capacity(Strategy):
         outcomes = (attempt.outcome for attempt in recent if attempt.step.purpose != "check")
         if sum(outcome.hit_rate_limit for outcome in outcomes) >= RECURRENCES:
             return (
-                f"a rate limit keeps refusing requests at {self._load_text(load)}: {outcome.error}. "
-                "Lift it for this client, or measure the server behind it"
+                f"a rate limit keeps refusing requests at {self._load_text(load)}: "
+                f"{outcome.error}. Lift it for this client, or measure the server behind it"
             )
         return None
 
@@ -307,9 +307,9 @@ class Capacity(Strategy):
             most >= above and outcome.is_fault and not self._by_rate
         ):
             return (
-                f"the rounds contradict each other: the server kept up with {self._load_text(most)}, "
-                f"but not with {self._load_text(above)} ({cause}). Check that it is steady, and that "
-                "nothing else uses it"
+                f"the rounds contradict each other: the server kept up with "
+                f"{self._load_text(most)}, but not with {self._load_text(above)} ({cause}). "
+                "Check that it is steady, and that nothing else uses it"
             )
         return None
 

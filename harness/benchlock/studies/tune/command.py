@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from benchlock.run.request import Request
 
 
-@options.taking("request", options.choosing)
+@options.with_group("request", options.measuring_options)
 def command(
     *,
     goal: Annotated[

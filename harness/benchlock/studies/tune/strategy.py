@@ -274,7 +274,7 @@ class Tuning(Strategy):
         return TuneRound(purpose="quality", candidates=[*unscored.values()], launches=len(unscored))
 
     def _retry_round(self) -> TuneRound | None:
-        """Return a round that retries the failed candidates, or only the control during an outage."""
+        """Return a round that retries the failed candidates, or only the control in an outage."""
         if not self._to_retry:
             return None
         candidates = [] if self._streak and self._control else self._to_retry
@@ -335,7 +335,7 @@ class Tuning(Strategy):
         return step.model_copy(update={"wait_s": wait_s})
 
     def _last_confirmation(self, locate: commands.Locate) -> TuneAnswer | None:
-        """Return the answer of the last confirmation, which is free of the search's selection bias."""
+        """Return the answer of the last confirmation, which is free of selection bias."""
         if not (confirmations := self._rounds_for("confirm")):
             return None
         step, result = confirmations[-1]
