@@ -41,6 +41,7 @@ class Publisher:
 
 
 STANDARD = Publisher("`standard`", 6, adds_launches=True)
+SIGNED = Publisher("`run MODEL --key`", 3, adds_launches=True)
 BRIEF = Publisher("3 launches", 3)
 WEEK = Publisher("7 daily runs", 3, earlier_days=6)
 
@@ -137,7 +138,7 @@ def is_met(row: Row, figures: dict[str, float]) -> bool:
 
 
 def rows() -> Iterator[Row]:
-    for publisher in (STANDARD, BRIEF, WEEK):
+    for publisher in (STANDARD, SIGNED, BRIEF, WEEK):
         for noise in (0.005, 0.02):
             yield Row(publisher, noise)
             yield Row(publisher, noise, 0.75, "20 minutes")

@@ -33,6 +33,8 @@ _COMMAND_LINE = Path("The command line")
 # An answer that begins within two seconds and then brings ten tokens a second outruns a reader.
 _READING_PACE = {"max_ttft_ms": 2000, "max_itl_ms": 100}
 _CAPACITY_SLOTS = 16
+# A run is signed for others to reproduce, so it adds launches until it can claim this tolerance.
+_SIGNED_TOLERANCE_PERCENT = 5
 # The settings that `tune` finds must leave room for a conversation, and not only for the test.
 _TUNED_CONTEXT = 4096
 _WHAT_ELSE = (
@@ -138,16 +140,15 @@ def _manifest_for_models(request: Request, models: ModelTables) -> Document:
     else:
         # These are llama-bench's own two tests, whose figures people already know.
         benchmark = {"workload": ["prefill", "decode"]}
-    return _document(
-        models, {kind.removesuffix(".cpp"): {"kind": kind, "source": "auto"}}, benchmark
-    )
+    engines = {kind.removesuffix(".cpp"): {"kind": kind, "source": "auto"}}
+    return _document(request, models, engines, benchmark)
 
 
 def _manifest_for_servers(request: Request, servers: Sequence[Served]) -> Document:
     """Return a manifest that puts the servers under load."""
     models = {name: {"served_as": name} for server in servers for name in server.models}
     engines = {server.name: server.engine for server in servers}
-    return _document(models, engines, _under_load(request))
+    return _document(request, models, engines, _under_load(request))
 
 
 def _keys_set_by(request: Request) -> set[str]:
@@ -170,14 +171,18 @@ def _under_load(request: Request) -> dict[str, Any]:
     return {"workload": "serve"} | _READING_PACE
 
 
-def _document(models: ModelTables, engines: dict[str, Any], benchmark: dict[str, Any]) -> Document:
-    data = {
+def _document(
+    request: Request, models: ModelTables, engines: dict[str, Any], benchmark: dict[str, Any]
+) -> Document:
+    data: dict[str, Any] = {
         "schema": SCHEMA,
         "name": _title(models),
         "models": models,
         "engines": engines,
         "benchmarks": [benchmark],
     }
+    if request.command == "run" and request.key:
+        data["tolerance_percent"] = _SIGNED_TOLERANCE_PERCENT
     return Document(_COMMAND_LINE, parse(Manifest, data, _COMMAND_LINE))
 
 

@@ -224,8 +224,6 @@ def launches_for(run: Run, tolerance_percent: float) -> int | None:
 def lacks_support(run: Run, tolerance_percent: float) -> bool:
     """Return whether a run needs more launches before it can claim this tolerance.
 
-    A few launches may agree closely by luck, so they must support half the tolerance.
+    A few launches may agree closely by luck, so they are never enough.
     """
-    supported = supported_percent(run)
-    needed = tolerance_percent if run.n > FEWEST_FOR_DRIFT else tolerance_percent / 2
-    return supported is None or supported > needed
+    return run.n <= FEWEST_FOR_DRIFT or (supported_percent(run) or 0) > tolerance_percent
