@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import filelock
 import platformdirs
 
 from benchlock.base import system
@@ -90,6 +89,8 @@ def tool_folder(name: str) -> Path:
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Hold the lock that lets one process at a time make `path`."""
+    import filelock  # It is slow to import, and a run that makes nothing takes no lock.
+
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(lock_of(path))
     try:

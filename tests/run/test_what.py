@@ -2,12 +2,15 @@
 
 import json
 import os
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import requests
 
 import benchlock
 from benchlock.base.errors import BadInputError, MissingRequirementError
@@ -276,3 +279,44 @@ def test_a_url_is_measured_and_its_run_can_be_done_again():
     assert edited.engines["server"].url == f"{far}/v1"
     [first], [second] = (benchlock.load(name).cells for name in ("one", "two"))
     assert (second.status, second.params) == ("ok", first.params)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({}, None),
+        ({"key": Path("key")}, 5),
+        ({"key": Path("key"), "command": "tune"}, None),
+        ({"key": Path("key"), "settings": ["launches=2"]}, None),
+    ],
+)
+def test_a_signed_run_takes_the_launches_that_a_reproduction_needs(model, options, tolerance):
+    assert manifest_of(str(model), **options).tolerance_percent == tolerance
+
+
+@pytest.mark.parametrize(("warmup", "fits_again"), [(1, False), (0, True)])
+def test_later_passes_reuse_the_fitted_prompt_if_they_have_a_warm_up(warmup, fits_again):
+    sizes = ("--prompt-tokens=200", "--output-tokens=8", "--set=probe=false")
+
+    def unmeasured_requests(passes):
+        with inference_server() as url:
+            settings = (f"--set=launches={passes}", f"--set=warmup={warmup}", f"--out={passes}")
+            run("run", url, "--model=plain", *sizes, *settings)
+            return sum(entry["tokens"] == 1 for entry in requests.get(f"{url}/log").json())
+
+    assert (unmeasured_requests(2) > unmeasured_requests(1)) == fits_again
+    [cell] = benchlock.load("2").cells
+    assert cell.status == "ok"
+    assert {sample.prompt_tokens for sample in cell.samples} == {200}
+
+
+def test_a_run_of_a_url_loads_no_library_for_containers_or_downloads(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    with inference_server() as url:
+        words = ["run", url, "--model=plain", "--output-tokens=2", "--set=launches=1"]
+        ended = subprocess.run(
+            [sys.executable, "-m", "benchlock", *words], capture_output=True, text=True, check=True
+        )
+    loaded = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert "pydantic" in loaded
+    assert not loaded & {"docker", "requests", "huggingface_hub", "jinja2", "filelock"}

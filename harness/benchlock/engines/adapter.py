@@ -68,6 +68,8 @@ class Task:
     has_sensor: bool = False
     answered_before: bool = False
     """Whether the external server has already responded in this run."""
+    prompt_words: int | None = None
+    """The length in words that an earlier pass against the same server fitted the prompt to."""
     warn: Callable[[str], None] = lambda _: None
     """A function that shows the user an error at once, while the launch goes on."""
     say: Callable[[str], None] = lambda _: None

@@ -48,11 +48,13 @@ def launch(
     sources: list[Source],
     previous: Entry | None,
     show: Callable[[str], None],
+    prompt_words: int | None,
 ) -> tuple[Entry, str]:
     """Run one launch, and return its entry for the journal and its log.
 
     `number` is the launch's position in the journal, `previous` is the last launch of the same
-    external server, and `show` prints a line for the user.
+    external server, and `show` prints a line for the user. `prompt_words` is the prompt's length,
+    if that need not be fitted to the tokenizer again.
     """
     params = cell.params
     name = f"{number:06}-{cell.id}"
@@ -65,6 +67,7 @@ def launch(
     ):
         task = _make_task(request, cell, step.launch, repeats, Path(scratch))
         task.answered_before = bool(previous and previous.error_code != Code.SERVER_ABSENT)
+        task.prompt_words = prompt_words
         task.warn = warn
         task.say = cache(show)
         if previous and previous.error_code in (Code.SERVER_ERROR, Code.TIMEOUT):

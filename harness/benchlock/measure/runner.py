@@ -219,8 +219,17 @@ class Runner:
             repeats = _repeats(cell.params, [e for e in earlier if e.pilot or not is_paired])
             previous = self._last_of_external.get(engine)
             due = self._without_needless_probe(cell, previous)
+            words = self._fitted_words(cell, previous)
             entry, log = launch(
-                self._request, due, step, repeats, self._number, self._sources, previous, show
+                self._request,
+                due,
+                step,
+                repeats,
+                self._number,
+                self._sources,
+                previous,
+                show,
+                words,
             )
             if not is_external and not entry.error and self._ran_on_cpu(cell.params, entry):
                 entry = entry.model_copy(update=ggml_log.error(log.splitlines()).fields)
@@ -256,6 +265,18 @@ class Runner:
         if not any(_has_passed_probe(entry) for entry in self._progress.counted(cell.id)):
             return cell
         return cell.model_copy(update={"params": cell.params.model_copy(update={"probe": False})})
+
+    def _fitted_words(self, cell: PlannedCell, previous: Entry | None) -> int | None:
+        """Return the prompt's length from an earlier pass, if the external server has stayed up.
+
+        Fitting the prompt also warms the server, so a test without a warm-up fits it every time.
+        """
+        if not previous or previous.error or not cell.params.warmup:
+            return None
+        passes = self._progress.counted(cell.id)
+        if not passes or passes[-1].evidence.setup_errors:
+            return None
+        return passes[-1].evidence.prompt_words
 
     def _ran_on_cpu(self, params: Params, entry: Entry) -> bool:
         """Return whether a launch that was to use a GPU has used the CPU instead."""

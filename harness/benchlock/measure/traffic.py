@@ -5,6 +5,7 @@ import random
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from benchlock.base.errors import LaunchError
@@ -95,7 +96,9 @@ def measure(task: Task, generator: Generator, salt: str) -> None:
         elif params.spread_percent:
             scale = setup.token_scale(chat)
         elif params.prompt_tokens:
-            words = prompts.words_for(words, lambda text: setup.prompt_tokens(text, chat), fixed)
+            count = partial(setup.prompt_tokens, chat=chat)
+            words = task.prompt_words or prompts.words_for(words, count, fixed)
+            task.note(prompt_words=words)
         if generator.caches and params.start != "cold":
             common = {"fixed_tokens": fixed, "shared_tokens": params.shared_prefix_tokens}
         if params.probe:

@@ -13,16 +13,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
-
-import requests
-import urllib3
 
 from benchlock import cache
 from benchlock.base import meter
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.units import MIB, size_text
+
+# Most runs download nothing, so requests is loaded only by the functions that call it.
+if TYPE_CHECKING:
+    import requests
 
 log = logging.getLogger(__name__)
 _TIMEOUT_S = (15, 300)
@@ -49,6 +50,8 @@ class _WrongResponseError(Exception):
 
 
 def _stated_wait_s(headers: Mapping[str, str]) -> float | None:
+    import urllib3
+
     if "RateLimit" in headers:
         from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
@@ -93,6 +96,9 @@ def with_rate_limit(url: str, request: Callable[[], Answer]) -> Answer:
 @contextmanager
 def start_of(url: str, headers: Mapping[str, str], limit: int) -> Iterator[IO[bytes]]:
     """Stream up to `limit` bytes of a remote file. The transfer stops when the caller does."""
+    import requests
+    import urllib3
+
     headers = {**headers, "Accept-Encoding": "identity", "Range": f"bytes=0-{limit - 1}"}
     try:
         with requests.get(url, headers=headers, stream=True, timeout=_PEEK_TIMEOUT_S) as response:
@@ -119,6 +125,8 @@ def is_whole(target: Path, size: int) -> bool:
 
 def download(url: str, headers: Mapping[str, str], target: Path, size: int) -> None:
     """Download a file of a known size to `target`, going on from what is already there."""
+    import requests
+
     with cache.exclusive(target), meter.ending(), requests.Session() as session:
         if is_whole(target, size):
             return
@@ -167,7 +175,7 @@ def _reporter(name: str, size: int) -> Callable[[int], None]:
 
 
 def _fetch_range(
-    session: requests.Session, url: str, target: Path, size: int, report: Callable[[int], None]
+    session: "requests.Session", url: str, target: Path, size: int, report: Callable[[int], None]
 ) -> None:
     """Download the next range of bytes, and append it to the partial file."""
     done = bytes_done(target)
@@ -192,7 +200,7 @@ def _fetch_range(
                 report(file.tell())
 
 
-def _first_offset(response: requests.Response, requested: int) -> int:
+def _first_offset(response: "requests.Response", requested: int) -> int:
     """Return the offset at which a response begins, since a server may ignore or widen a range."""
     if response.headers.get("Content-Type", "").startswith("text/html"):
         raise _WrongResponseError("a web page came in its place, perhaps from a proxy")

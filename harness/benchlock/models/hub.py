@@ -1,4 +1,7 @@
-"""Models that are on Hugging Face, or already in the user's Hugging Face cache."""
+"""Models that are on Hugging Face, or already in the user's Hugging Face cache.
+
+huggingface_hub is slow to import, so only the functions that call it load it.
+"""
 
 import logging
 import re
@@ -6,12 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-
-import huggingface_hub as hf
-from huggingface_hub import constants
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
-from huggingface_hub.file_download import REGEX_COMMIT_HASH, REGEX_SHA256, repo_folder_name
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from benchlock.base.errors import BadInputError, BenchlockError, MissingRequirementError, nearest
 from benchlock.base.files import sha256_of, write_atomically
@@ -24,6 +21,8 @@ from benchlock.models.origin import CONFIG, Origin, Piece, parts_of, safetensors
 
 log = logging.getLogger(__name__)
 _TIMEOUT_S = 30
+_COMMIT = re.compile("[0-9a-f]{40}")
+_SHA256 = re.compile("[0-9a-f]{64}")
 # llama.cpp knows these draft heads by name: see gguf_filename_is_model in common/download.cpp.
 _HEAD = "mtp|eagle3|dflash|dspark"
 _COMPANION = re.compile(
@@ -138,7 +137,7 @@ class Listing(Record):
         https://github.com/huggingface/huggingface.js/issues/945
         """
         hashes = {name: sha256 for name, (_, sha256) in self.files.items() if sha256}
-        return {name for name, sha256 in hashes.items() if not REGEX_SHA256.fullmatch(sha256)}
+        return {name for name, sha256 in hashes.items() if not _SHA256.fullmatch(sha256)}
 
 
 def locate(
@@ -170,6 +169,9 @@ def _folder(repository: str, models: Path) -> Path:
 def _origin(
     repository: str, listing: Listing, models: Path, names: list[str], companions: list[str]
 ) -> Origin:
+    import huggingface_hub as hf
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
     masked = listing.masked
 
     def piece(name: str) -> Piece:
@@ -188,8 +190,10 @@ def _origin(
 
 
 def _gated_error(repository: str) -> BadInputError:
+    from huggingface_hub import constants, get_token
+
     page = f"{constants.ENDPOINT}/{repository}"
-    if hf.get_token():
+    if get_token():
         return BadInputError(
             f"{repository} is gated, and your token has no access to it. Accept its terms at "
             f"{page}, and check that $HF_TOKEN may read gated repositories."
@@ -210,8 +214,8 @@ def _listing(repository: str, revision: str, models: Path) -> Listing:
 
     known = read_cached(revision)
     # A commit's files never change, so a pinned model needs no network after its first run.
-    # Earlier releases also read_cached listings with masked hashes.
-    if known and not known.masked and REGEX_COMMIT_HASH.fullmatch(revision):
+    # Earlier releases also cached listings with masked hashes.
+    if known and not known.masked and _COMMIT.fullmatch(revision):
         return known
     try:
         listing = _request_listing(repository, revision)
@@ -231,6 +235,9 @@ def _listing(repository: str, revision: str, models: Path) -> Listing:
 
 
 def _request_listing(repository: str, revision: str) -> Listing:
+    import huggingface_hub as hf
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+
     api = hf.HfApi()
     try:
         about = partial(api.model_info, repository, revision=revision, timeout=_TIMEOUT_S)
@@ -268,10 +275,13 @@ def _blob_sha256(path: Path) -> str | None:
     hash, which looks like a SHA-256 and is not one.
     """
     name = path.readlink().name if path.is_symlink() else ""
-    return name if REGEX_SHA256.fullmatch(name) else None
+    return name if _SHA256.fullmatch(name) else None
 
 
 def _listing_of_users_cache(repository: str, revision: str) -> Listing | None:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
     store = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
     reference = store / "refs" / revision
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision

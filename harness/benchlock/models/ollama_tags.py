@@ -10,8 +10,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.base.files import write_atomically
 from benchlock.base.units import MIB
@@ -122,6 +120,8 @@ def _cloud_error(tag: str) -> BadInputError:
 
 
 def _fetch_manifest(tag: str, url: str) -> str:
+    import requests
+
     def request() -> requests.Response:
         accept = {"Accept": "application/vnd.docker.distribution.manifest.v2+json"}
         response = requests.get(url, headers=accept, timeout=30)

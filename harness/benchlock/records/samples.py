@@ -232,6 +232,8 @@ class Evidence(Record):
     """The body of the requests, without the prompt and the output length."""
     refused_fields: list[str] = Field(default_factory=list)
     """The fields that were left out of the requests because the server refused them."""
+    prompt_words: Natural | None = None
+    """The number of generated words that gave the wanted number of prompt tokens."""
     setup_errors: list[str] = Field(default_factory=list)
     """The errors of the unmeasured requests that fit the prompt or probe the engine."""
     probe: Probe | None = None

@@ -190,7 +190,7 @@ def _needs(
         return list(filter(None, (refusals.cannot_load(source, engine, models[n]) for n in used)))
 
     is_here = not machine.remote and not request.allocations
-    may_contain = request.runtime in ("auto", *CONTAINERS) and bool(machine.container_engine)
+    may_contain = request.runtime in ("auto", *CONTAINERS)
     may_contain &= not any(source.needs_host() for source in experiment.used_sources)
     return default.Needs(
         engine.kind,
@@ -198,7 +198,7 @@ def _needs(
         cells,
         reasons,
         may_use_host=is_here and request.runtime in ("auto", "native"),
-        may_use_container=may_contain,
+        may_use_container=lambda: may_contain and bool(machine.container_engine),
         # A Slurm node resolves the plan again, and may have no network to do it with.
         may_use_cache=is_here
         and not experiment.target.machine.scheduler

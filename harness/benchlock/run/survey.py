@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from benchlock.base.errors import BadInputError, MissingRequirementError
 from benchlock.builds.docker_engine import DockerEngine
@@ -19,10 +20,28 @@ class Machine:
     """The machine that will do the work: this one, a remote Docker host or a Slurm node."""
 
     info: MachineInfo
-    container_engine: DockerEngine | None = None
-    no_container_reason: str = ""
-    """The error that says why no container engine answers, and what to do about it."""
+    container_kind: str | None = None
+    """The kind of container engine that the run may use on this machine, if it may use any."""
     remote: Remote | None = None
+
+    @cached_property
+    def _connection(self) -> DockerEngine | MissingRequirementError | None:
+        # Docker's SDK is slow to load, so it waits until a run turns out to want a container.
+        if self.remote:
+            return self.remote.engine
+        try:
+            return DockerEngine.connect(self.container_kind) if self.container_kind else None
+        except MissingRequirementError as error:
+            return error
+
+    @property
+    def container_engine(self) -> DockerEngine | None:
+        return self._connection if isinstance(self._connection, DockerEngine) else None
+
+    @property
+    def no_container_reason(self) -> str:
+        """The error that says why no container engine answers, and what to do about it."""
+        return "" if self.container_engine else str(self._connection)
 
     def container_fault(self, target: Target, may_pull: bool) -> str | None:
         """Try the target in a small container, and return what is wrong and its fix, if anything.
@@ -47,7 +66,7 @@ def survey(request: Request) -> Iterator[Machine]:
             remote.inspected(engine, request.build) as host,
         ):
             _require_passthrough(host.machine, request)
-            yield Machine(host.machine, engine, remote=host)
+            yield Machine(host.machine, remote=host)
     else:
         yield _this_machine(request)
 
@@ -56,11 +75,7 @@ def _this_machine(request: Request) -> Machine:
     info = MachineInfo.take()
     if request.runtime not in ("auto", *CONTAINERS):
         return Machine(info)
-    try:
-        wanted = "container" if request.runtime == "auto" else request.runtime
-        return Machine(info, DockerEngine.connect(wanted))
-    except MissingRequirementError as error:
-        return Machine(info, no_container_reason=str(error))
+    return Machine(info, "container" if request.runtime == "auto" else request.runtime)
 
 
 def _slurm_node(request: Request) -> Machine:

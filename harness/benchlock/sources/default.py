@@ -59,7 +59,8 @@ class Needs:
     """A function that gives a reason for each model that a source cannot load."""
     may_use_host: bool = True
     """Whether the engine may run natively on this very machine."""
-    may_use_container: bool = True
+    may_use_container: Callable[[], bool] = lambda: True
+    """A function that tells whether a container is allowed, and Docker or Podman answers."""
     may_use_cache: bool = True
     """Whether the engine runs where this machine's cache can be read."""
 
@@ -202,7 +203,7 @@ def _recent_release(needs: Needs) -> UpstreamRelease:
 
 
 def _if_runnable(needs: Needs, source: UpstreamRelease) -> UpstreamRelease:
-    if source.host_lacks and not needs.may_use_container:
+    if source.host_lacks and not needs.may_use_container():
         raise MissingRequirementError(source.host_lacks)
     if source.needs_host() and not needs.may_use_host:
         raise MissingRequirementError("its ROCm build runs only natively")
