@@ -321,7 +321,7 @@ def test_a_manifest_with_every_key_gives_the_cells_that_it_gave():
 @pytest.mark.usefixtures("everything")
 def test_a_lock_opens_and_is_obeyed():
     locked = tomllib.loads(Path("everything.lock").read_text())["models"]
-    assert f"models: {len(locked)}" in command("validate", "everything.lock")
+    assert f"of {len(locked)} models" in command("validate", "everything.lock")
     with Path("model.gguf").open("ab") as weights:
         weights.write(bytes(32))
     one = ("--only", "engine=llama", "--only", "model=local", "--set", "engines.llama.path=bin")

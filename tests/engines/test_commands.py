@@ -85,7 +85,7 @@ def test_loading_is_not_counted_as_generation(commands):
     # Over the whole run, it would be under 15.
     assert 18 < timed.metrics["decode_tok_s"].mean < 28
     assert told.status == "invalid"
-    assert "its rate holds the loading" in told.reason
+    assert "its rate includes the loading" in told.reason
 
 
 def test_a_repeated_prompt_does_not_hide_garbage(commands):
@@ -150,7 +150,7 @@ def test_an_instrumented_program_gets_the_weights_and_a_warning(tmp_path):
     ("keys", "message"),
     [
         ({"command": ["./gone"]}, "there is no program"),
-        ({"command": ["true"], "cwd": "gone"}, "is no folder"),
+        ({"command": ["true"], "cwd": "gone"}, "is not a folder"),
         ({"command": ["true"], "build": ["false"]}, "its build failed"),
     ],
 )

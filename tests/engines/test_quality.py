@@ -173,7 +173,7 @@ def test_a_model_as_its_own_draft_is_accepted_and_the_users_tasks_stay_private(m
     assert draft.metrics["draft_acceptance_percent"].mean > 80
     assert (draft.plain.cell, draft.plain.differs) == (plain.id, [])
     assert "looping" not in details(draft)
-    assert "generated filler" in filler.reason
+    assert "not generated text" in filler.reason
 
     with tarfile.open("out.tar.gz") as bundle:
         assert not [each for each in bundle if b"Zanzibar" in bundle.extractfile(each).read()]

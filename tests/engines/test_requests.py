@@ -270,7 +270,7 @@ def test_the_table_says_what_differs_and_an_invalid_baseline_gives_no_ratio():
     entries[1] = make_entry([request(cached_tokens=511)])
     assert (
         rivalry(own, other, entries=entries).cells[0].baseline.refused
-        == "its run of this test gave no valid figure"
+        == "the baseline's test gave no valid figure"
     )
 
 

@@ -45,7 +45,12 @@ CHECKED = [
     ("alternates", "invalid", "served_model", "fail: the answers came from several models"),
     ("refuses=temperature", "ok", "request_fields", "warn: the server refused temperature"),
     ("eos=5,refuses=cache_prompt", "ok", "output_length", "pass"),
-    ("eos=5,refuses=ignore_eos", "invalid", "output_length", "fail: 5 output tokens"),
+    (
+        "eos=5,refuses=ignore_eos",
+        "invalid",
+        "output_length",
+        "fail: the engine made 5 output tokens",
+    ),
 ]
 # How the server behaves, the fields that it then gets, and those recorded as refused.
 SENT = {"max_tokens", "temperature", "ignore_eos", "cache_prompt", "stream_options"}
@@ -181,7 +186,7 @@ def test_own_fields_and_headers_are_sent_and_their_secrets_stored_nowhere(url, t
     ("given", "words"),
     [
         ({"headers": {"X-Team": "a\r\nHost: b"}}, "not one line"),
-        ({"headers": {"X Team": "a"}}, "no name of a header"),
+        ({"headers": {"X Team": "a"}}, "not a valid header name"),
         ({"headers": {"Content-Length": "1"}}, "set by the client"),
         ({"extra_body": {"max_tokens": 5}}, 'Set "output_tokens"'),
         ({"extra_body": {"options": {"num_ctx": 5}}}, 'Set "context"'),
@@ -211,5 +216,5 @@ def test_a_server_that_answered_before_is_waited_for():
     first, second = benchlock.load("out").cells
     assert (first.status, second.status) == ("ok", "ok")
     assert "server_away" not in details(first)
-    assert details(second)["server_away"].startswith("warn: the server was away")
+    assert details(second)["server_away"].startswith("warn: the server was down")
     assert "no longer answers" in details(second)["relaunched"]

@@ -1,5 +1,7 @@
 """The answer to "Is this normal?". The runs are invented."""
 
+from pathlib import Path
+
 import pytest
 
 from benchlock.analysis.judge import judge
@@ -72,17 +74,17 @@ def test_a_healthy_run_is_normal_in_every_format_and_nothing_is_stored():
 
 def test_slow_figures_come_first_and_point_to_the_doctor():
     cells = [DECODE | {"depth": depth} for depth in range(9)]
-    lines = expected.answer(on_card(*cells, {"rate": 80, "depth": 9}))
+    lines = expected.answer(on_card(*cells, {"rate": 80, "depth": 9}), Path("mine"))
     assert lines[0] == "Is this normal? No: 1 of 10 figures is slower than expected."
     assert lines[1].startswith("#10 tg128 @ d9: slow. 80.0 tok/s is ")
     assert "Not listed: 2 normal." in lines
-    assert lines[-1].endswith("benchlock doctor RUN")
+    assert lines[-1].endswith("benchlock doctor mine")
 
 
 def test_a_figure_without_a_basis_says_why():
     placed = DECODE | {"args": ["-nkvo", "1"]}
-    assert answer(placed).startswith("Is this normal? Unknown: the engine's arguments place")
-    assert "No verdict on 1 figure: the engine's arguments" in answer(DECODE, placed)
+    assert answer(placed).startswith("Is this normal? Unknown: the speed model does not cover")
+    assert "No verdict on 1 figure: the speed model does not cover" in answer(DECODE, placed)
 
 
 def test_a_tiny_model_points_to_standard():

@@ -64,7 +64,8 @@ def test_a_report_has_every_part_and_no_invalid_figure(browser):
     run("report", "a", "b", "--out", "r.html", "--charts", "charts")
     with opened(browser, "r.html", viewport=PHONE, color_scheme="dark") as page:
         assert page.locator("h2").all_inner_texts() == [
-            *("At a glance", "Left out: these have no true figure", "Context and batch size"),
+            *("At a glance", "Left out: these tests have no valid figure"),
+            "Context and batch size",
             *("Latency against throughput", "Energy", "Share of the card's limit"),
             "Power, clocks and temperature",
         ]
@@ -213,7 +214,7 @@ def test_a_site_replaces_only_a_site():
     Path("site/runs/stale.html").touch()
     site.build(Path("results"), Path("site"), None)
     assert Path("site/runs/stale.html").exists()
-    with pytest.raises(BadInputError, match="something else than a site"):
+    with pytest.raises(BadInputError, match="something other than a site"):
         site.build(Path("results"), Path("results"), None)
 
 

@@ -215,7 +215,7 @@ def test_each_launch_waits_for_the_card_to_cool(nvidia, standin_llama, model):
         ({"head": "set:thraeds=1"}, 'Did you mean "threads"'),
         ({"base": "dir:nowhere", "head": "dir:."}, "no such folder"),
         ({"head": "set:"}, "set:KEY=VALUE"),
-        ({}, "Name a checkout of llama.cpp with --repo"),
+        ({}, "Name a checkout with --repo"),
     ],
 )
 def test_a_side_that_cannot_be_is_refused_with_the_reason(asked, words):

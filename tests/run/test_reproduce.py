@@ -202,7 +202,7 @@ def test_on_another_card_it_is_a_comparison_with_the_causes_in_order(nvidia, sta
     found = benchlock.load("out").comparison
     assert not found.same_hardware
     assert [each.what for each in found.differences][:2] == ["card", "driver"]
-    assert "it is a comparison and no reproduction" in done.stdout
+    assert "a comparison, not a reproduction" in " ".join(done.stdout.split())
     nvidia()
     assert "has no GPU" in run("reproduce", "theirs.tar.gz", "--trust", code=3).stderr
 

@@ -100,7 +100,7 @@ def test_a_commit_that_computes_wrongly_is_skipped():
     name = write_manifest({"workload": "decode"}, engine=engine)
     ends = ("--good", commits[0], "--bad", commits[2])
     done = run("bisect", name, *CPU, "--repo", "repo", *ends, "--budget", "30s", "--out", "out")
-    assert f"Skipped commit {commits[1][:12]}: invalid: perplexity 12" in done.stdout
+    assert f"Skipped commit {commits[1][:12]}: invalid: the perplexity is 12" in done.stdout
     assert json.loads(Path("out/study.json").read_text())["answer"]["commits"] == commits[1:]
 
 

@@ -74,10 +74,11 @@ def _causes(figures: Sequence[Figure], path: Path | None) -> Iterator[str]:
         opening = "Likely cause" if is_slow else "It could be faster"
         yield f"{opening}: {cause.name}: {sign.evidence}."
     if findings or is_slow:
-        how = (
-            command_line("doctor", path) if path else f"give this run to `{command_line('doctor')}`"
-        )
-        yield f"For the likely causes and their fixes: {how}"
+        command = command_line("doctor", *([path] if path else []))
+        if path:
+            yield f"For the likely causes and their fixes, run: {command}"
+        else:
+            yield f"For the likely causes and their fixes, give this run's folder to `{command}`."
 
 
 def answer(result: Result, path: Path | None = None) -> list[str]:

@@ -55,8 +55,9 @@ def outcome_of(plan: RunPlan, result: Result) -> Outcome:
         bundles.say_support(result)
     failures = list(plan.design.failures(result))
     has_figures = any(cell.status == "ok" for cell in result.cells)
+    form = "json" if plan.request.as_json else "table"
     return Outcome(
-        answer=formats.FORMATS["json" if plan.request.as_json else "table"](result),
+        answer=formats.run_text(result, form, plan.folder.path),
         folders=[plan.folder.path],
         exit_code=0 if result.good and not failures else NOT_GOOD,
         notes=[

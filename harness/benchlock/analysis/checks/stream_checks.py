@@ -96,7 +96,7 @@ def output_length(data: CellData) -> Finding:
     fewest = min(counts)
     most = max(counts)
     shown = fewest if fewest < requested else most
-    detail = f"there were {shown} output tokens where {requested} were asked"
+    detail = f"the engine made {count_text(shown, 'output token')} where {requested} were asked"
     if params.ignore_eos is False and 0 < fewest <= most <= requested + 1:
         span = f"{fewest} to " if fewest < most else ""
         detail = f"the answers had {span}{count_text(most, 'token')}"
