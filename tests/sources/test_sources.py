@@ -193,6 +193,16 @@ def test_the_default_is_installed_then_released_then_prebuilt(model, github, on_
     assert (taken(), taken(hardware="arc-b580")) == ("prebuilt", "pinned")
 
 
+def test_only_an_argument_that_changes_the_engine_passes_over_the_installed_one(model, on_path):
+    def planned_with(**arguments):
+        return planned(build=BuildOptions(arguments)).experiment
+
+    assert planned_with(BASE="mine", PIP_INDEX_URL="mirror").sources["e"].word == "installed"
+    compiled = planned_with(CMAKE_OPTIONS="-DGGML_AVX2=ON")
+    assert compiled.sources["e"].word == "pinned"
+    assert any("CMAKE_OPTIONS is set" in note for note in compiled.notes)
+
+
 def test_the_default_keeps_the_release_that_it_has(model, github, empty_cache, monkeypatch):
     planned().experiment.sources["e"].fetch()
     github.publish(LLAMA, "b12001", llama_files("b12001"))

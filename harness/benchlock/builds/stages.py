@@ -40,6 +40,11 @@ class BuildOptions:
     runtime: str = "container"
     """The container engine that the commands `build` and `push` use."""
 
+    @property
+    def engine_argument(self) -> str | None:
+        """The first argument that changes the pinned engines, as a base or a mirror does not."""
+        return next((name for name in self.arguments if name not in ("BASE", *MIRRORS)), None)
+
     def for_architecture(self, architecture: str | None) -> Self:
         default = {"ARCHITECTURE": architecture} if architecture else {}
         return replace(self, arguments=default | dict(self.arguments))

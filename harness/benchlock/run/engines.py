@@ -164,9 +164,14 @@ def choose_defaults(
     for key, names in groups.items():
         default_request = sources[names[0]]
         assert isinstance(default_request, Default)
-        # These options say how the pinned engines are to be built, or name an image of them.
-        if key not in defaults and (request.names_built_image or request.build.arguments):
+        if key not in defaults and request.names_built_image:
             defaults[key] = Pinned()
+        elif key not in defaults and (argument := request.build.engine_argument):
+            defaults[key] = Pinned()
+            notes.append(
+                f"Using the pinned {experiment.engines[names[0]].kind}, since the build argument "
+                f"{argument} is set. --engine chooses another."
+            )
         elif key not in defaults:
             needs = _needs(request, machine, experiment, names, models)
             defaults[key], note = default.choose(needs, default_request)
