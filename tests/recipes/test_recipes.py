@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,21 @@ def test_an_engine_from_a_crate_is_a_layer_only_where_it_is_asked_for():
     assert f"{pins().crates['apr'].sha256} /toolchain /opt/benchlock/apr cuda" in text
     assert "realizar" not in text
     assert "images/locks/toolchain-rust.json" in layered.stack().files
+
+
+def test_the_harness_imports_only_packages_that_the_images_have():
+    program = """
+import importlib, pkgutil, sys
+already = set(sys.modules)
+for package in ("benchlock.measure", "benchlock.engines", "benchlock.telemetry"):
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, package + "."):
+        if "torch_worker" not in module.name:
+            importlib.import_module(module.name)
+print(*{name.partition(".")[0] for name in set(sys.modules) - already})
+"""
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    providers = packages_distributions()
+    needed = {canonicalize_name(name) for top in imported for name in providers.get(top, ())}
+    locked = re.findall(r"(?m)^([\w-]+)==", (shipped.LOCKS / "harness.txt").read_text())
+    assert "pydantic" in needed
+    assert needed - set(locked) <= {"benchlock"}

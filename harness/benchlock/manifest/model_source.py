@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import tomli_w
 from pydantic import Field, model_validator
 
 from benchlock.base.files import read_toml
@@ -137,6 +136,9 @@ class Lock(Typed):
         return self.models.get(key) or self.models.get(next(alike, key))
 
     def text(self) -> str:
+        # Only the host writes a lock, and the images' Python has no TOML writer.
+        import tomli_w
+
         return tomli_w.dumps(self.model_dump(exclude_none=True))
 
 
