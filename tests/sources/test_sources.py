@@ -284,6 +284,18 @@ def test_the_single_program_is_found_and_metas_is_not(tmp_path, monkeypatch):
     assert finding.detail.startswith("llama.cpp b12345 (commit 0123abcde)")
 
 
+def test_a_conda_package_names_the_release_that_its_build_miscounts(tmp_path):
+    program = tmp_path / "bin/llama-server"
+    program.parent.mkdir()
+    # conda-forge's llama.cpp 8224 prints this.
+    program.write_text("#!/bin/sh\necho 'version: 188 (36b4d5b)'\n")
+    program.chmod(0o755)
+    assert Programs.at(tmp_path, "llama.cpp").version == "b188"
+    (tmp_path / "conda-meta").mkdir()
+    (tmp_path / "conda-meta/llama.cpp-8224-cpu_mkl_h0393721_0.json").touch()
+    assert Programs.at(tmp_path, "llama.cpp").version == "b8224"
+
+
 def test_an_installed_ollama_gives_its_own_version(monkeypatch):
     monkeypatch.setenv("PATH", f"{steps.installed('ollama') / 'bin'}{os.pathsep}{os.defpath}")
     programs = Programs.on_path("ollama")

@@ -135,12 +135,12 @@ class Programs:
 
     @property
     def version(self) -> str | None:
-        """The release that the build or its conda package says it is, such as b9222 or 0.24.0."""
+        """The release that the build's conda package, or else the build, names, such as b9222 or 0.24.0."""
         version, commit = self._version_and_commit
-        if version or not commit:
-            return version
+        # conda-forge's builds count the commits of their recipe, so b8224 calls itself 188.
         package = next(self.folder.parent.glob("conda-meta/llama.cpp-[0-9]*.json"), None)
-        return f"b{package.name.split('-')[1]}" if package else None
+        number = package.name.split("-")[1] if package and commit else ""
+        return f"b{number}" if number.isdigit() else version
 
     @property
     def commit(self) -> str | None:
