@@ -81,6 +81,8 @@ def interrupt_on_sigterm() -> None:
 
 
 if __name__ == "__main__":
+    # NumPy and SciPy would each start threads that spin beside the engine. No engine inherits this.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     interrupt_on_sigterm()
     last = _run()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
