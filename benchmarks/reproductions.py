@@ -153,7 +153,7 @@ def main() -> None:
         title = f"{row.publisher.name}, noise {row.noise:.1%}, {drift}"
         text = "  ".join(f"{name} {figure:.1f}%" for name, figure in figures.items())
         met.append(is_met(row, figures))
-        print(f"{title:54}{text}{'' if met[-1] else '   MISSED'}", flush=True)
+        print(f"{title:58}{text}{'' if met[-1] else '   MISSED'}", flush=True)
     sys.exit(not all(met))
 
 

@@ -333,7 +333,7 @@ def test_a_release_is_measured_and_had_again_without_trust(
     shutil.rmtree(empty_cache)
     github.publish(LLAMA, "b12001", llama_files("b12001"))
     said = reproduction_log()
-    assert "the same engine as the publisher's, upstream's release b12000" in said
+    assert "the same engine as in the original run, upstream's release b12000" in said
     assert "--trust" not in said
 
     github.publish(LLAMA, "b12000", llama_files("b12000"))

@@ -135,7 +135,7 @@ class Programs:
 
     @property
     def version(self) -> str | None:
-        """The release that the build's conda package, or else the build, names, such as b9222 or 0.24.0."""
+        """The build's release, such as b9222 or 0.24.0. A conda package's own comes first."""
         version, commit = self._version_and_commit
         # conda-forge's builds count the commits of their recipe, so b8224 calls itself 188.
         package = next(self.folder.parent.glob("conda-meta/llama.cpp-[0-9]*.json"), None)

@@ -123,7 +123,7 @@ class StoredEngines:
             return registry.from_manifest(engine.model_copy(update={"source": None}), context), None
         is_prebuilt = recipe.prebuilt and engine.kind == "llama.cpp"
         source = Prebuilt(recipe, recipe.prebuilt) if is_prebuilt else Pinned(recipe)
-        return source, f"{name}: the same engine as the publisher's, {source.describe()}."
+        return source, f"{name}: the same engine as in the original run, {source.describe()}."
 
     def untrusted_source(
         self, name: str, engine: Engine, context: Context
@@ -169,12 +169,14 @@ def _git_location(engine: Engine) -> str | None:
 def _describe_match(theirs: EngineOrigin, ours: EngineOrigin) -> str:
     """Say whether a restored engine is the same as the publisher's, or only the nearest."""
     if ours.release and ours.release == theirs.release:
-        return f"the same engine as the publisher's, {ours.name}, whose SHA-256 matches upstream's"
+        return (
+            f"the same engine as in the original run, {ours.name}, whose SHA-256 matches upstream's"
+        )
     if ours.release:
-        return f"the nearest engine, {ours.name}, but not the same archive as the publisher's"
+        return f"the nearest engine, {ours.name}, but not the same archive as in the original run"
     if ours.revision:
         commit = ours.revision.commit[:12]
-        return f"the same source as the publisher's, the commit {commit}, compiled here"
+        return f"the same source as in the original run, the commit {commit}, compiled here"
     if ours.reference:
-        return f"the same engine as the publisher's, the image {ours.reference}"
-    return "the same recipe as the publisher's, built here"
+        return f"the same engine as in the original run, the image {ours.reference}"
+    return "the same recipe as in the original run, built here"

@@ -251,7 +251,9 @@ def inspected(engine: DockerEngine, options: BuildOptions) -> Iterator[Remote]:
     from docker.errors import APIError
 
     shared = {k: v for k, v in options.arguments.items() if k in ("BASE", *MIRRORS)}
-    image = ImageBuild(engine, "cpu", (), replace(options, arguments=shared)).build()
+    # Only a container can take the host's lock, and the host may be this very machine.
+    with cache.busy():
+        image = ImageBuild(engine, "cpu", (), replace(options, arguments=shared)).build()
     with ExitStack() as stack:
         with docker_errors("inspect the host"):
             remote = _start_helper(engine, image, None, stack)

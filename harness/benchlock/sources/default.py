@@ -83,20 +83,20 @@ def _nearest(needs: Needs, like: EngineBuild, must_match: bool) -> tuple[Source,
         title = _title(source, needs.kind)
         ours = source.record(needs.kind).binaries if isinstance(source, OnPath) else {}
         if ours and set(ours.values()) == set(like.binaries.values()):
-            return source, f"The same engine as the publisher's: {title}, whose hashes all match."
+            return source, f"The original run's engine is here: {title}, whose hashes all match."
         commit = source.listed.commit if isinstance(source, UpstreamRelease) else None
         if commit and like.commit and not commit.startswith(like.commit):
             likeness = "It has the same build number, but another commit"
         else:
             likeness = "It is the same version, but another binary"
-        return source, f"The nearest engine to the publisher's {theirs} is {title}. {likeness}."
+        return source, f"The nearest engine to the original run's {theirs} is {title}. {likeness}."
     if must_match:
         raise MissingRequirementError(
             f"One side of the A/B is {theirs}, which is not available here. Install that version."
         )
     source, _ = _quickest(needs)
     return source, (
-        f"The publisher's {theirs} is not available here. The nearest engine is "
+        f"The original run's {theirs} is not available here. The nearest engine is "
         f"{_title(source, needs.kind)}, which is not known to be that version."
     )
 
