@@ -137,11 +137,9 @@ def _matrices(manifest: Manifest) -> list[tuple[Benchmark, dict[str, list[Any]]]
     matrices = []
     cells = 0
     launches = 0
+    default_axes = {"engine": list(manifest.engines), "model": manifest.measured_models}
     for index, benchmark in enumerate(manifest.benchmarks):
-        axes: dict[str, list[Any]] = {
-            "engine": list(manifest.engines),
-            "model": manifest.measured_models,
-        } | benchmark.axes()
+        axes: dict[str, list[Any]] = default_axes | benchmark.axes()
         for workload in dict.fromkeys(axes["workload"]):
             used = {key: values for key, values in axes.items() if applies(key, workload)}
             # These axes vary fastest, so that one task's kinds of speculation are listed together.

@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
@@ -76,6 +76,14 @@ def _announce(names: tuple[str, ...]) -> None:
         ", ".join(names),
         json.dumps(names[:1]),
     )
+
+
+@lru_cache(maxsize=256)
+def _without_known_patterns(text: str) -> str:
+    """Mask what is private on any machine. A plan repeats the same few words in every cell."""
+    for pattern, mark in _ALWAYS_REDACTED.items():
+        text = re.sub(pattern, mark, text)
+    return text
 
 
 class Redactor(Record):
@@ -236,9 +244,7 @@ class Redactor(Record):
         for server in self.servers:
             named = rf"(?i)(?<=://)\[?{re.escape(server)}]?(?![\w.-])"
             text = re.sub(named, withheld.server_mark(server), text)
-        for pattern, mark in _ALWAYS_REDACTED.items():
-            text = re.sub(pattern, mark, text)
-        return text
+        return _without_known_patterns(text)
 
     @cached_property
     def _echo_pattern(self) -> re.Pattern[str]:
