@@ -122,6 +122,12 @@ def test_warnings_that_differ_in_their_figures_are_one_line():
     ]
 
 
+def test_a_wide_gap_that_the_noise_hides_is_no_tie():
+    [answer] = sheet_of(result_of({"a": (50, None), "b": (40, None)}, noise=0.3)).answers
+    assert answer.headline.startswith("No verdict")
+    assert "--set launches=" in answer.details[0]
+
+
 def test_a_tie_is_not_headlined_as_a_win():
     [answer] = sheet_of(result_of({"a": (50, None), "b": (50.2, None)}, noise=0.05)).answers
     assert answer.headline.startswith("A tie")

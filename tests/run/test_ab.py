@@ -166,6 +166,14 @@ def test_a_target_interval_takes_the_launches_that_an_ordinary_cell_needs(jitter
     assert outcomes(cell)["target_interval"] == ("warn" if most == 30 else "pass")
 
 
+def test_two_engine_options_are_the_two_sides(standin_llama, model):
+    folder = standin_llama()["path"]
+    name = write_manifest(engine={"kind": "llama.cpp"})
+    request = Request(name, engines=(folder, "prebuilt"), hardware="cpu", dry_run=True)
+    sources = plan_of(request, AbDesign()).experiment.used_sources
+    assert sorted(type(source).__name__ for source in sources) == ["LocalBuild", "Prebuilt"]
+
+
 @pytest.mark.slow
 def test_real_programs_as_folders_with_a_model_that_is_missing(real_llama, model):
     brief = {"workload": "prefill", "prompt_tokens": 8, "threads": 1, "repeats": 1}

@@ -284,6 +284,11 @@ def test_the_single_program_is_found_and_metas_is_not(tmp_path, monkeypatch):
     assert finding.detail.startswith("llama.cpp b12345 (commit 0123abcde)")
 
 
+def test_a_build_in_a_folder_called_bin_is_named_by_its_version(real_llama):
+    folder = Programs.at(Path(real_llama["path"]), "llama.cpp").folder
+    assert (folder.name, registry.engine_table(str(folder))[0]) == ("bin", "b9222")
+
+
 def test_a_conda_package_names_the_release_that_its_build_miscounts(tmp_path):
     program = tmp_path / "bin/llama-server"
     program.parent.mkdir()

@@ -182,6 +182,18 @@ def test_a_cpu_is_judged_by_its_healthy_earlier_runs_of_the_model():
     assert assessed(on_cpu(5, shape={"tensor_bytes": 7 * 10**9}), earlier).verdict == "unknown"
 
 
+@pytest.mark.parametrize(("before", "now"), [(16, 512), (512, 16)])
+def test_a_cpu_that_reads_any_prompt_at_one_rate_is_normal(before, now):
+    def prefill(tokens, rate):
+        evidence = {"gpu_weight_bytes": 0, "gpu_layers": 0}
+        cell = {"workload": "prefill", "prompt_tokens": tokens, "rate": rate}
+        cell |= {"device": "cpu", "evidence": evidence}
+        return on_card(cell, gpus=(), hardware={"name": "cpu", "bandwidth_gb_s": None})
+
+    assert assessed(prefill(now, 30), [prefill(before, 30)]).verdict == "normal"
+    assert assessed(prefill(before, 10), [prefill(before, 30)]).verdict == "slow"
+
+
 def test_earlier_runs_narrow_a_card_s_range_but_never_excuse_a_fault():
     alone = assessed(on_card(DECODE)).expected
     narrowed = assessed(on_card(DECODE), [on_card({"rate": 165})]).expected

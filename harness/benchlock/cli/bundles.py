@@ -13,7 +13,11 @@ from benchlock.cli import options
 log = logging.getLogger(__name__)
 Bundle = Annotated[Path, Argument(metavar="BUNDLE")]
 Signers = Annotated[
-    Path | None, Option(metavar="FILE", help="Whose keys to trust. Default: the project's list.")
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="A .pub key, or a list of keys, to trust. Default: the project's list.",
+    ),
 ]
 Name = Annotated[
     str | None,

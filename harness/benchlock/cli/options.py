@@ -200,7 +200,11 @@ def run_options(
     ] = None,
     require: Annotated[
         list[str] | None,
-        Option(metavar="'METRIC>=X'", help="Exit with 1 unless this holds. It may be repeated."),
+        Option(
+            metavar="'METRIC>=X'",
+            help="Exit with 1 unless this holds, as in 'decode_tok_s>=50' (for each request), "
+            "'output_tok_s>=200' (in total) or 'ttft_ms.p90<=800'. It may be repeated.",
+        ),
     ] = None,
     price_per_hour: Annotated[
         float | None, _price("What the machine costs an hour. Adds the cost per million tokens.")

@@ -88,7 +88,24 @@ class _Reader:
         return struct.unpack(f"<{count}{letter}", data)
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """Read strings in a tight loop, since a vocabulary has hundreds of thousands of them."""
+        read = self._stream.read
+        position = self.position
+        strings = []
+        for _ in range(count):
+            prefix = read(8)
+            size = int.from_bytes(prefix, "little")
+            position += 8 + size
+            if position > MAX_HEADER_BYTES:
+                raise HeaderError("its header does not end")
+            if len(prefix) < 8 or len(data := read(size)) < size:
+                raise CutShortError("its header does not end")
+            strings.append(data.decode("utf-8", "replace"))
+        self.position = position
+        return strings
 
     def value(self) -> Any:
         [kind] = self.scalars("I")
@@ -97,7 +114,7 @@ class _Reader:
             [kind] = self.scalars("I")
             [count] = self.scalars("Q")
         if kind == _STRING:
-            values = [self.string() for _ in range(count)]
+            values = self.strings(count)
         elif kind in _SCALARS:
             values = list(self.scalars(_SCALARS[kind], count))
         else:

@@ -26,6 +26,8 @@ _USUAL_QUANT = "Q4_K_M"
 # The answers cover only so many choices, and name only so many rows. The tables have the rest.
 MOST_CHOICES = 4
 _MOST_NAMED = 6
+# A larger gap that the noise hides is undecided, and is not called a tie.
+_WIDEST_TIE = 0.1
 _SPECULATION_NAMES = {
     "ngram": "N-gram speculation",
     "draft": "A draft model",
@@ -91,7 +93,7 @@ def _quality_and_size(row: Row, name: str, costs: Costs) -> Iterator[str]:
     if row.quality:
         kld, same = (row.quality.metrics[metric] for metric in ("kld", "same_top_percent"))
         parts.append(f"KLD {figure(kld, interval=False)}")
-        parts.append(f"the reference's top token {same.mean:.0f}% of the time")
+        parts.append(f"the same likeliest token as the reference {same.mean:.0f}% of the time")
     if size := costs.file_bytes(row.cell):
         parts.append(f"a file of {size_text(size)}")
     if peak := row.cell.metrics.get("peak_memory_mib"):
@@ -132,6 +134,10 @@ def _fastest(choice: Choice, costs: Costs, is_local: bool) -> Answer:
     if any(len(row.speed.launch_means) < 2 for row in tied):
         headline = f"No verdict on the fastest {subject}: {speeds}."
         details = ["One launch is too few to tell a lead from noise. Try --set launches=3."]
+    elif any(row.speed.mean < (1 - _WIDEST_TIE) * best.speed.mean for row in tied):
+        headline = f"No verdict on the fastest {subject}: {speeds}."
+        launches = 2 * len(best.speed.launch_means)
+        details = [f"The launches vary too much to confirm a lead. Try --set launches={launches}."]
     elif choice.ties:
         headline = f"A tie for the fastest {subject}: {speeds}."
         details = ["The differences between them are within the noise."]
@@ -140,8 +146,11 @@ def _fastest(choice: Choice, costs: Costs, is_local: bool) -> Answer:
         headline = f"Fastest {subject}: {names[best.number]}, {speed} tok/s."
         lead = best.speed.mean / second.speed.mean - 1
         details = [f"It is {lead:.0%} faster than the next, {names[second.number]}."]
-    if best.speed.clock != best.cell.metrics[choice.rate].clock:
-        details.append("Engines time themselves differently, so the tokens' arrival was timed.")
+    if any(row.speed.clock != row.cell.metrics[choice.rate].clock for row in choice.rows):
+        details.append(
+            "Engines time different things, so a server is ranked by when its tokens arrived. "
+            "The table has each engine's own rate."
+        )
     details += _quality_and_size(best, f"#{best.number}", costs)
     return _with_command(headline, details, best, is_local)
 
@@ -159,12 +168,12 @@ def _fastest_with_little_loss(choice: Choice, costs: Costs, is_local: bool) -> I
         what = "Closest to the reference"
     if row is not best:
         loss = 1 - row.speed.mean / best.speed.mean
-        pace = "as fast within the noise" if row in choice.ties else f"{loss:.0%} slower"
+        pace = f"{loss:.0%} slower" + (", which may be noise" if row in choice.ties else "")
         speed = figure(row.speed)
         headline = f"{what}: {row_names(choice)[row.number]}, {speed} tok/s, {pace}."
-        yield _with_command(
-            headline, list(_quality_and_size(row, f"#{row.number}", costs)), row, is_local
-        )
+        advice = f"Choose #{row.number} over #{best.number}, unless only the speed matters."
+        details = [advice, *_quality_and_size(row, f"#{row.number}", costs)]
+        yield _with_command(headline, details, row, is_local)
 
 
 def _task(cell: Cell) -> str:

@@ -180,8 +180,8 @@ def _drift_note(changes: Sequence[RepeatedChange]) -> Iterator[str]:
     widest = max(changes, key=lambda change: change.allowance_percent or 0, default=None)
     if not widest or not widest.ci_percent or not widest.allowance_percent:
         return
-    sides = zip(widest.runs_over_time or (), ("the publisher's", "yours"), strict=False)
-    evidence = " and ".join(f"{count} runs of {whose}" for count, whose in sides if count)
+    sides = zip(widest.runs_over_time or (), ("the publisher's", "your"), strict=False)
+    evidence = " and ".join(f"{count} runs on {whose} machine" for count, whose in sides if count)
     basis = f"as {evidence} suggest" if evidence else "assumed from the noise between launches"
     yield f"The intervals allow for a drift of up to {widest.allowance_percent:.1f}%, {basis}."
 
@@ -309,7 +309,7 @@ def regressions(base: Result, head: Result, comparison: Unpaired, percent: float
             elif low < floor and not rank:
                 yield (
                     f"{figures}, so a loss of more than {percent:g}% is not ruled out. "
-                    "Run more launches, or allow a larger loss."
+                    "Measure both again with a higher --set launches=N, or allow a larger loss."
                 )
 
 

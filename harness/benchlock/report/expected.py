@@ -43,12 +43,14 @@ def _figure_line(figure: Figure, row: int) -> str:
     )
 
 
-def _headline(judged: Sequence[Figure]) -> str:
+def _headline(judged: Sequence[Figure], has_others: bool) -> str:
     verdicts: list[str] = [figure.assessment.verdict for figure in judged]
     for verdict, opening in (("slow", "No"), ("fast", "Nothing is slow")):
         if count := verdicts.count(verdict):
             some = f"{count} of {len(judged)} figures {'is' if count == 1 else 'are'}"
             return f"{opening}: {some if judged[1:] else 'it is'} {verdict}er than expected."
+    if has_others:
+        return "Yes, as far as it can be judged: no speed is outside its expected range."
     return "Yes: the speed is within the expected range."
 
 
@@ -71,12 +73,12 @@ def _causes(figures: Sequence[Figure], path: Path | None) -> Iterator[str]:
     findings = [finding for figure in figures for finding in causes_of(figure)]
     if findings:
         cause, sign = min(findings, key=lambda finding: CAUSES.index(finding.cause))
-        opening = "Likely cause" if is_slow else "It could be faster"
-        yield f"{opening}: {cause.name}: {sign.evidence}."
+        opening = "Likely cause" if is_slow else "It could be faster. The cause"
+        yield f"{opening}: {cause.name} ({sign.evidence})."
     if findings or is_slow:
         command = command_line("doctor", *([path] if path else []))
         if path:
-            yield f"For the likely causes and their fixes, run: {command}"
+            yield f"For the fixes and any other causes, run: {command}"
         else:
             yield f"For the likely causes and their fixes, give this run's folder to `{command}`."
 
@@ -97,7 +99,7 @@ def answer(result: Result, path: Path | None = None) -> list[str]:
     if not judged:
         return [f"Is this normal? Unknown: {why}.", *_causes(figures, path)] if figures else []
     judged.sort(key=lambda figure: _ORDER.index(figure.assessment.verdict))
-    lines = [f"Is this normal? {_headline(judged)}"]
+    lines = [f"Is this normal? {_headline(judged, bool(reasons))}"]
     lines += (_figure_line(figure, rows[figure.cell.id]) for figure in judged[:_MOST_LINES])
     if rest := [figure.assessment.verdict for figure in judged[_MOST_LINES:]]:
         counts = (f"{rest.count(verdict)} {verdict}" for verdict in _ORDER if verdict in rest)

@@ -27,8 +27,12 @@ def prebuilt_mark(result: Result) -> str:
 
 
 def short_version(version: str | None) -> str:
-    """Return a version with any full commit hash cut to 12 characters."""
-    return re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", version or "")
+    """Return a version with any full commit hash cut to 12 characters.
+
+    A llama.cpp that was built without its git history calls itself build 0 or 1, which is left out.
+    """
+    named = re.sub(r"^b[01]-", "", version or "")
+    return re.sub(r"([0-9a-f]{12})[0-9a-f]{28,}", r"\1", named)
 
 
 def _engine_texts(result: Result) -> dict[str, str]:

@@ -12,7 +12,7 @@ from benchlock.records.result import Cell, Check, Result
 from benchlock.report import answer, changes, expected, verdicts
 from benchlock.report.heading import heading, is_external
 from benchlock.report.layout import Sheet, Table, numbered_notes
-from benchlock.report.tables import is_rough, number, tables
+from benchlock.report.tables import is_rough, number, status_text, tables
 
 _WITH_INTERVALS = {"prefill_tok_s", "ttft_ms", "goodput_s", *MAIN_METRICS.values()}
 # Advice is added when a result is shown, so that results which are already stored get it too.
@@ -36,7 +36,7 @@ _METRIC_NAMES = {
 def check_text(check: Check) -> str:
     """Return the note for a check that warns or could not be made, with any advice for it."""
     if check.outcome != "warn":
-        return f"{check.name} is unknown: {check.detail}"
+        return f"{check.name} was not checked: {check.detail}"
     return "; ".join(filter(None, (f"{check.name} warns: {check.detail}", _ADVICE.get(check.name))))
 
 
@@ -48,7 +48,7 @@ def check_notes(cell: Cell) -> Iterator[str]:
 
 def _remarks(cell: Cell) -> Iterator[str]:
     if cell.reason:
-        yield f"{cell.status}: {cell.reason}"
+        yield f"{status_text(cell)}: {cell.reason}"
     if cell.status != "ok":
         return
     over_repeats = (m.ci95 for m in cell.metrics.values() if m.interval_over == "repeats")
@@ -85,6 +85,8 @@ def _legend(result: Result) -> Iterator[str]:
     if any(metric.ci95 and metric.interval_over == "launches" for metric in metrics):
         over = "passes" if is_external(result) else "launches, each a fresh start of the engine"
         yield f"± is the 95% interval over {over}."
+    if any(cell.params.workload in ("prefill", "decode") for cell in ok_cells):
+        yield "ppN reads a prompt of N tokens (prefill), and tgN writes N tokens (decode)."
     shown = (cell.metrics.get(name) for cell in ok_cells for name in _WITH_INTERVALS)
     if any(map(is_rough, filter(None, shown))):
         yield "~ marks a figure whose interval is wider than itself. Raise --set launches=N."
@@ -92,7 +94,10 @@ def _legend(result: Result) -> Iterator[str]:
         yield "Speed-up is decode speed over that without speculation, with its 95% interval."
     yield from answer.quality_legend(result)
     if any(WORKLOADS[cell.params.workload].under_load for cell in ok_cells):
-        yield "Latencies under load are median / p90 / p99; p90 needs 10 requests, and p99 100."
+        yield (
+            "The first latencies are means, and the later ones median / p90 / p99, of which p90 "
+            "needs 10 requests and p99 100. The total rate includes the waits for first tokens."
+        )
     if any(cell.baseline and cell.baseline.ratios for cell in ok_cells):
         yield "A ratio above 1 is faster than the baseline; in brackets is its 95% interval."
         yield changes.GEOMETRIC

@@ -10,6 +10,7 @@ from benchlock.analysis.cell_data import interface_of
 from benchlock.base.units import size_text
 from benchlock.manifest.workloads import WORKLOADS
 from benchlock.records.metric import COST, METRICS, Metric, Ratio
+from benchlock.records.reasons import Code
 from benchlock.records.result import Cell, Result, Stage
 from benchlock.report.choices import Costs, choices
 from benchlock.report.layout import Table, labels
@@ -136,6 +137,10 @@ def _stage_table(
         yield Table(head, rows, head)
 
 
+def status_text(cell: Cell) -> str:
+    return "unfinished" if cell.reason_code == Code.UNFINISHED else cell.status
+
+
 def tables(result: Result) -> Iterator[Table]:
     """Yield a run's tables. Each leaves out the rows and columns that would be empty."""
     names = labels([cell.params for cell in result.cells])
@@ -162,7 +167,7 @@ def tables(result: Result) -> Iterator[Table]:
     def kld(cell: Cell) -> str:
         return _mean(quality.metrics["kld"]) if (quality := costs.quality(cell)) else ""
 
-    status: dict[str, Column] = {"status": lambda cell: cell.status}
+    status: dict[str, Column] = {"status": status_text}
     memory = _columns(_mean, "peak_memory_mib")
     served = [cell for cell in result.cells if WORKLOADS[cell.params.workload].under_load]
     trained = [c for c in result.cells if WORKLOADS[c.params.workload].tokens == "trained"]

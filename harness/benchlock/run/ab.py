@@ -90,7 +90,7 @@ class AbDesign(Design):
                 raise BadInputError(
                     "One --engine cannot make an A/B. Pass it twice, or use --base and --head."
                 )
-            spellings = {"base": self.base or "HEAD~1", "head": self.head or "HEAD"}
+            spellings = {"base": spellings["base"] or "HEAD~1", "head": spellings["head"] or "HEAD"}
         sources = self._sources(spellings, context)
         defaults = replace(defaults_for(target), launches=DEFAULT_PAIRS)
         shared = [*request.settings, *([f"launches={self.pairs}"] if self.pairs else [])]

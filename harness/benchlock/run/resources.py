@@ -210,7 +210,6 @@ def require_room_for_logits(
 ) -> None:
     if not (size := _logits_bytes(cells, shapes)) or folder.logits.exists():
         return
-    log.info("The reference's logits will take up to %s.", size_text(size))
     if (free := cache.free_bytes(folder.path)) < size + cache.SPARE_BYTES:
         raise MissingRequirementError(
             f"{folder.path}: the reference's logits need {size_text(size)}, and {size_text(free)} "

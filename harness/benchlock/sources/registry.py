@@ -9,6 +9,7 @@ from typing import Any
 from benchlock.base.errors import BadInputError
 from benchlock.base.spelling import folded
 from benchlock.builds import revisions
+from benchlock.builds.programs import Programs
 from benchlock.manifest.engine import Engine
 from benchlock.manifest.engine_kinds import KINDS
 from benchlock.recipes.stack import EngineBuild, EngineOrigin
@@ -107,7 +108,16 @@ def engine_table(text: str) -> tuple[str, dict[str, Any]]:
     source, argument = known
     # The name is stored with the run, so it leaves out hosts, accounts and folders.
     label = re.split(r"[/#]", text.rstrip("/#"))[-1]
-    return label, source.engine_table(text, argument)
+    table = source.engine_table(text, argument)
+    if label in ("bin", "build") and "path" in table and "kind" in table:
+        label = _version_at(Path(table["path"]), table["kind"]) or label
+    return label, table
+
+
+def _version_at(path: Path, kind: str) -> str | None:
+    """Return a build's version, which tells it from others where its folder's name does not."""
+    programs = Programs.at(path.expanduser(), kind)
+    return programs.version or programs.commit if programs and programs.is_compiled else None
 
 
 def from_manifest(engine: Engine, context: Context) -> Source:

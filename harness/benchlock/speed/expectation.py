@@ -168,6 +168,27 @@ def _range(typical: float, spread: Spread, uncertainty: float) -> Range:
     return Range(low, typical, high)
 
 
+def _with_flat_prefill(
+    expected: Range, factor: float, case: Case, earlier: Sequence[Observation], fit: Fitted
+) -> Range:
+    """Widen a CPU's range of prefill, for the case that the prompt's length makes no difference.
+
+    The fit is mostly of servers with many cores, which need long prompts to reach their full rate.
+    A CPU with a few cores is about as fast on 32 tokens as on 512.
+    """
+    as_long = [
+        Observation(replace(test.case, tokens=case.tokens, ubatch=case.ubatch), test.tok_s)
+        for test in earlier
+    ]
+    flat = machine_factor(case, as_long, fit)
+    ratio = flat[0] / factor if flat else 1
+    return Range(
+        expected.low * min(1, ratio),
+        expected.typical * math.sqrt(ratio),
+        expected.high * max(1, ratio),
+    )
+
+
 def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None = None) -> Range:
     """Return the range to expect, given this machine's `earlier` tests, or raise NoBasisError."""
     fit = fit or shipped_fit()
@@ -176,7 +197,10 @@ def expect(case: Case, earlier: Sequence[Observation] = (), fit: Fitted | None =
     if narrowed := machine_factor(case, earlier, fit):
         factor, basis = narrowed
         drift = _DRIFT["gpu" if case.device else "cpu"]
-        return _range(typical * factor, _spread(case, basis, fit), drift)
+        expected = _range(typical * factor, _spread(case, basis, fit), drift)
+        if case.device or case.phase == "decode":
+            return expected
+        return _with_flat_prefill(expected, factor, case, earlier, fit)
     if not case.device:
         raise NoBasisError(
             "a CPU's range comes from its own earlier runs, and there is none like this one"

@@ -30,7 +30,7 @@ def variation(data: CellData) -> Finding:
         return None
     detail = f"the samples vary by {metric.cv:.1%}"
     if metric.cv > MAX_CV:
-        return "warn", f"{detail}; close other programs or add launches"
+        return "warn", f"{detail}; close other programs, or raise --set launches=N"
     return "pass", detail
 
 
@@ -46,7 +46,7 @@ def drift(data: CellData) -> Finding:
     }
     for where, change in changes.items():
         if change is not None and abs(change) > MAX_DRIFT:
-            advice = "set cooldown_s" if change < 0 else "raise warmup"
+            advice = "try --set cooldown_s=30" if change < 0 else "raise --set warmup=N"
             return "warn", f"the speed moved by {change:+.0%} {where}; {advice}"
     return None
 

@@ -166,7 +166,7 @@ def reference(data: CellData) -> Finding:
         return "pass", f"the reference is {shape.quant}"
     return "warn", (
         f"the reference is {shape.quant} itself, so its own loss of quality is not counted; "
-        'name an unquantized file in "reference"'
+        "add an unquantized file of the model to count it"
     )
 
 

@@ -20,7 +20,7 @@ def command(
     budget: run.Budget = None,
     request: "Request",
 ) -> None:
-    """Find the highest load at which 95% of requests meet the manifest's limits."""
+    """Find the highest load at which 95% of requests meet the latency limits."""
     from benchlock.studies.capacity.rounds import capacity_rounds
 
     run.study(request, partial(capacity_rounds, by=by), budget)

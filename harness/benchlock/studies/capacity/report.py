@@ -46,6 +46,13 @@ def _answer(state: Capacity, answer: CapacityAnswer) -> Answer:
     return Answer(headline, details)
 
 
+def _so_far(state: Capacity) -> Iterator[Answer]:
+    """Say between which loads an unfinished search had the limit."""
+    if state.below and state.above:
+        served, too_high = map(state.question.load_text, (state.below, state.above))
+        yield Answer(f"So far, and unconfirmed: {served} met the limits, and {too_high} did not.")
+
+
 def _table(names: list[str], state: Capacity) -> Table:
     limits = _limits(state)
     rows = []
@@ -81,7 +88,7 @@ def sheet_of(study: CapacityStudy, results: Sequence[Result], _is_local: bool) -
     return Sheet(
         tables=[_table(study.rounds, state)],
         notes=list(_notes(results, state)),
-        answers=[_answer(state, study.answer)] if study.answer else [],
+        answers=[_answer(state, study.answer)] if study.answer else list(_so_far(state)),
     )
 
 

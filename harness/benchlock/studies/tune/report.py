@@ -43,6 +43,10 @@ def _answer(answer: TuneAnswer, goal: str, remarks: list[str]) -> Answer:
         headline = "Keep the defaults: they are faster than the best candidate."
     which = f"The best candidate ({winner})" if winner else "The best candidate"
     detail = f"{which} was {change} when it was measured again in pairs: {speeds}."
+    if command and answer.verdict == "slower":
+        remarks = [*remarks, "This command has the defaults:"]
+    elif command:
+        remarks = [*remarks, "You can keep the defaults. This command has that candidate:"]
     return Answer(headline, [detail, *remarks], command)
 
 
