@@ -244,7 +244,8 @@ def test_several_engines_stand_side_by_side_and_keep_their_keys(model, github, o
     engine = {"kind": "llama.cpp", "env": {"A": "1"}}
     plan = planned("installed", "llama.cpp@latest", str(on_path), engine=engine)
     engines = plan.experiment.engines
-    assert list(engines) == ["installed", "llama.cpp@latest", "bin"]
+    # A folder that is called bin is named by its build's commit.
+    assert list(engines) == ["installed", "llama.cpp@latest", "3c585b3"]
     assert all(each.env == {"A": "1"} for each in engines.values())
     assert list(planned("ollama@pinned").experiment.engines) == ["ollama@pinned"]
     with pytest.raises(BadInputError, match="no source of engines"):
@@ -282,11 +283,6 @@ def test_the_single_program_is_found_and_metas_is_not(tmp_path, monkeypatch):
     program.write_text("#!/bin/sh\necho 'version: 1.0.0 (build 12345, commit 0123abcde)'\n")
     [finding] = local.findings()
     assert finding.detail.startswith("llama.cpp b12345 (commit 0123abcde)")
-
-
-def test_a_build_in_a_folder_called_bin_is_named_by_its_version(real_llama):
-    folder = Programs.at(Path(real_llama["path"]), "llama.cpp").folder
-    assert (folder.name, registry.engine_table(str(folder))[0]) == ("bin", "b9222")
 
 
 def test_a_conda_package_names_the_release_that_its_build_miscounts(tmp_path):
