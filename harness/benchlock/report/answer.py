@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from benchlock import cache
@@ -28,6 +29,10 @@ MOST_CHOICES = 4
 _MOST_NAMED = 6
 # A larger gap that the noise hides is undecided, and is not called a tie.
 _WIDEST_TIE = 0.1
+_CLOCK_NOTE = (
+    "Engines time different things, so every ranking takes a server's rate from when its tokens "
+    "arrived. The table has each engine's own rate."
+)
 _SPECULATION_NAMES = {
     "ngram": "N-gram speculation",
     "draft": "A draft model",
@@ -147,10 +152,7 @@ def _fastest(choice: Choice, costs: Costs, is_local: bool) -> Answer:
         lead = best.speed.mean / second.speed.mean - 1
         details = [f"It is {lead:.0%} faster than the next, {names[second.number]}."]
     if any(row.speed.clock != row.cell.metrics[choice.rate].clock for row in choice.rows):
-        details.append(
-            "Engines time different things, so a server is ranked by when its tokens arrived. "
-            "The table has each engine's own rate."
-        )
+        details.append(_CLOCK_NOTE)
     details += _quality_and_size(best, f"#{best.number}", costs)
     return _with_command(headline, details, best, is_local)
 
@@ -247,6 +249,8 @@ def answers(result: Result, is_local: bool) -> list[Answer]:
         if fastest.command and any(fastest.command == earlier.command for earlier in findings):
             # A command is printed once. The last of the details introduces it.
             fastest = Answer(fastest.headline, fastest.details[:-1])
+        if any(_CLOCK_NOTE in earlier.details for earlier in findings):
+            fastest = replace(fastest, details=[d for d in fastest.details if d != _CLOCK_NOTE])
         findings.append(fastest)
         if place == 0:
             findings += _fastest_with_little_loss(choice, costs, is_local)
