@@ -153,7 +153,7 @@ def _set_in_benchmarks(benchmarks: list[dict[str, Any]], key: str, value: Any) -
 
 
 def _replaced_keys(section: str | None, key: str, value: Any) -> Sequence[str]:
-    """Return the keys that a table of a manifest's section loses when this key is set."""
+    """Return the keys that conflict with this one, which setting it removes from its table."""
     if section == "benchmarks":
         return [other for pair in EXCLUSIVE_KEYS if key in pair for other in pair if other != key]
     if section == "engines" and key in ("path", "url", "command"):

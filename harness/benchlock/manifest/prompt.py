@@ -27,7 +27,7 @@ def _normalized_chat(text: str) -> str:
     try:
         chat = chat_of(json.loads(text))
     except RecursionError:
-        raise ValueError("this conversation is nested too deeply. Check it") from None
+        raise ValueError("this conversation's JSON is nested too deeply. Flatten it") from None
     if not chat:
         raise ValueError("no user speaks in this conversation. Remove it")
     return chat.dumps()

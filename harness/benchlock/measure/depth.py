@@ -32,7 +32,7 @@ def _joined(context: str, new: str, chat: bool) -> Prompt:
 
 
 def _fit(setup: Setup, prompts: Prompts) -> tuple[int, int]:
-    """Return the number of words in a context, and in the new text of a request."""
+    """Return how many words give the test's depth, and how many its prompt, on this server."""
     params = setup.task.params
     chat = bool(params.chat)
 

@@ -302,7 +302,7 @@ class Tables:
         return bool(_WHOLE_END.search(last) or (is_bare and re.fullmatch(r" *\d+[.,]\d\d", last)))
 
     def _fit_to_header(self, head: list[str], cells: list[str], starts_with_bar: bool) -> list[str]:
-        """Drop a log line before the first bar, and rejoin a regular expression that has bars."""
+        """Mend a row with too many cells: drop log text before it, and rejoin a pattern with |."""
         if not starts_with_bar and self._is_framed and len(cells) > len(head):
             sizes = (n for n, cell in enumerate(cells) if _SIZE.fullmatch(_plain_text(cell)))
             cells = cells[max(0, next(sizes, 2) - 1) if head[1:2] == ["size"] else 1 :]

@@ -168,7 +168,7 @@ class Bisection:
         return step if is_seen and self.posterior[self.likeliest] >= SURE else None
 
     def _matters(self, change: Estimate, level: float) -> bool:
-        """Tell whether a change is significant, and large enough beside the confirmed step."""
+        """Tell whether a second change of speed is significant, and not tiny beside the first."""
         assert self.confirmed
         smallest = max(SMALLEST_CHANGE, SMALLEST_SHARE * abs(self.confirmed.value))
         return change.p_value < level and abs(change.value) > smallest

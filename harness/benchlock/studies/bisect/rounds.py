@@ -42,7 +42,7 @@ class BisectOptions:
     share_source: bool = False
 
     def rounds(self, request: Request, base: Experiment) -> "_BisectRounds":
-        """Return the study's commits and tests."""
+        """Return the maker of this bisection's rounds, which knows its commits and tests."""
         if request.prebuilt or request.engines or request.allocations:
             raise BadInputError(
                 "bisect builds each commit here. Drop --engine, --prebuilt and --runtime slurm."
