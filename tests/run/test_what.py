@@ -265,6 +265,15 @@ def test_an_ab_takes_two_servers_as_its_sides():
 
 
 @pytest.mark.slow
+def test_the_manifest_that_a_run_saved_can_be_locked(model, standin_llama):
+    engine = ("--engine", standin_llama()["path"])
+    brief = ("--only=workload=decode", "--output-tokens=8", "--set=launches=1")
+    run("run", model, *engine, *brief, "--out=one")
+    saved = Path("one/manifest.lock").read_text()
+    assert run("lock", "one/manifest.toml").stdout == saved
+
+
+@pytest.mark.slow
 def test_a_url_is_measured_and_its_run_can_be_done_again():
     sizes = ("--prompt-tokens", "32", "--output-tokens", "8,16", "--set", "launches=1")
     with inference_server() as url:

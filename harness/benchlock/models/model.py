@@ -15,7 +15,7 @@ from benchlock.base.errors import BadInputError, BenchlockError
 from benchlock.base.files import read_text, write_atomically
 from benchlock.base.units import size_text
 from benchlock.builds import steps, work
-from benchlock.manifest import quants
+from benchlock.manifest import quants, withheld
 from benchlock.manifest.document import Document
 from benchlock.manifest.model_source import BEST, Lock, Locked, ModelSource, key_of
 from benchlock.models import chat_template, convert, ollama_tags
@@ -316,10 +316,11 @@ def write_lock(document: Document, folder: Path) -> Lock:
         for name, source in variant.models.items()
         if not source.served_as
     }
-    entries = {
-        key: Model.locate(document, name, source, None, folder).lock_entry()
-        for key, (name, source) in sources.items()
-    }
+    entries = {}
+    for key, (name, source) in sources.items():
+        # The manifest that a run saved has marks for its folders, and its lock keeps them.
+        local = source.model_copy(update={"path": withheld.filled(source.path)})
+        entries[key] = Model.locate(document, name, local, None, folder).lock_entry()
     lock = Lock(schema=1, models=entries)
     write_atomically(path.resolve(), lock.text())
     return lock
