@@ -137,7 +137,7 @@ def show(
     elif format_ == "llmfit":
         sys.stdout.write(submissions.llmfit(load(runs[0]), test))
     else:
-        sys.stdout.write(formats.of_runs(list(map(opened, runs)), format_))
+        sys.stdout.write(formats.of_runs(list(map(opened, runs)), format_, runs))
 
 
 def report(
