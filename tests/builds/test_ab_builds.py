@@ -148,9 +148,8 @@ def test_two_commits_are_built_compared_signed_and_reproduced(docker, repo, mode
 
     edit(repo, "10.0", "12.0")
     run(*words, "--base", "HEAD", "--out", "wrong", code=1)
-    assert (
-        "the head is invalid: perplexity 12" in benchlock.load("wrong").comparison.cells[0].reason
-    )
+    [wrong] = benchlock.load("wrong").comparison.cells
+    assert wrong.reason.startswith("the head is invalid: the perplexity is 12")
 
 
 def marks(result):
